@@ -1,0 +1,1 @@
+"""Small inputs made for this project."""

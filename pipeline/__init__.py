@@ -1,0 +1,1 @@
+"""What turns a workflow into a store, and a store into answers."""

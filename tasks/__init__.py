@@ -1,0 +1,1 @@
+"""What a worker computes. Nothing here knows of Dask or Zarr."""
