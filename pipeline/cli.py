@@ -1,0 +1,22 @@
+"""The `gradsweep` command. Exit status: 0 all well, 1 cells or checks failed, 2 invalid input."""
+
+import sys
+
+import typer
+
+from .errors import InputError, RunError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _describe() -> None:
+    """Sweep policy-gradient variance, bias and curvature in differentiable simulators."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="gradsweep")
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,20 @@
+"""The errors that a user can mend, which the command line prints without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A workflow, a store or a cluster is not what it must be. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run had to stop, for example on a full disk. Finished cells are kept. Exit status 1."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about a wrong name: the nearest choice, or else all of them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"did you mean {by_lower_case[close[0]]!r}?"
+    return f"use one of: {', '.join(by_lower_case.values())}" if by_lower_case else "remove it"
