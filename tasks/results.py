@@ -82,6 +82,8 @@ VARIABLES: dict[str, Variable] = {
     "clipped_variance": Variable("variance of the clipped gradients", _EACH),
     "clip_bias_squared": Variable("squared bias that clipping adds", _EACH),
     "clip_fraction": Variable("fraction of trajectories clipped", _EACH),
+    # In training
+    "update_norm": Variable("distance that the parameters moved after this analysis"),
     # With `keep_gradients`
     "trajectory_loss": Variable("each trajectory's loss", ("trajectory",)),
     "score_gradients": Variable("each trajectory's score gradient", ("trajectory", "parameter")),

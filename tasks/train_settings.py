@@ -1,0 +1,35 @@
+"""A workflow's `train` section. Reading it never imports torch."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from .settings import EstimatorName, Whole
+
+
+class TrainSettings(BaseModel):
+    """How a policy is optimised. The analysis settings say how each gradient is measured."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    iterations: Whole = Field(100, ge=1, description="Analyses, each followed by one update")
+    estimator: EstimatorName | None = Field(
+        None,
+        description="Gradient to step on; by default `hybrid`, or `score` where only it applies",
+    )
+    optimizer: dict[str, Any] = Field(
+        {"name": "curvature_sgd"},
+        description="A built-in, a `torch.optim` class or `file.py:factory`, with its arguments",
+    )
+    transform: dict[str, Any] | None = Field(
+        None, description="`file.py:factory` of a function that changes the flat gradient"
+    )
+
+    @field_validator("optimizer", "transform", mode="before")
+    @classmethod
+    def _named(cls, component: Any) -> Any:
+        if isinstance(component, str):
+            return {"name": component}
+        if isinstance(component, dict) and not isinstance(component.get("name"), str):
+            raise ValueError(f"needs a `name`, found {component}")
+        return component
