@@ -1,0 +1,22 @@
+"""The built-ins that a workflow can name, as "module:factory". Reading it imports no torch."""
+
+ENVIRONMENTS: dict[str, str] = {
+    "lqr": "gradsweep.tasks.environments.lqr:LQR",
+    "pendulum": "gradsweep.tasks.environments.pendulum:Pendulum",
+    "cartpole": "gradsweep.tasks.environments.cartpole:CartPole",
+    "double_pendulum": "gradsweep.tasks.environments.double_pendulum:DoublePendulum",
+    "pushing": "gradsweep.tasks.environments.pushing:Pushing",
+    "hopper": "gradsweep.tasks.environments.hopper:Hopper",
+    "heaviside": "gradsweep.tasks.environments.heaviside:Heaviside",
+    "ball_wall": "gradsweep.tasks.environments.ball_wall:BallWall",
+    "pivot": "gradsweep.tasks.environments.pivot:Pivot",
+}
+
+POLICIES: dict[str, str] = {
+    "mlp": "gradsweep.tasks.policies:MLP",
+    "linear": "gradsweep.tasks.policies:Linear",
+    "open_loop": "gradsweep.tasks.policies:OpenLoop",
+    "categorical": "gradsweep.tasks.policies:CategoricalMLP",
+}
+
+OPTIMIZERS: dict[str, str] = {}

@@ -1,0 +1,26 @@
+"""The built-in environments, one a file. `catalog.py` gives each its name in workflows."""
+
+from .ball_wall import BallWall
+from .cartpole import CartPole
+from .double_pendulum import DoublePendulum
+from .heaviside import Heaviside
+from .hopper import Hopper
+from .lqr import LQR
+from .pendulum import Pendulum
+from .pivot import Pivot
+from .pushing import Pushing
+from .sizes import action_size, observation_size
+
+__all__ = [
+    "LQR",
+    "BallWall",
+    "CartPole",
+    "DoublePendulum",
+    "Heaviside",
+    "Hopper",
+    "Pendulum",
+    "Pivot",
+    "Pushing",
+    "action_size",
+    "observation_size",
+]

@@ -1,0 +1,45 @@
+"""The sizes that a policy needs to know about an environment, pure or stateful."""
+
+import math
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def action_size(env: Any) -> int:
+    """The length of an action, or the number of choices if actions are discrete."""
+    for name in ("action_size", "num_actions"):
+        if hasattr(env, name):
+            return int(getattr(env, name))
+    raise TypeError(
+        "an environment needs `action_size` (pure) or `num_actions` (stateful); "
+        f"{type(env).__name__} has neither"
+    )
+
+
+def observation_size(env: Any) -> int | dict[str, int]:
+    """The numbers in one trajectory's observation, by key if it is a dict.
+
+    It is measured, because simulators are known to declare a wrong `num_obs`. A stateful
+    environment is reset to do so. The global generators are left as they were.
+    """
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            observation = _first_observation(env)
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+    if isinstance(observation, Mapping):
+        return {key: math.prod(part.shape[1:]) for key, part in observation.items()}
+    return math.prod(observation.shape[1:])
+
+
+def _first_observation(env: Any) -> Any:
+    if hasattr(env, "transition"):
+        return env.observe(env.init(2, torch.Generator().manual_seed(0)))
+    observation = env.reset()
+    return observation[0] if isinstance(observation, tuple) else observation
