@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from .commands.summary import summary
 from .errors import InputError, RunError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -12,6 +13,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 @app.callback()
 def _describe() -> None:
     """Sweep policy-gradient variance, bias and curvature in differentiable simulators."""
+
+
+app.command("summary")(summary)
 
 
 def main() -> None:

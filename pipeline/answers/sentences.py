@@ -1,0 +1,117 @@
+"""The questions that a sweep answers, each in a few sentences computed from its results.
+
+A sentence claims no more than was measured. Low variance is not low error, a test that finds
+nothing proves nothing, and a value that is missing is counted and explained, never skipped.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import xarray as xr
+
+from .axes import at_end, has_status, in_memory, measured
+from .findings import LEVEL, findings
+from .regions import among, at, extreme, span
+from .training import training
+from .winner import advice, winner
+from .wording import commonest, counted, number, percent
+
+
+def answers(dataset: xr.Dataset) -> dict[str, list[str]]:
+    """Sentences by question. A question that the results do not touch is left out."""
+    history = in_memory(dataset)
+    if not has_status(history, "done").any():
+        return {}
+    final = at_end(history)
+    found = findings(final)
+    sentences = {
+        "How did training go?": training(history),
+        "Where does pathwise win?": winner(final, found),
+        "Is pathwise biased?": bias(found),
+        "Which estimator should I use?": advice(final, found),
+        "How many trajectories do I need?": batch(found),
+        "How far can I step?": step(final, found),
+    }
+    return {question: said for question, lazy in sentences.items() if (said := list(lazy))}
+
+
+def progress(dataset: xr.Dataset) -> str:
+    counts = {s: int(has_status(dataset, s).sum()) for s in ("done", "failed", "pending")}
+    total = sum(counts.values())
+    if counts["done"] == total:
+        return f"{counted(total, 'cell')}, all done." if total > 1 else "One cell."
+    parts = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
+    return f"{counted(total, 'cell')}: {parts}."
+
+
+def bias(found: xr.Dataset) -> Iterator[str]:
+    tested, biased = found["bias_pvalue"].notnull(), found["biased"]
+    if biased.any():
+        size = found["bias"].where(biased)
+        resolved = float(size.max()) < np.inf
+        by = f", by {span(size, percent)} of the gradient's length" if resolved else ""
+        yield f"Pathwise is biased{among(biased, tested)}{by}."
+    unseen = tested & ~biased
+    if not unseen.any():
+        return
+    yield f"Pathwise passes the bias test{among(unseen, tested)}, which does not prove it unbiased."
+    if suspects := int((unseen & (found["bias_pvalue"] < LEVEL)).sum()):
+        yield (
+            f"Of these, {suspects:,} would fail the test at {percent(LEVEL)} if tested alone; "
+            f"with no bias at all, about {number(LEVEL * int(unseen.sum()), 2)} would by chance."
+        )
+    limit = found["bias_detectable"].where(unseen)
+    if (sharp := limit < 1).any():
+        yield (
+            f"A bias below {span(limit.where(sharp), percent)} of the gradient's length could "
+            f"have gone unseen{among(sharp, tested) if (limit >= 1).any() else ''}."
+        )
+    if (blunt := limit >= 1).any():
+        yield f"Even a bias as large as the gradient could have gone unseen{among(blunt, tested)}."
+
+
+def batch(found: xr.Dataset) -> Iterator[str]:
+    scale = found["noise_scale"]
+    known, resolved = scale.notnull(), scale < np.inf
+    if resolved.any():
+        needed = scale.where(resolved)
+        most = at(needed, extreme(needed, np.nanargmax)) if int(resolved.sum()) > 1 else ""
+        yield (
+            "With the recommended estimator, or an unbiased one where none is, the noise falls to "
+            f"the size of the gradient at {span(needed, _whole)} "
+            + ("trajectory" if float(needed.max()) <= 1 else "trajectories")
+            + (f" (the most{most})." if most and float(needed.max()) > 1 else ".")
+        )
+        yield f"Noise of a tenth of the gradient takes {span(100 * needed, _whole)}."
+    if (lost := known & ~resolved).any():
+        yield (
+            f"The gradient cannot be told from zero{among(lost, known)}: it takes more "
+            "trajectories than were run, if it is not zero."
+        )
+
+
+def step(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
+    tried, size, curvature = found["curvature_tried"], found["step_size"], found["curvature"]
+    if (steps := size > 0).any():
+        size, gain = size.where(steps), found["step_gain"].where(steps)
+        yield (
+            f"The curvature and the noise allow a step of length {span(size)} against the "
+            f"gradient{among(steps, tried)}, predicted to lower the loss by {span(gain)}."
+        )
+        if float(size.max()) > 2 * float(size.min()):
+            yield f"The shortest is{at(size, extreme(size, np.nanargmin))}."
+    if (unbounded := ~steps & (curvature <= 0)).any():
+        yield f"The curvature is not positive{among(unbounded, tried)}, so it sets no step length."
+    if (stuck := ~steps & (curvature > 0)).any():
+        yield f"The noise leaves no step that can be trusted to help{among(stuck, tried)}."
+    if (unresolved := tried & ~steps & curvature.isnull()).any():
+        reason = ""
+        if "curvature_note" in dataset:
+            cells = unresolved & measured(dataset, "curvature").isnull()
+            reason = commonest(dataset["curvature_note"].where(cells, ""))
+        why = "" if not reason else f" ({'for example: ' if tried.size > 1 else ''}{reason})"
+        yield f"The curvature is unresolved{among(unresolved, tried)}, so there is no step{why}."
+
+
+def _whole(trajectories: float) -> str:
+    return number(max(np.ceil(trajectories), 1), 2)

@@ -1,0 +1,102 @@
+"""Sentences on where pathwise has a lower error than score, and where that ends."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import xarray as xr
+
+from .axes import is_numeric, measured, setting_axes
+from .contest import Contest
+from .findings import INCONCLUSIVE
+from .regions import among, at, positions, span
+from .wording import commonest, label, listed, number, plain
+
+
+def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
+    lead, ratio = found["lead"], found["error_ratio"]
+    known = lead.notnull()
+    if not known.any():
+        yield from _no_contest(dataset)
+        return
+    wins, losses, unclear = lead == 1, lead == -1, lead == 0
+    for name, mask, factor in [("Pathwise", wins, 1 / ratio), ("Score", losses, ratio)]:
+        if mask.any():
+            factor = factor.where(mask)
+            margin = f", by a factor of {span(factor)}" if float(factor.max()) < np.inf else ""
+            yield f"{name} has the lower error{among(mask, known)}{margin}."
+    if unclear.any():
+        yield f"The errors of pathwise and score are too close to call{among(unclear, known)}."
+    yield from _crossovers(dataset, found)
+    dropped = (measured(dataset, "nonfinite", "pathwise") > 0).any("seed")
+    if (dropped & wins).any():
+        yield (
+            f"Pathwise wins only after dropping non-finite trajectories"
+            f"{among(dropped & wins, known)}."
+        )
+
+
+def advice(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
+    recommended = found["recommended"]
+    known = recommended != ""
+    for name, _ in Counter(recommended.values[known.values].tolist()).most_common():
+        if name != INCONCLUSIVE:
+            yield f"Use {name}{among(recommended == name, known)}."
+    if (undecided := recommended == INCONCLUSIVE).any():
+        yield f"The choice is inconclusive{among(undecided, known)}."
+    if "verdict" in dataset and dataset["verdict"].size == 1 and known.any():
+        yield f"The reason: {commonest(dataset['verdict'])}."
+
+
+def _no_contest(dataset: xr.Dataset) -> Iterator[str]:
+    for name in ("pathwise", "score"):
+        if measured(dataset, "variance", name).isnull().all():
+            notes = dataset.get("estimator_note")
+            listed_here = notes is not None and name in notes["estimator"]
+            reason = commonest(dataset["estimator_note"].sel(estimator=name)) if listed_here else ""
+            yield f"There is no {name} gradient to compare" + (f": {reason}." if reason else ".")
+            return
+    yield "No cell holds the error of both pathwise and score, and variance alone cannot rank them."
+
+
+def _crossovers(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
+    lead = found["lead"]
+    axes = [a for a in setting_axes(dataset) if dataset.sizes[a] > 1 and is_numeric(dataset[a])]
+    crossing = [a for a in axes if ((lead == 1).any(a) & (lead == -1).any(a)).any()]
+    if not crossing and axes and (abs(lead) == 1).any():
+        yield f"No clear crossover is seen along {listed(map(plain, axes))} in the range swept."
+    # The axis that decides most often comes first.
+    crossovers = {axis: Contest().crossover(dataset, axis) for axis in crossing}
+    crossing.sort(key=lambda axis: -float((crossovers[axis]["crossings"] > 0).mean()))
+    for axis in crossing[:2]:
+        yield from _along(plain(axis), crossovers[axis], lead.notnull().any(axis))
+
+
+def _along(axis: str, crossover: xr.Dataset, known: xr.DataArray) -> Iterator[str]:
+    for leader, verb in [("pathwise", "stops"), ("score", "starts")]:
+        crosses = (crossover["crossings"] > 0) & (crossover["leader"] == leader)
+        if not crosses.any():
+            continue
+        opening = f"As {axis} rises, pathwise {verb} winning"
+        if int(crosses.sum()) <= 3:
+            places = [_bracket(crossover.isel(p)) + at(crosses, p) for p in positions(crosses)]
+            yield f"{opening} {'; '.join(places)}."
+        else:
+            low, high = (
+                crossover["low"].where(crosses).min(),
+                crossover["high"].where(crosses).max(),
+            )
+            yield (
+                f"{opening} somewhere between {label(float(low))} and {label(float(high))}, in "
+                f"{int(crosses.sum()):,} of {int(known.sum()):,} combinations of the other axes."
+            )
+    if (crossover["crossings"] > 1).any():
+        yield f"Further along {axis} the lead changes hands again, so this is not one threshold."
+
+
+def _bracket(line: xr.Dataset) -> str:
+    value = float(line["value"])
+    near = "" if np.isnan(value) else f" (near {number(value, 2)})"
+    if not float(line["low"]) <= float(f"{value:.2g}") <= float(line["high"]):
+        near = ""  # Rounding took it out of a bracket that is narrow enough by itself.
+    return f"between {label(float(line['low']))} and {label(float(line['high']))}{near}"
