@@ -7,10 +7,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .tasks.actors import Normalized as Normalized
+    from .tasks.adapters import TorchRLEnv as TorchRLEnv
     from .tasks.analysis import analyze as analyze
+    from .tasks.optimizers import CurvatureSGD as CurvatureSGD
+    from .tasks.optimizers import RMSProp as RMSProp
+    from .tasks.tools.clipping import clip_gradients as clip_gradients
+    from .tasks.tools.hessians import batch_hessian as batch_hessian
+    from .tasks.tools.hessians import hessian as hessian
+    from .tasks.tools.hessians import hvp as hvp
+    from .tasks.tools.selection import select_loss as select_loss
 
 _HOMES = {
+    "Normalized": ".tasks.actors",
+    "TorchRLEnv": ".tasks.adapters",
     "analyze": ".tasks.analysis",
+    "RMSProp": ".tasks.optimizers",
+    "CurvatureSGD": ".tasks.optimizers",
+    "clip_gradients": ".tasks.tools.clipping",
+    "select_loss": ".tasks.tools.selection",
+    "hessian": ".tasks.tools.hessians",
+    "batch_hessian": ".tasks.tools.hessians",
+    "hvp": ".tasks.tools.hessians",
 }
 
 __all__ = sorted(_HOMES)

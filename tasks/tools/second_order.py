@@ -1,0 +1,137 @@
+"""Hessian-vector products by differentiating the gradient once more, in reverse mode.
+
+That needs no forward-mode or vmap rule. But a custom backward that cannot be differentiated often
+gives zeros with no error, so where one is in the graph a product is first compared with
+differences of the gradient.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ROWS_AT_ONCE = 64
+
+
+class SecondOrder:
+    """The flat gradient of `evaluate().sum()` in `leaves`, ready to be differentiated again."""
+
+    def __init__(self, evaluate: Callable[[], Tensor], leaves: Sequence[Tensor], name: str) -> None:
+        self.evaluate, self.leaves = evaluate, leaves
+        self.random_state = _random_state(leaves[0].device)
+        self.value = evaluate()
+        grads = self.value.requires_grad and _grad(self.value.sum(), leaves, create_graph=True)
+        if not grads or all(grad is None for grad in grads):
+            raise ValueError(
+                f"fn's output does not depend on {name}. If it should, look for a detach(), "
+                "no_grad(), item() or NumPy call on the way, or a copy used in its place"
+            )
+        self.gradient = self.flat(grads)
+        if _has_custom_backward(self.value):
+            self._compare_with_differences()
+
+    def weighted_gradient(self, weights: Tensor) -> Tensor:
+        return self.flat(_grad(weights @ self.value, self.leaves, create_graph=True))
+
+    def flat(self, grads: Sequence[Tensor | None], *batch: int) -> Tensor:
+        pieces = [
+            leaf.new_zeros(*batch, leaf.numel()) if g is None else g.reshape(*batch, leaf.numel())
+            for g, leaf in zip(grads, self.leaves, strict=True)
+        ]
+        return torch.cat(pieces, dim=-1)
+
+    def products(self, vectors: Tensor, gradient: Tensor | None = None) -> Tensor:
+        gradient = self.gradient if gradient is None else gradient
+        vectors = vectors.detach().to(gradient)
+        if not gradient.requires_grad or not len(vectors):  # The function is linear.
+            return torch.zeros_like(vectors)
+        if len(vectors) > 1:
+            try:
+                grads = _grad(gradient, self.leaves, grad_outputs=vectors, is_grads_batched=True)
+                return self.flat(grads, len(vectors))
+            except RuntimeError:  # No batching rule, or no memory. A real fault recurs below.
+                pass
+        return torch.stack(
+            [self.flat(_grad(gradient, self.leaves, grad_outputs=v)) for v in vectors]
+        )
+
+    def unit_products(self, size: int, copies: int) -> Tensor:
+        """Products with each unit vector of `size` entries, repeated `copies` times."""
+        rows = torch.arange(size).split(_ROWS_AT_ONCE)
+        units = (torch.arange(size) == chunk[:, None] for chunk in rows)
+        return torch.cat([self.products(unit.repeat(1, copies)) for unit in units])
+
+    def probe(self) -> Tensor:
+        """A fixed generic direction, with each entry on the scale of its coordinate."""
+        point = self.flat(self.leaves).detach()
+        noise = torch.randn(point.shape, generator=torch.Generator().manual_seed(0))
+        return noise.to(point) * point.abs().clamp(min=1)
+
+    def _compare_with_differences(self) -> None:
+        probe = self.probe()
+        product = self.products(probe[None])[0]
+        finite = product.isfinite() & self.gradient.isfinite()
+        eps = torch.finfo(probe.dtype).eps
+        rounding = 4 * eps ** (2 / 3) * float(self.gradient.detach()[finite].norm())
+        # A step can be too long for a fast function or too short for a noisy one: any may agree.
+        for step in (eps ** (1 / 3) * factor for factor in (1, 0.1, 10, 0.01, 100)):
+            ahead, behind = self._gradient_at(step * probe), self._gradient_at(-step * probe)
+            difference = (ahead - behind) / (2 * step)
+            error = float((difference - product)[finite].norm())
+            if error <= min(0.01, eps**0.25) * float(product[finite].norm()) + rounding:
+                return
+        raise ValueError(
+            "the second derivative disagrees with differences of the gradient: fn uses a custom "
+            "autograd.Function whose backward is not itself differentiable, or has a kink here. "
+            "Write that backward in torch operations on its saved inputs, or use finite differences"
+        )
+
+    def _gradient_at(self, offset: Tensor) -> Tensor:
+        device = self.leaves[0].device
+        with restored(self.leaves), torch.random.fork_rng():
+            _set_random_state(device, self.random_state)  # Dropout must draw the same masks.
+            pieces = offset.split([leaf.numel() for leaf in self.leaves])
+            for leaf, piece in zip(self.leaves, pieces, strict=True):
+                leaf.data.add_(piece.reshape(leaf.shape))
+            return self.flat(_grad(self.evaluate().sum(), self.leaves))
+
+
+def _grad(output: Tensor, leaves: Sequence[Tensor], **options: Any) -> tuple[Tensor | None, ...]:
+    return torch.autograd.grad(output, leaves, retain_graph=True, allow_unused=True, **options)
+
+
+def _has_custom_backward(value: Tensor) -> bool:
+    pending, seen = [value.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+    return False
+
+
+def _random_state(device: torch.device) -> tuple[Tensor, Tensor | None]:
+    return torch.get_rng_state(), torch.cuda.get_rng_state(
+        device
+    ) if device.type == "cuda" else None
+
+
+def _set_random_state(device: torch.device, state: tuple[Tensor, Tensor | None]) -> None:
+    torch.set_rng_state(state[0])
+    if state[1] is not None:
+        torch.cuda.set_rng_state(state[1], device)
+
+
+@contextmanager
+def restored(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Writes through `.data`, which leaves the caller's own graphs valid."""
+    kept = [tensor.detach().clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, value in zip(tensors, kept, strict=True):
+            tensor.data.copy_(value)
