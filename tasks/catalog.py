@@ -10,6 +10,7 @@ ENVIRONMENTS: dict[str, str] = {
     "heaviside": "gradsweep.tasks.environments.heaviside:Heaviside",
     "ball_wall": "gradsweep.tasks.environments.ball_wall:BallWall",
     "pivot": "gradsweep.tasks.environments.pivot:Pivot",
+    "gymnasium": "gradsweep.tasks.adapters.gymnasium_env:make",
 }
 
 POLICIES: dict[str, str] = {
@@ -17,6 +18,10 @@ POLICIES: dict[str, str] = {
     "linear": "gradsweep.tasks.policies:Linear",
     "open_loop": "gradsweep.tasks.policies:OpenLoop",
     "categorical": "gradsweep.tasks.policies:CategoricalMLP",
+    "mineral": "gradsweep.tasks.actors:MineralActor",
 }
 
-OPTIMIZERS: dict[str, str] = {}
+OPTIMIZERS: dict[str, str] = {
+    "curvature_sgd": "gradsweep.tasks.optimizers:CurvatureSGD",
+    "rmsprop": "gradsweep.tasks.optimizers:RMSProp",
+}

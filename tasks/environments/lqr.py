@@ -57,12 +57,14 @@ class LQR:
     ) -> float:
         return self._expectation(policy, horizon, sigma, discount)[0].item()
 
+    @torch.enable_grad()
     def exact_gradient(
         self, policy: nn.Module, *, horizon: int, sigma: float, discount: float = 1.0
     ) -> Tensor:
         loss, parameters = self._expectation(policy, horizon, sigma, discount)
         return _flat_gradient(loss, parameters).detach()
 
+    @torch.enable_grad()
     def exact_curvature(
         self,
         policy: nn.Module,
@@ -82,7 +84,6 @@ class LQR:
     def _mean_start(self) -> Tensor:
         return (torch.arange(2 * self.masses) < self.masses).double()
 
-    @torch.enable_grad()
     def _expectation(
         self, policy: nn.Module, horizon: int, sigma: float, discount: float
     ) -> tuple[Tensor, list[Tensor]]:
@@ -117,7 +118,6 @@ class LQR:
         return loss, [leaf for leaf in leaves.values() if leaf.requires_grad]
 
 
-@torch.enable_grad()
 def _flat_gradient(output: Tensor, parameters: list[Tensor]) -> Tensor:
     gradients = torch.autograd.grad(output, parameters, create_graph=True)
     return torch.cat([gradient.flatten() for gradient in gradients])

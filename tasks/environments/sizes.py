@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..adapters import adapt
+
 
 def action_size(env: Any) -> int:
     """The length of an action, or the number of choices if actions are discrete."""
+    env = adapt(env)
     for name in ("action_size", "num_actions"):
         if hasattr(env, name):
             return int(getattr(env, name))
@@ -26,10 +29,12 @@ def observation_size(env: Any) -> int | dict[str, int]:
     It is measured, because simulators are known to declare a wrong `num_obs`. A stateful
     environment is reset to do so. The global generators are left as they were.
     """
+    if hasattr(env, "analysis"):  # It runs its own analysis, and has no observations to measure.
+        return int(env.observation_size)
     numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
         with torch.random.fork_rng(devices=[]):
-            observation = _first_observation(env)
+            observation = _first_observation(adapt(env))
     finally:
         np.random.set_state(numpy_state)
         random.setstate(python_state)

@@ -1,0 +1,112 @@
+import io
+
+import pytest
+import torch
+from foreign_actors import DiffRLStatistics, DiffRLStyleActor, MineralStatistics, MineralStyleActor
+from torch import nn
+
+from gradsweep import Normalized
+from gradsweep.tasks.checkpoints import load_checkpoint
+from gradsweep.tasks.policies import MLP
+
+X = torch.linspace(-2, 3, 12).reshape(4, 3)
+
+
+def saved(content, **options):
+    buffer = io.BytesIO()
+    torch.save(content, buffer, **options)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda weights: weights,
+        lambda weights: {"iteration": 3, "policy": weights, "optimizer": {"state": {}}},
+        lambda weights: {"model_state_dict": weights, "grad_norm": {"max": 1.0}},
+        lambda weights: {"actor": weights, "obs_rms": None, "ret_rms": {"mean": X}, "encoder": {}},
+        lambda weights: {f"module.{name}": value for name, value in weights.items()},
+        lambda weights: {f"_orig_mod.{name}": value.double() for name, value in weights.items()},
+    ],
+)
+@pytest.mark.parametrize("zipped", [True, False])
+def test_common_layouts_load(layout, zipped):
+    trained = MLP(3, 2, [4])
+    content = saved(layout(trained.state_dict()), _use_new_zipfile_serialization=zipped)
+    assert torch.equal(load_checkpoint(MLP(3, 2, [4]), content)(X), trained(X))
+
+
+def test_minerals_layout_brings_its_normaliser_and_encoder():
+    actor, rms = MineralStyleActor(5, 2), nn.ModuleDict({"obs": MineralStatistics(3)})
+    encoder = nn.ModuleDict({"obs": nn.Linear(3, 5)})
+    parts = {"actor": actor, "obs_rms": rms, "encoder": encoder}
+    content = saved({name: part.state_dict() for name, part in parts.items()})
+
+    fresh = Normalized(MineralStyleActor(5, 2), encoder={"obs": nn.Linear(3, 5)})
+    expected = actor(encoder["obs"](rms["obs"].normalize(X)))[0]
+    torch.testing.assert_close(load_checkpoint(fresh, content)(X)[0], expected)
+    with pytest.raises(ValueError, match="policy has no encoder"):
+        load_checkpoint(MineralStyleActor(5, 2), content)
+
+
+def test_a_second_checkpoint_replaces_the_first_ones_normaliser():
+    policy = MineralStyleActor(3, 2)
+    for _ in range(2):
+        actor, rms = MineralStyleActor(3, 2), nn.ModuleDict({"obs": MineralStatistics(3)})
+        content = saved({"actor": actor.state_dict(), "obs_rms": rms.state_dict()})
+        policy = load_checkpoint(policy, content)
+        torch.testing.assert_close(policy(X)[0], actor(rms["obs"].normalize(X))[0])
+
+
+def test_a_normalized_policy_reloads_its_own_state():
+    trained, fresh = (Normalized(MLP(3, 2, [4]), MineralStatistics(3)) for _ in range(2))
+    assert torch.equal(
+        load_checkpoint(fresh, saved({"policy": trained.state_dict()}))(X), trained(X)
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["bptt", "shac"])
+def test_diffrls_pickles_load_only_on_request(algorithm):
+    actor, rms, critic = DiffRLStyleActor(3, 2), DiffRLStatistics(3), nn.Linear(3, 1)
+    shac = [actor, critic, critic, rms, DiffRLStatistics(1)]
+    content = saved(shac if algorithm == "shac" else [actor, rms])
+    with pytest.raises(ValueError, match=r"DiffRLStyleActor.*unpickle"):
+        load_checkpoint(MLP(3, 2), content)
+    mean, _ = load_checkpoint(MLP(3, 2).double(), content, unpickle=True)(X.double())
+    torch.testing.assert_close(mean.float(), actor.mu_net(rms.normalize(X)))
+
+
+def test_a_pickle_is_not_run_by_default(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    with pytest.raises(ValueError, match="unpickle"):
+        load_checkpoint(MLP(3, 2), saved({"actor": Touch()}))
+    assert not (tmp_path / "ran").exists()
+
+
+WEIGHTS = MLP(3, 2, [4]).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (saved(MLP(3, 2, [5]).state_dict()), r"layers.0.weight is \[5, 3\] there and \[4, 3\]"),
+        (saved({"layers.0.weight": WEIGHTS["layers.0.weight"]}), "it lacks layers.0.bias"),
+        (saved({**WEIGHTS, "log_std": X}), "the policy has no log_std"),
+        (saved({"weights": WEIGHTS}), r"\['weights'\].*loader"),
+        (saved({"model": WEIGHTS, "running_mean_std": {"mean": X}}), "looks like .* normaliser"),
+        (saved(X), "found Tensor"),
+        (saved(WEIGHTS)[:500], "cut short"),
+        (b"", "cut short"),
+        (b"version 1\noid sha256:0\n", "not written by torch.save"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_checkpoint_that_does_not_fit_says_why_and_changes_nothing(content, message):
+    policy = MLP(3, 2, [4])
+    before = policy(X)
+    with pytest.raises(ValueError, match=message):
+        load_checkpoint(policy, content)
+    assert torch.equal(policy(X), before)
