@@ -10,6 +10,7 @@ ENVIRONMENTS: dict[str, str] = {
     "heaviside": "gradsweep.tasks.environments.heaviside:Heaviside",
     "ball_wall": "gradsweep.tasks.environments.ball_wall:BallWall",
     "pivot": "gradsweep.tasks.environments.pivot:Pivot",
+    "routing": "gradsweep.tasks.routing:Routing",
     "gymnasium": "gradsweep.tasks.adapters.gymnasium_env:make",
 }
 
@@ -18,6 +19,8 @@ POLICIES: dict[str, str] = {
     "linear": "gradsweep.tasks.policies:Linear",
     "open_loop": "gradsweep.tasks.policies:OpenLoop",
     "categorical": "gradsweep.tasks.policies:CategoricalMLP",
+    "edge_scores": "gradsweep.tasks.routing:EdgeScores",
+    "edge_network": "gradsweep.tasks.routing:EdgeNetwork",
     "mineral": "gradsweep.tasks.actors:MineralActor",
 }
 

@@ -82,6 +82,14 @@ VARIABLES: dict[str, Variable] = {
     "clipped_variance": Variable("variance of the clipped gradients", _EACH),
     "clip_bias_squared": Variable("squared bias that clipping adds", _EACH),
     "clip_fraction": Variable("fraction of trajectories clipped", _EACH),
+    # In routing
+    "valid_fraction": Variable("fraction of sampled tours that are valid"),
+    "tour_length": Variable("mean length of the valid sampled tours"),
+    "valid_variance": Variable("variance of the gradient among valid tours"),
+    "invalid_variance": Variable("variance of the gradient among invalid tours"),
+    "greedy_valid_fraction": Variable("fraction of instances whose greedy tour is valid"),
+    "greedy_length": Variable("mean length of the valid greedy tours"),
+    "greedy_tour": Variable("cities of the greedy tour in order, from 0", ("instance", "stop")),
     # In training
     "update_norm": Variable("distance that the parameters moved after this analysis"),
     # With `keep_gradients`

@@ -1,8 +1,7 @@
 """Hessians of a tensor, of each sample in a batch, and of a module's parameters."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .second_order import SecondOrder, restored
+from .second_order import SecondOrder, autograd_on, restored
 
 
 def hessian(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """The second derivatives of the scalar `fn(x)`, with shape `x.shape + x.shape`."""
-    with _autograd_on():
+    with autograd_on():
         leaf = _leaf(x)
         second = SecondOrder(lambda: _scalar(fn(leaf.clone())), [leaf], "x")
         return second.unit_products(leaf.numel(), copies=1).reshape(x.shape + x.shape)
@@ -27,7 +26,7 @@ def batch_hessian(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     It takes one backward pass of the batch for each entry of a sample, whatever n is. That needs
     samples that do not affect each other, and it raises if they do.
     """
-    with _autograd_on():
+    with autograd_on():
         leaf = _leaf(x)
         if leaf.ndim == 0:
             raise ValueError("x must have the samples first, found a scalar")
@@ -57,7 +56,7 @@ def hvp(fn: Callable[[Any], Tensor], module: nn.Module, vector: Tensor | ArrayLi
     size = sum(p.numel() for p in leaves)
     if not size:
         raise ValueError("the module has no trainable parameters")
-    with _autograd_on(), restored(list(module.buffers())):
+    with autograd_on(), restored(list(module.buffers())):
         vectors = vector if isinstance(vector, Tensor) else torch.tensor(np.asarray(vector))
         if vectors.ndim not in (1, 2) or vectors.shape[-1] != size:
             raise ValueError(
@@ -102,9 +101,3 @@ def _scalar(value: Any) -> Tensor:
 
 def _shape(value: Any) -> str:
     return f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-
-
-@contextmanager
-def _autograd_on() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad():
-        yield

@@ -28,34 +28,18 @@ class SecondOrder:
                 f"fn's output does not depend on {name}. If it should, look for a detach(), "
                 "no_grad(), item() or NumPy call on the way, or a copy used in its place"
             )
-        self.gradient = self.flat(grads)
+        self.gradient = _flat(grads, leaves)
         if _has_custom_backward(self.value):
             self._compare_with_differences()
 
     def weighted_gradient(self, weights: Tensor) -> Tensor:
-        return self.flat(_grad(weights @ self.value, self.leaves, create_graph=True))
-
-    def flat(self, grads: Sequence[Tensor | None], *batch: int) -> Tensor:
-        pieces = [
-            leaf.new_zeros(*batch, leaf.numel()) if g is None else g.reshape(*batch, leaf.numel())
-            for g, leaf in zip(grads, self.leaves, strict=True)
-        ]
-        return torch.cat(pieces, dim=-1)
+        return _flat(_grad(weights @ self.value, self.leaves, create_graph=True), self.leaves)
 
     def products(self, vectors: Tensor, gradient: Tensor | None = None) -> Tensor:
         gradient = self.gradient if gradient is None else gradient
-        vectors = vectors.detach().to(gradient)
         if not gradient.requires_grad or not len(vectors):  # The function is linear.
-            return torch.zeros_like(vectors)
-        if len(vectors) > 1:
-            try:
-                grads = _grad(gradient, self.leaves, grad_outputs=vectors, is_grads_batched=True)
-                return self.flat(grads, len(vectors))
-            except RuntimeError:  # No batching rule, or no memory. A real fault recurs below.
-                pass
-        return torch.stack(
-            [self.flat(_grad(gradient, self.leaves, grad_outputs=v)) for v in vectors]
-        )
+            return torch.zeros_like(vectors.to(gradient))
+        return flat_products(gradient, self.leaves, vectors)
 
     def unit_products(self, size: int, copies: int) -> Tensor:
         """Products with each unit vector of `size` entries, repeated `copies` times."""
@@ -65,7 +49,7 @@ class SecondOrder:
 
     def probe(self) -> Tensor:
         """A fixed generic direction, with each entry on the scale of its coordinate."""
-        point = self.flat(self.leaves).detach()
+        point = _flat(self.leaves, self.leaves).detach()
         noise = torch.randn(point.shape, generator=torch.Generator().manual_seed(0))
         return noise.to(point) * point.abs().clamp(min=1)
 
@@ -95,7 +79,27 @@ class SecondOrder:
             pieces = offset.split([leaf.numel() for leaf in self.leaves])
             for leaf, piece in zip(self.leaves, pieces, strict=True):
                 leaf.data.add_(piece.reshape(leaf.shape))
-            return self.flat(_grad(self.evaluate().sum(), self.leaves))
+            return _flat(_grad(self.evaluate().sum(), self.leaves), self.leaves)
+
+
+def flat_products(output: Tensor, leaves: Sequence[Tensor], cotangents: Tensor) -> Tensor:
+    """Vector-Jacobian products `[k, entries of the leaves]` for cotangents `[k, *output.shape]`."""
+    cotangents = cotangents.detach().to(output)
+    if len(cotangents) > 1:
+        try:
+            grads = _grad(output, leaves, grad_outputs=cotangents, is_grads_batched=True)
+            return _flat(grads, leaves, len(cotangents))
+        except RuntimeError:  # No batching rule, or no memory. A real fault recurs below.
+            pass
+    return torch.stack([_flat(_grad(output, leaves, grad_outputs=c), leaves) for c in cotangents])
+
+
+def _flat(grads: Sequence[Tensor | None], leaves: Sequence[Tensor], *batch: int) -> Tensor:
+    pieces = [
+        leaf.new_zeros(*batch, leaf.numel()) if g is None else g.reshape(*batch, leaf.numel())
+        for g, leaf in zip(grads, leaves, strict=True)
+    ]
+    return torch.cat(pieces, dim=-1)
 
 
 def _grad(output: Tensor, leaves: Sequence[Tensor], **options: Any) -> tuple[Tensor | None, ...]:
@@ -135,3 +139,9 @@ def restored(tensors: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for tensor, value in zip(tensors, kept, strict=True):
             tensor.data.copy_(value)
+
+
+@contextmanager
+def autograd_on() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
