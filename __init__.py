@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .pipeline.report import plots as plots
+    from .pipeline.report import write_report as write_report
     from .tasks.actors import Normalized as Normalized
     from .tasks.adapters import TorchRLEnv as TorchRLEnv
     from .tasks.analysis import analyze as analyze
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from .tasks.tools.selection import select_loss as select_loss
 
 _HOMES = {
+    "plots": ".pipeline.report",
+    "write_report": ".pipeline.report",
     "Normalized": ".tasks.actors",
     "TorchRLEnv": ".tasks.adapters",
     "analyze": ".tasks.analysis",

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from .commands.report import report
 from .commands.summary import summary
 from .errors import InputError, RunError
 
@@ -16,6 +17,7 @@ def _describe() -> None:
 
 
 app.command("summary")(summary)
+app.command("report")(report)
 
 
 def main() -> None:

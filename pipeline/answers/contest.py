@@ -40,10 +40,7 @@ class Contest:
         if f"{self.variable}_se" not in dataset:
             return value, value
         reach = _STANDARD_ERRORS * measured(dataset, f"{self.variable}_se", estimator)
-        # When one trajectory carries a variance, the standard error is as large as the variance.
-        # That is no reason to think it might be zero, so the lower end is taken on a log scale.
-        low = (value * np.exp(-reach / value)).where((value > 0) & (value < np.inf), value)
-        return low, value + reach
+        return lower_end(value, reach), value + reach
 
     def crossover(self, dataset: xr.Dataset, axis: str) -> xr.Dataset:
         """Where the lead first changes hands along a rising numeric axis."""
@@ -71,6 +68,16 @@ class Contest:
                 for name, (array, meaning) in variables.items()
             }
         )
+
+
+def lower_end(value: xr.DataArray, reach: xr.DataArray) -> xr.DataArray:
+    """`value - reach` for a quantity that cannot be negative, taken on a log scale.
+
+    When one trajectory carries a variance, the standard error is as large as the variance.
+    That is no reason to think that it might be zero.
+    """
+    shrunk: xr.DataArray = value * np.e ** (-reach / value)
+    return shrunk.where((value > 0) & (value < np.inf), value)
 
 
 def _first_crossing(

@@ -43,7 +43,7 @@ def among(mask: xr.DataArray, known: xr.DataArray) -> str:
     text = f" in {count:,} of {counted(total, 'setting')}"
     for axis in mask.dims:
         along = mask.any([other for other in mask.dims if other != axis])
-        if int(along.sum()) <= 4 and int((along & known).sum()) == count:
+        if int(along.sum()) <= 4 and int(along.broadcast_like(mask).sum()) == count:
             values = listed(map(label, mask[axis].values[along.values]))
             return f"{text} ({plain(str(axis))} = {values})"
     if count <= 2:

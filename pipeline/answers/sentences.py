@@ -82,7 +82,7 @@ def batch(found: xr.Dataset) -> Iterator[str]:
             + ("trajectory" if float(needed.max()) <= 1 else "trajectories")
             + (f" (the most{most})." if most and float(needed.max()) > 1 else ".")
         )
-        yield f"Noise of a tenth of the gradient takes {span(100 * needed, _whole)}."
+        yield f"Noise of a tenth of the gradient takes about {span(100 * needed, _whole)}."
     if (lost := known & ~resolved).any():
         yield (
             f"The gradient cannot be told from zero{among(lost, known)}: it takes more "

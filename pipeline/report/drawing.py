@@ -1,0 +1,53 @@
+"""An exhibit as an image that a page can hold inline."""
+
+import base64
+import io
+import warnings
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from .gallery import Exhibit
+
+_PANEL_INCHES = {1: 4.9, 2: 5.0, 3: 3.4}
+_STYLE = {
+    "font.size": 9.5,
+    "axes.edgecolor": "#666666",
+    "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+    "legend.handletextpad": 0.5,
+    "svg.fonttype": "none",  # The browser draws the text, so any script shows.
+    "svg.hashsalt": "gradsweep",
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+}
+
+
+def data_url(exhibit: Exhibit) -> str:
+    """An SVG in an `img` runs no script and loads nothing, whatever its labels say."""
+    count = len(exhibit.panels)
+    columns = 2 if count == 4 else count
+    rows = count // columns
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        size = (columns * _PANEL_INCHES[columns], 2.9 * rows + 0.3)
+        figure = Figure(figsize=size, layout="constrained")
+        axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+        for panel, ax in zip(exhibit.panels, axes, strict=True):
+            panel(ax)
+        _one_legend(figure, axes)
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
+def _one_legend(figure: Figure, axes: list[Axes]) -> None:
+    entries = {}
+    for ax in axes:
+        if legend := ax.get_legend():
+            handles, labels = ax.get_legend_handles_labels()
+            entries |= dict(zip(labels, handles, strict=True))
+            legend.remove()
+    if entries:
+        fit = int(figure.get_figwidth() / (0.5 + 0.08 * sum(map(len, entries)) / len(entries)))
+        figure.legend(entries.values(), entries, loc="outside upper left", ncols=max(fit, 1))

@@ -1,0 +1,188 @@
+"""Which figures a report shows. Each appears only if the results hold what it needs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from ...tasks.results import VARIABLES
+from ..answers.axes import ITERATION, at_end, measured, setting_axes
+from ..answers.contest import Contest
+from ..answers.regions import positions
+from ..answers.wording import plain
+from . import plots
+from .plots.slices import coverage, ranked_axes
+from .plots.training import line_axes
+
+Panel = Callable[[Axes], Any]
+_MOST_PANELS = 3
+
+# Variables that have no figure of their own. Each is drawn plainly, if it was measured.
+_FURTHER = {
+    "Clipping": ("clipped_variance", "clip_bias_squared", "clip_fraction"),
+    "The Hessian": ("hessian_trace",),
+}
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    title: str
+    caption: str
+    panels: list[Panel]
+
+
+class Gallery:
+    """The figures for a dataset that `in_memory` has prepared, by section."""
+
+    def __init__(self, dataset: xr.Dataset) -> None:
+        lone = {axis: 0 for axis in setting_axes(dataset) if dataset.sizes[axis] == 1}
+        self.history = dataset.isel(lone, drop=True)
+        self.final = at_end(self.history)
+        self.trained = self.history.sizes.get(ITERATION, 0) > 1
+        self.axes = ranked_axes(self.history)
+        self.main = next(iter(self.axes), ITERATION if self.trained else None)
+
+    def sections(self) -> dict[str, list[Exhibit]]:
+        sections = {
+            "Training": self._training(),
+            "Best estimator": self._best(),
+            "Error and variance": self._along_axes(),
+            "Inside the gradients": self._inside(),
+            "Curvature": self._curvature(),
+            "More": self._further(),
+        }
+        kept = {name: [e for e in exhibits if e.panels] for name, exhibits in sections.items()}
+        return {name: exhibits for name, exhibits in kept.items() if exhibits}
+
+    def _panels(
+        self,
+        plot: Callable[..., Axes],
+        needs: str,
+        *shown: str | None,
+        most: int = 0,
+        **options: Any,
+    ) -> list[Panel]:
+        """A figure at each value of the other axes, or at a few that span the lead of pathwise."""
+        data = self.history if ITERATION in shown else self.final
+        if needs not in data:
+            return []
+        held = [axis for axis in setting_axes(data) if axis not in shown]
+        measured_here = coverage(data, needs, held) > 0
+        places = list(positions(measured_here))
+        if len(places) > (most or _MOST_PANELS + 1):
+            ratio = Contest().ratio(self.final)
+            worst = ratio.fillna(0).max([axis for axis in ratio.dims if axis not in held])
+            order = np.argsort(worst.transpose(*held).values[measured_here.values], kind="stable")
+            ranks = [len(order) // 2] if most == 1 else [0, len(order) // 2, -1]
+            places = [places[k] for k in sorted(order[ranks])]
+        return [partial(plot, data.isel(place), **options) for place in places]
+
+    def _training(self) -> Iterator[Exhibit]:
+        if not self.trained:
+            return
+        lines = line_axes(self.history)
+        for name in ("loss", "valid_fraction", "tour_length", "greedy_length"):
+            if name in self.history:
+                panels = self._panels(plots.training, name, ITERATION, *lines, variable=name)
+                meaning = VARIABLES[name].long_name.capitalize()
+                yield Exhibit(
+                    meaning, "Measured on each iteration's batch, before its update.", panels
+                )
+
+    def _best(self) -> Iterator[Exhibit]:
+        if self.axes:
+            x, y = self.axes[0], next(iter(self.axes[1:]), None)
+            if self._contested():
+                between = ("pathwise", "score")
+                yield Exhibit(
+                    "Pathwise or score",
+                    "Which has the lower error, and by what factor. A “?” marks a setting in which "
+                    "most seeds do not separate the two by their standard errors.",
+                    self._panels(plots.best_estimator, "mse", x, y, x=x, y=y, between=between),
+                )
+            yield Exhibit(
+                "Recommended estimator",
+                "What most seeds recommend. A “?” marks an inconclusive setting.",
+                self._panels(plots.best_estimator, "recommended", x, y, x=x, y=y),
+            )
+        yield Exhibit(
+            "Every estimator",
+            "Estimated mean squared error of the batch's gradient. Further left is better.",
+            self._panels(plots.error, "mse"),
+        )
+
+    def _contested(self) -> bool:
+        return bool(Contest().lead(self.final).count())
+
+    def _along_axes(self) -> Iterator[Exhibit]:
+        error = "Error is variance over the batch size, plus squared bias."
+        variance = "Variance alone can mislead: a gradient that misses a jump is steady and wrong."
+        for rank, axis in enumerate(self.axes + [ITERATION] * self.trained):
+            most = 1 if rank >= 2 and axis != ITERATION else 0
+            errors = self._panels(plots.error, "mse", axis, most=most, along=axis)
+            variances = self._panels(plots.variance, "variance", axis, most=most, along=axis)
+            if len(errors) == len(variances) == 1:
+                yield Exhibit(f"Along {plain(axis)}", f"{error} {variance}", errors + variances)
+            else:
+                yield Exhibit(f"Error along {plain(axis)}", error, errors)
+                yield Exhibit(f"Variance along {plain(axis)}", variance, variances)
+        if self.main is None:
+            yield Exhibit("Variance", variance, self._panels(plots.variance, "variance"))
+
+    def _inside(self) -> Iterator[Exhibit]:
+        if self._contested():
+            yield Exhibit(
+                "Error against the mixing weight",
+                "The curve mixes score and pathwise with a fixed weight. An estimator lies off it "
+                "if it mixes other things, as hybrid does, or pays for choosing its weight.",
+                self._panels(plots.mixing, "covariance"),
+            )
+        yield Exhibit(
+            "Tail of the gradient norms",
+            "Where a line ends steeply, a few trajectories carry the variance, and one batch "
+            "usually underestimates it.",
+            self._panels(plots.tail, "norm_median"),
+        )
+        yield Exhibit(
+            "Variance by layer",
+            "The variance in each parameter tensor of the policy.",
+            self._panels(plots.variance_by_layer, "variance_by_tensor"),
+        )
+
+    def _curvature(self) -> Iterator[Exhibit]:
+        along = ITERATION if self.trained else self.main
+        yield Exhibit(
+            "Curvature by method",
+            "The second derivative of the loss along the gradient. Pathwise is wrong at kinks and "
+            "jumps, and score is noisy. A setting with no trusted value is unresolved.",
+            self._panels(plots.curvature, "curvature_by_method", along, along=along),
+        )
+        if along:
+            yield Exhibit(
+                "Step length",
+                "How far to step against the gradient. It needs a trusted, positive curvature.",
+                self._panels(plots.curve, "step_size", along, variable="step_size", along=along),
+            )
+        yield Exhibit(
+            "Loss along the direction",
+            "Training moves to the left. Where the points leave the parabola, the curvature no "
+            "longer predicts the loss. Bars are 95% intervals of the change in loss.",
+            self._panels(plots.profile, "profile_loss"),
+        )
+
+    def _further(self) -> Iterator[Exhibit]:
+        for title, names in _FURTHER.items():
+            present = [name for name in names if measured(self.history, name).count()]
+            panels = [
+                panel
+                for name in present
+                for panel in self._panels(
+                    plots.curve, name, self.main, most=1, variable=name, along=self.main
+                )
+            ]
+            meanings = "; ".join(f"{name}: {VARIABLES[name].long_name}" for name in present)
+            yield Exhibit(title, f"{meanings}.", panels)

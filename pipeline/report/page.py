@@ -1,0 +1,74 @@
+"""One self-contained HTML page: the answers, then the evidence, then where it came from."""
+
+import json
+import os
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+from jinja2 import Environment, StrictUndefined
+
+from ..answers.axes import ITERATION, SEED, at_end, has_status, in_memory, sweep_axes
+from ..answers.findings import findings
+from ..answers.sentences import answers, progress
+from ..answers.wording import counted, label, listed, plain
+from ..summary import caption, columns
+from .drawing import data_url
+from .gallery import Gallery
+from .plots import COLORS
+from .troubles import troubles
+
+_MOST_ROWS = 100
+
+
+def write_report(results: xr.Dataset, path: str | os.PathLike[str]) -> None:
+    """Write the page that `gradsweep report` makes, for a store, a part of it or one analysis."""
+    Path(path).write_text(render(results), encoding="utf-8")
+
+
+def render(results: xr.Dataset) -> str:
+    dataset = in_memory(results)
+    found = findings(at_end(dataset))
+    done = has_status(dataset, "done")
+    jinja = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = jinja.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
+    return template.render(
+        title=plain(str(results.attrs.get("name") or "Gradient analysis")),
+        progress=progress(dataset),
+        complete=bool(done.all()),
+        axes={plain(a): listed(map(label, results[a].values), 8) for a in sweep_axes(results)},
+        answers=answers(dataset),
+        trained=ITERATION in dataset.dims,
+        seeds=dataset.sizes[SEED],
+        sections=Gallery(dataset).sections() if done.any() else {},
+        columns=columns(dataset, found, _MOST_ROWS) if done.any() else [],
+        table_caption=" ".join(caption(dataset, found, _MOST_ROWS)),
+        troubles={
+            "Failed cells": troubles(dataset, "error"),
+            "Warnings": troubles(dataset, "warnings"),
+        },
+        provenance={
+            name: _decoded(results.attrs[name])
+            for name in ("workflow", "versions", "hashes", "format_version")
+            if name in results.attrs
+        },
+        colors=COLORS,
+        counted=counted,
+        data_url=data_url,
+    )
+
+
+def _decoded(attribute: Any) -> str:
+    """JSON text, one key a line."""
+    with suppress(TypeError, ValueError):
+        attribute = json.loads(attribute)
+    if not isinstance(attribute, dict):
+        return str(attribute)
+    return "\n".join(
+        f"{plain(key)}: {plain(v) if isinstance(v, str) else json.dumps(v, ensure_ascii=False)}"
+        for key, v in attribute.items()
+    )

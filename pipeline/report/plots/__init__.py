@@ -1,0 +1,27 @@
+"""The report's figures. Each takes results and Matplotlib axes, draws, and returns the axes.
+
+Lines are medians over seeds, and bands the intervals of `dataset.gradsweep.summary`. Other axes
+are never pooled: one that a figure does not show is held at the value in the title. To choose
+that value, pass `results.sel(...)`. After training, a figure shows the last iteration.
+"""
+
+from .landscape import profile
+from .map import best_estimator
+from .setting import mixing, tail, variance_by_layer
+from .style import COLORS
+from .sweeps import curvature, curve, error, variance
+from .training import training
+
+__all__ = [
+    "COLORS",
+    "best_estimator",
+    "curvature",
+    "curve",
+    "error",
+    "mixing",
+    "profile",
+    "tail",
+    "training",
+    "variance",
+    "variance_by_layer",
+]

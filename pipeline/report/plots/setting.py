@@ -1,0 +1,77 @@
+"""Figures of the gradients at one setting."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from ...answers.axes import estimator_names, measured
+from ...answers.seeds import median
+from .slices import band, chosen_estimators, section
+from .style import INK, canvas, finish, fit_scale, look, name_ticks
+
+_QUANTILES = {"norm_median": "median", "norm_p90": "90%", "norm_p99": "99%", "norm_max": "largest"}
+
+
+def mixing(results: xr.Dataset, ax: Axes | None = None) -> Axes:
+    """The error of `alpha * pathwise + (1 - alpha) * score`, beside estimators that pick alpha."""
+    data, title = section(results, "covariance")
+    ax = canvas(ax)
+    alpha = xr.DataArray(np.linspace(0, 1, 201), dims="alpha")
+    score, pathwise = (measured(data, "mse", name) for name in ("score", "pathwise"))
+    shared = data["covariance"] / data["trajectory_count"]
+    mixed = alpha**2 * pathwise + (1 - alpha) ** 2 * score + 2 * alpha * (1 - alpha) * shared
+    rows = band(mixed.clip(min=0))
+    ax.fill_between(alpha, rows[1], rows[2], color=INK, alpha=0.12, linewidth=0)
+    ax.plot(alpha, rows[0], color=INK, linewidth=1.2, label="fixed weight")
+    shown = [rows]
+    for name in ("score", "pathwise", "ivw", "hybrid"):
+        weight, error = (median(measured(data, v, name)).values for v in ("alpha", "mse"))
+        if name in estimator_names(data) and np.isfinite(weight + error):
+            ax.plot(weight, error, linestyle="none", **look(name) | {"markersize": 7})
+            shown.append(error)
+    fit_scale(ax, "y", shown)
+    return finish(ax, title, "weight on pathwise", "mean squared error")
+
+
+def tail(
+    results: xr.Dataset, ax: Axes | None = None, *, estimators: str | Sequence[str] | None = None
+) -> Axes:
+    """Quantiles of one trajectory's gradient norm. At a steep end, few carry the variance."""
+    data, title = section(results, "norm_median")
+    ax = canvas(ax)
+    norms = data[list(_QUANTILES)].to_dataarray("quantile")
+    x, shown = np.arange(len(_QUANTILES)), []
+    for name in chosen_estimators(data, estimators):
+        rows = band(norms.sel(estimator=name))
+        if not np.isnan(rows[0]).all():
+            ax.fill_between(x, rows[1], rows[2], color=look(name)["color"], alpha=0.18, linewidth=0)
+            ax.plot(x, rows[0], linewidth=1.5, **look(name))
+            shown.append(rows)
+    ax.set_xticks(x, list(_QUANTILES.values()))
+    fit_scale(ax, "y", shown)
+    return finish(ax, title, "quantile over trajectories", "norm of one trajectory's gradient")
+
+
+def variance_by_layer(
+    results: xr.Dataset, ax: Axes | None = None, *, estimators: str | Sequence[str] | None = None
+) -> Axes:
+    """The variance in each parameter tensor, from the first at the top to the last."""
+    data, title = section(results, "variance_by_tensor")
+    ax = canvas(ax)
+    # A store pads each cell to the tensors of all its policies.
+    variances = data["variance_by_tensor"].dropna("tensor", how="all")
+    names, shown = chosen_estimators(data, estimators), []
+    for k, name in enumerate(names):
+        rows = band(variances.sel(estimator=name))
+        if not np.isnan(rows[0]).all():
+            y = np.arange(rows.shape[1]) + 0.5 * ((k + 0.5) / len(names) - 0.5)
+            ax.hlines(y, rows[1], rows[2], color=look(name)["color"], alpha=0.4, linewidth=3)
+            ax.plot(rows[0], y, linestyle="none", **look(name))
+            shown.append(rows)
+    if shown:
+        name_ticks(ax.yaxis, variances["tensor"].values, most=16)
+        ax.set_ylim(variances.sizes["tensor"] - 0.5, -0.5)
+    fit_scale(ax, "x", shown)
+    return finish(ax, title, "variance per trajectory", "")

@@ -1,0 +1,117 @@
+"""Colours, scales and labels that every figure shares."""
+
+from collections.abc import Sequence
+from textwrap import fill
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from ...answers.axes import is_geometric, is_numeric
+from ...answers.wording import label, number, plain
+
+# From the colour-blind-safe palettes of Okabe and Ito and of Paul Tol. Markers differ as well.
+_LOOKS = {
+    "score": ("#0072B2", "o"),
+    "pathwise": ("#D55E00", "s"),
+    "hybrid": ("#009E73", "D"),
+    "score_cv": ("#56B4E9", "v"),
+    "ivw": ("#E69F00", "^"),
+    "min_variance": ("#CC79A7", "<"),
+    "aobg": ("#332288", ">"),
+    "ddcg": ("#882255", "P"),
+    "total_propagation": ("#999933", "X"),
+    "ivw_h": ("#663300", "p"),
+    "finite_difference": ("#777777", "^"),
+}
+COLORS = {name: color for name, (color, _) in _LOOKS.items()}
+INK, FAINT = "#222222", "#E4E4E4"
+_MOST_TICKS = 8
+
+
+def look(name: str) -> dict[str, Any]:
+    color, marker = _LOOKS.get(name, (INK, "o"))
+    return {"color": color, "marker": marker, "markersize": 4.5, "label": literal(name)}
+
+
+def literal(text: str) -> str:
+    """Matplotlib reads text between dollar signs as mathematics."""
+    return plain(text).replace("$", r"\$")
+
+
+def canvas(ax: Axes | None) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def finish(ax: Axes, title: str, x: str, y: str) -> Axes:
+    # No-break spaces keep each "axis = value" on one line.
+    lines = fill(literal(title).replace(" = ", "\xa0=\xa0"), 38, max_lines=4, placeholder=" …")
+    ax.set_title(lines.replace("\xa0", " "), fontsize="medium", loc="left")
+    ax.set(xlabel=literal(x), ylabel=literal(y), axisbelow=True)
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False, fontsize="small")
+    return ax
+
+
+def fit_scale(ax: Axes, which: str, shown: Sequence[np.ndarray]) -> None:
+    """A log scale for values that span a decade. Zeros and negative values stay in sight."""
+    values = np.concatenate([np.ravel(array) for array in [[], *shown]])
+    values = values[np.isfinite(values)]
+    sizes = np.abs(values[values != 0])
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    set_scale = ax.set_xscale if which == "x" else ax.set_yscale
+    decades = np.log10(sizes.max()) - np.log10(sizes.min()) if len(sizes) else 0.0
+    if decades >= 1 and (values > 0).all():
+        set_scale("log")
+        axis.set_major_locator(LogLocator(subs=(1, 3) if decades < 2.5 else (1,), numticks=7))
+    elif decades >= 2:
+        threshold = 10 ** np.floor(np.log10(max(sizes.min(), sizes.max() * 1e-12)))
+        set_scale("symlog", linthresh=threshold, linscale=max(1.0, decades / 6))
+        axis.get_major_locator().set_params(numticks=7)  # type: ignore[call-arg]
+    plain_numbers(axis)
+    ax.autoscale(axis=which)  # type: ignore[arg-type]
+    ax.grid(axis=which, color=FAINT, linewidth=0.6)  # type: ignore[arg-type]
+
+
+def lay_out(ax: Axes, coordinate: xr.DataArray) -> np.ndarray:
+    """Make a swept axis the horizontal one, and return where its values lie."""
+    values = coordinate.values
+    if not is_numeric(coordinate):
+        name_ticks(ax.xaxis, values)
+        return np.arange(len(values))
+    if is_geometric(values):
+        ax.set_xscale("log")
+    plain_numbers(ax.xaxis)
+    if len(values) <= _MOST_TICKS and _well_spaced(ax.xaxis.get_transform().transform(values)):
+        ax.set_xticks(values, [label(value) for value in values])
+    return values
+
+
+def name_ticks(axis: Axis, values: np.ndarray, most: int = _MOST_TICKS) -> None:
+    """Label positions 0, 1, ... with as many of the values as there is room for."""
+    names = [label(value) for value in values]
+    if len({name.rpartition("/")[0] for name in names}) == 1:  # Checkpoints in one folder
+        names = [name.rpartition("/")[2] for name in names]
+    names = [name if len(name) <= 24 else f"{name[:8]}…{name[-15:]}" for name in names]
+    ticks = range(0, len(names), -(-len(names) // most))
+    axis.set_ticks(ticks, [literal(names[k]) for k in ticks])
+    if axis.axis_name == "x" and max(map(len, names)) * len(ticks) > 32:  # type: ignore[attr-defined]
+        for text in axis.get_ticklabels():
+            text.set(rotation=30, horizontalalignment="right", rotation_mode="anchor")
+
+
+def _well_spaced(places: np.ndarray) -> bool:
+    return len(places) < 2 or bool(np.diff(places).min() > np.ptp(places) / 10)
+
+
+def plain_numbers(axis: Axis) -> None:
+    axis.set_major_formatter(FuncFormatter(lambda value, _: number(value, 6)))
+    axis.set_minor_locator(NullLocator())

@@ -1,0 +1,145 @@
+"""Figures of a quantity along one axis. Where nothing was swept, they show one dot per line."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from ...answers.axes import ITERATION, SEED, is_numeric
+from ...answers.contest import lower_end
+from ...answers.findings import curvature_tried
+from ...answers.seeds import majority
+from .slices import band, chosen_axis, chosen_estimators, section
+from .style import canvas, finish, fit_scale, lay_out, literal, look
+
+Names = str | Sequence[str] | None
+
+
+def variance(
+    results: xr.Dataset,
+    ax: Axes | None = None,
+    *,
+    along: str | None = None,
+    estimators: Names = None,
+) -> Axes:
+    """The variance of one trajectory's gradient."""
+    ax = curve(results, ax, variable="variance", along=along, estimators=estimators)
+    return _named(ax, "variance per trajectory")
+
+
+def error(
+    results: xr.Dataset,
+    ax: Axes | None = None,
+    *,
+    along: str | None = None,
+    estimators: Names = None,
+) -> Axes:
+    """The estimated mean squared error of the batch's gradient, bias included."""
+    ax = curve(results, ax, variable="mse", along=along, estimators=estimators)
+    return _named(ax, "mean squared error")
+
+
+def curve(
+    results: xr.Dataset,
+    ax: Axes | None = None,
+    *,
+    variable: str,
+    along: str | None = None,
+    estimators: Names = None,
+) -> Axes:
+    """Any variable that has one number per cell, or per cell and estimator."""
+    along = chosen_axis(results, "along", along)
+    data, title = section(results, variable, along)
+    array, se = data[variable], data.get(f"{variable}_se")
+    others = [str(dim) for dim in array.dims if dim not in (along, SEED)]
+    if not is_numeric(array) or len(others) > 1:
+        raise ValueError(f"variable needs one number per cell or estimator; {variable!r} is not so")
+    if not others:
+        lines = {"": _band(array, se)}
+    else:
+        dim, names = others[0], data[others[0]].values.tolist()
+        if dim == "estimator" and (along or estimators):
+            names = chosen_estimators(data, estimators)
+        lines = {
+            str(name): _band(array.sel({dim: name}), None if se is None else se.sel({dim: name}))
+            for name in names
+        }
+    return draw(canvas(ax), data, along, lines, title, variable)
+
+
+def curvature(results: xr.Dataset, ax: Axes | None = None, *, along: str | None = None) -> Axes:
+    """Curvature by each method. Rings mark the trusted value, where most seeds have one."""
+    along = chosen_axis(results, "along", along)
+    data, title = section(results, "curvature_by_method", along)
+    by_method, se = data["curvature_by_method"], data["curvature_se_by_method"]
+    lines = {
+        method: band(by_method.sel({"method": method}), se.sel({"method": method}))
+        for method in data["method"].values.tolist()
+    }
+    resolved = majority(data["curvature"].notnull(), curvature_tried(data))
+    trusted = band(data["curvature"].where(resolved), data["curvature_se"])
+    return draw(canvas(ax), data, along, lines | {"trusted": trusted}, title, "curvature")
+
+
+def draw(
+    ax: Axes,
+    data: xr.Dataset,
+    along: str | None,
+    lines: Mapping[str, np.ndarray],
+    title: str,
+    quantity: str,
+) -> Axes:
+    lines = {name: rows for name, rows in lines.items() if not np.isnan(rows[0]).all()}
+    if along is None:
+        _dots(ax, lines)
+        return finish(ax, title, quantity, "")
+    x = lay_out(ax, data[along])
+    for name, rows in lines.items():
+        style = look(name)
+        if name == "trusted":
+            style |= {"markersize": 10, "markerfacecolor": "none", "linestyle": "none"}
+            ax.plot(x, rows[0], **style | ({"markersize": 4} if len(x) > 20 else {}))
+        else:
+            line(ax, data[along], x, rows, style)
+    fit_scale(ax, "y", list(lines.values()))
+    return finish(ax, title, along, quantity)
+
+
+def line(
+    ax: Axes, coordinate: xr.DataArray, x: np.ndarray, rows: np.ndarray, style: dict[str, Any]
+) -> None:
+    """Text has no in-between, so its values get bars where numbers get a band."""
+    if coordinate.name == ITERATION:  # Not every iteration measures everything.
+        x, rows = x[~np.isnan(rows[0])], rows[:, ~np.isnan(rows[0])]
+    middle, low, high = rows
+    if is_numeric(coordinate) and len(x) > 1:
+        ax.fill_between(x, low, high, color=style["color"], alpha=0.18, linewidth=0)
+    else:
+        ax.vlines(x, low, high, color=style["color"], alpha=0.4, linewidth=4)
+        style = style | {"linestyle": ":"}
+    crowded = np.count_nonzero(~np.isnan(middle)) > 20
+    ax.plot(x, middle, linewidth=1.5, **style | ({"marker": ""} if crowded else {}))
+
+
+def _dots(ax: Axes, lines: Mapping[str, np.ndarray]) -> None:
+    for row, (name, (middle, low, high)) in enumerate(lines.items()):
+        style = look(name) | {"label": None, "markersize": 6}
+        ax.hlines(row, low, high, color=style["color"], alpha=0.4, linewidth=4)
+        ax.plot(middle, row, **style)
+    ax.set_yticks(range(len(lines)), list(map(literal, lines)))
+    ax.set_ylim(max(len(lines), 1) - 0.5, -0.5)
+    fit_scale(ax, "x", list(lines.values()))
+
+
+def _band(array: xr.DataArray, se: xr.DataArray | None) -> np.ndarray:
+    rows = band(array, se)
+    if se is not None and array.sizes[SEED] == 1 and array.name in ("variance", "mse"):
+        rows[1] = np.where(np.isnan(rows[1]), np.nan, lower_end(array, 1.96 * se).squeeze(SEED))
+    return rows
+
+
+def _named(ax: Axes, quantity: str) -> Axes:
+    (ax.set_ylabel if ax.get_ylabel() else ax.set_xlabel)(quantity)
+    return ax
