@@ -75,6 +75,15 @@ class Settings(BaseModel):
     compile: bool | Literal["auto"] = Field(False, description="Run fused kernels")
     check: bool = Field(True, description="Run the quick checks of simulator and policy")
 
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        """Like the constructor, with the errors that a Python caller expects."""
+        for key in keywords.keys() - cls.model_fields.keys():
+            close = get_close_matches(key, cls.model_fields, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise TypeError(f"{key!r} is not a setting{hint}")
+        return cls(**keywords)
+
     @field_validator("estimators", "curvature", mode="before")
     @classmethod
     def _one_or_many(cls, names: Any) -> Any:

@@ -1,0 +1,137 @@
+"""`analyze`, and the stages behind it."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .adapters import adapt
+from .curvature.block import Samples, measure_block
+from .curvature.landscape import Hessian, hessian_values, profile
+from .curvature.trust import trusted, unresolved
+from .estimators.estimate import Estimate, channels_for, estimate
+from .gradients.block import Rollouts, roll_block
+from .results import GradsweepWarning, Result
+from .rollouts.simulation import Simulation, Value
+from .settings import METHODS, Settings
+from .stages import Analysis, run_stages
+
+if TYPE_CHECKING:
+    import xarray
+
+
+def analyze(
+    env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Any
+) -> "xarray.Dataset":
+    """Measure the gradient estimators and the curvature of a policy's loss in an environment.
+
+    `value` is an optional terminal value function, from observations to one number each. The other
+    keywords are the fields of `Settings`: `horizon`, `trajectories`, `sigma`, `seed` and so on.
+    The policy, its gradients and the global random state are left as they were.
+    """
+    result = run_stages(prepare(env, policy, Settings.from_keywords(settings), value=value))
+    for line in str(result.values.get("warnings", "")).splitlines():
+        warnings.warn(line, GradsweepWarning, stacklevel=2)
+    return result.to_dataset()
+
+
+def prepare(
+    env: Any, policy: nn.Module, settings: Settings, *, value: Value | None = None, pieces: int = 1
+) -> Analysis:
+    """The stages for one cell. `pieces` splits each block to save memory."""
+    if hasattr(env, "analysis"):
+        own: Analysis = env.analysis(policy, settings)
+        return own
+    return GradientAnalysis(adapt(env, settings), policy, settings, value, pieces)
+
+
+class GradientAnalysis:
+    def __init__(
+        self, env: Any, policy: nn.Module, settings: Settings, value: Value | None, pieces: int
+    ) -> None:
+        self.env, self.settings, self.pieces = env, settings, pieces
+        self.simulation = Simulation(env, policy, settings, value)
+        self.actor = self.simulation.actor
+        self.size = sum(self.actor.sizes)
+        self.methods = METHODS if settings.curvature is None else settings.curvature
+        if not isinstance(settings.direction, str) and len(settings.direction) != self.size:
+            raise ValueError(
+                f"direction needs one entry for each of the policy's {self.size} trainable "
+                f"parameters, found {len(settings.direction)}"
+            )
+
+    @property
+    def blocks(self) -> int:
+        return self.simulation.blocks
+
+    @property
+    def curvature_blocks(self) -> int:
+        return self.blocks if self.methods else 0
+
+    def rollout(self, block: int) -> Rollouts:
+        wanted = channels_for(self.settings, bool(self.methods or self.settings.profile))
+        with self.actor.isolated():
+            return roll_block(self.simulation, block, wanted, self.pieces)
+
+    def estimate(self, rollouts: Rollouts) -> Estimate:
+        precision = 100 * torch.finfo(self.actor.dtype).eps
+        return estimate(rollouts, self.settings, self.actor.sizes, precision)
+
+    def curvature(self, estimate: Estimate, block: int) -> Samples:
+        if estimate.direction is None:
+            return Samples({})
+        direction = torch.tensor(estimate.direction, device=self.actor.device)
+        with self.actor.isolated():
+            return measure_block(
+                self.simulation, block, direction, self.methods, estimate.facts, self.pieces
+            )
+
+    def finish(self, estimate: Estimate, curvatures: Samples | None) -> Result:
+        values = estimate.values | self._curvature_values(estimate, curvatures)
+        with self.actor.isolated():
+            extras, doubts = self._landscape(estimate, values)
+        findings = self._findings()
+        values |= extras | {
+            "direction": np.full(self.size, np.nan)
+            if estimate.direction is None
+            else estimate.direction,
+            "trajectory_count": self.settings.trajectories,
+            "parameter_count": self.size,
+            "simulator_steps": estimate.steps + (curvatures.steps if curvatures else 0),
+            "checks": "\n".join(findings),
+            "warnings": "\n".join([*estimate.warnings, *doubts, *findings]),
+        }
+        labels = {
+            "estimator": estimate.names,
+            "other_estimator": estimate.names,
+            "tensor": list(self.actor.weights),
+        }
+        return Result(values, labels | ({"method": list(self.methods)} if self.methods else {}))
+
+    def _curvature_values(self, estimate: Estimate, curvatures: Samples | None) -> dict[str, Any]:
+        if curvatures is None:
+            return unresolved("no method was asked for")
+        values = trusted(curvatures, self.methods, estimate.facts.no_pathwise)
+        if estimate.direction is None:
+            name = self.settings.direction
+            return values | unresolved(
+                f"there is no direction: the {name} gradient is 0 or missing"
+            )
+        return values
+
+    def _landscape(
+        self, estimate: Estimate, values: dict[str, Any]
+    ) -> tuple[dict[str, Any], list[str]]:
+        verified = values["curvature_method"] == "pathwise"
+        rejected = "pathwise" in self.methods and estimate.direction is not None and not verified
+        objection = estimate.facts.no_pathwise or (values["curvature_note"] if rejected else "")
+        extras, doubts = hessian_values(Hessian(self.simulation, self.pieces, verified), objection)
+        if self.settings.profile and estimate.direction is not None:
+            direction = torch.tensor(estimate.direction, device=self.actor.device)
+            extras |= profile(self.simulation, direction, values["step_size"], self.pieces)
+        return extras, doubts
+
+    def _findings(self) -> list[str]:
+        return []

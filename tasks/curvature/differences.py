@@ -1,0 +1,46 @@
+"""Central differences of each trajectory's loss, with the same noise on both sides."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ..rollouts.randomness import Draw
+from ..rollouts.simulation import Simulation
+from ..rollouts.tape import Tape
+
+# In units of the natural step. Each neighbouring pair gives one extrapolated value.
+STEPS = (0.9, 0.3, 0.1)
+LEVELS = ("coarse", "fine")
+
+
+@torch.no_grad()
+def losses_at(simulation: Simulation, draws: list[Draw], offset: Tensor) -> Tensor:
+    losses = []
+    for draw in draws:
+        # The warm-up belongs to the unmoved policy.
+        start = simulation.start(draw)
+        with simulation.actor.shifted(offset):
+            losses.append(simulation.roll(start).loss)
+    return torch.cat(losses)
+
+
+def differences(
+    simulation: Simulation, draws: list[Draw], tape: Tape, direction: Tensor, scale: float
+) -> dict[str, Tensor]:
+    """For each level: the slope, the curvature, and the size of the curvature's rounding error."""
+    found = []
+    for size in STEPS:
+        offset, step = simulation.actor.representable(direction, size * scale)
+        ahead, behind = (losses_at(simulation, draws, sign * offset) for sign in (1, -1))
+        slope, curvature = (ahead - behind) / (2 * step), (ahead + behind - 2 * tape.loss) / step**2
+        found.append((step, torch.stack([slope, curvature])))
+
+    rounding = torch.finfo(simulation.actor.dtype).eps * tape.costs.abs().sum(1)
+    columns = {}
+    for level, ((long, far), (short, near)) in zip(LEVELS, pairwise(found), strict=True):
+        # Richardson's extrapolation cancels the error that goes with the step's square.
+        slope, curvature = near + (near - far) * short**2 / (long**2 - short**2)
+        columns |= {level: curvature, f"{level}_slope": slope}
+        columns[f"{level}_rounding"] = 4 * rounding / short**2
+    return columns

@@ -1,0 +1,158 @@
+"""Optional views of the loss around the parameters: a profile, and parts of the Hessian."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..rollouts.families import Gaussian
+from ..rollouts.graphs import has_custom_backward
+from ..rollouts.randomness import Purpose
+from ..rollouts.simulation import Simulation
+from ..rollouts.tape import Trace
+from ..spread import Array
+from .block import record
+from .differences import losses_at
+from .pathwise import derivative
+from .score import natural_step
+from .trust import Mean
+
+LANCZOS_TOLERANCE = 1e-4
+
+
+class UntrustedError(Exception):
+    """The second derivative cannot be relied on."""
+
+
+def profile(simulation: Simulation, direction: Tensor, step: float, pieces: int) -> dict[str, Any]:
+    """The mean loss on shared noise, from half a step back to well past the predicted minimum."""
+    blocks = [
+        simulation.pieces(simulation.draw(block, Purpose.PROFILE), pieces)
+        for block in range(simulation.blocks)
+    ]
+    if not math.isfinite(step) or step == 0:
+        step = natural_step(simulation.actor, record(simulation, blocks[0]), direction)
+    points = simulation.settings.profile
+    offsets = (max(round((points - 1) / 6), 1) - np.arange(points)) * (3 * step / (points - 1))
+
+    def losses(offset: float) -> Array:
+        parts = [losses_at(simulation, draws, offset * direction) for draws in blocks]
+        return torch.cat(parts)[: simulation.settings.trajectories].cpu().numpy()
+
+    offsets = np.sort(offsets)
+    table = np.stack([losses(float(offset)) for offset in offsets])
+    centre = table[np.flatnonzero(offsets == 0)[0]]
+    table = table[:, np.isfinite(centre)]
+    return {
+        "profile_offset": offsets,
+        "profile_loss": table.mean(1),
+        "profile_se": [Mean.of(row - centre[np.isfinite(centre)]).se for row in table],
+    }
+
+
+class Hessian:
+    """The pathwise Hessian of the mean loss. Each product simulates the same trajectories anew."""
+
+    def __init__(self, simulation: Simulation, pieces: int, verified: bool) -> None:
+        self.simulation, self.pieces, self.verified = simulation, pieces, verified
+        self.actor, self.size = simulation.actor, sum(simulation.actor.sizes)
+
+    def eigenvalues(self, count: int) -> Array:
+        from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
+
+        if self.size <= max(2 * count + 1, 20):
+            found = np.linalg.eigvalsh(np.stack([self.product(x) for x in np.eye(self.size)]))
+        else:
+            start = np.random.default_rng(self.simulation.settings.seed).normal(size=self.size)
+            operator = LinearOperator((self.size, self.size), self.product, dtype=np.float64)
+            try:
+                found, _ = eigsh(operator, count, which="LA", v0=start, tol=LANCZOS_TOLERANCE)
+            except ArpackError as error:
+                if self.product(start).any():
+                    raise UntrustedError("the Lanczos iteration did not converge") from error
+                found = np.zeros(count)
+        top = np.sort(found)[::-1][:count]
+        return np.pad(top, (0, count - len(top)), constant_values=np.nan)
+
+    def trace(self, probes: int) -> Mean:
+        """Hutchinson's estimate, or the exact sum if that takes no more products."""
+        if self.size <= probes:
+            return Mean(sum(float(x @ self.product(x)) for x in np.eye(self.size)), 0.0)
+        generator = np.random.default_rng(self.simulation.settings.seed)
+        signs = (generator.choice([-1.0, 1.0], self.size) for _ in range(probes))
+        samples = np.array([x @ self.product(x) for x in signs])
+        return Mean(float(samples.mean()), Mean.of(samples).se)
+
+    def product(self, vector: Array) -> Array:
+        weights = list(self.actor.weights.values())
+        parts = self.actor.unflatten(torch.tensor(vector.ravel())).values()
+        total = np.zeros(self.size)
+        for _, loss in self._losses():
+            gradients = derivative(loss, weights, create_graph=True)
+            slope = torch.stack(
+                [(g * v).sum() for g, v in zip(gradients, parts, strict=True)]
+            ).sum()
+            total += (
+                torch.cat([x.flatten() for x in derivative(slope, weights)]).double().cpu().numpy()
+            )
+        return _finite(total)
+
+    def in_first_action(self) -> Array:
+        """With the policy's feedback on later steps, and before any squash."""
+        width = self.simulation.world.width
+        total = np.zeros((width, width))
+        for trace, loss in self._losses():
+            if not isinstance(trace.families[0].base, Gaussian):
+                raise UntrustedError("it needs Gaussian actions")
+            mean = trace.heads[0][0]
+            gradient = derivative(loss, [mean], create_graph=True)[0].flatten(1).sum(0)
+            rows = [derivative(entry, [mean], retain_graph=True)[0].sum(0) for entry in gradient]
+            total += torch.stack(rows).flatten(1).double().cpu().numpy()
+        return _finite(total)
+
+    def _losses(self) -> Iterator[tuple[Trace, Tensor]]:
+        """Each piece's share of the mean loss."""
+        simulation = self.simulation
+        for block in range(simulation.blocks):
+            for draw in simulation.pieces(simulation.draw(block, Purpose.HESSIAN), self.pieces):
+                trace = simulation.roll(simulation.start(draw))
+                if not self.verified and has_custom_backward([trace.loss]):
+                    raise UntrustedError(
+                        "no pathwise curvature vouches for a hand-written backward"
+                    )
+                kept = trace.loss[: max(simulation.kept(block) - draw.first, 0)]
+                yield trace, kept.sum() / simulation.settings.trajectories
+
+
+def _finite(x: Array) -> Array:
+    if not np.isfinite(x).all():
+        raise UntrustedError("a trajectory's second derivative is not finite")
+    return x
+
+
+def hessian_values(hessian: Hessian, objection: str) -> tuple[dict[str, Any], list[str]]:
+    """The Hessian's variables that the settings ask for, and warnings for those left NaN."""
+    settings, width = hessian.simulation.settings, hessian.simulation.world.width
+    values: dict[str, Any] = {}
+    if settings.eigenvalues:
+        values["hessian_eigenvalues"] = np.full(settings.eigenvalues, np.nan)
+    if settings.trace_probes:
+        values["hessian_trace"] = values["hessian_trace_se"] = np.nan
+    if settings.action_hessian:
+        values["action_hessian"] = np.full((width, width), np.nan)
+    try:
+        if objection and values:
+            raise UntrustedError(objection)
+        if settings.eigenvalues:
+            values["hessian_eigenvalues"] = hessian.eigenvalues(settings.eigenvalues)
+        if settings.trace_probes:
+            trace = hessian.trace(settings.trace_probes)
+            values["hessian_trace"], values["hessian_trace_se"] = trace.value, trace.se
+        if settings.action_hessian:
+            values["action_hessian"] = hessian.in_first_action()
+    except UntrustedError as error:
+        return values, [f"the Hessian is unresolved: {error}"]
+    return values, []

@@ -1,0 +1,155 @@
+"""Which method's curvature to report, and the step that it allows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..spread import Array
+from .block import Samples
+
+UNRESOLVED = "unresolved"
+TOLERANCE = 0.02
+# In standard errors. The score curvature has heavy tails, so it must be far out to contradict.
+SIGNIFICANT = 3
+CONTRADICTS = 4
+
+
+@dataclass(frozen=True)
+class Mean:
+    value: float = math.nan
+    se: float = math.nan
+
+    @classmethod
+    def of(cls, samples: Array) -> "Mean":
+        finite = samples[np.isfinite(samples)]
+        if len(finite) < 2:
+            return cls()
+        unit = np.abs(finite).max() or 1.0
+        se = unit * (finite / unit).std(ddof=1) / math.sqrt(len(finite))
+        return cls(float(finite.mean()), float(se))
+
+    def beyond(self, errors: float, allowance: float = 0.0) -> bool:
+        return abs(self.value) > errors * self.se + allowance
+
+
+@dataclass(frozen=True)
+class Candidate:
+    column: str
+    objection: str = ""
+    """Why it cannot be trusted, or ""."""
+    support: str = ""
+    shown: bool = True
+    """False if its own number is known to be meaningless."""
+
+
+@np.errstate(all="ignore")
+def trusted(samples: Samples, methods: Sequence[str], no_pathwise: str) -> dict[str, Any]:
+    """The first of pathwise, finite differences and score that nothing speaks against."""
+    judges = {
+        "pathwise": lambda: _pathwise(samples, "finite_difference" in methods, no_pathwise),
+        "finite_difference": lambda: _finite_difference(samples),
+        "score": lambda: _score(samples),
+    }
+    candidates = {name: judge() for name, judge in judges.items() if name in methods}
+    means = {
+        name: Mean.of(samples[c.column]) if c.shown else Mean() for name, c in candidates.items()
+    }
+    values: dict[str, Any] = {
+        "curvature_by_method": [means[name].value for name in methods],
+        "curvature_se_by_method": [means[name].se for name in methods],
+    }
+    notes = []
+    for name, candidate in candidates.items():
+        column, mean = samples[candidate.column], means[name]
+        objection = candidate.objection
+        if not objection and not math.isfinite(mean.se):
+            objection = "not finite"
+        if not objection and Mean.of(samples["score"] - column).beyond(
+            CONTRADICTS, TOLERANCE * abs(mean.value)
+        ):
+            objection = "score contradicts it"
+        if objection:
+            notes.append(f"{name}: {objection}")
+            continue
+        lost = int((~np.isfinite(column)).sum())
+        left_out = f", with {lost} non-finite trajectories left out" if lost else ""
+        notes.append(f"{name}: {candidate.support}{left_out}")
+        slope = Mean.of(samples[f"{candidate.column}_slope"])
+        return values | _report(name, "; ".join(notes), mean, slope)
+    return values | unresolved("; ".join(notes))
+
+
+def unresolved(reason: str) -> dict[str, Any]:
+    return _report(UNRESOLVED, reason, Mean(), Mean())
+
+
+def _report(method: str, note: str, curvature: Mean, slope: Mean) -> dict[str, Any]:
+    step = gain = math.nan
+    if curvature.value > 0 and curvature.beyond(2):
+        # The slope is measured on fresh noise, so it is already lower for a noisy direction.
+        sure = slope.value * (1 - (slope.se / slope.value) ** 2) if slope.beyond(1) else 0.0
+        step = sure / curvature.value
+        gain = sure * step / 2
+    return {
+        "curvature": curvature.value,
+        "curvature_se": curvature.se,
+        "curvature_method": method,
+        "curvature_note": note,
+        "slope": slope.value,
+        "slope_se": slope.se,
+        "step_size": step,
+        "step_gain": gain,
+    }
+
+
+def _rounding(samples: Samples, level: str) -> float:
+    """What rounding may add to the standard error of a level's mean."""
+    return Mean.of(samples[f"{level}_rounding"]).value / math.sqrt(samples.count)
+
+
+def _pathwise(samples: Samples, checked: bool, no_pathwise: str) -> Candidate:
+    if no_pathwise or samples.failure:
+        reason = no_pathwise or f"the simulator has no second derivative ({samples.failure})"
+        return Candidate("pathwise", reason, shown=False)
+    column, mean = samples["pathwise"], Mean.of(samples["pathwise"])
+    if not math.isfinite(mean.se):
+        return Candidate("pathwise", "not finite")
+    tolerance = TOLERANCE * abs(mean.value) + mean.se
+    level = "coarse" if _rounding(samples, "fine") > tolerance else "fine"
+    error = samples[level] - column
+    if samples.custom_backward:
+        # Kinks and jumps upset a few trajectories, and a wrong double backward most of them.
+        allowed = TOLERANCE * np.abs(samples[level]) + samples[f"{level}_rounding"]
+        if np.mean(np.abs(error) > allowed, where=np.isfinite(error)) > 0.5:
+            reason = "a hand-written backward gives a wrong second derivative"
+            return Candidate("pathwise", reason, shown=False)
+    elif not checked:
+        return Candidate("pathwise", support="not checked for kinks or jumps")
+    # Agreement must be shown. Differences that are merely noisy are the mark of a kink or a jump.
+    gap = Mean.of(error)
+    if abs(gap.value) + 2 * gap.se <= tolerance + 3 * _rounding(samples, level):
+        return Candidate("pathwise", support="finite differences agree")
+    return Candidate("pathwise", "finite differences do not confirm it (a kink, a jump or chaos)")
+
+
+def _finite_difference(samples: Samples) -> Candidate:
+    means = {level: Mean.of(samples[level]) for level in ("coarse", "fine")}
+    change, rounding = Mean.of(samples["fine"] - samples["coarse"]), _rounding(samples, "fine")
+    # The coarse level is less noisy, so it stands unless the fine one shows it to be off.
+    level = "fine" if change.beyond(SIGNIFICANT, rounding) else "coarse"
+    mean = means[level]
+    if change.beyond(SIGNIFICANT, TOLERANCE * abs(mean.value) + rounding):
+        return Candidate(level, "the value changes with the step size")
+    smooth = change.se <= mean.se / 2
+    if not smooth and not mean.beyond(SIGNIFICANT):
+        return Candidate(level, "too noisy to converge")
+    return Candidate(level, support="converged")
+
+
+def _score(samples: Samples) -> Candidate:
+    if Mean.of(samples["score"]).beyond(SIGNIFICANT):
+        return Candidate("score", support="unbiased, and clear of its noise")
+    return Candidate("score", "within its own noise; use more trajectories")

@@ -1,0 +1,1 @@
+"""From merged moments to each estimator's gradient, variance and error, and to a verdict."""

@@ -1,0 +1,125 @@
+"""The estimators. Each is a channel, or a rule for the weight that mixes one with pathwise."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..gradients.block import Facts
+
+AOBG_FAILURE_PROBABILITY = 0.05
+DDCG_SLACK = 0.3
+
+
+@dataclass(frozen=True)
+class Pair:
+    """What a rule may know of an unbiased gradient g0 and the pathwise one g1."""
+
+    n: int
+    v0: float
+    v1: float
+    covariance: float
+    square0: float
+    """‖mean g0‖²"""
+    square1: float
+    gap: float
+    """‖mean g1 - mean g0‖²"""
+    reach: float
+    """The largest deviation of one g0 from the mean."""
+    parameters: int
+    loss_variance: float
+    sigma: float | None
+    gamma: float | None
+
+    @property
+    def difference_variance(self) -> float:
+        return max(self.v0 + self.v1 - 2 * self.covariance, 0.0)
+
+
+def _ratio(top: float, bottom: float) -> float:
+    """With nothing to choose by, the weight goes to the unbiased side."""
+    return top / bottom if bottom > 0 else 0.0
+
+
+def ivw(pair: Pair) -> float:
+    return _ratio(pair.v0, pair.v0 + pair.v1)
+
+
+def min_variance(pair: Pair) -> float:
+    return _ratio(pair.v0 - pair.covariance, pair.difference_variance)
+
+
+def aobg(pair: Pair) -> float:
+    """`ivw`, held back so that a Bernstein bound keeps the bias below gamma."""
+    gamma = math.sqrt(pair.square0) if pair.gamma is None else pair.gamma
+    log = math.log((pair.parameters + 1) / AOBG_FAILURE_PROBABILITY)
+    radius = math.sqrt(2 * pair.v0 * log / pair.n) + 2 * pair.reach * log / (3 * pair.n)
+    if radius > gamma:
+        return 0.0
+    return min(ivw(pair), (gamma - radius) / math.sqrt(pair.gap)) if pair.gap else ivw(pair)
+
+
+def ddcg(pair: Pair) -> float:
+    """`ivw`, unless pathwise varies less than a nearly quadratic loss would make it."""
+    assert pair.sigma is not None
+    expected = 2 * (1 - DDCG_SLACK) * pair.loss_variance / pair.sigma**2 - 2 * pair.square1
+    return ivw(pair) if pair.v1 >= expected else 0.0
+
+
+def hybrid(pair: Pair) -> float:
+    """James-Stein shrinkage: pathwise gets weight as far as the gap to it looks like noise."""
+    weight = _ratio(pair.v0 - pair.covariance, max(pair.n * pair.gap, pair.difference_variance))
+    return min(max(weight, 0.0), 1.0)
+
+
+def _needs_pathwise(facts: Facts) -> str:
+    return facts.no_pathwise
+
+
+def _needs_gaussian(facts: Facts) -> str:
+    return facts.no_pathwise or ("" if facts.gaussian else "needs Gaussian action noise")
+
+
+def _needs_parameter_noise(facts: Facts) -> str:
+    stated_for = "stated for noise on the parameters: needs an open-loop policy with one std"
+    return facts.no_pathwise or ("" if facts.parameter_noise else stated_for)
+
+
+def _needs_replay(facts: Facts) -> str:
+    return facts.no_pathwise or ("" if facts.replays else "the simulator does not replay exactly")
+
+
+@dataclass(frozen=True)
+class Estimator:
+    channel: str
+    weight: Callable[[Pair], float] | None = None
+    obstacle: Callable[[Facts], str] = _needs_pathwise
+    """Why it does not apply, or ""."""
+
+    @property
+    def channels(self) -> set[str]:
+        return {self.channel, "pathwise"} if self.weight else {self.channel}
+
+
+UNBIASED = ("score", "score_cv")
+
+RULES = {
+    "score": Estimator("score", obstacle=lambda facts: ""),
+    "pathwise": Estimator("pathwise"),
+    "ivw": Estimator("score", ivw),
+    "min_variance": Estimator("score", min_variance),
+    "aobg": Estimator("score", aobg),
+    "ddcg": Estimator("score", ddcg, _needs_parameter_noise),
+    "total_propagation": Estimator("total_propagation", obstacle=_needs_replay),
+    "ivw_h": Estimator("ivw_h"),
+    "score_cv": Estimator("score_cv", obstacle=_needs_gaussian),
+    "hybrid": Estimator("score_cv", hybrid),
+}
+
+
+def rule_for(name: str, facts: Facts) -> Estimator:
+    """`hybrid` always has a value, because it is the default direction."""
+    if name == "hybrid" and facts.no_pathwise:
+        return RULES["score"]
+    if name == "hybrid" and not facts.gaussian:
+        return Estimator("score", hybrid)
+    return RULES[name]

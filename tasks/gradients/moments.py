@@ -1,0 +1,159 @@
+"""What is kept of the per-trajectory gradients, in float64 and with no n-by-parameters array.
+
+Means, variances and covariances are exact. Standard errors, cross-validation and the bias test need
+to compare trajectories with each other. For them, trajectories are dealt into `GROUPS` groups, and
+each group's sum is kept, folded into `SKETCH` numbers with random signs if it is longer than that.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from itertools import accumulate, pairwise
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..spread import Array, Spread
+
+GROUPS = 32
+SKETCH = 512
+
+Pattern = tuple[bool, ...]
+"""Which channels are finite. Trajectories are sorted by it, so a NaN costs only its own channel."""
+
+
+@dataclass(frozen=True)
+class Moments:
+    spread: Spread
+    group_sums: Array
+    """[group, channel, sketch]"""
+    groups: NDArray[np.int64]
+    """[trajectory]"""
+    products: Array
+    """[trajectory, channel, channel]: inner products of a trajectory's gradients."""
+    deviations: Array
+    """The same for its deviations from the block's mean."""
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(
+            self.spread.merge(other.spread),
+            self.group_sums + other.group_sums,
+            np.concatenate([self.groups, other.groups]),
+            np.concatenate([self.products, other.products]),
+            np.concatenate([self.deviations, other.deviations]),
+        )
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    indices: Tensor
+    products: Tensor
+    deviations: Tensor
+    sketches: Tensor
+
+
+class Accumulator:
+    """Absorbs one block's gradients, a chunk at a time."""
+
+    def __init__(self, sizes: list[int], first_index: int) -> None:
+        self.edges = (0, *accumulate(sizes))
+        self.next_index = first_index
+        self.spreads: dict[Pattern, Spread] = {}
+        self.chunks: dict[Pattern, list[_Chunk]] = defaultdict(list)
+
+    def add(self, gradients: Tensor) -> None:
+        """Take [channel, trajectory, parameter], and overwrite it."""
+        indices = torch.arange(gradients.shape[1], device=gradients.device) + self.next_index
+        self.next_index += len(indices)
+        products = _products(gradients)
+        if not _squares_fit(products):
+            gradients = gradients.double()
+            products = _products(gradients)
+        finite = products.diagonal(dim1=1, dim2=2) < 1e300
+        if finite.all():
+            self._absorb((True,) * len(gradients), gradients, products, indices)
+            return
+        for pattern in finite.unique(dim=0):
+            rows = (finite == pattern).all(1)
+            part = torch.where(pattern[:, None, None], gradients[:, rows], 0.0)
+            self._absorb(tuple(pattern.tolist()), part, _products(part), indices[rows])
+
+    def moments(self) -> dict[Pattern, Moments]:
+        return {key: _finish(self.spreads[key], chunks) for key, chunks in self.chunks.items()}
+
+    def _absorb(self, key: Pattern, gradients: Tensor, products: Tensor, indices: Tensor) -> None:
+        sketches = _sketch(gradients)
+        # Measured from one of them, equal gradients have a variance of exactly 0.
+        origin = gradients[:, :1].clone()
+        mean = gradients.sub_(origin).mean(1, keepdim=True)
+        gradients -= mean
+        segments = torch.stack([_products(gradients[..., a:b]) for a, b in pairwise(self.edges)])
+        segments = segments.double()
+        mean = (origin.double() + mean)[:, 0]
+        spread = Spread(len(indices), _array(mean), _array(segments.sum(1)), self.edges)
+        self.spreads[key] = self.spreads[key].merge(spread) if key in self.spreads else spread
+        self.chunks[key].append(_Chunk(indices, products, segments.sum(0), sketches))
+
+
+def _finish(spread: Spread, chunks: list[_Chunk]) -> Moments:
+    sketches = torch.cat([chunk.sketches for chunk in chunks], 1).double()
+    centre = sketches.mean(1)
+    deviations = []
+    for chunk, own in zip(chunks, sketches.split([len(c.indices) for c in chunks], 1), strict=True):
+        # Move each deviation from its chunk's mean to the block's.
+        mean = own.mean(1)
+        shift = mean - centre
+        cross = (own - (mean - shift / 2)[:, None]).transpose(0, 1) @ shift.T
+        deviations.append(chunk.deviations + cross + cross.mT)
+    groups = torch.cat([chunk.indices for chunk in chunks]) % GROUPS
+    members = (groups == torch.arange(GROUPS, device=groups.device)[:, None]).double()
+    return Moments(
+        spread,
+        _array((members @ sketches).transpose(0, 1)),
+        groups.cpu().numpy(),
+        _array(torch.cat([chunk.products.double() for chunk in chunks])),
+        _array(torch.cat(deviations)),
+    )
+
+
+def pooled(moments: dict[Pattern, Moments], channels: list[int]) -> Moments | None:
+    """The moments of the trajectories on which all of `channels` are finite."""
+    parts = [moments[key] for key in sorted(moments) if all(key[k] for k in channels)]
+    return reduce(Moments.merge, parts) if parts else None
+
+
+def _products(gradients: Tensor) -> Tensor:
+    rows = gradients.transpose(0, 1)
+    return rows @ rows.mT
+
+
+def _squares_fit(products: Tensor) -> bool:
+    """Whether no square overflowed, and no channel's squares are all close to underflow."""
+    if products.dtype != torch.float32:
+        return products.dtype == torch.float64
+    largest = products.diagonal(dim1=1, dim2=2).amax(0)
+    return bool(((largest < 1e36) & (largest > 1e-20)).all())
+
+
+def _sketch(gradients: Tensor) -> Tensor:
+    """A linear map to at most `SKETCH` numbers that keeps inner products on average."""
+    size = gradients.shape[2]
+    if size <= SKETCH:
+        return gradients.clone()
+    signed = gradients * _signs(size, gradients.device, gradients.dtype)
+    whole = size - size % SKETCH
+    sketch = signed[..., :whole].unflatten(2, (-1, SKETCH)).sum(2)
+    sketch[..., : size - whole] += signed[..., whole:]
+    return sketch
+
+
+@lru_cache(maxsize=2)
+def _signs(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], size)).to(device, dtype)
+
+
+def _array(x: Tensor) -> Array:
+    return x.cpu().numpy()

@@ -1,0 +1,201 @@
+"""Run the policy again on a tape's observations, and pull cotangents back to its parameters.
+
+Each trajectory gets its own copy of the parameters under `vmap`, which is right for any module.
+A copy is only a view until something needs its gradient, and linear layers never do: they run on
+the shared weights, and their gradient is one contraction over time. So nothing has to be guessed
+about a module, and each use of a weight takes the fastest path that is right for it.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+
+from ..rollouts.actor import Actor
+from ..rollouts.families import Head
+from ..rollouts.tape import Tape, stack_steps
+from ..rollouts.trees import Tree, choose, each, tensors
+from .layers import Call, Recorder
+
+# Work on this many numbers at a time: a CPU wants them in cache, and a GPU wants few launches.
+CHUNK_NUMBERS = {"cpu": 2**20, "cuda": 2**26}
+CHUNK_ROWS = {"cpu": 2**12, "cuda": 2**18}
+
+
+class Replay:
+    """Per-trajectory gradients of a policy, for cotangents on its heads."""
+
+    def __init__(self, actor: Actor, pieces: int = 1) -> None:
+        self.actor, self.pieces = actor, pieces
+        self.vectorized = True
+        self.only_linear = frozenset(actor.weights)
+        """The parameters that nothing but linear layers have used."""
+
+    def chunks(self, tape: Tape) -> Iterator[slice]:
+        kind = "cpu" if self.actor.device.type == "cpu" else "cuda"
+        steps = 1 if _remembers(tape) else tape.alive.shape[1]
+        size = min(CHUNK_NUMBERS[kind] // sum(self.actor.sizes), CHUNK_ROWS[kind] // steps)
+        size = max(max(size, 8) // self.pieces, 1)
+        count = -(-len(tape) // size)
+        return (slice(len(tape) * k // count, len(tape) * (k + 1) // count) for k in range(count))
+
+    @torch.no_grad()
+    def heads(self, tape: Tape) -> Head:
+        """The heads that the policy's present parameters give."""
+        parts = [_over_time(self.actor, tape[rows]) for rows in self.chunks(tape)]
+        return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+
+    def gradients(self, tape: Tape, cotangents: Sequence[Head], out: Tensor) -> None:
+        """Fill `out`, which is [channel, trajectory, parameter]."""
+        columns = dict(zip(self.actor.weights, out.split(self.actor.sizes, 2), strict=True))
+        if self.vectorized:
+            try:
+                return self._together(tape, cotangents, columns)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # Operations without a vmap rule fail in many ways.
+                self.vectorized, self.only_linear = False, frozenset()
+        return self._one_by_one(tape, cotangents, columns)
+
+    def _together(self, tape: Tape, cotangents: Sequence[Head], out: dict[str, Tensor]) -> None:
+        weights = self.actor.weights
+        copies = {
+            name: p.detach().expand(len(tape), *p.shape).requires_grad_()
+            for name, p in weights.items()
+        }
+        recorder, scope = Recorder(weights), Scope(self.actor)
+
+        def trajectory(own: dict[str, Tensor], observations: Tree, memories: Tree) -> Head:
+            single = each(lambda x: x[None], (observations, memories))
+            with recorder.mode(own):
+                return scope.run(own, lambda: _over_time(self.actor, tape, *single))  # type: ignore[no-any-return]
+
+        heads = quiet_vmap(trajectory, copies, tape.observations, tape.memories)
+        heads = tuple(head[:, 0] for head in heads)
+        _require_same(heads, tape)
+        calls = recorder.calls
+        if any(call.input._version != call.version for call in calls):
+            raise NotImplementedError("a linear layer's input was overwritten")
+
+        targets = [*weights.values(), *copies.values(), *(call.output for call in calls)]
+        for channel, cotangent in enumerate(cotangents):
+            found = _pull_back(heads, cotangent, targets)
+            if any(gradient is not None for gradient in found[: len(weights)]):
+                raise NotImplementedError("a parameter was reached through an alias")
+            parts: dict[str, list[Tensor]] = defaultdict(list)
+            for name, gradient in zip(weights, found[len(weights) :], strict=False):
+                if gradient is not None:
+                    self.only_linear -= {name}
+                    parts[name].append(gradient)
+            for name, gradient in _contract(calls, found[2 * len(weights) :]):
+                parts[name].append(gradient)
+            for name, column in out.items():
+                first, *rest = [part.reshape(len(tape), -1) for part in parts[name]] or [0.0]
+                column[channel] = sum(rest, first)
+
+    def _one_by_one(self, tape: Tape, cotangents: Sequence[Head], out: dict[str, Tensor]) -> None:
+        """Plain autograd on the policy alone, for the modules that `vmap` cannot run."""
+        replayed = []
+        for row in range(len(tape)):
+            rows = slice(row, row + 1)
+            heads = _over_time(self.actor, tape[rows])
+            replayed.append(tuple(head.detach() for head in heads))
+            for channel, cotangent in enumerate(cotangents):
+                own = tuple(part[rows] for part in cotangent)
+                found = _pull_back(heads, own, list(self.actor.weights.values()))
+                for column, gradient in zip(out.values(), found, strict=True):
+                    column[channel, row] = 0 if gradient is None else gradient.to_dense().flatten()
+        _require_same(tuple(torch.cat(part) for part in zip(*replayed, strict=True)), tape)
+
+
+class Scope(nn.Module):
+    """Runs any function while other tensors stand in for the policy's parameters."""
+
+    def __init__(self, actor: Actor) -> None:
+        super().__init__()
+        self.policy = actor.policy
+
+    def run(self, weights: dict[str, Tensor], function: Callable[[], Any]) -> Any:
+        return functional_call(self, {f"policy.{k}": x for k, x in weights.items()}, (function,))
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+def quiet_vmap(function: Callable[..., Any], *arguments: Tree) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        return vmap(function, randomness="different")(*arguments)
+
+
+def _remembers(tape: Tape) -> bool:
+    """Whether gradients can flow through the policy's memory. A step counter has none."""
+    return any(x.is_floating_point() for x in tensors(tape.memories))
+
+
+def _over_time(actor: Actor, tape: Tape, *inputs: Tree) -> Head:
+    """Heads [trajectory, step, ...] for the tape's observations and memories, or for `inputs`."""
+    observations, memories = inputs or (tape.observations, tape.memories)
+    rows, steps = len(tensors(observations)[0]), tape.alive.shape[1]
+    if not _remembers(tape):
+        flat = each(lambda x: x.flatten(0, 1).clone(), (observations, memories))
+        _, head, _ = actor(*flat, rows * steps)
+        return tuple(part.unflatten(0, (rows, steps)) for part in head)
+    memory = (
+        actor.initial_memory(rows) if tape.learned_memory else each(lambda x: x[:, 0], memories)
+    )
+    heads = []
+    for t in range(steps):
+        _, head, memory = actor(each(lambda x, t=t: x[:, t].clone(), observations), memory, rows)
+        heads.append(head)
+    return stack_steps(heads)  # type: ignore[no-any-return]
+
+
+def _pull_back(heads: Head, cotangent: Head, targets: Sequence[Any]) -> Sequence[Tensor | None]:
+    live = [(head, part) for head, part in zip(heads, cotangent, strict=True) if head.requires_grad]
+    if not live:
+        return [None] * len(targets)
+    outputs, parts = zip(*live, strict=True)
+    return torch.autograd.grad(outputs, targets, parts, retain_graph=True, allow_unused=True)
+
+
+def _contract(
+    calls: Sequence[Call], cotangents: Sequence[Tensor | None]
+) -> Iterator[tuple[str, Tensor]]:
+    """Each linear layer's per-trajectory gradients, with all its calls joined along time."""
+    layers = defaultdict(list)
+    for call, cotangent in zip(calls, cotangents, strict=True):
+        if cotangent is not None:
+            rows = cotangent.unflatten(0, call.input.shape[:2])
+            layers[call.weight, call.bias].append((rows, call.input))
+    for (weight, bias), pairs in layers.items():
+        rows, inputs = (
+            pairs[0] if len(pairs) == 1 else (torch.cat(x, 1) for x in zip(*pairs, strict=True))
+        )
+        yield weight, rows.mT @ inputs
+        if bias:
+            yield bias, rows.sum(1)
+
+
+def _require_same(heads: Head, tape: Tape) -> None:
+    """The replay batches rows differently, so it agrees only if the policy treats each alone."""
+    differs = torch.zeros_like(tape.alive)
+    for head, recorded in zip(heads, tape.heads, strict=True):
+        size = choose(tape.alive, recorded, 0.0).abs().nan_to_num(0, 0).flatten(1).amax(1)
+        precision = torch.finfo(recorded.dtype).eps ** 0.5
+        error = (
+            (head.detach() - recorded).abs().reshape(*tape.alive.shape, -1).nan_to_num(0).amax(2)
+        )
+        differs |= error > precision * (size[:, None] + 1e-2)
+    # Chaos can make a few observations so large that rounding alone changes the head.
+    if (differs & tape.alive).sum() > 0.02 * tape.alive.sum():
+        raise ValueError(
+            "the policy's output for one observation changes with the rest of the batch, or from "
+            "call to call, so a trajectory has no gradient of its own; return a mean and not a "
+            "sample, remove batch statistics and dropout, freeze running averages, and carry any "
+            "memory through initial_state"
+        )

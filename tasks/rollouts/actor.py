@@ -1,0 +1,116 @@
+"""A user's policy, called in one way whatever it returns, and handed back as it was."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from ..settings import Settings
+from .families import Family, Head, read_output
+from .randomness import preserved_globals
+from .trees import Tree, each
+
+Decision = tuple[Family, Head, Tree]
+
+
+class Actor(nn.Module):
+    """Maps (observation, memory) to (family, head, next memory). Memory is () if there is none."""
+
+    def __init__(self, policy: nn.Module, width: int, settings: Settings) -> None:
+        super().__init__()
+        if not isinstance(policy, nn.Module):
+            raise TypeError(f"policy must be a torch.nn.Module, found {type(policy).__name__}")
+        self.policy, self.width, self.settings = policy, width, settings
+        self.recurrent = hasattr(policy, "initial_state")
+        self.weights = {name: p for name, p in policy.named_parameters() if p.requires_grad}
+        if not self.weights:
+            raise ValueError("the policy has no trainable parameter to take a gradient in")
+        first = next(iter(self.weights.values()))
+        self.device, self.dtype = first.device, first.dtype
+        self.sizes = [p.numel() for p in self.weights.values()]
+        _refuse_coupled_layers(policy)
+
+    def forward(self, observation: Tree, memory: Tree, rows: int) -> Decision:
+        if self.recurrent:
+            output, memory = self._split(self.policy(observation, memory))
+        else:
+            output = self.policy(observation)
+        return *read_output(output, rows, self.width, self.settings), memory
+
+    def initial_memory(self, rows: int) -> Tree:
+        return self.adopt(self.policy.initial_state(rows)) if self.recurrent else ()  # type: ignore[operator]
+
+    def adopt(self, tree: Tree) -> Tree:
+        """Move to the policy's device, and floats to its dtype."""
+        return each(
+            lambda x: x.to(self.device, self.dtype if x.is_floating_point() else x.dtype), tree
+        )
+
+    def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
+        parts = zip(self.weights.items(), vector.split(self.sizes), strict=True)
+        return {name: part.to(p).view(p.shape) for (name, p), part in parts}
+
+    def representable(self, direction: Tensor, distance: float) -> tuple[Tensor, float]:
+        """The nearest offset that the parameters' precision can hold, and its true distance."""
+        here = torch.cat([p.detach().flatten() for p in self.weights.values()])
+        offset = (here + (distance * direction).to(here)) - here
+        return offset, (offset.to(direction) @ direction).item() or math.nan
+
+    @contextmanager
+    def shifted(self, offset: Tensor) -> Iterator[None]:
+        """Add `offset` to the parameters for a while.
+
+        Swapping the data reaches every alias of a parameter, and leaves its own storage unwritten.
+        """
+        saved = {name: p.data for name, p in self.weights.items()}
+        try:
+            for name, part in self.unflatten(offset).items():
+                self.weights[name].data = saved[name] + part
+            yield
+        finally:
+            for name, data in saved.items():
+                self.weights[name].data = data
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Record gradients whatever the caller's mode is, and undo every side effect."""
+        buffers = [
+            (module, name, buffer, buffer.clone())
+            for module in self.policy.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        validated = Distribution._validate_args
+        # Validation would raise on one NaN trajectory, and wait for the GPU at every step.
+        Distribution.set_default_validate_args(False)
+        try:
+            with preserved_globals(self.device), torch.inference_mode(False), torch.enable_grad():
+                yield
+        finally:
+            Distribution.set_default_validate_args(validated)
+            for module, name, buffer, values in buffers:
+                setattr(module, name, buffer)
+                if not buffer.is_meta and not buffer.is_sparse and not buffer.equal(values):
+                    buffer.data.copy_(values)
+
+    @staticmethod
+    def _split(returned: Tree) -> tuple[Tree, Tree]:
+        if not isinstance(returned, tuple) or len(returned) != 2:
+            raise TypeError("a policy with initial_state must return (output, next state)")
+        return returned
+
+
+def _refuse_coupled_layers(policy: nn.Module) -> None:
+    for name, layer in policy.named_modules():
+        label = f"layer {name!r} ({type(layer).__name__})"
+        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+            raise ValueError(
+                f"{label} mixes trajectories through batch statistics, so none has a gradient of "
+                "its own; call policy.eval(), with running statistics"
+            )
+        if isinstance(layer, _DropoutNd) and layer.training and layer.p > 0:
+            raise ValueError(f"{label} draws new dropout masks in every pass; call policy.eval()")

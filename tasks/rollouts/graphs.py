@@ -1,0 +1,21 @@
+"""A look into an autograd graph."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+
+def has_custom_backward(outputs: Iterable[Tensor]) -> bool:
+    """Whether a hand-written backward lies on the way. Its own derivative may be silently wrong."""
+    pending = [x.grad_fn for x in outputs if x.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, BackwardCFunction):
+            return True
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
+    return False

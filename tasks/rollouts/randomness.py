@@ -1,0 +1,84 @@
+"""A block's random numbers, which depend only on the seed, its index and their purpose."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+
+class Purpose(IntEnum):
+    GRADIENT = 0
+    CURVATURE = 1
+    PROFILE = 2
+    HESSIAN = 3
+    CHECK = 4
+
+
+class Stream(IntEnum):
+    START = 0
+    ACTIONS = 1
+    WARMUP = 2
+    GLOBAL_START = 3
+    GLOBAL_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Draw:
+    """`size` trajectories' random numbers, of which those from `first` to `last` are simulated."""
+
+    seed: int
+    block: int
+    purpose: Purpose
+    size: int
+    first: int = 0
+    last: int | None = None
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first, self.last)
+
+    @property
+    def count(self) -> int:
+        return len(range(self.size)[self.rows])
+
+    def integer(self, stream: Stream) -> int:
+        return int(self._sequence(stream).generate_state(1)[0])
+
+    def normal(self, stream: Stream, steps: int, width: int) -> torch.Tensor:
+        """Noise [steps, count, width]. Neither dtype nor device changes it, and more steps add on."""
+        generator = np.random.default_rng(self._sequence(stream))
+        return torch.from_numpy(generator.standard_normal((steps, self.size, width)))[:, self.rows]
+
+    def _sequence(self, stream: Stream) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.seed, spawn_key=(self.block, self.purpose, stream))
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    """For simulators and distributions that draw from the global generators."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def global_state(device: torch.device) -> object:
+    """Equal between two calls only if no global generator was used in between."""
+    cuda = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    _, keys, *rest = np.random.get_state()
+    return torch.get_rng_state().tolist(), cuda, np.asarray(keys).tolist(), rest, random.getstate()
+
+
+@contextmanager
+def preserved_globals(device: torch.device) -> Iterator[None]:
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

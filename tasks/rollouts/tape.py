@@ -1,0 +1,115 @@
+"""What a rollout leaves behind: a `Trace` with its graph, or a `Tape` of plain tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .families import Family, Head
+from .trees import Tree, choose, each, tensors
+
+
+@dataclass(frozen=True)
+class Tape:
+    """Every tensor is [trajectory, step, ...]."""
+
+    family: Family
+    observations: Tree
+    memories: Tree
+    heads: Head
+    samples: Tensor
+    noise: Tensor
+    alive: Tensor
+    """Whether the step counts."""
+    costs: Tensor
+    """Discounted negative rewards in float64, and 0 after the end."""
+    learned_memory: bool
+    """Whether the policy's first memory depends on its parameters."""
+
+    def __len__(self) -> int:
+        return len(self.alive)
+
+    def __getitem__(self, rows: slice) -> "Tape":
+        return self._combine(lambda x: x[rows])
+
+    @cached_property
+    def loss(self) -> Tensor:
+        return self.costs.sum(1)
+
+    @cached_property
+    def score(self) -> Head:
+        parts = self.family.base.score(self.heads, self.samples, self.noise)
+        return tuple(choose(self.alive, part, 0.0) for part in parts)
+
+    @staticmethod
+    def join(tapes: Sequence["Tape"]) -> "Tape":
+        return tapes[0]._combine(lambda *xs: torch.cat(xs), *tapes[1:]) if tapes[1:] else tapes[0]
+
+    def _combine(self, function: Callable[..., Tensor], *others: "Tape") -> "Tape":
+        names = ("observations", "memories", "heads", "samples", "noise", "alive", "costs")
+        columns = {name: [getattr(tape, name) for tape in (self, *others)] for name in names}
+        return replace(self, **{name: each(function, *trees) for name, trees in columns.items()})
+
+
+@dataclass
+class Trace:
+    """One entry a step in each list."""
+
+    noise: Tensor
+    weights: Tensor
+    """The factor from each step's reward to its cost."""
+    families: list[Family] = field(default_factory=list)
+    observations: list[Tree] = field(default_factory=list)
+    memories: list[Tree] = field(default_factory=list)
+    heads: list[Head] = field(default_factory=list)
+    samples: list[Tensor] = field(default_factory=list)
+    alive: list[Tensor] = field(default_factory=list)
+    rewards: list[Tensor] = field(default_factory=list)
+
+    @property
+    def costs(self) -> Tensor:
+        rewards = torch.stack(self.rewards, 1).double()
+        return torch.where(torch.stack(self.alive, 1), rewards * self.weights, 0.0)
+
+    @cached_property
+    def loss(self) -> Tensor:
+        return self.costs.sum(1)
+
+    def head_gradients(self) -> Head | None:
+        """The one backward pass: each loss's gradient in each head, or None if it has none.
+
+        Trajectories are independent, so the gradient of their sum holds each one's own.
+        """
+        parts = [part for head in self.heads for part in head if part.requires_grad]
+        if not parts or not self.loss.requires_grad:
+            return None
+        found = torch.autograd.grad(self.loss.sum(), parts, allow_unused=True)
+        if all(gradient is None for gradient in found):
+            return None
+        known = {id(x): g for x, g in zip(parts, found, strict=True) if g is not None}
+        return stack_steps(
+            [
+                tuple(known[id(x)] if id(x) in known else torch.zeros_like(x) for x in head)
+                for head in self.heads
+            ]
+        )
+
+    @torch.no_grad()
+    def tape(self) -> Tape:
+        return Tape(
+            self.families[0],
+            stack_steps(self.observations),
+            stack_steps(self.memories),
+            stack_steps(self.heads),
+            stack_steps(self.samples),
+            self.noise.transpose(0, 1),
+            stack_steps(self.alive),
+            self.costs.detach(),
+            any(x.requires_grad for x in tensors(self.memories[0])),
+        )
+
+
+def stack_steps(steps: Sequence[Tree]) -> Tree:
+    return each(lambda *xs: torch.stack(xs, 1), *steps)

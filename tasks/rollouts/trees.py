@@ -1,0 +1,33 @@
+"""States and observations are tensors, or nests of them with trajectories first."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+Tree = Any
+
+
+def each(function: Callable[..., Tensor], tree: Tree, *others: Tree) -> Tree:
+    """Apply `function` to every tensor, and leave other leaves alone."""
+    if isinstance(tree, Tensor):
+        return function(tree, *others)
+    if type(tree) is tuple and not tree:
+        return tree
+    return tree_map(lambda x, *ys: function(x, *ys) if isinstance(x, Tensor) else x, tree, *others)
+
+
+def tensors(tree: Tree) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def choose(mask: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
+    """`torch.where` with the mask on the leading dimensions."""
+    return torch.where(mask.reshape(mask.shape + (1,) * (chosen.ndim - mask.ndim)), chosen, other)
+
+
+def cut(alive: Tensor, x: Tensor) -> Tensor:
+    """The same values, with no gradient for ended trajectories, not even a NaN."""
+    return choose(alive, x, x.detach()) if x.is_floating_point() and x.ndim else x

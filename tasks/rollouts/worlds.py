@@ -1,0 +1,160 @@
+"""Pure and stateful environments behind one pair of methods, `start` and `step`."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .actor import Actor
+from .randomness import Draw, Stream
+from .trees import Tree, choose, each
+
+TIME_OUT_KEYS = ("truncation", "time_outs", "truncated")
+LAST_OBSERVATION_KEYS = ("obs_before_reset", "final_obs")
+
+
+class Step(NamedTuple):
+    state: Tree
+    observation: Tree
+    reward: Tensor
+    done: Tensor
+    timed_out: Tensor | None
+    last_observation: Tree
+    """What an episode that ended here saw, before any reset."""
+
+
+class World(Protocol):
+    width: int
+    fixed_size: int | None
+
+    def start(self, draw: Draw, actor: Actor) -> tuple[Tree, Tree]:
+        """The first state and observation."""
+
+    def step(self, state: Tree, action: Tensor, actor: Actor) -> Step: ...
+
+    def restart_ended(self, step: Step, first: Tree) -> tuple[Tree, Tree]:
+        """During warm-up, send the trajectories that ended back to their `first` state."""
+
+    def begin_recording(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
+        """Cut the graph before step 0."""
+
+
+class PureWorld:
+    fixed_size = None
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.width = env, int(env.action_size)
+
+    def start(self, draw: Draw, actor: Actor) -> tuple[Tree, Tree]:
+        generator = torch.Generator().manual_seed(draw.integer(Stream.START))
+        state = self.env.init(draw.size, generator)
+        state = actor.adopt(each(lambda x: (x[draw.rows] if x.ndim else x).detach().clone(), state))
+        return state, self.env.observe(state)
+
+    def step(self, state: Tree, action: Tensor, actor: Actor) -> Step:
+        state, reward, *ends = self.env.transition(state, action)
+        observation = self.env.observe(state)
+        reward, done, timed_out = _outcome(reward, ends, len(action), actor)
+        return Step(state, observation, reward, done, timed_out, observation)
+
+    def restart_ended(self, step: Step, first: Tree) -> tuple[Tree, Tree]:
+        state = each(lambda x, y: choose(step.done, y, x) if x.ndim else x, step.state, first)
+        return state, self.env.observe(state)
+
+    def begin_recording(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
+        return state, observation
+
+
+class StatefulWorld:
+    """The state stays inside the environment, which may overwrite any tensor that it shares."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.width, self.fixed_size = env, int(env.num_actions), int(env.num_envs)
+        self._like: Tensor | None = None
+
+    def start(self, draw: Draw, actor: Actor) -> tuple[Tree, Tree]:
+        seed = draw.integer(Stream.START)
+        if callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+        takes_seed = "seed" in inspect.signature(self.env.reset).parameters
+        observation = self.env.reset(seed=seed) if takes_seed else self.env.reset()
+        if isinstance(observation, tuple) and isinstance(observation[-1], Mapping):
+            observation = observation[0]
+        return (), self._receive(observation, actor)
+
+    def step(self, state: Tree, action: Tensor, actor: Actor) -> Step:
+        like = self._like if self._like is not None else action
+        dtype = like.dtype if action.is_floating_point() else action.dtype
+        observation, reward, *ends, info = self.env.step(action.to(like.device, dtype, copy=True))
+        info = info if isinstance(info, Mapping) else {}
+        if len(ends) == 1:
+            ends += [info[key] for key in TIME_OUT_KEYS if key in info][:1]
+        reward, done, timed_out = _outcome(reward, ends, len(action), actor)
+        observation = self._receive(observation, actor)
+        last = None
+        for key in LAST_OBSERVATION_KEYS:
+            if info.get(key) is not None:
+                last = self._receive(info[key], actor)
+        timed_out = None if timed_out is None else timed_out.clone()
+        return Step((), observation, reward.clone(), done.clone(), timed_out, last)
+
+    def restart_ended(self, step: Step, first: Tree) -> tuple[Tree, Tree]:
+        return (), step.observation
+
+    def begin_recording(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
+        if hasattr(self.env, "clear_grad"):
+            self.env.clear_grad()
+        if hasattr(self.env, "initialize_trajectory"):
+            fresh = self.env.initialize_trajectory()
+            observation = observation if fresh is None else self._receive(fresh, actor)
+        return (), each(Tensor.detach, observation)
+
+    def _receive(self, observation: Any, actor: Actor) -> Tree:
+        if isinstance(observation, Mapping):
+            return {key: self._receive(part, actor) for key, part in observation.items()}
+        if isinstance(observation, tuple):
+            return tuple(self._receive(part, actor) for part in observation)
+        tensor = torch.as_tensor(observation)
+        if self._like is None and tensor.is_floating_point():
+            self._like = tensor.new_empty(())
+        return actor.adopt(tensor.clone())
+
+
+def world_of(env: Any) -> World:
+    kinds: dict[type[World], tuple[str, ...]] = {
+        PureWorld: ("action_size", "init", "observe", "transition"),
+        StatefulWorld: ("num_envs", "num_actions", "reset", "step"),
+    }
+    missing = {kind: [x for x in names if not hasattr(env, x)] for kind, names in kinds.items()}
+    for kind, names in missing.items():
+        if not names:
+            return kind(env)  # type: ignore[call-arg]
+    pure, stateful = (", ".join(names) for names in missing.values())
+    raise TypeError(
+        f"{type(env).__name__} is not an environment: it lacks {pure} to be a pure one, and "
+        f"{stateful} to be a stateful one"
+    )
+
+
+def _outcome(
+    reward: Any, ends: list[Any], rows: int, actor: Actor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`ends` is [done], or [done or terminated, timed out]."""
+    if len(ends) not in (1, 2):
+        raise TypeError("a step must give a reward and done, or a reward, terminated and truncated")
+    reward = _per_row(reward, rows, "reward", actor.device)
+    done, *timed_out = (_per_row(end, rows, "done", actor.device).bool() for end in ends)
+    return reward, done | timed_out[0] if timed_out else done, timed_out[0] if timed_out else None
+
+
+def _per_row(x: Any, rows: int, name: str, device: torch.device) -> Tensor:
+    tensor = x.to(device) if isinstance(x, Tensor) else torch.as_tensor(x, device=device)
+    if tensor.shape == (rows,):
+        return tensor
+    if tensor.shape != (rows, 1):
+        raise ValueError(
+            f"the environment's {name} needs shape [{rows}], found {list(tensor.shape)}"
+        )
+    return tensor[:, 0]
