@@ -5,6 +5,7 @@ nothing proves nothing, and a value that is missing is counted and explained, ne
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -12,6 +13,7 @@ import xarray as xr
 from .axes import at_end, has_status, in_memory, measured
 from .findings import LEVEL, findings
 from .regions import among, at, extreme, span
+from .seeds import median
 from .training import training
 from .winner import advice, winner
 from .wording import commonest, counted, number, percent
@@ -26,6 +28,7 @@ def answers(dataset: xr.Dataset) -> dict[str, list[str]]:
     found = findings(final)
     sentences = {
         "How did training go?": training(history),
+        "How good are the tours?": tours(final),
         "Where does pathwise win?": winner(final, found),
         "Is pathwise biased?": bias(found),
         "Which estimator should I use?": advice(final, found),
@@ -111,6 +114,18 @@ def step(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
             reason = commonest(dataset["curvature_note"].where(cells, ""))
         why = "" if not reason else f" ({'for example: ' if tried.size > 1 else ''}{reason})"
         yield f"The curvature is unresolved{among(unresolved, tried)}, so there is no step{why}."
+
+
+def tours(dataset: xr.Dataset) -> Iterator[str]:
+    valid = median(measured(dataset, "valid_fraction"))
+    if valid.count():
+        yield f"Of the sampled tours, {span(valid, percent)} are valid."
+        length = median(measured(dataset, "greedy_length"))
+        if length.count():
+            lengths = span(length, partial(number, digits=5))
+            yield f"Valid greedy tours have a mean length of {lengths}."
+        if (lost := valid.notnull() & length.isnull()).any():
+            yield f"No greedy tour is valid{among(lost, valid.notnull())}."
 
 
 def _whole(trajectories: float) -> str:

@@ -9,9 +9,6 @@ import xarray as xr
 
 from .axes import ITERATION, STATISTIC, is_numeric, small_variables, sweep_axes
 
-# Labels of these dimensions become columns. They are few, and the same in every cell.
-_SPREAD = ("method", "branch")
-
 
 def tidy(dataset: xr.Dataset) -> pd.DataFrame:
     """One row per cell, iteration and estimator, and one column per axis and quantity."""
@@ -24,15 +21,15 @@ def tidy(dataset: xr.Dataset) -> pd.DataFrame:
         others = [dim for dim in array.dims if dim not in sizes]
         if not others:
             columns[name] = array
-        elif len(others) == 1 and others[0] in _SPREAD:
-            for position, entry in enumerate(array[others[0]].values):
-                columns[f"{name}_{entry}"] = array.isel({others[0]: position})
+        elif others == ["method"]:
+            for position, method in enumerate(array["method"].values):
+                columns[f"{name.removesuffix('_by_method')}_{method}"] = array.isel(method=position)
     return pd.DataFrame({name: _column(a, sizes) for name, a in columns.items()}, copy=False)
 
 
 def _column(array: xr.DataArray, sizes: dict[str, int]) -> np.ndarray | pd.Categorical:
     def repeated(values: np.ndarray) -> np.ndarray:
-        return xr.Variable(array.dims, values).set_dims(sizes).values.flatten()
+        return np.asarray(xr.Variable(array.dims, values).set_dims(sizes)).flatten()
 
     if is_numeric(array) or array.dtype.kind == "b":
         return repeated(array.values)

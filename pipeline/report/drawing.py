@@ -5,6 +5,7 @@ import io
 import warnings
 
 import matplotlib.style
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -42,7 +43,7 @@ def data_url(exhibit: Exhibit) -> str:
 
 
 def _one_legend(figure: Figure, axes: list[Axes]) -> None:
-    entries = {}
+    entries: dict[str, Artist] = {}
     for ax in axes:
         if legend := ax.get_legend():
             handles, labels = ax.get_legend_handles_labels()

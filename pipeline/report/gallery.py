@@ -20,9 +20,12 @@ from .plots.training import line_axes
 
 Panel = Callable[[Axes], Any]
 _MOST_PANELS = 3
+_TRAINING = ("loss", "update_norm", "valid_fraction", "tour_length", "greedy_length")
 
 # Variables that have no figure of their own. Each is drawn plainly, if it was measured.
 _FURTHER = {
+    "Tours": ("valid_fraction", "tour_length", "greedy_length"),
+    "Variance by branch": ("valid_variance", "invalid_variance"),
     "Clipping": ("clipped_variance", "clip_bias_squared", "clip_fraction"),
     "The Hessian": ("hessian_trace",),
 }
@@ -85,13 +88,12 @@ class Gallery:
         if not self.trained:
             return
         lines = line_axes(self.history)
-        for name in ("loss", "valid_fraction", "tour_length", "greedy_length"):
-            if name in self.history:
-                panels = self._panels(plots.training, name, ITERATION, *lines, variable=name)
-                meaning = VARIABLES[name].long_name.capitalize()
-                yield Exhibit(
-                    meaning, "Measured on each iteration's batch, before its update.", panels
-                )
+        for name in _TRAINING:
+            yield Exhibit(
+                VARIABLES[name].long_name.capitalize(),
+                "Measured on each iteration's batch, before its update." * (name == "loss"),
+                self._panels(plots.training, name, ITERATION, *lines, variable=name),
+            )
 
     def _best(self) -> Iterator[Exhibit]:
         if self.axes:
@@ -177,6 +179,7 @@ class Gallery:
     def _further(self) -> Iterator[Exhibit]:
         for title, names in _FURTHER.items():
             present = [name for name in names if measured(self.history, name).count()]
+            present = [name for name in present if not (self.trained and name in _TRAINING)]
             panels = [
                 panel
                 for name in present

@@ -31,10 +31,7 @@ def profile(results: xr.Dataset, ax: Axes | None = None) -> Axes:
         float(cell.get(v, np.nan)) for v in ("slope", "curvature", "step_size")
     )
     if known.any() and np.isfinite(slope + curvature):
-
-        def change(s: np.ndarray) -> np.ndarray:
-            return slope * s + curvature * s**2 / 2
-
+        change = np.polynomial.Polynomial([0, slope, curvature / 2])
         nearest = np.abs(offset).argmin()
         level = loss[nearest] - change(offset[nearest])
         s = np.linspace(offset.min(), offset.max(), 101)

@@ -29,7 +29,7 @@ def mixing(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     for name in ("score", "pathwise", "ivw", "hybrid"):
         weight, error = (median(measured(data, v, name)).values for v in ("alpha", "mse"))
         if name in estimator_names(data) and np.isfinite(weight + error):
-            ax.plot(weight, error, linestyle="none", **look(name) | {"markersize": 7})
+            ax.plot(weight, error, linestyle="none", **look(name, markersize=7))
             shown.append(error)
     fit_scale(ax, "y", shown)
     return finish(ax, title, "weight on pathwise", "mean squared error")

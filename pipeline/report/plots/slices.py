@@ -29,7 +29,7 @@ def ranked_axes(dataset: xr.Dataset) -> list[str]:
     signal = Contest().ratio(final)
     if not signal.count():
         signal = median(measured(final, "loss"))
-    signal = np.log(abs(signal).where((signal != 0) & (abs(signal) < np.inf)))
+    signal = xr.apply_ufunc(np.log, abs(signal).where((signal != 0) & (abs(signal) < np.inf)))
 
     def influence(axis: str) -> float:
         high, low = signal.fillna(-np.inf).max(axis), signal.fillna(np.inf).min(axis)
@@ -53,6 +53,8 @@ def section(dataset: xr.Dataset, needs: str, *keep: str | None) -> tuple[xr.Data
     if needs not in dataset:
         raise ValueError(f"this figure needs the variable {needs!r}, which the results lack")
     data = in_memory(dataset)
+    if needs not in data:
+        raise ValueError(f"a figure needs one number per cell or estimator; {needs!r} has more")
     data = data if ITERATION in keep else at_end(data)
     if held := [axis for axis in setting_axes(data) if axis not in keep]:
         data = data.isel(extreme(coverage(data, needs, held), np.argmax))

@@ -32,9 +32,9 @@ INK, FAINT = "#222222", "#E4E4E4"
 _MOST_TICKS = 8
 
 
-def look(name: str) -> dict[str, Any]:
+def look(name: str, **changes: Any) -> dict[str, Any]:
     color, marker = _LOOKS.get(name, (INK, "o"))
-    return {"color": color, "marker": marker, "markersize": 4.5, "label": literal(name)}
+    return {"color": color, "marker": marker, "markersize": 4.5, "label": literal(name)} | changes
 
 
 def literal(text: str) -> str:
@@ -63,7 +63,7 @@ def finish(ax: Axes, title: str, x: str, y: str) -> Axes:
 
 def fit_scale(ax: Axes, which: str, shown: Sequence[np.ndarray]) -> None:
     """A log scale for values that span a decade. Zeros and negative values stay in sight."""
-    values = np.concatenate([np.ravel(array) for array in [[], *shown]])
+    values = np.concatenate([np.empty(0), *map(np.ravel, shown)])
     values = values[np.isfinite(values)]
     sizes = np.abs(values[values != 0])
     axis = ax.xaxis if which == "x" else ax.yaxis

@@ -15,6 +15,7 @@ from .slices import band, chosen_axis, chosen_estimators, section
 from .style import canvas, finish, fit_scale, lay_out, literal, look
 
 Names = str | Sequence[str] | None
+_MOST_MARKERS = 20
 
 
 def variance(
@@ -97,12 +98,11 @@ def draw(
         return finish(ax, title, quantity, "")
     x = lay_out(ax, data[along])
     for name, rows in lines.items():
-        style = look(name)
         if name == "trusted":
-            style |= {"markersize": 10, "markerfacecolor": "none", "linestyle": "none"}
-            ax.plot(x, rows[0], **style | ({"markersize": 4} if len(x) > 20 else {}))
+            ring = look(name, markersize=10 if len(x) <= _MOST_MARKERS else 4, fillstyle="none")
+            ax.plot(x, rows[0], linestyle="none", **ring)
         else:
-            line(ax, data[along], x, rows, style)
+            line(ax, data[along], x, rows, look(name))
     fit_scale(ax, "y", list(lines.values()))
     return finish(ax, title, along, quantity)
 
@@ -119,13 +119,14 @@ def line(
     else:
         ax.vlines(x, low, high, color=style["color"], alpha=0.4, linewidth=4)
         style = style | {"linestyle": ":"}
-    crowded = np.count_nonzero(~np.isnan(middle)) > 20
-    ax.plot(x, middle, linewidth=1.5, **style | ({"marker": ""} if crowded else {}))
+    if np.count_nonzero(~np.isnan(middle)) > _MOST_MARKERS:
+        style = style | {"marker": ""}
+    ax.plot(x, middle, linewidth=1.5, **style)
 
 
 def _dots(ax: Axes, lines: Mapping[str, np.ndarray]) -> None:
     for row, (name, (middle, low, high)) in enumerate(lines.items()):
-        style = look(name) | {"label": None, "markersize": 6}
+        style = look(name, label=None, markersize=6)
         ax.hlines(row, low, high, color=style["color"], alpha=0.4, linewidth=4)
         ax.plot(middle, row, **style)
     ax.set_yticks(range(len(lines)), list(map(literal, lines)))
