@@ -7,11 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .pipeline.reader import open_results as open_results
+    from .pipeline.reader import trained_policy as trained_policy
     from .pipeline.report import plots as plots
     from .pipeline.report import write_report as write_report
+    from .pipeline.runner import run as run
     from .tasks.actors import Normalized as Normalized
     from .tasks.adapters import TorchRLEnv as TorchRLEnv
     from .tasks.analysis import analyze as analyze
+    from .tasks.checks import check as check
     from .tasks.optimizers import CurvatureSGD as CurvatureSGD
     from .tasks.optimizers import RMSProp as RMSProp
     from .tasks.tools.clipping import clip_gradients as clip_gradients
@@ -21,11 +25,15 @@ if TYPE_CHECKING:
     from .tasks.tools.selection import select_loss as select_loss
 
 _HOMES = {
+    "run": ".pipeline.runner",
+    "open_results": ".pipeline.reader",
+    "trained_policy": ".pipeline.reader",
     "plots": ".pipeline.report",
     "write_report": ".pipeline.report",
     "Normalized": ".tasks.actors",
     "TorchRLEnv": ".tasks.adapters",
     "analyze": ".tasks.analysis",
+    "check": ".tasks.checks",
     "RMSProp": ".tasks.optimizers",
     "CurvatureSGD": ".tasks.optimizers",
     "clip_gradients": ".tasks.tools.clipping",

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .adapters import adapt
+from .checks import quick_findings
 from .curvature.block import Samples, measure_block
 from .curvature.landscape import Hessian, hessian_values, profile
 from .curvature.trust import trusted, unresolved
@@ -134,4 +135,6 @@ class GradientAnalysis:
         return extras, doubts
 
     def _findings(self) -> list[str]:
-        return []
+        if not self.settings.check:
+            return []
+        return quick_findings(self.env, self.actor.policy, self.settings, self.simulation.value)

@@ -1,0 +1,129 @@
+"""Checks of the assumptions behind every result, on the user's own simulator and policy.
+
+`check` runs all of them at the full horizon. `quick_findings` runs the cheap ones on a few steps.
+"""
+
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..adapters import adapt
+from ..rollouts.simulation import Value
+from ..settings import Settings
+from ..stages import run_stages
+from . import derivatives
+from .findings import Checks, Finding
+from .independence import Independence
+from .probe import Probe
+
+__all__ = ["Checks", "Finding", "check", "quick_findings", "run_checks"]
+
+TRAJECTORIES = 32
+QUICK_TRAJECTORIES = 8
+QUICK_HORIZON = 3
+
+
+def check(env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Any) -> Checks:
+    """Test a simulator and a policy, and project the cost of `analyze` with the same arguments."""
+    return run_checks(env, policy, Settings.from_keywords(settings), value)
+
+
+def run_checks(
+    env: Any, policy: nn.Module, settings: Settings, value: Value | None = None
+) -> Checks:
+    from ..analysis import prepare  # It imports this package for the quick checks.
+    from .cost import project
+
+    if hasattr(env, "analysis"):
+        return Checks((Finding("all", "skipped", "this environment runs an analysis of its own"),))
+    findings: list[Finding] = []
+    try:
+        env = adapt(env, settings)
+        probe = Probe(env, policy, settings, value, TRAJECTORIES)
+        with probe.simulation.actor.isolated():
+            # A faulty simulator may stop the analysis, and the other checks will say why.
+            cost, refusal = None, None
+            try:
+                cost = project(
+                    probe.simulation,
+                    lambda small: run_stages(prepare(env, policy, small, value=value)),
+                )
+                probe = probe.shortened(cost.safe_horizon)
+            except Exception as error:
+                refusal = error
+            findings.extend(_all(probe))
+        if cost is not None:
+            return Checks((*findings, *cost.findings()), cost.seconds, cost.memory)
+    except Exception as error:
+        refusal = error
+    assert refusal is not None
+    return Checks((*findings, _crash(refusal)))
+
+
+def quick_findings(
+    env: Any, policy: nn.Module, settings: Settings, value: Value | None = None
+) -> list[str]:
+    """One line for each failure. A sound simulator costs four rollouts of three steps."""
+    short = {"horizon": min(settings.horizon, QUICK_HORIZON), "warmup": 0}
+    probe = Probe(
+        adapt(env, settings), policy, settings.model_copy(update=short), value, QUICK_TRAJECTORIES
+    )
+    with probe.simulation.actor.isolated():
+        return [str(finding) for finding in _quick(probe) if finding.status == "failed"]
+
+
+def _all(probe: Probe) -> Iterator[Finding]:
+    independence = Independence(probe)
+    yield (replay := independence.replay())
+    yield derivatives.finite(probe)
+
+    blocked = "needs rollouts that repeat" if replay.status == "failed" else ""
+    yield (leakage := _skip("leakage", blocked) or independence.leakage())
+    blocked = blocked or ("needs independent trajectories" if leakage.status == "failed" else "")
+    yield _skip("reset", blocked) or independence.reset()
+
+    blocked = derivatives.not_differentiable(probe) or blocked
+    yield (
+        connected := _skip("connected", blocked)
+        or derivatives.connected(probe, independence.actions_matter)
+    )
+    blocked = blocked or ("needs a gradient" if connected.status != "passed" else "")
+    yield (gradient := _skip("gradient", blocked) or derivatives.gradient(probe))
+    blocked = blocked or ("needs a right gradient" if gradient.status == "failed" else "")
+    yield _skip("second derivative", blocked) or derivatives.second_derivative(probe)
+
+
+def _quick(probe: Probe) -> Iterator[Finding]:
+    independence = Independence(probe)
+    yield derivatives.finite(probe)
+    # Trajectories that others leave alone have also been replayed.
+    leakage, reset = independence.leakage(), independence.reset(kicks=())
+    if leakage.status != "passed" or reset.status == "failed":
+        replay = independence.replay()
+        failures = [finding for finding in (replay, leakage, reset) if finding.status == "failed"]
+        yield from failures[:1]
+        if failures:
+            return
+    if not derivatives.not_differentiable(probe):
+        yield (connected := derivatives.connected(probe, independence.actions_matter))
+        if connected.status == "passed":
+            yield derivatives.gradient(probe)
+
+
+def _skip(name: str, reason: str) -> Finding | None:
+    return Finding(name, "skipped", reason) if reason else None
+
+
+def _crash(error: Exception) -> Finding:
+    """Name the innermost frame that is neither a library's nor ours."""
+    ours = __file__.rpartition("checks")[0]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(ours) and "site-packages" not in frame.filename
+    ]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    remedy = "Mend this first; gradsweep.analyze raises it with the whole traceback"
+    return Finding("runs", "failed", f"{type(error).__name__}: {error}{place}", remedy)

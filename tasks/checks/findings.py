@@ -1,0 +1,55 @@
+"""What a check found, and the table of all of them."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["passed", "failed", "unresolved", "skipped"]
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An `unresolved` check ran and could not tell. A `skipped` one does not apply."""
+
+    check: str
+    status: Status
+    detail: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.check}: {self.detail}" + (f". {self.remedy}" if self.remedy else "")
+
+
+@dataclass(frozen=True, repr=False)
+class Checks:
+    """The findings in order and by name. It prints as a table."""
+
+    findings: tuple[Finding, ...]
+    seconds: float | None = None
+    """The projected time of the analysis."""
+    memory: float | None = None
+    """Its projected peak, in bytes."""
+
+    @property
+    def passed(self) -> bool:
+        """Whether no check failed."""
+        return all(finding.status != "failed" for finding in self)
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.findings)
+
+    def __getitem__(self, check: str) -> Finding:
+        return {finding.check: finding for finding in self}[check]
+
+    def __repr__(self) -> str:
+        names = max(len(finding.check) for finding in self)
+        lines = []
+        for finding in self:
+            status = finding.status.upper() if finding.status == "failed" else finding.status
+            head = f"{finding.check:<{names}}  {status:<10}  "
+            texts = [finding.detail, finding.remedy and f"Remedy: {finding.remedy}"]
+            body = [line for text in texts for line in textwrap.wrap(text, _WIDTH - len(head))]
+            lines.append(head + f"\n{' ' * len(head)}".join(body))
+        return "\n".join(lines)
