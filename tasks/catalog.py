@@ -10,6 +10,7 @@ ENVIRONMENTS: dict[str, str] = {
     "heaviside": "gradsweep.tasks.environments.heaviside:Heaviside",
     "ball_wall": "gradsweep.tasks.environments.ball_wall:BallWall",
     "pivot": "gradsweep.tasks.environments.pivot:Pivot",
+    "balance": "gradsweep.tasks.environments.balance:Balance",
     "routing": "gradsweep.tasks.routing:Routing",
     "gymnasium": "gradsweep.tasks.adapters.gymnasium_env:make",
 }
