@@ -5,6 +5,8 @@ import sys
 import typer
 
 from .commands.report import report
+from .commands.run import run
+from .commands.status import status
 from .commands.summary import summary
 from .errors import InputError, RunError
 
@@ -16,6 +18,8 @@ def _describe() -> None:
     """Sweep policy-gradient variance, bias and curvature in differentiable simulators."""
 
 
+app.command("run")(run)
+app.command("status")(status)
 app.command("summary")(summary)
 app.command("report")(report)
 

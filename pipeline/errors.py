@@ -1,6 +1,7 @@
 """The errors that a user can mend, which the command line prints without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,20 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run had to stop, for example on a full disk. Finished cells are kept. Exit status 1."""
+
+
+class CellError(Exception):
+    """One cell failed, and the others go on. Its text is the cause, then any traceback."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put the file or key at fault in front of each line of an `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        lines = str(error).splitlines()
+        raise InputError("\n".join(f"{place}: {line}" for line in lines)) from None
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

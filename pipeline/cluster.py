@@ -1,0 +1,167 @@
+"""Starts a cluster on this machine, or checks that someone else's is fit for the run."""
+
+import logging
+import os
+import signal
+import socket
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Client, Nanny, Scheduler, SpecCluster
+from distributed.core import Status
+
+from .errors import InputError
+from .store.lock import is_current
+from .store.manifest import deciding, versions
+from .worker.job import Run
+
+LOOPBACK = "127.0.0.1"
+
+_CONFIG = {
+    # Simulators and torch.compile may start processes of their own.
+    "distributed.worker.daemon": False,
+    # The tasks count their own deaths, and do it without blaming their neighbours.
+    "distributed.scheduler.allowed-failures": 1000,
+    "distributed.scheduler.work-stealing-interval": "100ms",
+    "distributed.worker.profile.enabled": False,
+    # Rollouts free and allocate the same large arrays again and again. Giving them back to the
+    # system each time, as Dask's default does, nearly doubles the time.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**32,
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_MAX_": 0,
+}
+
+
+@dataclass(frozen=True)
+class LocalOptions:
+    workers: int | None = None
+    workers_per_gpu: int = 1
+    dashboard: str = f"{LOOPBACK}:8787"
+
+
+def visible_gpus() -> list[str]:
+    """The entries that `CUDA_VISIBLE_DEVICES` needs to pick each GPU of this process."""
+    import torch
+
+    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        [name.strip() for name in listed.split(",")][:count]
+        if listed
+        else [*map(str, range(count))]
+    )
+
+
+def worker_gpus(devices: set[str], options: LocalOptions, tasks: int) -> list[str | None]:
+    """One entry per worker to start: its GPU, or None. More workers than `tasks` would idle."""
+    gpus = visible_gpus() if devices != {"cpu"} else []
+    if "cuda" in devices and not gpus:
+        raise InputError("device: is cuda, but torch sees no GPU on this machine; use auto or cpu")
+    count = options.workers or min(len(gpus) * options.workers_per_gpu or CPU_COUNT, tasks)
+    return [gpus[index % len(gpus)] if gpus else None for index in range(count)]
+
+
+@contextmanager
+def local_cluster(gpus: list[str | None], dashboard: str) -> Iterator[Client]:
+    """Single-threaded workers that keep their GPU when they restart. All listen on loopback."""
+    worker = {
+        "nthreads": 1,
+        "host": LOOPBACK,
+        "dashboard_address": f"{LOOPBACK}:0",
+        # A worker over Dask's limit pauses for good, because it holds nothing that it can spill.
+        "memory_limit": 0,
+        "preload": [__name__],
+        "silence_logs": logging.CRITICAL,
+    }
+    workers = {
+        index: {
+            "cls": Nanny,
+            "options": worker | {"env": {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}},
+        }
+        for index, gpu in enumerate(gpus)
+    }
+    options = {"host": LOOPBACK, "port": 0, "dashboard": True, "dashboard_address": dashboard}
+    scheduler = {"cls": Scheduler, "options": options}
+    with dask.config.set(_CONFIG), _environment_restored(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Port .* is already in use")
+        cluster = SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
+        with cluster, Client(cluster, set_as_default=False) as client:
+            yield client
+
+
+def dask_setup(worker: Any) -> None:
+    """Dask calls this in each new local worker. Ctrl-C is the coordinator's to handle."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def replace_lost_workers(client: Client) -> None:
+    """A nanny restarts a worker that dies, unless it dies while it is starting."""
+    cluster: Any = client.cluster
+    for name, nanny in list(cluster.workers.items()):
+        if nanny.status in (Status.closed, Status.failed):
+            del cluster.workers[name]
+            cluster.sync(cluster._correct_state)
+
+
+@contextmanager
+def _environment_restored() -> Iterator[None]:
+    """Nannies set their workers' variables, such as OMP_NUM_THREADS, in this process too."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Client]:
+    try:
+        client = Client(address, set_as_default=False, timeout=10)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
+    with client:
+        yield client
+
+
+def check_workers(client: Client, run: Run, devices: set[str]) -> None:
+    """Workers that join later check their versions and the store in each task."""
+    try:
+        reports = client.run(_report, "cuda" in devices)
+    except ImportError as error:
+        raise InputError(f"gradsweep must be installed on every worker: {error}") from None
+    for address, report in reports.items():
+        if report["versions"] != run.versions:
+            raise InputError(f"worker {address} has {report['versions']}; it needs {run.versions}")
+        if "cuda" in devices and not report["gpu"]:
+            raise InputError(f"device: is cuda, but worker {address} has no GPU")
+        if run.timeout and report["process"] == _process():
+            raise InputError("timeout: ends a worker's process, and these workers share yours")
+    if any(threads > 1 for threads in client.nthreads().values()):
+        message = (
+            "torch is not thread-safe, so each worker runs one task at a time; use --nthreads 1"
+        )
+        warnings.warn(message, stacklevel=2)
+
+
+def check_shared_store(client: Client, run: Run) -> None:
+    seen = client.run(is_current, run.store, run.id, on_error="return")
+    for address, answer in seen.items():
+        if answer is not True:
+            raise InputError(
+                f"worker {address} does not see the store {run.store.url}"
+                f"{f' ({answer!r})' if answer else ''}; use a shared file system or an s3:// URL"
+            )
+
+
+def _report(needs_gpu: bool) -> dict[str, Any]:
+    gpu = needs_gpu and bool(visible_gpus())
+    return {"versions": deciding(versions()), "gpu": gpu, "process": _process()}
+
+
+def _process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()

@@ -1,0 +1,150 @@
+"""A run from start to end: hold the store, compute the cells that it lacks, aggregate."""
+
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+import xarray
+from distributed import Client, span
+
+from ..tasks.results import GradsweepWarning
+from . import accessor  # noqa: F401 - registers `dataset.gradsweep`
+from . import cluster as clusters
+from .errors import RunError
+from .progress import Display
+from .scheduling import Feeder
+from .store.aggregate import aggregate
+from .store.chunks import Location, Position, Store
+from .store.growth import lay_out, placed_points, planned_manifest
+from .store.lock import exclusive
+from .store.manifest import Manifest, deciding
+from .store.records import RECORD, read_records
+from .worker.job import Job, Run
+from .workflow.grid import Workflow
+from .workflow.load import WorkflowLike, load_workflow
+
+
+def run(
+    workflow: WorkflowLike,
+    store: Location,
+    client: Client | None = None,
+    *,
+    workers: int | None = None,
+    overrides: Sequence[str] = (),
+    progress: bool = True,
+) -> xarray.Dataset:
+    """Compute the cells of a workflow that the store lacks, and return all its results.
+
+    `workflow` is a path, a shipped name or a dict, and `overrides` are "key=value" texts. Without
+    a `client`, a local cluster runs the cells, so a script must call this under
+    `if __name__ == "__main__":`. A cell that fails is recorded in `status` and `error`, with a
+    warning, and is tried again by the next run.
+    """
+    if client is not None and workers is not None:
+        raise ValueError("`workers` sizes a local cluster; give it or `client`, not both")
+    loaded = load_workflow(workflow, overrides, remote=client is not None)
+    target = client or clusters.LocalOptions(workers)
+    dataset, failed = run_workflow(loaded, Store(store), target, Display(quiet=not progress))
+    if failed:
+        message = f"{failed} of {len(loaded)} cells failed; the `error` variable says why"
+        warnings.warn(message, GradsweepWarning, stacklevel=2)
+    return dataset
+
+
+def run_workflow(
+    workflow: Workflow, store: Store, target: Client | clusters.LocalOptions, display: Display
+) -> tuple[xarray.Dataset, int]:
+    """The results, and how many of the workflow's cells failed."""
+    devices = set(workflow.values("device"))
+    # Everything that can be refused without touching the store is refused first.
+    manifest = planned_manifest(store, workflow)
+    this = Run(uuid.uuid4().hex[:8], store, workflow.timeout, deciding(manifest.versions))
+    if isinstance(target, Client):
+        clusters.check_workers(target, this, devices)
+    else:
+        clusters.worker_gpus(devices, target, 1)
+    with exclusive(store, this.id):
+        if isinstance(target, Client):
+            clusters.check_shared_store(target, this)
+        manifest = planned_manifest(store, workflow)
+        lay_out(store, manifest)
+        try:
+            failed = _compute(workflow, manifest, this, target, display)
+        except (KeyboardInterrupt, RunError):
+            with suppress(RunError):
+                aggregate(store, manifest, this.id)
+            raise
+        return aggregate(store, manifest, this.id), failed
+
+
+def _compute(
+    workflow: Workflow,
+    manifest: Manifest,
+    this: Run,
+    target: Client | clusters.LocalOptions,
+    display: Display,
+) -> int:
+    status = _statuses(this.store)
+    done = sum(status.get(place) == "done" for place, _ in placed_points(manifest, workflow))
+    if done:
+        display.say(f"{done:,} of {len(workflow):,} cells are already done")
+    if done == len(workflow):
+        return 0
+    with ExitStack() as stack:
+        if isinstance(target, Client):
+            client = target
+        else:
+            blocks = -(-max(workflow.values("trajectories")) // min(workflow.values("block")))
+            tasks = (len(workflow) - done) * (1 if manifest.trains else blocks)
+            gpus = clusters.worker_gpus(set(workflow.values("device")), target, tasks)
+            client = stack.enter_context(clusters.local_cluster(gpus, target.dashboard))
+        if client.dashboard_link:
+            display.say(f"Dashboard: {client.dashboard_link}")
+        stack.enter_context(display.counting(done, len(workflow)))
+        stack.enter_context(span("gradsweep", workflow.name or this.id))
+        watch = _watcher(client, client is not target, display)
+        Feeder(client, display.cell_ended).run(_jobs(workflow, manifest, this, status), watch)
+    return display.failures
+
+
+def _statuses(store: Store) -> dict[Position, str]:
+    present = list(store.positions(RECORD))
+    records = zip(present, read_records(store, present, verify=True), strict=True)
+    return {position: record["status"] for position, record in records if record}
+
+
+def _jobs(
+    workflow: Workflow, manifest: Manifest, this: Run, status: dict[Position, str]
+) -> Iterator[Job]:
+    """Pending cells come before those that failed last time, which may well fail again."""
+    for wanted in (None, "failed"):
+        for position, point in placed_points(manifest, workflow):
+            if status.get(position) == wanted:
+                cell = workflow.cell_at(point)
+                if cell.settings.compile == "auto":
+                    settings = cell.settings.model_copy(update={"compile": manifest.compile})
+                    cell = replace(cell, settings=settings)
+                yield Job(this, position, cell)
+
+
+def _watcher(client: Client, local: bool, display: Display) -> Callable[[], int]:
+    """Counts the workers, at most once a second, since they may join and leave."""
+    workers, asked = -1, 0.0
+
+    def watch() -> int:
+        nonlocal workers, asked
+        if time.monotonic() - asked > 1:
+            if local:
+                clusters.replace_lost_workers(client)
+            try:
+                before, workers, asked = workers, len(client.nthreads()), time.monotonic()
+            except Exception as error:
+                raise RunError(f"the scheduler was lost: {error}") from None
+            if before and not workers and not local:
+                display.say("Waiting for workers")
+        return workers
+
+    return watch

@@ -1,0 +1,106 @@
+"""Feeds cells to the cluster a few at a time, so that the client's memory stays flat."""
+
+import queue
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from weakref import WeakValueDictionary
+
+from distributed import Client, Future, KilledWorker
+
+from .errors import CellError, RunError
+from .graph import cell_graph
+from .store.records import write_failure
+from .worker.guard import describe
+from .worker.job import Job
+from .workflow.files import File
+
+CELLS_PER_WORKER = 8
+# Dask gives up on a task that was queued on several dying workers. Past this, nothing can run.
+MAX_KILLS_IN_A_ROW = 200
+
+
+@dataclass
+class _Flight:
+    job: Job
+    priority: int
+    files: dict[str, Future]
+    spell: int = 0
+
+
+class Feeder:
+    """`on_end` hears of each cell that ends, with its error if it failed."""
+
+    def __init__(self, client: Client, on_end: Callable[[Job, str | None], None]) -> None:
+        self.client, self.on_end = client, on_end
+        self._flights: dict[Future, _Flight] = {}
+        self._ended: queue.SimpleQueue[Future] = queue.SimpleQueue()
+        self._files: WeakValueDictionary[str, Future] = WeakValueDictionary()
+        self._kills = 0
+
+    def run(self, jobs: Iterator[Job], watch: Callable[[], int]) -> None:
+        """`watch` is called between events, and returns the number of workers."""
+        priorities = count(0, -1)
+        try:
+            while True:
+                room = CELLS_PER_WORKER * max(watch(), 1)
+                while len(self._flights) < room and (job := next(jobs, None)):
+                    files = {file.digest: self._sent(file) for file in job.cell.needs.files}
+                    self._submit(_Flight(job, next(priorities), files))
+                if not self._flights:
+                    return
+                try:
+                    self._settle(self._ended.get(timeout=1))
+                except queue.Empty:
+                    continue
+        finally:
+            for future in self._flights:
+                future.release()
+
+    def _submit(self, flight: _Flight) -> None:
+        graph, last = cell_graph(flight.job, flight.files, flight.spell)
+        future = self.client.get(graph, last, sync=False, priority=flight.priority)
+        self._flights[future] = flight
+        future.add_done_callback(self._ended.put)
+
+    def _sent(self, file: File) -> Future:
+        """A task rather than scattered data, which would be lost with the worker that held it."""
+        if (future := self._files.get(file.digest)) is None:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")
+                future = self.client.submit(bytes, file.read(), key=("file", file.digest))
+            self._files[file.digest] = future
+        return future
+
+    def _settle(self, future: Future) -> None:
+        if future.status == "cancelled" or self.client.status != "running":
+            raise RunError("the scheduler was lost, or the run was cancelled on it")
+        error = future.exception() if future.status == "error" else None
+        if isinstance(error, KilledWorker):
+            self._retry(future, error)
+            return
+        if isinstance(error, RunError):
+            raise error
+        flight, self._kills = self._flights.pop(future), 0
+        if error is not None:
+            self._fail(flight.job, str(error) if isinstance(error, CellError) else describe(error))
+        elif flight.job.cell.train and not future.result():
+            flight.spell += 1
+            self._submit(flight)
+        else:
+            self.on_end(flight.job, None)
+
+    def _retry(self, future: Future, error: KilledWorker) -> None:
+        """The tasks' own notes decide whether this cell is to blame."""
+        self._kills += 1
+        if self._kills > MAX_KILLS_IN_A_ROW:
+            raise RunError(f"workers keep dying before they can run a cell: {error}")
+        future.retry()
+        future.add_done_callback(self._ended.put)
+
+    def _fail(self, job: Job, error: str) -> None:
+        write_failure(job.run.store, job.position, error)
+        event = {"failed": job.cell.label, "error": error.partition("\n")[0]}
+        self.client.log_event("gradsweep", event)
+        self.on_end(job, error)

@@ -1,0 +1,1 @@
+"""The Zarr store. `cells/` holds the truth, one writer a chunk; the root is built from it."""

@@ -1,0 +1,104 @@
+"""One run at a time on a store. A killed run's lock is free again without anyone's help."""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+
+from ..errors import InputError, RunError
+from .chunks import RUN_FOLDER, Store
+
+LEASE_SECONDS = 60.0
+
+_LOCK = f"{RUN_FOLDER}/lock"
+_TOKEN = f"{RUN_FOLDER}/token"
+
+
+@contextmanager
+def exclusive(store: Store, run: str) -> Iterator[None]:
+    """Hold the store for the run with this id."""
+    with _file_lock(store) if store.local else _lease(store, run):
+        _clear(store)
+        store.write(_TOKEN, run.encode())
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if is_current(store, run):
+                    _clear(store)
+
+
+def is_current(store: Store, run: str) -> bool:
+    """False for the tasks of an earlier run, and for a worker that sees another store."""
+    return store.read(_TOKEN) == run.encode()
+
+
+def _clear(store: Store) -> None:
+    for name in set(store.names(RUN_FOLDER)) - {"lock", "zarr.json"}:
+        store.delete(f"{RUN_FOLDER}/{name}")
+
+
+def _busy(store: Store, detail: str = "") -> InputError:
+    return InputError(f"another run is writing to {store.url}{detail}; wait, or name another store")
+
+
+@contextmanager
+def _file_lock(store: Store) -> Iterator[None]:
+    lock = FileLock(Path(store.root, _LOCK), blocking=False)
+    try:
+        Path(store.root, RUN_FOLDER).mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise _busy(store) from None
+    except OSError as error:
+        raise InputError(f"cannot write to {store.url}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _lease(store: Store, run: str) -> Iterator[None]:
+    """Object stores have no locks, so the holder renews an object that says who it is."""
+    host = socket.gethostname()
+
+    def claim() -> bytes:
+        return json.dumps({"host": host, "pid": os.getpid(), "time": time.time()}).encode()
+
+    if held := store.read(_LOCK):
+        holder = json.loads(held)
+        gone = holder["host"] == host and not psutil.pid_exists(holder["pid"])
+        if not gone and time.time() - holder["time"] < LEASE_SECONDS:
+            raise _busy(store, f" from {holder['host']}, or did so in the last minute")
+        store.delete(_LOCK)
+    try:
+        store.fs.pipe_file(f"{store.root}/{_LOCK}", claim(), mode="create")
+    except FileExistsError:
+        raise _busy(store) from None
+    except OSError as error:
+        raise InputError(f"cannot write to {store.url}: {error}") from None
+    stop = threading.Event()
+
+    def renew() -> None:
+        while not stop.wait(LEASE_SECONDS / 6):
+            with suppress(OSError, RunError):
+                if is_current(store, run):
+                    store.write(_LOCK, claim())
+
+    renewing = threading.Thread(target=renew, daemon=True)
+    renewing.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        renewing.join()
+        if store.read(_TOKEN) in (None, run.encode()):
+            store.delete(_LOCK)

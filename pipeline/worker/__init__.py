@@ -1,0 +1,1 @@
+"""What runs inside a Dask worker: building a cell, and its tasks with their guards."""

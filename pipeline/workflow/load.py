@@ -1,0 +1,170 @@
+"""From a file, a shipped name or a dict to a checked `Workflow`, or an error that says why not."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, located, suggestion
+from ..worker import imports
+from .axes import Axis, expand, identity, is_pattern, label
+from .files import Folder
+from .grid import Cell, Workflow, with_value
+from .schema import CellSpec, Header, validated
+from .signatures import check_factories
+from .size import check_cell_count, check_memory
+from .text import MAX_DEPTH, parse_yaml, read_yaml
+
+WorkflowLike = str | os.PathLike[str] | Mapping[str, Any]
+
+_SHIPPED = Path(__file__).parents[2] / "workflows"
+
+
+def shipped() -> dict[str, Path]:
+    """The workflows that come with gradsweep, by name."""
+    return {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
+
+
+def load_workflow(
+    source: WorkflowLike, overrides: Sequence[str] = (), *, remote: bool = False
+) -> Workflow:
+    """`overrides` are "key=value" texts. `remote` says that the workers are other machines."""
+    path = None if isinstance(source, Mapping) else _find(source)
+    with located(str(source) if path else "workflow"):
+        data = read_yaml(path) if path else _plain(source, "")
+        if not isinstance(data, dict):
+            found = "is empty" if data is None else f"holds {label(data)[:60]!r}"
+            raise InputError(f"{found}; a workflow is lines of `key: value`, with env and policy")
+        for override in overrides:
+            with located(f"--set {override}"):
+                data = _overridden(data, override)
+        workflow = _workflow(data, path)
+        check_memory(workflow)
+        _check_cells(workflow, remote)
+    return workflow
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    path, names = Path(source).expanduser(), shipped()
+    if not os.path.isfile(path) and str(source) in names:
+        return names[str(source)]
+    if not os.path.exists(path):
+        nearby = [str(file) for file in path.parent.glob("*.y*ml")]
+        hint = suggestion(str(source), [*names, *nearby])
+        raise InputError(f"{source} is neither a file nor a shipped workflow; {hint}")
+    return path.absolute()
+
+
+def _plain(value: Any, key: str, depth: int = 0) -> Any:
+    """A dict from Python as the same data that a file would give."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"nesting is deeper than the limit of {MAX_DEPTH}")
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(k): _plain(v, f"{key}.{k}".lstrip("."), depth + 1) for k, v in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item, key, depth + 1) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    raise InputError(
+        f"{key}: a {type(value).__name__} cannot be recorded in a store; name a factory as "
+        "file.py:factory, or pass the object to gradsweep.analyze"
+    )
+
+
+def _overridden(data: dict[str, Any], override: str) -> dict[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not key or not equals:
+        raise InputError("needs the form key=value")
+    value, sweep = parse_yaml(text), data.get("sweep") or {}
+    if not isinstance(sweep, dict) or key == "sweep":
+        return with_value(data, key, value)
+    if key.startswith("sweep."):
+        return data | {"sweep": sweep | {key.removeprefix("sweep."): value}}
+    # An axis would hide the new value, so the value takes its place.
+    return with_value(data, key, value) | {"sweep": {k: v for k, v in sweep.items() if k != key}}
+
+
+def _workflow(data: dict[str, Any], path: Path | None) -> Workflow:
+    folder = path.parent if path else Path.cwd()
+    header = validated(Header, {k: v for k, v in data.items() if k in Header.model_fields})
+    base = {key: value for key, value in data.items() if key not in Header.model_fields}
+    sweep = dict(header.sweep or {})
+    given = base.get("checkpoint")
+    pattern = given.get("path") if isinstance(given, dict) else given
+    if isinstance(pattern, str) and is_pattern(pattern, folder) and "checkpoint.path" not in sweep:
+        sweep = sweep if "checkpoint" in sweep else {"checkpoint": pattern} | sweep
+    axes = [_axis(key, values, folder) for key, values in sweep.items()]
+    check_cell_count(axes)
+    dimensions: dict[str, Axis] = {}
+    for axis in axes:
+        if (other := dimensions.setdefault(axis.dimension, axis)) is not axis:
+            raise InputError(f"sweep: {other.key} and {axis.key} are one dimension; keep one")
+    name = header.name or (path.stem if path else "")
+    workflow = Workflow(name, header.timeout, base, axes, Folder(folder))
+    workflow.spec({})
+    return replace(workflow, axes=[_checked(axis, workflow) for axis in axes])
+
+
+def _axis(key: str, given: Any, folder: Path) -> Axis:
+    with located(f"sweep.{key}"):
+        root = key.partition(".")[0]
+        if root in Header.model_fields:
+            raise InputError("decides no result, so it cannot be an axis; move it out of `sweep`")
+        if root not in CellSpec.model_fields:
+            choices = [*CellSpec.model_fields, f"env.{key}"]
+            raise InputError(f"unknown key; {suggestion(root, choices)}")
+        if "" in key.split("."):
+            raise InputError("a dot needs a name on each side")
+        if key in ("env", "policy", "train") and isinstance(given, dict) and given:
+            raise InputError(f"needs a list; for one argument, write {key}.{next(iter(given))}")
+        key = "checkpoint" if key == "checkpoint.path" else key
+        return Axis(key, expand(key, given, folder))
+
+
+def _checked(axis: Axis, workflow: Workflow) -> Axis:
+    """The axis with every value validated and in its setting's type: 1e3 trajectories is 1000."""
+    values: list[Any] = []
+    seen: set[tuple[int, str]] = set()
+    with located(f"sweep.{axis.key}"):
+        for value in axis.values:
+            setting: Any = workflow.spec({axis.key: value})
+            if axis.key == "train" and setting.train is None:
+                raise InputError("cells must all train or all not; remove the null")
+            for part in axis.key.split("."):
+                setting = getattr(setting, part, value)
+            values.append(setting if isinstance(setting, int | float) else value)
+            names = {(0, identity(values[-1])), (1, label(values[-1]))}
+            if names & seen:
+                raise InputError(f"{label(value)} is given twice; keep one")
+            seen |= names
+    return Axis(axis.key, values)
+
+
+def _check_cells(workflow: Workflow, remote: bool) -> None:
+    """Find and hash every file, and check each distinct call of a factory."""
+    calls: dict[str, Cell] = {}
+    for point in _representative_points(workflow.axes):
+        cell = workflow.cell_at(point)
+        shape = [(f.target, list(f.arguments)) for f in cell.factories.values()]
+        calls.setdefault(str([shape, [s.path for s in cell.needs.sources.values()]]), cell)
+    try:
+        for cell in calls.values():
+            check_factories(cell, workflow.folder, remote)
+    finally:
+        imports.install({})
+
+
+def _representative_points(axes: list[Axis]) -> Iterator[dict[str, Any]]:
+    """Every value that can name a file, and every combination of factories."""
+    naming = []
+    for axis in axes:
+        yield from ({axis.key: v} for v in axis.values if not isinstance(v, int | float))
+        if axis.key.rpartition(".")[2] in ("name", "env", "policy", "value", "optimizer"):
+            naming.append([(axis.key, value) for value in axis.values])
+    yield from map(dict, product(*naming))

@@ -1,0 +1,103 @@
+"""The keys of a workflow, and messages that say how to mend a wrong one."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import ErrorDetails
+
+from ...tasks.settings import Real, Settings
+from ...tasks.train_settings import TrainSettings
+from ..errors import InputError, suggestion
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def _named(component: Any) -> Any:
+    if isinstance(component, str):
+        return {"name": component}
+    if not isinstance(component, dict) or not isinstance(component.get("name"), str):
+        raise ValueError(f"needs a `name`, as in {{name: file.py:factory}}; found {component}")
+    return component
+
+
+Component = Annotated[dict[str, Any], BeforeValidator(_named)]
+
+
+class Checkpoint(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    path: str = Field(description="File to load into the policy")
+    unpickle: bool = Field(False, description="Allow pickled objects, which can run code")
+    loader: str | None = Field(None, description="`file.py:function` taking the policy and a path")
+
+
+class CellSpec(Settings):
+    """Everything that decides one cell's numbers. Any of it can be an axis."""
+
+    env: Component = Field(description="The simulator's factory and its arguments")
+    policy: Component = Field(description="The policy's factory and its arguments")
+    value: Component | None = Field(None, description="Factory of a terminal value function")
+    checkpoint: Checkpoint | None = Field(None, description="Weights for the policy")
+    train: TrainSettings | None = Field(None, description="Optimise the policy in each cell")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where the policy runs")
+    dtype: Literal["float32", "float64"] | None = Field(None, description="The policy's type")
+    compile: bool | Literal["auto"] = Field("auto", description="Run fused kernels")
+
+    @field_validator("checkpoint", mode="before")
+    @classmethod
+    def _path_alone(cls, checkpoint: Any) -> Any:
+        return {"path": checkpoint} if isinstance(checkpoint, str) else checkpoint
+
+    def settings(self) -> Settings:
+        return Settings.model_construct(**{key: getattr(self, key) for key in _SETTINGS})
+
+
+class Header(BaseModel):
+    """The keys that decide no number, and may therefore change between runs on one store."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    name: str | None = Field(None, description="Title of the study")
+    timeout: Real | None = Field(None, gt=0, le=1e9, description="Seconds that one task may take")
+    sweep: dict[str, Any] | None = Field(None, description="Axes, each a key and its values")
+
+
+_SETTINGS = tuple(Settings.model_fields)
+_KEYS = {
+    (): [*CellSpec.model_fields, *Header.model_fields],
+    ("checkpoint",): list(Checkpoint.model_fields),
+    ("train",): list(TrainSettings.model_fields),
+}
+
+
+def validated(model: type[Model], data: dict[str, Any]) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        # A misspelt key is also a missing one, and the misspelling is the better message.
+        for details in sorted(error.errors(), key=lambda details: details["type"] == "missing"):
+            problems.setdefault(*_problem(details))
+        raise InputError("\n".join(f"{key}: {text}" for key, text in problems.items())) from None
+
+
+def _problem(details: ErrorDetails) -> tuple[str, str]:
+    place, kind, found = details["loc"], details["type"], details["input"]
+    key = ".".join(map(str, place[: 2 if place[:1] in _KEYS else 1])) or "settings"
+    if kind == "extra_forbidden":
+        known = _KEYS[tuple(map(str, place[:-1]))]
+        if "." in str(place[-1]):
+            return key, "a dotted key belongs under `sweep`; elsewhere, nest it"
+        return key, f"unknown key; {suggestion(str(place[-1]), known)}"
+    if kind == "missing":
+        return key, "this key is required"
+    if kind == "value_error":
+        return key, details["msg"].removeprefix("Value error, ")
+    if kind == "literal_error":
+        choices = re.findall(r"'(\w+)'", details["ctx"]["expected"])
+        return key, f"{found!r} is not known; {suggestion(str(found), choices)}"
+    message = "needs keys and values" if kind in ("model_type", "dict_type") else details["msg"]
+    message = message.replace("Input should be", "must be")
+    hint = "; to try several values, put the key under `sweep`" if isinstance(found, list) else ""
+    return key, f"{message}, found {'nothing' if found is None else repr(found)[:80]}{hint}"

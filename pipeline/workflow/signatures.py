@@ -1,0 +1,68 @@
+"""Checks each factory's arguments against its signature, so that a typo costs no cluster."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import InputError, located, suggestion
+from ..worker import imports
+from .files import Folder, file_digest
+from .grid import Cell
+
+# What gradsweep passes, if the signature names it and the workflow does not give it.
+_FOR_ANY = ("num_envs", "horizon", "device", "dtype")
+_SIZES = ("observation_size", "action_size")
+OFFERED = {"env": _FOR_ANY, "policy": _FOR_ANY + _SIZES, "value": _FOR_ANY + _SIZES}
+_PASSED_FIRST = {"checkpoint.loader": 2, "train.optimizer": 1}
+
+
+def named_parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter] | None:
+    """None for a callable whose signature Python cannot tell."""
+    try:
+        return dict(inspect.signature(factory).parameters)
+    except (TypeError, ValueError):
+        return None
+
+
+def check_factories(cell: Cell, folder: Folder, remote: bool) -> None:
+    """With `remote` workers, a factory may need packages that only they have."""
+    imports.install(cell.needs.sources)
+    for role, factory in cell.factories.items():
+        with located(role):
+            try:
+                found = imports.find(factory.target)
+            except InputError:
+                raise
+            except (Exception, SystemExit) as error:
+                if remote:
+                    continue
+                module = factory.target.partition(":")[0]
+                raise InputError(f"importing {module} raised {error!r}") from None
+        _check_arguments(role, found, list(factory.arguments))
+        _hash_installed(factory.target, cell, folder)
+
+
+def _check_arguments(role: str, factory: Callable[..., Any], given: list[str]) -> None:
+    parameters = named_parameters(factory)
+    if parameters is None:
+        return
+    rest = list(parameters.values())[_PASSED_FIRST.get(role, 0) :]
+    named = {p.name: p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    title = getattr(factory, "__name__", "the factory")
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        for key in given:
+            if key not in named:
+                raise InputError(
+                    f"{role}.{key}: {title} has no such argument; {suggestion(key, named)}"
+                )
+    for key, parameter in named.items():
+        if parameter.default is parameter.empty and key not in (*given, *OFFERED.get(role, ())):
+            raise InputError(f"{role}.{key}: {title} needs this argument; add it")
+
+
+def _hash_installed(target: str, cell: Cell, folder: Folder) -> None:
+    """An installed module does not travel, but a change to its file still shows."""
+    module = target.partition(":")[0]
+    ours = ":" not in target or module.startswith("gradsweep.")
+    if not ours and module not in cell.needs.sources and (path := imports.location(module)):
+        folder.hashes[module] = file_digest(path)

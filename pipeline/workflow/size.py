@@ -1,0 +1,60 @@
+"""What follows from a sweep's size: whether it is refused, and whether compiling pays."""
+
+import math
+from statistics import fmean
+
+from ..errors import InputError
+from .axes import Axis
+from .grid import Workflow
+
+MAX_CELLS = 1_000_000
+MAX_BLOCKS = 100_000
+MAX_RESULTS = 5_000_000
+MAX_BLOCK_BYTES = 256 * 2**30
+# About what the smallest simulator and policy keep for the backward pass.
+STEP_BYTES = 256
+# Compiling takes about 60 s on each of, say, four workers, and saves about 10 us a step.
+STEPS_THAT_REPAY_COMPILING = 24_000_000
+
+_SAME_KERNELS = {"seed", "horizon", "trajectories", "sigma", "discount", "checkpoint", "train"}
+
+
+def check_cell_count(axes: list[Axis]) -> None:
+    cells = math.prod(len(axis.values) for axis in axes)
+    if cells > MAX_CELLS:
+        raise InputError(f"sweep: has {cells:,} cells; the limit is {MAX_CELLS:,}")
+
+
+def check_memory(workflow: Workflow) -> None:
+    trajectories, blocks = max(workflow.values("trajectories")), workflow.values("block")
+    if (count := -(-trajectories // min(blocks))) > MAX_BLOCKS:
+        raise InputError(
+            f"trajectories: make {count:,} blocks; the limit is {MAX_BLOCKS:,}. Raise `block`"
+        )
+    horizon = max(workflow.values("horizon"))
+    if (needed := min(trajectories, max(blocks)) * horizon * STEP_BYTES) > MAX_BLOCK_BYTES:
+        raise InputError(
+            f"horizon: one block needs at least {needed // 2**30:,} GiB of memory; the limit is "
+            f"{MAX_BLOCK_BYTES // 2**30} GiB. Lower `horizon` or `block`"
+        )
+    if (results := len(workflow) * max(_iterations(workflow))) > MAX_RESULTS:
+        raise InputError(
+            f"train.iterations: all cells together make {results:,} results, too many to hold in "
+            f"memory; the limit is {MAX_RESULTS:,}"
+        )
+
+
+def repays_compiling(workflow: Workflow) -> bool:
+    """What `compile: auto` means. It ignores the cluster, so that any cluster gives one answer."""
+    steps = fmean(workflow.values("horizon")) * fmean(workflow.values("trajectories"))
+    cells_per_shape = math.prod(len(axis.values) for axis in workflow.axes if _shares_kernels(axis))
+    return steps * fmean(_iterations(workflow)) * cells_per_shape >= STEPS_THAT_REPAY_COMPILING
+
+
+def _shares_kernels(axis: Axis) -> bool:
+    numeric = all(type(value) in (int, float) for value in axis.values)
+    return axis.key.partition(".")[0] in _SAME_KERNELS or (axis.key.startswith("env.") and numeric)
+
+
+def _iterations(workflow: Workflow) -> list[int]:
+    return [iterations or 1 for iterations in workflow.values("train.iterations")]
