@@ -42,7 +42,7 @@ def _variance(spread: Spread) -> float:
 
 @dataclass(frozen=True)
 class Tally:
-    """Blocks of tours, summed up. Each entry of `spreads` is over the tours or instances it names."""
+    """Blocks of tours, summed up. Each of `spreads` is over tours or over instances."""
 
     spreads: dict[str, Spread]
     greedy_tour: np.ndarray
@@ -83,8 +83,7 @@ class RoutingAnalysis:
 
     def _tally(self, graphs: Graphs, drawn: Sample) -> Tally:
         valid, greedy_valid = drawn.length.isfinite(), drawn.greedy_length.isfinite()
-        longest = graphs.cities * graphs.known_distance.amax((-2, -1))
-        loss = torch.where(valid, drawn.length, longest)
+        loss = graphs.loss(drawn.length)
         gradient = drawn.gradient.flatten(0, 1)
         samples = {
             "instance_loss": loss.mean(0),
@@ -160,8 +159,8 @@ class RoutingAnalysis:
         lines = []
         if feasible < 1:
             lines.append(
-                f"{1 - feasible:.0%} of the instances are infeasible: no choice of edges leaves and "
-                "enters each city once. Their tours are invalid and their gradient is 0."
+                f"{1 - feasible:.0%} of the instances are infeasible: no choice of edges leaves "
+                "and enters each city once. Their tours are invalid and their gradient is 0."
             )
         ignored = [
             name

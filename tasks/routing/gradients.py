@@ -46,7 +46,7 @@ def sample(
     copies = log_p.detach().repeat(tours, 1, 1, 1).requires_grad_()
     stops, valid = decode(copies, generator)
     length, greedy_length = graphs.length(stops), graphs.length(greedy_tour)
-    advantage = length - _baseline(baseline, length, greedy_length)
+    advantage = length - _baseline(baseline, graphs.loss(length), graphs.loss(greedy_length))
     weight = torch.where(valid, advantage, env.penalty * graphs.mean_edge)
     loss = select_loss(
         valid.flatten(),
@@ -82,13 +82,8 @@ def _scores(policy: nn.Module, graphs: Graphs, k: int, dtype: torch.dtype) -> Te
     return scores
 
 
-def _baseline(kind: str, length: Tensor, greedy_length: Tensor) -> Tensor:
-    """From the instance's other valid tours. A tour with none to compare with is its own."""
-    if kind == "none":
-        return torch.zeros_like(length)
-    valid = length.isfinite()
-    known, others = torch.where(valid, length, 0), valid.sum(0) - 1
-    mean = torch.where(others > 0, (known.sum(0) - known) / others, known)
-    if kind == "zero_noise":
-        return torch.where(greedy_length.isfinite(), greedy_length, mean)
-    return mean
+def _baseline(kind: str, loss: Tensor, greedy_loss: Tensor) -> Tensor:
+    """Invalid tours count too, so a valid one is reinforced the more, the rarer validity is."""
+    if kind == "leave_one_out":
+        return (loss.sum(0) - loss) / (len(loss) - 1)
+    return greedy_loss if kind == "zero_noise" else torch.zeros_like(loss)

@@ -44,6 +44,11 @@ class Graphs:
         every_city = tours.sort(-1).values == torch.arange(self.cities, device=tours.device)
         return torch.where(every_city.all(-1), length, torch.inf)
 
+    def loss(self, length: Tensor) -> Tensor:
+        """The length, where an invalid tour counts as if each of its arcs were the longest."""
+        longest = self.cities * self.known_distance.amax((-2, -1))
+        return torch.where(length.isfinite(), length, longest)
+
 
 def random_graphs(instances: int, cities: int, degree: int, generator: torch.Generator) -> Graphs:
     """Undirected graphs on uniform points of the unit square, with `degree` edges per city on

@@ -18,7 +18,7 @@ class EdgeScores(nn.Module):
     """One learnable score for each edge of each instance, less `greed` times the edge's length."""
 
     @checked
-    def __init__(self, observation_size: Size, action_size: Size, greed: Real = 3.0) -> None:
+    def __init__(self, observation_size: Size, action_size: Size, greed: Real = 8.0) -> None:
         super().__init__()
         self.greed = greed
         # Symmetric scores would be a saddle between a tour and its reverse.

@@ -26,7 +26,7 @@ def sinkhorn(scores: Tensor, edges: Tensor, iterations: int = 20) -> tuple[Tenso
 
 
 def _usable(edges: np.ndarray) -> np.ndarray:
-    """The edges that lie in some perfect matching. Sinkhorn sends the rest to 0, but only slowly."""
+    """The edges that lie in some perfect matching. Sinkhorn sends the rest to 0, but slowly."""
     match = maximum_bipartite_matching(csr_array(edges), perm_type="column")
     if (match < 0).any():
         return np.zeros_like(edges)
