@@ -60,6 +60,9 @@ class ResultsAccessor:
         An estimator leads where most seeds put it ahead by more than the standard errors. The
         crossover lies between `low` and `high`; `value` interpolates the log of the median
         ratio. All three are NaN where `crossings` is 0. `leader` is the one that leads first.
+
+        Pathwise also leads where its variance is clearly lower and it passes the bias test, though
+        its error is uncertain. `assumes_unbiased` marks the answers that rest on this.
         """
         dataset = in_memory(self._dataset)
         axes = [name for name in [*setting_axes(dataset), ITERATION] if name in dataset.dims]

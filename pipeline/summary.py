@@ -12,7 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from .answers.axes import ITERATION, SEED, at_end, in_memory, is_numeric, measured
-from .answers.findings import LEVEL, findings
+from .answers.bias import LEVEL
+from .answers.contest import IF_UNBIASED
+from .answers.findings import findings
 from .answers.regions import positions
 from .answers.seeds import median
 from .answers.sentences import progress
@@ -81,6 +83,7 @@ def columns(history: xr.Dataset, found: xr.Dataset, most: int) -> list[Column]:
 
     lead, pvalue = found["lead"], found["bias_pvalue"]
     lower = xr.where(lead == 1, "pathwise", xr.where(lead == -1, "score", "unclear"))
+    lower = xr.where(lead == IF_UNBIASED, "pathwise*", lower)
     bias = xr.where(found["biased"], "found", xr.where(pvalue < LEVEL, "suspect", "not seen"))
     # Infinity stands for a curvature that was measured but could not be trusted.
     curvature = found["curvature"].fillna(xr.where(found["curvature_tried"], np.inf, np.nan))
@@ -107,6 +110,8 @@ def columns(history: xr.Dataset, found: xr.Dataset, most: int) -> list[Column]:
 
 def caption(history: xr.Dataset, found: xr.Dataset, most: int) -> list[str]:
     notes = [f"Medians over {history.sizes[SEED]} seeds."] if history.sizes[SEED] > 1 else []
+    if (found["lead"] == IF_UNBIASED).any():
+        notes.insert(0, "* If it is unbiased.")
     if ITERATION in history.dims:
         notes.append("Gradients are those of the last iteration.")
     if (shown := len(_rows(found["seeds"], most))) < (total := found["seeds"].size):
@@ -154,7 +159,8 @@ def _table(shown: list[Column]) -> Table:
         )
     for row in zip(*(column.cells for column in shown), strict=True):
         styles = (
-            _STYLES.get(cell, "") if c.rank else "" for c, cell in zip(shown, row, strict=True)
+            _STYLES.get(cell.rstrip("*"), "") if c.rank else ""
+            for c, cell in zip(shown, row, strict=True)
         )
         table.add_row(*map(Text, row, styles))
     return table

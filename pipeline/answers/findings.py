@@ -2,46 +2,45 @@
 
 import numpy as np
 import xarray as xr
-from scipy.special import chdtrc
 
 from .axes import SEED, estimator_names, has_status, measured
+from .bias import pooled_pvalue, rejected
 from .contest import Contest
 from .seeds import majority, median
 
-LEVEL = 0.05
 INCONCLUSIVE = "inconclusive"
 
 
 def findings(dataset: xr.Dataset) -> xr.Dataset:
     """Reduce the seeds of a dataset that `in_memory` and `at_end` have prepared."""
-    done = has_status(dataset, "done")
-    pvalue = _pooled_pvalue(measured(dataset, "bias_pvalue"))
+    done, tried = has_status(dataset, "done"), curvature_tried(dataset)
+    pvalue, recommended = pooled_pvalue(dataset), recommendation(dataset)
+    # Where no estimator is recommended, an unbiased one is at least safe.
+    has_cv = measured(dataset, "variance", "score_cv").notnull().any(SEED)
+    undecided = recommended.isin([INCONCLUSIVE, ""])
+    trusted = xr.where(undecided, xr.where(has_cv, "score_cv", "score"), recommended)
+    signal = _of(dataset, "snr", trusted) * _of(dataset, "mse", trusted)
     found = {
         "seeds": done.sum(SEED),
         "failed": has_status(dataset, "failed").sum(SEED),
         "loss": _typical(measured(dataset, "loss"), done),
         "score_variance": median(measured(dataset, "variance", "score")),
         "pathwise_variance": median(measured(dataset, "variance", "pathwise")),
+        "variance_ratio": Contest(variable="variance").ratio(dataset),
         "error_ratio": Contest().ratio(dataset),
         "lead": Contest().lead(dataset),
         "bias_pvalue": pvalue,
-        "biased": pvalue.copy(data=_holm(pvalue.values)),
-        "recommended": recommendation(dataset),
-        "curvature": _typical(measured(dataset, "curvature"), curvature_tried(dataset)),
-        "step_size": _typical(measured(dataset, "step_size"), curvature_tried(dataset)),
-        "step_gain": _typical(measured(dataset, "step_gain"), curvature_tried(dataset)),
-        "curvature_tried": curvature_tried(dataset).any(SEED),
+        "biased": rejected(pvalue),
+        "bias": _relative(measured(dataset, "bias_squared"), signal),
+        "bias_detectable": _relative(measured(dataset, "bias_detectable"), signal),
+        "recommended": recommended,
+        "noise_scale": _noise_scale(dataset, trusted),
+        "pathwise_noise_scale": _noise_scale(dataset, xr.DataArray("pathwise")),
+        "curvature_tried": tried.any(SEED),
+        "curvature": _typical(measured(dataset, "curvature"), tried),
+        "step_size": _typical(measured(dataset, "step_size"), tried),
+        "step_gain": _typical(measured(dataset, "step_gain"), tried),
     }
-    # A gradient too small to resolve needs more trajectories than any other, not none.
-    needed = _of_trusted(dataset, "noise_scale")
-    found["noise_scale"] = median(
-        needed.fillna(np.inf).where(_of_trusted(dataset, "variance").notnull())
-    )
-    signal = _of_trusted(dataset, "snr") * _of_trusted(dataset, "mse")
-    for name, variable in [("bias", "bias_squared"), ("bias_detectable", "bias_detectable")]:
-        squared = measured(dataset, variable).clip(min=0)
-        relative = (squared / signal.where(signal > 0)) ** 0.5
-        found[name] = median(relative.fillna(np.inf).where(squared.notnull()))
     return xr.Dataset({name: array.drop_attrs() for name, array in found.items()})
 
 
@@ -70,32 +69,21 @@ def _typical(array: xr.DataArray, tried: xr.DataArray) -> xr.DataArray:
     return median(array).where(majority(array.notnull(), tried))
 
 
-def _of_trusted(dataset: xr.Dataset, name: str) -> xr.DataArray:
-    """A variable of each cell's recommended estimator, or else of an unbiased one."""
-    unbiased = measured(dataset, name, "score_cv")
-    has_cv = measured(dataset, "variance", "score_cv").notnull()
-    value = unbiased.where(has_cv, measured(dataset, name, "score"))
-    for estimator in estimator_names(dataset) if "recommended" in dataset else ():
-        value = measured(dataset, name, estimator).where(dataset["recommended"] == estimator, value)
+def _of(dataset: xr.Dataset, name: str, estimators: xr.DataArray) -> xr.DataArray:
+    """A variable of the estimator that is named for each setting."""
+    value = measured(dataset, name, "")
+    for estimator in np.unique(estimators).tolist():
+        value = measured(dataset, name, estimator).where(estimators == estimator, value)
     return value
 
 
-def _pooled_pvalue(pvalues: xr.DataArray) -> xr.DataArray:
-    """Fisher's method, which holds because seeds are independent."""
-    with np.errstate(divide="ignore"):
-        evidence = -2 * pvalues.copy(data=np.log(pvalues.values)).sum(SEED)
-    tests = pvalues.count(SEED)
-    pooled: xr.DataArray = chdtrc(2 * tests.where(tests > 0), abs(evidence))
-    return pooled
+def _noise_scale(dataset: xr.Dataset, estimators: xr.DataArray) -> xr.DataArray:
+    """A gradient too small to resolve needs more trajectories than any other, not none."""
+    estimated = _of(dataset, "mse", estimators).notnull()
+    return median(_of(dataset, "noise_scale", estimators).fillna(np.inf).where(estimated))
 
 
-def _holm(pvalues: np.ndarray) -> np.ndarray:
-    """Which tests reject, with a chance of LEVEL that any does so falsely.
-
-    Settings share random numbers, and Holm's method holds under any dependence.
-    """
-    flat = pvalues.ravel()
-    order = np.argsort(flat)[: np.count_nonzero(~np.isnan(flat))]
-    rejects = np.zeros(flat.shape, bool)
-    rejects[order] = np.logical_and.accumulate(flat[order] <= LEVEL / np.arange(len(order), 0, -1))
-    return rejects.reshape(pvalues.shape)
+def _relative(squared: xr.DataArray, signal: xr.DataArray) -> xr.DataArray:
+    """A length over that of the gradient, from their squares. Infinite if the latter is lost."""
+    ratio = (squared.clip(min=0) / signal.where(signal > 0)) ** 0.5
+    return median(ratio.fillna(np.inf).where(squared.notnull()))

@@ -11,7 +11,8 @@ import numpy as np
 import xarray as xr
 
 from .axes import at_end, has_status, in_memory, measured
-from .findings import LEVEL, findings
+from .bias import LEVEL
+from .findings import INCONCLUSIVE, findings
 from .regions import among, at, extreme, span
 from .seeds import median
 from .training import training
@@ -51,9 +52,9 @@ def bias(found: xr.Dataset) -> Iterator[str]:
     tested, biased = found["bias_pvalue"].notnull(), found["biased"]
     if biased.any():
         size = found["bias"].where(biased)
-        resolved = float(size.max()) < np.inf
-        by = f", by {span(size, percent)} of the gradient's length" if resolved else ""
-        yield f"Pathwise is biased{among(biased, tested)}{by}."
+        resolved = bool((((size > found["bias_detectable"]) & (size < np.inf)) == biased).all())
+        by = f", by about {span(size, percent)} of the gradient's length" if resolved else ""
+        yield f"The test finds pathwise biased{among(biased, tested)}{by}."
     unseen = tested & ~biased
     if not unseen.any():
         return
@@ -74,23 +75,38 @@ def bias(found: xr.Dataset) -> Iterator[str]:
 
 
 def batch(found: xr.Dataset) -> Iterator[str]:
-    scale = found["noise_scale"]
+    scale, hope = found["noise_scale"], found["pathwise_noise_scale"]
     known, resolved = scale.notnull(), scale < np.inf
-    if resolved.any():
-        needed = scale.where(resolved)
-        most = at(needed, extreme(needed, np.nanargmax)) if int(resolved.sum()) > 1 else ""
+    undecided = found["recommended"] == INCONCLUSIVE
+    if (decided := resolved & ~undecided).any():
+        yield f"With the recommended estimator, {_noise_falls(scale.where(decided))}."
+    if (safe := resolved & undecided).any():
         yield (
-            "With the recommended estimator, or an unbiased one where none is, the noise falls to "
-            f"the size of the gradient at {span(needed, _whole)} "
-            + ("trajectory" if float(needed.max()) <= 1 else "trajectories")
-            + (f" (the most{most})." if most and float(needed.max()) > 1 else ".")
+            "Where the choice is inconclusive and you take an unbiased estimator, "
+            f"{_noise_falls(scale.where(safe))}."
         )
-        yield f"Noise of a tenth of the gradient takes about {span(100 * needed, _whole)}."
+    if (hopeful := undecided & (found["lead"] > 0) & (hope < np.inf)).any():
+        yield f"Where pathwise wins if it is unbiased, it needs {span(_whole(hope.where(hopeful)))}."
+    if resolved.any():
+        yield "For noise of a tenth of the gradient, take up to 100 times as many."
     if (lost := known & ~resolved).any():
         yield (
             f"The gradient cannot be told from zero{among(lost, known)}: it takes more "
             "trajectories than were run, if it is not zero."
         )
+
+
+def _noise_falls(scale: xr.DataArray) -> str:
+    scale = _whole(scale)
+    noun = "trajectories" if float(scale.max()) > 1 else "trajectory"
+    text = f"the noise falls to the size of the gradient at {span(scale)} {noun}"
+    if float(scale.max()) > 2 * float(scale.min()):
+        return f"{text} (the most{at(scale, extreme(scale, np.nanargmax))})"
+    return text
+
+
+def _whole(trajectories: xr.DataArray) -> xr.DataArray:
+    return trajectories.copy(data=np.ceil(trajectories.values)).clip(min=1)
 
 
 def step(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
@@ -108,12 +124,11 @@ def step(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     if (stuck := ~steps & (curvature > 0)).any():
         yield f"The noise leaves no step that can be trusted to help{among(stuck, tried)}."
     if (unresolved := tried & ~steps & curvature.isnull()).any():
-        reason = ""
+        yield f"The curvature is unresolved{among(unresolved, tried)}, so there is no step."
         if "curvature_note" in dataset:
             cells = unresolved & measured(dataset, "curvature").isnull()
-            reason = commonest(dataset["curvature_note"].where(cells, ""))
-        why = "" if not reason else f" ({'for example: ' if tried.size > 1 else ''}{reason})"
-        yield f"The curvature is unresolved{among(unresolved, tried)}, so there is no step{why}."
+            if reason := commonest(dataset["curvature_note"].where(cells, "")):
+                yield f"The {'commonest ' if int(cells.sum()) > 1 else ''}reason: “{reason}”."
 
 
 def tours(dataset: xr.Dataset) -> Iterator[str]:
@@ -126,7 +141,3 @@ def tours(dataset: xr.Dataset) -> Iterator[str]:
             yield f"Valid greedy tours have a mean length of {lengths}."
         if (lost := valid.notnull() & length.isnull()).any():
             yield f"No greedy tour is valid{among(lost, valid.notnull())}."
-
-
-def _whole(trajectories: float) -> str:
-    return number(max(np.ceil(trajectories), 1), 2)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
-from .axes import is_numeric, measured, setting_axes
-from .contest import Contest
+from .axes import SEED, is_numeric, measured, setting_axes
+from .contest import IF_UNBIASED, Contest
 from .findings import INCONCLUSIVE
 from .regions import among, at, positions, span
 from .wording import commonest, label, listed, number, plain
@@ -22,18 +22,19 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     wins, losses, unclear = lead == 1, lead == -1, lead == 0
     for name, mask, factor in [("Pathwise", wins, 1 / ratio), ("Score", losses, ratio)]:
         if mask.any():
-            factor = factor.where(mask)
-            margin = f", by a factor of {span(factor)}" if float(factor.max()) < np.inf else ""
-            yield f"{name} has the lower error{among(mask, known)}{margin}."
+            yield f"{name} has the lower error{among(mask, known)}{_margin(factor.where(mask))}."
+    if (hopeful := lead == IF_UNBIASED).any():
+        margin = _margin(1 / found["variance_ratio"].where(hopeful))
+        yield (
+            f"Pathwise has the lower variance{among(hopeful, known)}{margin}, but wins there only "
+            "if it is unbiased: no bias shows, yet the batch is too small to rule one out."
+        )
     if unclear.any():
         yield f"The errors of pathwise and score are too close to call{among(unclear, known)}."
     yield from _crossovers(dataset, found)
-    dropped = (measured(dataset, "nonfinite", "pathwise") > 0).any("seed")
-    if (dropped & wins).any():
-        yield (
-            f"Pathwise wins only after dropping non-finite trajectories"
-            f"{among(dropped & wins, known)}."
-        )
+    dropped = (measured(dataset, "nonfinite", "pathwise") > 0).any(SEED)
+    if (spared := dropped & (lead > 0)).any():
+        yield f"Pathwise leads only after dropping non-finite trajectories{among(spared, known)}."
 
 
 def advice(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
@@ -45,7 +46,11 @@ def advice(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     if (undecided := recommended == INCONCLUSIVE).any():
         yield f"The choice is inconclusive{among(undecided, known)}."
     if "verdict" in dataset and dataset["verdict"].size == 1 and known.any():
-        yield f"The reason: {commonest(dataset['verdict'])}."
+        yield f"The reason: “{commonest(dataset['verdict'])}”."
+
+
+def _margin(factor: xr.DataArray) -> str:
+    return f", by a factor of about {span(factor)}" if float(factor.max()) < np.inf else ""
 
 
 def _no_contest(dataset: xr.Dataset) -> Iterator[str]:
@@ -62,8 +67,8 @@ def _no_contest(dataset: xr.Dataset) -> Iterator[str]:
 def _crossovers(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     lead = found["lead"]
     axes = [a for a in setting_axes(dataset) if dataset.sizes[a] > 1 and is_numeric(dataset[a])]
-    crossing = [a for a in axes if ((lead == 1).any(a) & (lead == -1).any(a)).any()]
-    if not crossing and axes and (abs(lead) == 1).any():
+    crossing = [a for a in axes if ((lead > 0).any(a) & (lead < 0).any(a)).any()]
+    if not crossing and axes and (abs(lead) > 0).any():
         yield f"No clear crossover is seen along {listed(map(plain, axes))} in the range swept."
     # The axis that decides most often comes first.
     crossovers = {axis: Contest().crossover(dataset, axis) for axis in crossing}
@@ -77,7 +82,8 @@ def _along(axis: str, crossover: xr.Dataset, known: xr.DataArray) -> Iterator[st
         crosses = (crossover["crossings"] > 0) & (crossover["leader"] == leader)
         if not crosses.any():
             continue
-        opening = f"As {axis} rises, pathwise {verb} winning"
+        caveat = " (if it is unbiased)" if (crosses & crossover["assumes_unbiased"]).any() else ""
+        opening = f"As {axis} rises, pathwise{caveat} {verb} winning"
         if int(crosses.sum()) <= 3:
             places = [_bracket(crossover.isel(p)) + at(crosses, p) for p in positions(crosses)]
             yield f"{opening} {'; '.join(places)}."

@@ -6,13 +6,14 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 
 from ...answers.axes import SEED, estimator_names, has_status
-from ...answers.contest import Contest
+from ...answers.contest import IF_UNBIASED, Contest
 from ...answers.findings import INCONCLUSIVE, recommendation
 from ...answers.wording import number, require_one_of
 from .slices import chosen_axis, ranked_axes, section
 from .style import COLORS, INK, canvas, finish, name_ticks
 
-_OTHER = {INCONCLUSIVE: "#D9D9D9", "failed": "#333333", "no result": "#FFFFFF"}
+_HOPEFUL = "pathwise, if unbiased"
+_OTHER = {_HOPEFUL: "#F2C4A0", INCONCLUSIVE: "#D9D9D9", "failed": "#333333", "no result": "#FFFFFF"}
 _MOST_LABELS = 80
 
 
@@ -38,6 +39,7 @@ def best_estimator(
     failed = has_status(data, "failed").any(SEED)
     best = xr.where(best != "", best, xr.where(failed, "failed", "no result"))
     notes = xr.where(best == INCONCLUSIVE, "?", xr.where(best == "failed", "failed", notes))
+    notes = xr.where(best == _HOPEFUL, "if unbiased", notes)
     names, texts = (np.atleast_2d(a.transpose(*filter(None, [y, x])).values) for a in (best, notes))
     ax = canvas(ax)
     _paint(ax, names, texts)
@@ -57,8 +59,9 @@ def _contest(data: xr.Dataset, first: str, second: str) -> tuple[xr.DataArray, x
     for name in (first, second):
         require_one_of("each of between", name, estimator_names(data))
     lead, ratio = Contest(first, second).lead(data), Contest(first, second).ratio(data)
-    best = xr.where(lead == 1, first, xr.where(lead == -1, second, INCONCLUSIVE))
-    factor = ratio.where(lead < 0, 1 / ratio)
+    best = xr.where(lead > 0, first, xr.where(lead < 0, second, INCONCLUSIVE))
+    best = xr.where(abs(lead) == IF_UNBIASED, _HOPEFUL, best)
+    factor = ratio.where(lead < 0, 1 / ratio).where(abs(lead) == 1)
     texts = [f"{number(f, 2)}\xd7" if np.isfinite(f) else "" for f in factor.values.flat]
     return best.where(lead.notnull(), ""), factor.copy(data=np.reshape(texts, factor.shape))
 

@@ -19,9 +19,10 @@ STIFFNESS = {"k": [10, 100, 1000, 10000], "seed": [0, 1, 2]}
 def test_one_crossover_is_bracketed_and_interpolated():
     said = answers(known_results(STIFFNESS, pathwise=lambda a: a.k / 2))
     assert said[WINS] == [
-        "Pathwise has the lower error in 2 of 4 settings (k = 10 and 100), by a factor of 2 to 20.",
+        "Pathwise has the lower error in 2 of 4 settings (k = 10 and 100), "
+        "by a factor of about 2 to 20.",
         "Score has the lower error in 2 of 4 settings (k = 1000 and 10000), "
-        "by a factor of 5 to 50.",
+        "by a factor of about 5 to 50.",
         "As k rises, pathwise stops winning between 100 and 1000 (near 200).",
     ]
 
@@ -51,7 +52,7 @@ def test_pathwise_can_start_winning_and_stop_again():
 
 def test_no_crossover():
     assert answers(known_results(STIFFNESS, pathwise=10.0))[WINS] == [
-        "Pathwise has the lower error in all 4 settings, by a factor of 10.",
+        "Pathwise has the lower error in all 4 settings, by a factor of about 10.",
         "No clear crossover is seen along k in the range swept.",
     ]
 
@@ -72,19 +73,38 @@ def test_seeds_that_disagree_are_inconclusive():
 
 def test_one_wild_seed_decides_nothing():
     said = answers(known_results({"seed": [0, 1, 2]}, pathwise=lambda a: 1 + 1e12 * (a.seed == 1)))
-    assert said[WINS] == ["Pathwise has the lower error, by a factor of 100."]
+    assert said[WINS] == ["Pathwise has the lower error, by a factor of about 100."]
 
 
 def test_a_variance_carried_by_one_trajectory_still_loses():
     results = known_results(pathwise=1e9)
     results["mse_se"].loc["pathwise"] = results["mse"].loc["pathwise"]
-    assert answers(results)[WINS] == ["Score has the lower error, by a factor of 1e7."]
+    assert answers(results)[WINS] == ["Score has the lower error, by a factor of about 1e7."]
 
 
 def test_zero_variance_is_not_zero_error():
     said = answers(known_results(pathwise=0.0, bias=4.0, pvalue=1e-9))
-    assert said[WINS] == ["Score has the lower error, by a factor of 4."]
-    assert said[BIAS] == ["Pathwise is biased, by 100% of the gradient's length."]
+    assert said[WINS] == ["Score has the lower error, by a factor of about 4."]
+    assert said[BIAS] == ["The test finds pathwise biased, by about 100% of the gradient's length."]
+
+
+def test_a_lead_that_an_unseen_bias_could_undo_is_conditional():
+    results = known_results(STIFFNESS, pathwise=lambda a: a.k / 2)
+    results["mse_se"].loc[:100, :, "pathwise"] = 1.0
+    results["recommended"].loc[:100] = "inconclusive"
+    said = answers(results)
+    assert said[WINS][1:] == [
+        "Pathwise has the lower variance in 2 of 4 settings (k = 10 and 100), by a factor of about "
+        "2 to 20, but wins there only if it is unbiased: no bias shows, yet the batch is too small "
+        "to rule one out.",
+        "As k rises, pathwise (if it is unbiased) stops winning between 100 and 1000 (near 200).",
+    ]
+    assert said[BATCH][1].endswith(
+        "unbiased estimator, the noise falls to the size of the gradient at 25 trajectories."
+    )
+    assert said[BATCH][2] == "Where pathwise wins if it is unbiased, it needs 2 to 13."
+    results["bias_pvalue"][:] = 0.01
+    assert "too close to call in 2 of 4" in answers(results)[WINS][1]
 
 
 def test_variance_alone_names_no_winner():
@@ -102,8 +122,8 @@ def test_text_axes_name_the_values_and_have_no_crossover():
     axes = {"env": ["soft", "stiff"], "seed": [0, 1]}
     said = answers(known_results(axes, pathwise=lambda a: xr.where(a.env == "soft", 10, 1000)))
     assert said[WINS] == [
-        "Pathwise has the lower error in 1 of 2 settings (env = soft), by a factor of 10.",
-        "Score has the lower error in 1 of 2 settings (env = stiff), by a factor of 10.",
+        "Pathwise has the lower error in 1 of 2 settings (env = soft), by a factor of about 10.",
+        "Score has the lower error in 1 of 2 settings (env = stiff), by a factor of about 10.",
     ]
 
 
@@ -124,14 +144,20 @@ def test_false_alarms_among_many_settings_are_not_reported_as_bias():
 
 
 def test_weak_evidence_of_bias_adds_up_over_seeds():
-    assert "is biased" in answers(known_results({"seed": range(8)}, pvalue=0.1, bias=1.0))[BIAS][0]
+    assert (
+        "finds pathwise biased"
+        in answers(known_results({"seed": range(8)}, pvalue=0.1, bias=1.0))[BIAS][0]
+    )
 
 
 def test_the_batch_is_that_of_the_recommended_estimator():
     # Pathwise has no noise at all here, but it is biased, so score is recommended.
-    said = answers(known_results({"k": [1, 2]}, score=lambda a: 400 * a.k, pathwise=0.0, bias=99.0))
-    assert "at 100 to 200 trajectories (the most at k = 2)." in said[BATCH][0]
-    assert said[BATCH][1] == "Noise of a tenth of the gradient takes about 10,000 to 20,000."
+    said = answers(known_results({"k": [1, 3]}, score=lambda a: 400 * a.k, pathwise=0.0, bias=99.0))
+    assert said[BATCH] == [
+        "With the recommended estimator, the noise falls to the size of the gradient at 100 to "
+        "300 trajectories (the most at k = 3).",
+        "For noise of a tenth of the gradient, take up to 100 times as many.",
+    ]
 
 
 def test_an_unresolved_gradient_needs_more_than_any_batch():
@@ -148,15 +174,14 @@ def test_each_missing_step_has_its_reason():
         "of 4 settings (k = 10 and 100), predicted to lower the loss by 0.05 to 0.5.",
         "The shortest is at k = 100.",
         "The curvature is not positive in 1 of 4 settings (k = 1000), so it sets no step length.",
-        "The curvature is unresolved in 1 of 4 settings (k = 10000), so there is no step (for "
-        "example: the methods disagree).",
+        "The curvature is unresolved in 1 of 4 settings (k = 10000), so there is no step.",
+        "The commonest reason: “the methods disagree”.",
     ]
 
 
 def test_a_step_found_by_a_minority_of_seeds_is_not_given():
     results = known_results({"seed": [0, 1, 2]}, curvature=lambda a: (1 + a.seed).where(a.seed < 1))
-    (sentence,) = answers(results)[STEP]
-    assert sentence.startswith("The curvature is unresolved")
+    assert answers(results)[STEP][0].startswith("The curvature is unresolved")
 
 
 def test_unfinished_cells_count_for_nothing():

@@ -114,7 +114,7 @@ def test_a_store_with_nothing_done_has_no_figures():
 
 def test_one_analysis_makes_a_report():
     page = Page(render(known_results().drop_vars(["status", "error"])))
-    assert "Pathwise has the lower error, by a factor of 100." in page.text
+    assert "Pathwise has the lower error, by a factor of about 100." in page.text
     assert {"Every estimator", "Curvature by method"} < page.images.keys()
 
 
