@@ -4,6 +4,9 @@ import sys
 
 import typer
 
+from .commands.builtins import list_builtins
+from .commands.check import check
+from .commands.init import init
 from .commands.report import report
 from .commands.run import run
 from .commands.status import status
@@ -18,6 +21,9 @@ def _describe() -> None:
     """Sweep policy-gradient variance, bias and curvature in differentiable simulators."""
 
 
+app.command("init")(init)
+app.command("list")(list_builtins)
+app.command("check")(check)
 app.command("run")(run)
 app.command("status")(status)
 app.command("summary")(summary)

@@ -3,8 +3,8 @@
 `check` runs all of them at the full horizon. `quick_findings` runs the cheap ones on a few steps.
 """
 
-import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -14,7 +14,8 @@ from ..rollouts.simulation import Value
 from ..settings import Settings
 from ..stages import run_stages
 from . import derivatives
-from .findings import Checks, Finding
+from .cost import project
+from .findings import Checks, Finding, crash
 from .independence import Independence
 from .probe import Probe
 
@@ -34,32 +35,30 @@ def run_checks(
     env: Any, policy: nn.Module, settings: Settings, value: Value | None = None
 ) -> Checks:
     from ..analysis import prepare  # It imports this package for the quick checks.
-    from .cost import project
 
     if hasattr(env, "analysis"):
         return Checks((Finding("all", "skipped", "this environment runs an analysis of its own"),))
+
+    def analyse(smaller: Settings) -> object:
+        return run_stages(prepare(env, policy, smaller, value=value))
+
     findings: list[Finding] = []
-    try:
+    errors: list[Exception] = []
+    cost = None
+    with _collecting(errors):
         env = adapt(env, settings)
         probe = Probe(env, policy, settings, value, TRAJECTORIES)
         with probe.simulation.actor.isolated():
-            # A faulty simulator may stop the analysis, and the other checks will say why.
-            cost, refusal = None, None
-            try:
-                cost = project(
-                    probe.simulation,
-                    lambda small: run_stages(prepare(env, policy, small, value=value)),
-                )
+            with _collecting(errors):  # If the analysis fails, the other checks may say why.
+                cost = project(probe.simulation, analyse)
                 probe = probe.shortened(cost.safe_horizon)
-            except Exception as error:
-                refusal = error
             findings.extend(_all(probe))
-        if cost is not None:
-            return Checks((*findings, *cost.findings()), cost.seconds, cost.memory)
-    except Exception as error:
-        refusal = error
-    assert refusal is not None
-    return Checks((*findings, _crash(refusal)))
+    if errors:
+        remedy = "Mend this first; gradsweep.analyze shows the whole traceback"
+        findings.append(crash("runs", errors[0], remedy))
+    if cost is None:
+        return Checks(tuple(findings))
+    return Checks((*findings, *cost.findings()), cost.seconds, cost.memory)
 
 
 def quick_findings(
@@ -116,14 +115,9 @@ def _skip(name: str, reason: str) -> Finding | None:
     return Finding(name, "skipped", reason) if reason else None
 
 
-def _crash(error: Exception) -> Finding:
-    """Name the innermost frame that is neither a library's nor ours."""
-    ours = __file__.rpartition("checks")[0]
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(ours) and "site-packages" not in frame.filename
-    ]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    remedy = "Mend this first; gradsweep.analyze raises it with the whole traceback"
-    return Finding("runs", "failed", f"{type(error).__name__}: {error}{place}", remedy)
+@contextmanager
+def _collecting(errors: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        errors.append(error)

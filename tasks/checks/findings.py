@@ -1,12 +1,17 @@
 """What a check found, and the table of all of them."""
 
+import sysconfig
 import textwrap
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 Status = Literal["passed", "failed", "unresolved", "skipped"]
 _WIDTH = 100
+_OURS = tuple(str(Path(__file__).parents[2] / part) for part in ("tasks", "pipeline"))
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 
 
 @dataclass(frozen=True)
@@ -53,3 +58,14 @@ class Checks:
             body = [line for text in texts for line in textwrap.wrap(text, _WIDTH - len(head))]
             lines.append(head + f"\n{' ' * len(head)}".join(body))
         return "\n".join(lines)
+
+
+def crash(check: str, error: Exception, remedy: str) -> Finding:
+    """An exception as a failure, with the innermost line that is neither a library's nor ours."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((*_OURS, *_LIBRARIES))
+    ]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return Finding(check, "failed", f"{type(error).__name__}: {error}{place}", remedy)
