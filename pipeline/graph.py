@@ -11,11 +11,12 @@ The scheduler unpickles these functions, so they import torch only when they run
 
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import List, Task, TaskRef
 
-from ..tasks.stages import Analysis
+from ..tasks.results import Result
+from ..tasks.stages import Analysis, run_stages
 from ..tasks.stages import merge as merge_summaries
 from .store.records import write_result
 from .worker.guard import require_current
@@ -23,35 +24,42 @@ from .worker.job import Job, Parcel
 
 Key = tuple[str | int, ...]
 Files = Mapping[str, bytes]
+Output = TypeVar("Output")
 
 # Summaries that one task merges: enough to keep up with the rollouts, few enough to fit in memory.
 FAN_IN = 16
+# In a sweep of many such small cells, a task for each stage would cost more than the stages.
+MANY_CELLS, FEW_STEPS = 200, 2048
 
 
 def cell_graph(job: Job, files: Mapping[str, Any], spell: int = 0) -> tuple[dict[Key, Task], Key]:
     """The graph and its last key. `files` maps digests to futures of the files' contents."""
     graph: dict[Key, Task] = {}
     settings = job.cell.settings
-    sent = Task(None, dict, **{digest: TaskRef(future.key) for digest, future in files.items()})
+    sent = Task(None, dict, List(*(List(name, TaskRef(file.key)) for name, file in files.items())))
 
-    def add(function: Callable[..., Any], number: int, *arguments: Any) -> TaskRef:
+    def add(function: Callable[..., Any], number: int, *arguments: int | Key) -> Key:
         # A key that is alive on the cluster returns its old result, so keys hold the run's id.
-        key = (function.__name__, job.run.id, *job.position, number)
-        graph[key] = Task(key, function, job, sent, *arguments)
-        return TaskRef(key)
+        key: Key = (function.__name__, job.run.id, *job.position, number)
+        references = (TaskRef(item) if isinstance(item, tuple) else item for item in arguments)
+        graph[key] = Task(key, function, job, sent, *references)
+        return key
 
-    def folded(parts: list[TaskRef]) -> list[TaskRef]:
+    def folded(parts: list[Key]) -> list[Key]:
         while len(parts) > FAN_IN:
             parts[:FAN_IN] = [add(merge, len(graph), len(graph), *parts[:FAN_IN])]
         return parts
 
     if job.cell.train:
-        return graph, add(train, spell, spell).key  # type: ignore[return-value]
+        return graph, add(train, spell, spell)
     count = -(-settings.trajectories // settings.block)
+    small = count == 1 and settings.trajectories * settings.horizon <= FEW_STEPS
+    if small and job.run.cells >= MANY_CELLS:
+        return graph, add(all_stages, 0)
     estimated = add(estimate, 0, *folded([add(rollout, k, k, count) for k in range(count)]))
     count = 1 if settings.curvature == () else count
     curvatures = folded([add(curvature, k, k, count, estimated) for k in range(count)])
-    return graph, add(write, 0, estimated, *curvatures).key  # type: ignore[return-value]
+    return graph, add(write, 0, estimated, *curvatures)
 
 
 def rollout(job: Job, files: Files, part: int, parts: int) -> Parcel:
@@ -79,11 +87,13 @@ def curvature(job: Job, files: Files, part: int, parts: int, estimated: Parcel) 
 
 def write(job: Job, files: Files, estimated: Parcel, *parts: Parcel) -> None:
     def work(analysis: Analysis) -> None:
-        result = analysis.finish(estimated.open(), next(iter(_merged(parts)), None))
-        require_current(job.run)
-        write_result(job.run.store, job.position, result)
+        _write(job, analysis.finish(estimated.open(), next(iter(_merged(parts)), None)))
 
     _stage(job, files, "write", work)
+
+
+def all_stages(job: Job, files: Files) -> None:
+    _stage(job, files, "the cell", lambda analysis: _write(job, run_stages(analysis)))
 
 
 def train(job: Job, files: Files, spell: int) -> bool:
@@ -95,11 +105,16 @@ def train(job: Job, files: Files, spell: int) -> bool:
         return train_spell(job, files, attempt)
 
 
-def _stage(job: Job, files: Files, name: str, work: Callable[[Analysis], Any]) -> Any:
+def _stage(job: Job, files: Files, name: str, work: Callable[[Analysis], Output]) -> Output:
     from .worker.workshop import workshop
 
     with workshop.task(job, name) as attempt, attempt.deadline():
         return workshop.stage(job, files, work)
+
+
+def _write(job: Job, result: Result) -> None:
+    require_current(job.run)
+    write_result(job.run.store, job.position, result)
 
 
 def _share(blocks: int, part: int, parts: int) -> range:

@@ -61,7 +61,9 @@ def run_workflow(
     devices = set(workflow.values("device"))
     # Everything that can be refused without touching the store is refused first.
     manifest = planned_manifest(store, workflow)
-    this = Run(uuid.uuid4().hex[:8], store, workflow.timeout, deciding(manifest.versions))
+    this = Run(
+        uuid.uuid4().hex[:8], store, len(workflow), workflow.timeout, deciding(manifest.versions)
+    )
     if isinstance(target, Client):
         clusters.check_workers(target, this, devices)
     else:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 from weakref import WeakValueDictionary
 
 from distributed import Client, Future, KilledWorker
@@ -25,7 +26,7 @@ MAX_KILLS_IN_A_ROW = 200
 class _Flight:
     job: Job
     priority: int
-    files: dict[str, Future]
+    files: dict[str, Future[Any]]
     spell: int = 0
 
 
@@ -34,9 +35,9 @@ class Feeder:
 
     def __init__(self, client: Client, on_end: Callable[[Job, str | None], None]) -> None:
         self.client, self.on_end = client, on_end
-        self._flights: dict[Future, _Flight] = {}
-        self._ended: queue.SimpleQueue[Future] = queue.SimpleQueue()
-        self._files: WeakValueDictionary[str, Future] = WeakValueDictionary()
+        self._flights: dict[Future[Any], _Flight] = {}
+        self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        self._files: WeakValueDictionary[str, Future[Any]] = WeakValueDictionary()
         self._kills = 0
 
     def run(self, jobs: Iterator[Job], watch: Callable[[], int]) -> None:
@@ -64,7 +65,7 @@ class Feeder:
         self._flights[future] = flight
         future.add_done_callback(self._ended.put)
 
-    def _sent(self, file: File) -> Future:
+    def _sent(self, file: File) -> Future[Any]:
         """A task rather than scattered data, which would be lost with the worker that held it."""
         if (future := self._files.get(file.digest)) is None:
             with warnings.catch_warnings():
@@ -73,7 +74,7 @@ class Feeder:
             self._files[file.digest] = future
         return future
 
-    def _settle(self, future: Future) -> None:
+    def _settle(self, future: Future[Any]) -> None:
         if future.status == "cancelled" or self.client.status != "running":
             raise RunError("the scheduler was lost, or the run was cancelled on it")
         error = future.exception() if future.status == "error" else None
@@ -91,7 +92,7 @@ class Feeder:
         else:
             self.on_end(flight.job, None)
 
-    def _retry(self, future: Future, error: KilledWorker) -> None:
+    def _retry(self, future: Future[Any], error: KilledWorker) -> None:
         """The tasks' own notes decide whether this cell is to blame."""
         self._kills += 1
         if self._kills > MAX_KILLS_IN_A_ROW:

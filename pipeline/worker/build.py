@@ -1,6 +1,7 @@
 """From a cell to its environment, policy and value function."""
 
 import random
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -106,7 +107,8 @@ class Builder:
         module = target.partition(":")[0]
         source = self.cell.needs.sources.get(module)
         key, before = (module, source.content if source else b""), torch.get_default_dtype()
-        seed_generators(0)  # Random numbers drawn on import must not depend on who imports first.
+        if module not in sys.modules:
+            seed_generators(0)  # What a module draws on import must be the same on every worker.
         found = imports.find(target)
         if torch.get_default_dtype() != before:
             _dtype_on_import[key] = torch.get_default_dtype()
@@ -115,7 +117,10 @@ class Builder:
 
 
 def seed_generators(seed: int) -> None:
-    torch.manual_seed(seed)
+    if torch.accelerator.is_available():
+        torch.manual_seed(seed)
+    else:  # The same, without a millisecond spent on devices that are not there.
+        torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 

@@ -18,7 +18,7 @@ from ..errors import InputError, suggestion
 from ..workflow.sources import Source
 
 
-class _Importer(MetaPathFinder, SourceLoader):
+class _Importer(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
         self.displaced: dict[str, ModuleType] = {}

@@ -12,6 +12,7 @@ from ..workflow.grid import Cell
 class Run:
     id: str
     store: Store
+    cells: int
     timeout: float | None
     versions: dict[str, str]
     # How long a cell trains before it saves its state.
@@ -23,6 +24,10 @@ class Job:
     run: Run
     position: Position
     cell: Cell
+
+    def __dask_tokenize__(self) -> tuple[str, Position]:
+        """Spares Dask from hashing the whole cell, which costs more than a small task."""
+        return self.run.id, self.position
 
 
 class Parcel:

@@ -1,0 +1,66 @@
+"""How long a large store takes to load into pandas.
+
+    python benchmarks/large_store.py --cells 100000
+
+One real result, with every estimator, is written for each cell, with its numbers scaled at random
+so that they do not compress. The store is then aggregated as after a run, and read.
+"""
+
+import argparse
+import tempfile
+import time
+
+import numpy as np
+
+import gradsweep
+from gradsweep.pipeline.store.aggregate import aggregate
+from gradsweep.pipeline.store.chunks import Store
+from gradsweep.pipeline.store.growth import lay_out, planned_manifest
+from gradsweep.pipeline.store.lock import exclusive
+from gradsweep.pipeline.store.records import write_result
+from gradsweep.pipeline.worker.build import build
+from gradsweep.pipeline.workflow.load import load_workflow
+from gradsweep.tasks.analysis import prepare
+from gradsweep.tasks.results import VARIABLES, Result
+from gradsweep.tasks.stages import run_stages
+
+
+def fill(path, cells):
+    sweep = {"sigma": np.linspace(0.1, 1, cells // 100), "seed": range(100)}
+    study = {"env": "lqr", "policy": "linear", "horizon": 4, "trajectories": 64, "compile": False}
+    workflow, store = load_workflow(study | {"sweep": sweep}), Store(path)
+    env, policy, _, settings = build(workflow.cell(0))
+    result, rng = run_stages(prepare(env, policy, settings)), np.random.default_rng(0)
+    floats = {k: np.asarray(v) for k, v in result.values.items() if VARIABLES[k].dtype is float}
+    with exclusive(store, "benchmark"):
+        manifest = planned_manifest(store, workflow)
+        lay_out(store, manifest)
+        for position in manifest.positions():
+            scale = rng.uniform(0.5, 1)
+            values = {**result.values, **{name: scale * value for name, value in floats.items()}}
+            write_result(store, position, Result(values, result.labels))
+        start = time.perf_counter()
+        aggregate(store, manifest, "benchmark")
+        print(f"Aggregating {cells:,} cells: {time.perf_counter() - start:.1f} s")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cells", type=int, default=100_000)
+    parser.add_argument("--store", help="keep the store here; by default it is temporary")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = arguments.store or f"{folder}/store"
+        fill(path, arguments.cells)
+        open_results, start = gradsweep.open_results, time.perf_counter()
+        dataset = open_results(path)
+        opened = time.perf_counter()
+        table = dataset.gradsweep.table()
+        end = time.perf_counter()
+    print(
+        f"open_results: {opened - start:.2f} s; with the table {table.shape}: {end - start:.2f} s"
+    )
+
+
+if __name__ == "__main__":
+    main()
