@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .tasks.tools.hessians import hessian as hessian
     from .tasks.tools.hessians import hvp as hvp
     from .tasks.tools.selection import select_loss as select_loss
+    from .tasks.train import train as train
 
 _HOMES = {
     "run": ".pipeline.runner",
@@ -41,6 +42,7 @@ _HOMES = {
     "hessian": ".tasks.tools.hessians",
     "batch_hessian": ".tasks.tools.hessians",
     "hvp": ".tasks.tools.hessians",
+    "train": ".tasks.train",
 }
 
 __all__ = sorted(_HOMES)

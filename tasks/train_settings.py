@@ -14,8 +14,10 @@ class TrainSettings(BaseModel):
 
     iterations: Whole = Field(100, ge=1, description="Analyses, each followed by one update")
     estimator: EstimatorName | None = Field(
-        None,
-        description="Gradient to step on; by default `hybrid`, or `score` where only it applies",
+        None, description="Gradient to step on: by default `hybrid`, or the first of `estimators`"
+    )
+    curvature_every: Whole = Field(
+        20, ge=1, description="Iterations from one measurement of the curvature to the next"
     )
     optimizer: dict[str, Any] = Field(
         {"name": "curvature_sgd"},

@@ -38,9 +38,7 @@ def apply_gradient(
     """One `optimizer.step(**extra)` on `gradient`, which is flat in the order of `parameters`."""
     pieces = gradient.split([p.numel() for p in parameters])
     by_memory = {p.data_ptr(): piece for p, piece in zip(parameters, pieces, strict=True)}
-    stepped = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    if isinstance(optimizer, Muon):
-        stepped = [p for group in optimizer.param_groups for p in group["params"]]
+    stepped = [p for group in optimizer.param_groups for p in group["params"]]
     if not any(p.data_ptr() in by_memory for p in stepped):
         raise ValueError("the optimizer holds none of the policy's trainable parameters")
     kept = [p.grad for p in stepped]

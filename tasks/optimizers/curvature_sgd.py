@@ -1,38 +1,135 @@
-"""Gradient descent that takes its step length from the curvature along the gradient."""
+"""Gradient descent that needs no learning rate: the curvature and the noise set the step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
+
+from ..tools.contexts import Replay, replayer
+
+_GROWTH = 1.5
+_SMALLEST_SHARE = 1e-12
 
 
 class CurvatureSGD(torch.optim.Optimizer):
-    """Steps `slope / curvature` against the gradient, and never farther than `radius`."""
+    """Steps to the minimum of the quadratic along the gradient g, inside a trust radius.
 
-    def __init__(self, params: ParamsT, radius: float = 0.3) -> None:
-        if not radius > 0:
-            raise ValueError(f"radius must be above 0, found {radius}")
-        super().__init__(params, {"radius": radius})
+        length = |g| / curvature * |g|² / (|g|² + noise)
+        step = momentum * previous step - length * g / |g|,   cut to the trust radius
 
-    @property
-    def wants_curvature(self) -> bool:
-        return True
+    Where the curvature is zero, negative or NaN, the length is the trust radius. That starts at
+    `radius` and never exceeds it. When a gradient shows that the last step overshot, the radius
+    shrinks and the momentum loses its uphill part. When a step fell short, the radius grows back.
+    """
 
-    def step(  # type: ignore[override]
+    def __init__(self, params: ParamsT, radius: float = 0.3, momentum: float = 0.8) -> None:
+        if not 0 < radius < math.inf:
+            raise ValueError(f"radius must be finite and above 0, found {radius}")
+        if not 0 <= momentum < 1:
+            raise ValueError(f"momentum must be at least 0 and below 1, found {momentum}")
+        super().__init__(params, {"radius": radius, "momentum": momentum})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if any(param_group.get(key, value) != value for key, value in self.defaults.items()):
+            raise ValueError("all parameters take one step together, so groups share the settings")
+        super().add_param_group(param_group)
+
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,
-        curvature: float = math.nan,
+        curvature: float | None = None,
         noise: float = 0.0,
-    ) -> None:
-        live = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
-        norm = math.hypot(*(float(p.grad.double().norm()) for p in live))
+    ) -> Any:
+        """Step on the parameters' `.grad`.
+
+        `curvature` is v'Hv for the unit gradient v, and `noise` is the variance of the gradient
+        estimate, summed over its entries. Without `curvature`, a `closure` is called a second time
+        to measure it; without either, the last one is used again.
+        """
+        noise = float(noise)
+        if noise < 0:
+            raise ValueError(f"noise is a variance and must be at least 0, found {noise}")
+        every = [p for group in self.param_groups for p in group["params"]]
+        replay = replayer(every[0].device)
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        grads = {p: p.grad.detach().to_dense() for p in every if p.grad is not None}
+        norm = _norm(grads.values())
+        if not math.isfinite(norm):
+            raise FloatingPointError("the gradient is NaN or infinite, so no step was taken")
         if norm == 0:
-            return
-        slope = norm**3 / (norm**2 + noise)
-        length = min(slope / curvature if curvature > 0 else math.inf, self.defaults["radius"])
-        with torch.no_grad():
-            for parameter in live:
-                parameter.sub_(parameter.grad, alpha=length / norm)
+            return loss
+        unit = {p: (grad.double() / norm).to(grad) for p, grad in grads.items()}
+        shared = self.state[every[0]]
+        if curvature is None and closure is not None:
+            curvature = _secant(closure, replay, unit, norm)
+        if curvature is not None:
+            shared["curvature"] = float(curvature)
+        slope = norm / (1 + noise / norm / norm) if math.isfinite(noise) else norm
+        self._move(unit, slope, shared)
+        return loss
+
+    @torch.no_grad()
+    def _move(self, unit: dict[Tensor, Tensor], slope: float, shared: dict[str, Any]) -> None:
+        settings = self.param_groups[0]
+        steps = {p: self.state[p].setdefault("last_step", torch.zeros_like(p)) for p in unit}
+        radius = shared.get("trust_radius", settings["radius"])
+        if last := _norm(steps.values()):
+            uphill = _dot(steps.values(), unit.values())
+            if uphill > 0:
+                # A full reversal halves it. Noise alone gives small cosines, which cost little.
+                radius = min(radius, 2 * last) * (1 - uphill / last / 2)
+                for p, step in steps.items():
+                    step.sub_(unit[p], alpha=uphill)
+            else:
+                radius = max(radius, _GROWTH * last)
+        radius = min(max(radius, _SMALLEST_SHARE * settings["radius"]), settings["radius"])
+        shared["trust_radius"] = radius
+
+        curvature = shared.get("curvature", math.nan)
+        length = min(slope / curvature, radius) if 0 < curvature < math.inf else radius
+        for p, step in steps.items():
+            step.mul_(settings["momentum"]).sub_(unit[p], alpha=length)
+        cut = radius / max(_norm(steps.values()), radius)
+        for p, step in steps.items():
+            p.add_(step.mul_(cut))
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*(float(tensor.double().norm()) for tensor in tensors))
+
+
+def _dot(first: Iterable[Tensor], second: Iterable[Tensor]) -> float:
+    return sum(float((a.double() * b).sum()) for a, b in zip(first, second, strict=True))
+
+
+def _probe_length(parameters: Iterable[Tensor]) -> float:
+    """Short, yet long enough that the change in the gradient stands clear of rounding."""
+    return max(
+        float(torch.finfo(p.dtype).eps ** (1 / 3)) * max(1.0, _norm([p.detach()]))
+        for p in parameters
+    )
+
+
+def _secant(
+    closure: Callable[[], Any], replay: Replay, unit: dict[Tensor, Tensor], slope: float
+) -> float:
+    """How fast the slope falls on the way downhill, with the same random numbers."""
+    length = _probe_length(unit)
+    kept = {p: (p.detach().clone(), p.grad) for p in unit}
+    try:
+        for p, direction in unit.items():
+            p.detach().sub_(direction, alpha=length)
+            p.grad = None
+        with replay(), torch.enable_grad():
+            closure()
+        grads = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in unit)
+        return (slope - _dot(grads, unit.values())) / length
+    finally:
+        for p, (value, grad) in kept.items():
+            p.detach().copy_(value)
+            p.grad = grad

@@ -12,7 +12,7 @@ from ..results import Result
 from ..rollouts.randomness import Draw, Purpose, Stream, preserved_globals, seed_globals
 from ..settings import Settings
 from ..spread import Spread
-from ..tools.second_order import autograd_on, restored
+from ..tools.contexts import autograd_on, restored
 from .gradients import Sample, sample
 from .graphs import Graphs
 

@@ -9,7 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .second_order import SecondOrder, autograd_on, restored
+from .contexts import autograd_on, restored
+from .second_order import SecondOrder
 
 
 def hessian(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

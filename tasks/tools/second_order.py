@@ -5,12 +5,13 @@ gives zeros with no error, so where one is in the graph a product is first compa
 differences of the gradient.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .contexts import replayer, restored
 
 _ROWS_AT_ONCE = 64
 
@@ -20,7 +21,7 @@ class SecondOrder:
 
     def __init__(self, evaluate: Callable[[], Tensor], leaves: Sequence[Tensor], name: str) -> None:
         self.evaluate, self.leaves = evaluate, leaves
-        self.random_state = _random_state(leaves[0].device)
+        self.replay = replayer(leaves[0].device)
         self.value = evaluate()
         grads = self.value.requires_grad and _grad(self.value.sum(), leaves, create_graph=True)
         if not grads or all(grad is None for grad in grads):
@@ -73,9 +74,7 @@ class SecondOrder:
         )
 
     def _gradient_at(self, offset: Tensor) -> Tensor:
-        device = self.leaves[0].device
-        with restored(self.leaves), torch.random.fork_rng():
-            _set_random_state(device, self.random_state)  # Dropout must draw the same masks.
+        with restored(self.leaves), self.replay():  # Dropout must draw the same masks.
             pieces = offset.split([leaf.numel() for leaf in self.leaves])
             for leaf, piece in zip(self.leaves, pieces, strict=True):
                 leaf.data.add_(piece.reshape(leaf.shape))
@@ -116,32 +115,3 @@ def _has_custom_backward(value: Tensor) -> bool:
             seen.add(node)
             pending.extend(following for following, _ in node.next_functions)
     return False
-
-
-def _random_state(device: torch.device) -> tuple[Tensor, Tensor | None]:
-    return torch.get_rng_state(), torch.cuda.get_rng_state(
-        device
-    ) if device.type == "cuda" else None
-
-
-def _set_random_state(device: torch.device, state: tuple[Tensor, Tensor | None]) -> None:
-    torch.set_rng_state(state[0])
-    if state[1] is not None:
-        torch.cuda.set_rng_state(state[1], device)
-
-
-@contextmanager
-def restored(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Writes through `.data`, which leaves the caller's own graphs valid."""
-    kept = [tensor.detach().clone() for tensor in tensors]
-    try:
-        yield
-    finally:
-        for tensor, value in zip(tensors, kept, strict=True):
-            tensor.data.copy_(value)
-
-
-@contextmanager
-def autograd_on() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad():
-        yield

@@ -134,7 +134,8 @@ def test_training_comes_within_five_percent_of_the_optimum(name):
     last = history.isel(iteration=-1)
     assert OPTIMA[name] <= last.greedy_length <= 1.05 * OPTIMA[name]
     assert last.tour_length <= 1.05 * OPTIMA[name] < history.tour_length[0]
-    assert env.graphs.length(torch.tensor(last.greedy_tour.values).long()) == last.greedy_length
+    tour = torch.tensor(last.greedy_tour.values).long()
+    assert env.graphs.length(tour).item() == last.greedy_length
 
 
 def test_training_makes_tours_of_sparse_graphs_valid():
