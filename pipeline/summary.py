@@ -17,7 +17,7 @@ from .answers.contest import IF_UNBIASED
 from .answers.findings import findings
 from .answers.regions import positions
 from .answers.seeds import median
-from .answers.sentences import progress
+from .answers.sentences import progress, tours
 from .answers.training import training
 from .answers.winner import winner
 from .answers.wording import counted, label, listed, number, plain
@@ -57,9 +57,8 @@ def print_summary(dataset: xr.Dataset, console: Console | None = None) -> None:
     shown = _fitting(every, console.width)
     console.print("", _table(shown), "")
     contest = winner(final, found) if found["lead"].count() else ()
-    for sentences in [training(history), contest]:
-        if paragraph := " ".join(sentences):
-            console.print(Text(paragraph))
+    for sentence in [*training(history), *tours(final), *contest]:
+        console.print(Text(sentence))
     notes = caption(history, found, _MOST_ROWS)
     if hidden := [column.header.replace("\n", " ") for column in every if column not in shown]:
         notes.append(f"A wider terminal also shows {listed(hidden)}.")
@@ -89,8 +88,7 @@ def columns(history: xr.Dataset, found: xr.Dataset, most: int) -> list[Column]:
     curvature = found["curvature"].fillna(xr.where(found["curvature_tried"], np.inf, np.nan))
     table = [column(_header(str(axis)), 0, found[axis], label) for axis in seeds.dims]
     if (seeds < history.sizes[SEED]).any():
-        table.append(column("seeds\ndone", 4, seeds, str))
-        table.append(column("seeds\nfailed", 4, found["failed"], lambda n: str(n or "")))
+        table.append(column("seeds\ndone", 4, seeds, lambda n: f"{n}/{history.sizes[SEED]}"))
     if ITERATION in history.dims:
         first = median(measured(history.isel({ITERATION: 0}, drop=True), "loss"))
         table += [column("first\nloss", 2, first), column("last\nloss", 1, found["loss"])]

@@ -9,8 +9,7 @@ from .axes import SEED, is_geometric, measured
 from .bias import LEVEL, pooled_pvalue
 from .seeds import majority, median
 
-# Equal errors with equal, independent standard errors look this far apart once in 20 times.
-_STANDARD_ERRORS = 1.96 / np.sqrt(2)
+_STANDARD_ERRORS = 2
 
 # Bias is measured against a noisier estimator, so a batch often cannot bound it tightly enough.
 IF_UNBIASED = 0.5
@@ -72,9 +71,14 @@ class Contest:
         second_low, second_high = self._interval(dataset, self.second)
         compared = measured(dataset, self.variable, self.first).notnull()
         compared = compared & measured(dataset, self.variable, self.second).notnull()
-        wins = majority(first_high < second_low, compared)
-        losses = majority(second_high < first_low, compared)
-        return (1.0 * wins - losses).where(compared.any(SEED))
+        wins, losses = first_high < second_low, second_high < first_low
+        if self.variable == "mse" and {self.first, self.second} == {"pathwise", "score"}:
+            # A cell recommends one of these two only if it has beaten the other.
+            recommended = dataset.get("recommended", "")
+            wins, losses = wins | (recommended == self.first), losses | (recommended == self.second)
+        return (1.0 * majority(wins, compared) - majority(losses, compared)).where(
+            compared.any(SEED)
+        )
 
     def _interval(self, dataset: xr.Dataset, estimator: str) -> tuple[xr.DataArray, xr.DataArray]:
         value = measured(dataset, self.variable, estimator)

@@ -22,7 +22,6 @@ def findings(dataset: xr.Dataset) -> xr.Dataset:
     signal = _of(dataset, "snr", trusted) * _of(dataset, "mse", trusted)
     found = {
         "seeds": done.sum(SEED),
-        "failed": has_status(dataset, "failed").sum(SEED),
         "loss": _typical(measured(dataset, "loss"), done),
         "score_variance": median(measured(dataset, "variance", "score")),
         "pathwise_variance": median(measured(dataset, "variance", "pathwise")),

@@ -21,7 +21,7 @@ def coordinates(source: xr.DataArray | xr.Dataset, position: dict[str, int]) -> 
 
 
 def at(source: xr.DataArray | xr.Dataset, position: dict[str, int]) -> str:
-    """Such as " at horizon = 8", or nothing when there is only one place."""
+    """Such as " at horizon=8", or nothing when there is only one place."""
     text = where(coordinates(source, position))
     return f" at {text}" if text else ""
 
@@ -33,7 +33,7 @@ def extreme(values: xr.DataArray, pick: Callable[[np.ndarray], Any]) -> dict[str
 
 
 def among(mask: xr.DataArray, known: xr.DataArray) -> str:
-    """Such as " in 2 of 6 settings (those with horizon = 32)", or nothing for a lone setting."""
+    """Such as " in 2 of 6 settings (those with horizon=32)", or nothing for a lone setting."""
     count, total = int(mask.sum()), int(known.sum())
     if known.size == 1:
         return ""
@@ -45,7 +45,7 @@ def among(mask: xr.DataArray, known: xr.DataArray) -> str:
         along = mask.any([other for other in mask.dims if other != axis])
         if int(along.sum()) <= 4 and int(along.broadcast_like(mask).sum()) == count:
             values = listed(map(label, mask[axis].values[along.values]))
-            return f"{text} ({plain(str(axis))} = {values})"
+            return f"{text} ({plain(str(axis))}={values})"
     if count <= 2:
         return f"{text} ({'; '.join(where(coordinates(mask, p)) for p in positions(mask))})"
     return text

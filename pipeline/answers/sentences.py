@@ -15,9 +15,10 @@ from .bias import LEVEL
 from .findings import INCONCLUSIVE, findings
 from .regions import among, at, extreme, span
 from .seeds import median
+from .step import step
 from .training import training
 from .winner import advice, winner
-from .wording import commonest, counted, number, percent
+from .wording import counted, number, percent
 
 
 def answers(dataset: xr.Dataset) -> dict[str, list[str]]:
@@ -61,8 +62,8 @@ def bias(found: xr.Dataset) -> Iterator[str]:
     yield f"Pathwise passes the bias test{among(unseen, tested)}, which does not prove it unbiased."
     if suspects := int((unseen & (found["bias_pvalue"] < LEVEL)).sum()):
         yield (
-            f"Of these, {suspects:,} would fail the test at {percent(LEVEL)} if tested alone; "
-            f"with no bias at all, about {number(LEVEL * int(unseen.sum()), 2)} would by chance."
+            f"Tested alone, {suspects:,} of these would fail at the {percent(LEVEL)} level, "
+            f"as 1 in {1 / LEVEL:.0f} does by chance."
         )
     limit = found["bias_detectable"].where(unseen)
     if (sharp := limit < 1).any():
@@ -86,7 +87,8 @@ def batch(found: xr.Dataset) -> Iterator[str]:
             f"{_noise_falls(scale.where(safe))}."
         )
     if (hopeful := undecided & (found["lead"] > 0) & (hope < np.inf)).any():
-        yield f"Where pathwise wins if it is unbiased, it needs {span(_whole(hope.where(hopeful)))}."
+        needed = span(_whole(hope.where(hopeful)))
+        yield f"Where pathwise wins if it is unbiased, it needs only {needed}."
     if resolved.any():
         yield "For noise of a tenth of the gradient, take up to 100 times as many."
     if (lost := known & ~resolved).any():
@@ -109,35 +111,14 @@ def _whole(trajectories: xr.DataArray) -> xr.DataArray:
     return trajectories.copy(data=np.ceil(trajectories.values)).clip(min=1)
 
 
-def step(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
-    tried, size, curvature = found["curvature_tried"], found["step_size"], found["curvature"]
-    if (steps := size > 0).any():
-        size, gain = size.where(steps), found["step_gain"].where(steps)
-        yield (
-            f"The curvature and the noise allow a step of length {span(size)} against the "
-            f"gradient{among(steps, tried)}, predicted to lower the loss by {span(gain)}."
-        )
-        if float(size.max()) > 2 * float(size.min()):
-            yield f"The shortest is{at(size, extreme(size, np.nanargmin))}."
-    if (unbounded := ~steps & (curvature <= 0)).any():
-        yield f"The curvature is not positive{among(unbounded, tried)}, so it sets no step length."
-    if (stuck := ~steps & (curvature > 0)).any():
-        yield f"The noise leaves no step that can be trusted to help{among(stuck, tried)}."
-    if (unresolved := tried & ~steps & curvature.isnull()).any():
-        yield f"The curvature is unresolved{among(unresolved, tried)}, so there is no step."
-        if "curvature_note" in dataset:
-            cells = unresolved & measured(dataset, "curvature").isnull()
-            if reason := commonest(dataset["curvature_note"].where(cells, "")):
-                yield f"The {'commonest ' if int(cells.sum()) > 1 else ''}reason: “{reason}”."
-
-
 def tours(dataset: xr.Dataset) -> Iterator[str]:
     valid = median(measured(dataset, "valid_fraction"))
     if valid.count():
         yield f"Of the sampled tours, {span(valid, percent)} are valid."
         length = median(measured(dataset, "greedy_length"))
         if length.count():
-            lengths = span(length, partial(number, digits=5))
+            lengths = span(length, partial(number, digits=4))
             yield f"Valid greedy tours have a mean length of {lengths}."
-        if (lost := valid.notnull() & length.isnull()).any():
-            yield f"No greedy tour is valid{among(lost, valid.notnull())}."
+        greedy = median(measured(dataset, "greedy_valid_fraction"))
+        if (greedy < 1).any():
+            yield f"Greedy decoding finds a valid tour in {span(greedy, percent)} of the instances."

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
-from .axes import SEED, is_numeric, measured, setting_axes
+from .axes import SEED, estimator_names, is_numeric, measured, setting_axes
 from .contest import IF_UNBIASED, Contest
 from .findings import INCONCLUSIVE
 from .regions import among, at, positions, span
-from .wording import commonest, label, listed, number, plain
+from .wording import commonest, label, listed, plain
 
 
 def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
@@ -19,6 +19,8 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     if not known.any():
         yield from _no_contest(dataset)
         return
+    crossovers = list(_crossovers(dataset, lead))
+    yield from crossovers
     wins, losses, unclear = lead == 1, lead == -1, lead == 0
     for name, mask, factor in [("Pathwise", wins, 1 / ratio), ("Score", losses, ratio)]:
         if mask.any():
@@ -27,11 +29,12 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
         margin = _margin(1 / found["variance_ratio"].where(hopeful))
         yield (
             f"Pathwise has the lower variance{among(hopeful, known)}{margin}, but wins there only "
-            "if it is unbiased: no bias shows, yet the batch is too small to rule one out."
+            "if it is unbiased: no bias shows, but one large enough to lose cannot be ruled out."
         )
     if unclear.any():
         yield f"The errors of pathwise and score are too close to call{among(unclear, known)}."
-    yield from _crossovers(dataset, found)
+    if not crossovers and (abs(lead) > 0).any() and (axes := _numeric_axes(dataset)):
+        yield f"No clear crossover is seen along {listed(map(plain, axes))} in the range swept."
     dropped = (measured(dataset, "nonfinite", "pathwise") > 0).any(SEED)
     if (spared := dropped & (lead > 0)).any():
         yield f"Pathwise leads only after dropping non-finite trajectories{among(spared, known)}."
@@ -45,7 +48,7 @@ def advice(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
             yield f"Use {name}{among(recommended == name, known)}."
     if (undecided := recommended == INCONCLUSIVE).any():
         yield f"The choice is inconclusive{among(undecided, known)}."
-    if "verdict" in dataset and dataset["verdict"].size == 1 and known.any():
+    if "verdict" in dataset and len(set(dataset["verdict"].values.flat) - {""}) == 1:
         yield f"The reason: “{commonest(dataset['verdict'])}”."
 
 
@@ -59,17 +62,20 @@ def _no_contest(dataset: xr.Dataset) -> Iterator[str]:
             notes = dataset.get("estimator_note")
             listed_here = notes is not None and name in notes["estimator"]
             reason = commonest(dataset["estimator_note"].sel(estimator=name)) if listed_here else ""
-            yield f"There is no {name} gradient to compare" + (f": {reason}." if reason else ".")
+            if listed_here or len(estimator_names(dataset)) > 1:
+                yield f"There is no {name} gradient to compare" + (
+                    f": {reason}." if reason else "."
+                )
             return
     yield "No cell holds the error of both pathwise and score, and variance alone cannot rank them."
 
 
-def _crossovers(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
-    lead = found["lead"]
-    axes = [a for a in setting_axes(dataset) if dataset.sizes[a] > 1 and is_numeric(dataset[a])]
-    crossing = [a for a in axes if ((lead > 0).any(a) & (lead < 0).any(a)).any()]
-    if not crossing and axes and (abs(lead) > 0).any():
-        yield f"No clear crossover is seen along {listed(map(plain, axes))} in the range swept."
+def _numeric_axes(dataset: xr.Dataset) -> list[str]:
+    return [a for a in setting_axes(dataset) if dataset.sizes[a] > 1 and is_numeric(dataset[a])]
+
+
+def _crossovers(dataset: xr.Dataset, lead: xr.DataArray) -> Iterator[str]:
+    crossing = [a for a in _numeric_axes(dataset) if ((lead > 0).any(a) & (lead < 0).any(a)).any()]
     # The axis that decides most often comes first.
     crossovers = {axis: Contest().crossover(dataset, axis) for axis in crossing}
     crossing.sort(key=lambda axis: -float((crossovers[axis]["crossings"] > 0).mean()))
@@ -101,8 +107,7 @@ def _along(axis: str, crossover: xr.Dataset, known: xr.DataArray) -> Iterator[st
 
 
 def _bracket(line: xr.Dataset) -> str:
-    value = float(line["value"])
-    near = "" if np.isnan(value) else f" (near {number(value, 2)})"
-    if not float(line["low"]) <= float(f"{value:.2g}") <= float(line["high"]):
-        near = ""  # Rounding took it out of a bracket that is narrow enough by itself.
-    return f"between {label(float(line['low']))} and {label(float(line['high']))}{near}"
+    low, high, value = (float(line[name]) for name in ("low", "high", "value"))
+    value = float(f"{value:.2g}")
+    near = f" (interpolated: {label(value)})" if low < value < high else ""
+    return f"between {label(low)} and {label(high)}{near}"

@@ -42,7 +42,7 @@ def label(value: Any) -> str:
 
 
 def where(coordinates: Mapping[str, Any]) -> str:
-    return ", ".join(f"{plain(axis)} = {label(value)}" for axis, value in coordinates.items())
+    return ", ".join(f"{plain(axis)}={label(value)}" for axis, value in coordinates.items())
 
 
 def counted(count: int, noun: str) -> str:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from .gallery import Exhibit
 
-_PANEL_INCHES = {1: 4.9, 2: 5.0, 3: 3.4}
+_PANEL_INCHES = {1: 4.9, 2: 5.0, 3: 3.4, 4: 2.55}
 _STYLE = {
     "font.size": 9.5,
     "axes.edgecolor": "#666666",
@@ -26,20 +26,28 @@ _STYLE = {
 
 def data_url(exhibit: Exhibit) -> str:
     """An SVG in an `img` runs no script and loads nothing, whatever its labels say."""
-    count = len(exhibit.panels)
-    columns = 2 if count == 4 else count
-    rows = count // columns
+    columns = len(exhibit.panels)
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        size = (columns * _PANEL_INCHES[columns], 2.9 * rows + 0.3)
+        size = (columns * _PANEL_INCHES[columns], exhibit.inches_high)
         figure = Figure(figsize=size, layout="constrained")
-        axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+        axes = list(figure.subplots(1, columns, squeeze=False).flat)
         for panel, ax in zip(exhibit.panels, axes, strict=True):
             panel(ax)
         _one_legend(figure, axes)
+        for ax in axes[1:]:
+            _drop_repeats(ax, axes[0])
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
+def _drop_repeats(ax: Axes, leftmost: Axes) -> None:
+    if ax.get_ylabel() == leftmost.get_ylabel():
+        ax.set_ylabel("")
+    if ax.yaxis_inverted():  # Rows with names, not a scale of its own
+        names, first = ([t.get_text() for t in a.get_yticklabels()] for a in (ax, leftmost))
+        ax.tick_params(labelleft=names != first)
 
 
 def _one_legend(figure: Figure, axes: list[Axes]) -> None:
@@ -50,5 +58,5 @@ def _one_legend(figure: Figure, axes: list[Axes]) -> None:
             entries |= dict(zip(labels, handles, strict=True))
             legend.remove()
     if entries:
-        fit = int(figure.get_figwidth() / (0.5 + 0.08 * sum(map(len, entries)) / len(entries)))
+        fit = int(figure.get_figwidth() / (0.45 + 0.072 * sum(map(len, entries)) / len(entries)))
         figure.legend(entries.values(), entries, loc="outside upper left", ncols=max(fit, 1))

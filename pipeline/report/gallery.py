@@ -10,7 +10,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from ...tasks.results import VARIABLES
-from ..answers.axes import ITERATION, at_end, measured, setting_axes
+from ..answers.axes import ITERATION, at_end, is_numeric, measured, setting_axes
 from ..answers.contest import Contest
 from ..answers.regions import positions
 from ..answers.wording import plain
@@ -19,8 +19,13 @@ from .plots.slices import coverage, ranked_axes
 from .plots.training import line_axes
 
 Panel = Callable[[Axes], Any]
-_MOST_PANELS = 3
-_TRAINING = ("loss", "update_norm", "valid_fraction", "tour_length", "greedy_length")
+_TRAINING = {
+    "loss": "Loss",
+    "update_norm": "Length of each update",
+    "valid_fraction": "Fraction of sampled tours that are valid",
+    "tour_length": "Length of the valid sampled tours",
+    "greedy_length": "Length of the valid greedy tours",
+}
 
 # Variables that have no figure of their own. Each is drawn plainly, if it was measured.
 _FURTHER = {
@@ -36,6 +41,7 @@ class Exhibit:
     title: str
     caption: str
     panels: list[Panel]
+    inches_high: float = 3.2
 
 
 class Gallery:
@@ -75,22 +81,26 @@ class Gallery:
             return []
         held = [axis for axis in setting_axes(data) if axis not in shown]
         measured_here = coverage(data, needs, held) > 0
+        if axis := options.get("along"):  # A lone point makes a poor curve.
+            curves = (coverage(data, needs, [*held, axis]) > 0).sum(axis) > 1
+            measured_here = curves if curves.any() else measured_here
         places = list(positions(measured_here))
-        if len(places) > (most or _MOST_PANELS + 1):
+        most = most or (4 if axis and len(held) == 1 else 3)
+        if len(places) > most:
             ratio = Contest().ratio(self.final)
-            worst = ratio.fillna(0).max([axis for axis in ratio.dims if axis not in held])
+            worst = ratio.fillna(0).max([dim for dim in ratio.dims if dim not in held])
             order = np.argsort(worst.transpose(*held).values[measured_here.values], kind="stable")
-            ranks = [len(order) // 2] if most == 1 else [0, len(order) // 2, -1]
-            places = [places[k] for k in sorted(order[ranks])]
+            ranks = np.linspace(0, len(order) - 1, most) if most > 1 else [len(order) / 2]
+            places = [places[k] for k in sorted(order[np.array(ranks, int)])]
         return [partial(plot, data.isel(place), **options) for place in places]
 
     def _training(self) -> Iterator[Exhibit]:
         if not self.trained:
             return
         lines = line_axes(self.history)
-        for name in _TRAINING:
+        for name, title in _TRAINING.items():
             yield Exhibit(
-                VARIABLES[name].long_name.capitalize(),
+                title,
                 "Measured on each iteration's batch, before its update." * (name == "loss"),
                 self._panels(plots.training, name, ITERATION, *lines, variable=name),
             )
@@ -98,40 +108,45 @@ class Gallery:
     def _best(self) -> Iterator[Exhibit]:
         if self.axes:
             x, y = self.axes[0], next(iter(self.axes[1:]), None)
+            maps = partial(self._panels, plots.best_estimator, most=2, x=x, y=y)
+            height = 1.5 if y is None and is_numeric(self.final[x]) else Exhibit.inches_high
             if self._contested():
-                between = ("pathwise", "score")
                 yield Exhibit(
                     "Pathwise or score",
-                    "Which has the lower error, and by what factor. A “?” marks a setting in which "
-                    "most seeds do not separate the two by their standard errors.",
-                    self._panels(plots.best_estimator, "mse", x, y, x=x, y=y, between=between),
+                    "Which clearly has the lower error in most seeds, and by what factor.",
+                    maps("mse", x, y, between=("pathwise", "score")),
+                    height,
                 )
+            caption = "What most seeds recommend, of all the estimators that were run."
+            yield Exhibit("Recommended estimator", caption, maps("recommended", x, y), height)
+        if self.main is None or self.final.sizes.get("estimator", 0) > 4:
             yield Exhibit(
-                "Recommended estimator",
-                "What most seeds recommend. A “?” marks an inconclusive setting.",
-                self._panels(plots.best_estimator, "recommended", x, y, x=x, y=y),
+                "Every estimator",
+                "Estimated mean squared error of the batch's gradient. Further left is better.",
+                self._panels(plots.error, "mse"),
             )
-        yield Exhibit(
-            "Every estimator",
-            "Estimated mean squared error of the batch's gradient. Further left is better.",
-            self._panels(plots.error, "mse"),
-        )
 
     def _contested(self) -> bool:
         return bool(Contest().lead(self.final).count())
 
     def _along_axes(self) -> Iterator[Exhibit]:
-        error = "Error is variance over the batch size, plus squared bias."
+        error = (
+            "Error is variance over the batch size, plus squared bias. The bias is measured "
+            "against a noisier estimator, so small errors vary widely between batches."
+        )
         variance = "Variance alone can mislead: a gradient that misses a jump is steady and wrong."
         for rank, axis in enumerate(self.axes + [ITERATION] * self.trained):
             most = 1 if rank >= 2 and axis != ITERATION else 0
             errors = self._panels(plots.error, "mse", axis, most=most, along=axis)
             variances = self._panels(plots.variance, "variance", axis, most=most, along=axis)
             if len(errors) == len(variances) == 1:
-                yield Exhibit(f"Along {plain(axis)}", f"{error} {variance}", errors + variances)
+                yield Exhibit(
+                    f"Along {plain(axis)}", f"{error} {variance}".strip(), errors + variances
+                )
             else:
                 yield Exhibit(f"Error along {plain(axis)}", error, errors)
                 yield Exhibit(f"Variance along {plain(axis)}", variance, variances)
+            error = variance = ""
         if self.main is None:
             yield Exhibit("Variance", variance, self._panels(plots.variance, "variance"))
 

@@ -1,43 +1,54 @@
 """Failures and warnings, grouped so that ten thousand cells with one cause make one entry."""
 
 import re
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
 
 from ..answers.axes import ITERATION
 from ..answers.regions import coordinates
-from ..answers.wording import plain, where
+from ..answers.wording import label, listed, plain, where
 
 _NUMBER = re.compile(r"-?\d[\d.,]*(e[-+]?\d+)?")
-_MOST_PLACES = 4
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trouble:
-    """Messages that differ only in their numbers. The text is that of the first cell listed."""
+    """Messages that differ only in their numbers. The text is that of the cell `example`."""
 
     text: str
     details: str
-    cells: dict[tuple[int, ...], None] = field(default_factory=dict)
-    places: list[str] = field(default_factory=list)
+    example: str
+    count: int
+    shared: str
+    """What all of the cells have in common."""
 
 
 def troubles(dataset: xr.Dataset, variable: str) -> list[Trouble]:
     """The commonest first. `error` holds one message and its traceback, the others one a line."""
     if variable not in dataset:
         return []
-    texts = dataset[variable]
-    dims = [str(dim) for dim in texts.dims if dim != ITERATION]
-    values = texts.transpose(*dims, ...).values
-    groups: dict[str, Trouble] = {}
-    for index in np.argwhere(values != "").tolist():
-        cell, lines = tuple(index[: len(dims)]), str(values[tuple(index)]).splitlines()
-        details = "\n".join(map(plain, lines[1:])) if variable == "error" else ""
-        for line in lines[:1] if variable == "error" else filter(None, lines):
-            group = groups.setdefault(_NUMBER.sub("#", line), Trouble(plain(line), details))
-            if cell not in group.cells and len(group.places) < _MOST_PLACES:
-                group.places.append(where(coordinates(texts, dict(zip(dims, cell, strict=True)))))
-            group.cells[cell] = None
-    return sorted(groups.values(), key=lambda group: -len(group.cells))
+    axes = [str(dim) for dim in dataset[variable].dims if dim != ITERATION]
+    texts = dataset[variable].transpose(*axes, ...).values
+    groups: dict[str, dict[tuple[int, ...], tuple[str, list[str]]]] = defaultdict(dict)
+    for index in np.argwhere(texts != "").tolist():
+        lines = str(texts[tuple(index)]).splitlines()
+        messages, details = (lines[:1], lines[1:]) if variable == "error" else (lines, [])
+        for message in filter(None, messages):
+            groups[_NUMBER.sub("#", message)].setdefault(
+                tuple(index[: len(axes)]), (message, details)
+            )
+    found = []
+    for cells in sorted(groups.values(), key=len, reverse=True):
+        first, (message, details) = next(iter(cells.items()))
+        example = where(coordinates(dataset, dict(zip(axes, first, strict=True))))
+        shared = [
+            f"{plain(axis)}={listed(map(label, dataset[axis].values[sorted(set(places))]))}"
+            for axis, places in zip(axes, zip(*cells, strict=True), strict=True)
+            if len(set(places)) < dataset.sizes[axis]
+        ]
+        trace = "\n".join(map(plain, details))
+        found.append(Trouble(plain(message), trace, example, len(cells), "; ".join(shared)))
+    return found

@@ -52,9 +52,9 @@ def test_zero_unresolved_and_missing_all_differ():
         {"k": [1, 2], "seed": [0]}, pathwise=0.0, curvature=np.nan, failed=lambda a: a.k == 2
     )
     done, failed = rows(printed(results, width=120))
-    assert (done[5], done[-1]) == ("0", "unresolved")
-    assert failed[:3] == ["2", "0", "1"]
-    assert set(failed[3:]) == {"-"}
+    assert (done[4], done[-1]) == ("0", "unresolved")
+    assert failed[:2] == ["2", "0/1"]
+    assert set(failed[2:]) == {"-"}
 
 
 def test_nothing_done_prints_only_the_count():

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from ...answers.axes import estimator_names, measured
 from ...answers.seeds import median
 from .slices import band, chosen_estimators, section
-from .style import INK, canvas, finish, fit_scale, look, name_ticks
+from .style import INK, canvas, finish, fit_scale, look, name_ticks, shade
 
 _QUANTILES = {"norm_median": "median", "norm_p90": "90%", "norm_p99": "99%", "norm_max": "largest"}
 
@@ -29,7 +29,13 @@ def mixing(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     for name in ("score", "pathwise", "ivw", "hybrid"):
         weight, error = (median(measured(data, v, name)).values for v in ("alpha", "mse"))
         if name in estimator_names(data) and np.isfinite(weight + error):
-            ax.plot(weight, error, linestyle="none", **look(name, markersize=7))
+            ax.plot(
+                weight,
+                error,
+                **look(
+                    name, markersize=9 if name in ("score", "pathwise") else 5, linestyle="none"
+                ),
+            )
             shown.append(error)
     fit_scale(ax, "y", shown)
     return finish(ax, title, "weight on pathwise", "mean squared error")
@@ -46,12 +52,12 @@ def tail(
     for name in chosen_estimators(data, estimators):
         rows = band(norms.sel(estimator=name))
         if not np.isnan(rows[0]).all():
-            ax.fill_between(x, rows[1], rows[2], color=look(name)["color"], alpha=0.18, linewidth=0)
+            shade(ax, x, rows, look(name))
             ax.plot(x, rows[0], linewidth=1.5, **look(name))
             shown.append(rows)
     ax.set_xticks(x, list(_QUANTILES.values()))
     fit_scale(ax, "y", shown)
-    return finish(ax, title, "quantile over trajectories", "norm of one trajectory's gradient")
+    return finish(ax, title, "quantile over trajectories", "gradient norm")
 
 
 def variance_by_layer(
@@ -68,7 +74,7 @@ def variance_by_layer(
         if not np.isnan(rows[0]).all():
             y = np.arange(rows.shape[1]) + 0.5 * ((k + 0.5) / len(names) - 0.5)
             ax.hlines(y, rows[1], rows[2], color=look(name)["color"], alpha=0.4, linewidth=3)
-            ax.plot(rows[0], y, linestyle="none", **look(name))
+            ax.plot(rows[0], y, **look(name, markersize=5, linestyle="none"))
             shown.append(rows)
     if shown:
         name_ticks(ax.yaxis, variances["tensor"].values, most=16)

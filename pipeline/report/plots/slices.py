@@ -58,8 +58,9 @@ def section(dataset: xr.Dataset, needs: str, *keep: str | None) -> tuple[xr.Data
     data = data if ITERATION in keep else at_end(data)
     if held := [axis for axis in setting_axes(data) if axis not in keep]:
         data = data.isel(extreme(coverage(data, needs, held), np.argmax))
-    fixed = {str(name): array.values[()] for name, array in data.coords.items() if not array.dims}
-    return data, where(fixed)
+    order = dict.fromkeys([*data.attrs.get("sweep_dimensions", ()), *map(str, data.coords)])
+    fixed = [name for name in order if name in data.coords and not data[name].dims]
+    return data, where({name: data[name].values[()] for name in fixed})
 
 
 def coverage(dataset: xr.Dataset, name: str, axes: Sequence[str]) -> xr.DataArray:

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from ...answers.axes import is_geometric, is_numeric
 from ...answers.wording import label, number, plain
@@ -34,7 +34,16 @@ _MOST_TICKS = 8
 
 def look(name: str, **changes: Any) -> dict[str, Any]:
     color, marker = _LOOKS.get(name, (INK, "o"))
-    return {"color": color, "marker": marker, "markersize": 4.5, "label": literal(name)} | changes
+    # What often coincides with score or pathwise is smaller and dashed, so that both show.
+    size, dashes = (6, "-") if name in ("score", "pathwise", "") else (3.5, "--")
+    style = {"color": color, "marker": marker, "markersize": size, "linestyle": dashes}
+    return style | {"label": literal(name)} | changes
+
+
+def shade(ax: Axes, x: np.ndarray, rows: np.ndarray, style: dict[str, Any]) -> None:
+    """The band of a line. That of a dashed line is fainter, as it often covers another's."""
+    alpha = 0.18 if style["linestyle"] == "-" else 0.08
+    ax.fill_between(x, rows[1], rows[2], color=style["color"], alpha=alpha, linewidth=0)
 
 
 def literal(text: str) -> str:
@@ -52,9 +61,8 @@ def canvas(ax: Axes | None) -> Axes:
 
 
 def finish(ax: Axes, title: str, x: str, y: str) -> Axes:
-    # No-break spaces keep each "axis = value" on one line.
-    lines = fill(literal(title).replace(" = ", "\xa0=\xa0"), 38, max_lines=4, placeholder=" …")
-    ax.set_title(lines.replace("\xa0", " "), fontsize="medium", loc="left")
+    lines = fill(literal(title), 36, max_lines=4, placeholder=" …")
+    ax.set_title(lines, fontsize="medium", loc="left")
     ax.set(xlabel=literal(x), ylabel=literal(y), axisbelow=True)
     if ax.get_legend_handles_labels()[0]:
         ax.legend(frameon=False, fontsize="small")
@@ -69,13 +77,17 @@ def fit_scale(ax: Axes, which: str, shown: Sequence[np.ndarray]) -> None:
     axis = ax.xaxis if which == "x" else ax.yaxis
     set_scale = ax.set_xscale if which == "x" else ax.set_yscale
     decades = np.log10(sizes.max()) - np.log10(sizes.min()) if len(sizes) else 0.0
+    ticks = 5 if which == "x" else 7
     if decades >= 1 and (values > 0).all():
         set_scale("log")
-        axis.set_major_locator(LogLocator(subs=(1, 3) if decades < 2.5 else (1,), numticks=7))
+        subs = (1, 3) if 2 * decades < ticks - 2 else (1,)
+        axis.set_major_locator(LogLocator(subs=subs, numticks=ticks))
     elif decades >= 2:
-        threshold = 10 ** np.floor(np.log10(max(sizes.min(), sizes.max() * 1e-12)))
+        threshold = 10 ** np.floor(np.log10(max(np.quantile(sizes, 0.1), sizes.max() * 1e-12)))
         set_scale("symlog", linthresh=threshold, linscale=max(1.0, decades / 6))
-        axis.get_major_locator().set_params(numticks=7)  # type: ignore[call-arg]
+        axis.get_major_locator().set_params(numticks=ticks)  # type: ignore[call-arg]
+    else:
+        axis.set_major_locator(MaxNLocator(ticks - 1, steps=[1, 2, 5, 10]))
     plain_numbers(axis)
     ax.autoscale(axis=which)  # type: ignore[arg-type]
     ax.grid(axis=which, color=FAINT, linewidth=0.6)  # type: ignore[arg-type]
@@ -86,10 +98,13 @@ def lay_out(ax: Axes, coordinate: xr.DataArray) -> np.ndarray:
     values = coordinate.values
     if not is_numeric(coordinate):
         name_ticks(ax.xaxis, values)
+        ax.set_xlim(-0.5, len(values) - 0.5)
         return np.arange(len(values))
     if is_geometric(values):
         ax.set_xscale("log")
     plain_numbers(ax.xaxis)
+    # The whole axis shows, so that values with no result leave a visible gap.
+    ax.update_datalim([(values[0], 1), (values[-1], 1)], updatey=False)
     if len(values) <= _MOST_TICKS and _well_spaced(ax.xaxis.get_transform().transform(values)):
         ax.set_xticks(values, [label(value) for value in values])
     return values
@@ -112,6 +127,10 @@ def _well_spaced(places: np.ndarray) -> bool:
     return len(places) < 2 or bool(np.diff(places).min() > np.ptp(places) / 10)
 
 
+def _tick(value: float, _position: int) -> str:
+    return number(value, 8).replace(",", "") if abs(value) != 1e4 else f"{value / 1e4:.0f}e4"
+
+
 def plain_numbers(axis: Axis) -> None:
-    axis.set_major_formatter(FuncFormatter(lambda value, _: number(value, 6)))
+    axis.set_major_formatter(FuncFormatter(_tick))
     axis.set_minor_locator(NullLocator())

@@ -12,7 +12,7 @@ from ...answers.contest import lower_end
 from ...answers.findings import curvature_tried
 from ...answers.seeds import majority
 from .slices import band, chosen_axis, chosen_estimators, section
-from .style import canvas, finish, fit_scale, lay_out, literal, look
+from .style import canvas, finish, fit_scale, lay_out, literal, look, shade
 
 Names = str | Sequence[str] | None
 _MOST_MARKERS = 20
@@ -57,6 +57,8 @@ def curve(
     others = [str(dim) for dim in array.dims if dim not in (along, SEED)]
     if not is_numeric(array) or len(others) > 1:
         raise ValueError(f"variable needs one number per cell or estimator; {variable!r} is not so")
+    if variable in ("curvature", "step_size", "step_gain"):
+        array = _mostly_resolved(data, variable)
     if not others:
         lines = {"": _band(array, se)}
     else:
@@ -79,8 +81,7 @@ def curvature(results: xr.Dataset, ax: Axes | None = None, *, along: str | None 
         method: band(by_method.sel({"method": method}), se.sel({"method": method}))
         for method in data["method"].values.tolist()
     }
-    resolved = majority(data["curvature"].notnull(), curvature_tried(data))
-    trusted = band(data["curvature"].where(resolved), data["curvature_se"])
+    trusted = band(_mostly_resolved(data, "curvature"), data["curvature_se"])
     return draw(canvas(ax), data, along, lines | {"trusted": trusted}, title, "curvature")
 
 
@@ -97,12 +98,13 @@ def draw(
         _dots(ax, lines)
         return finish(ax, title, quantity, "")
     x = lay_out(ax, data[along])
-    for name, rows in lines.items():
+    for k, (name, rows) in enumerate(lines.items()):
         if name == "trusted":
-            ring = look(name, markersize=10 if len(x) <= _MOST_MARKERS else 4, fillstyle="none")
-            ax.plot(x, rows[0], linestyle="none", **ring)
+            ring = look(name, markersize=11 if len(x) <= _MOST_MARKERS else 4, fillstyle="none")
+            ax.plot(x, rows[0], **{**ring, "linestyle": "none"})
         else:
-            line(ax, data[along], x, rows, look(name))
+            dodge = 0 if is_numeric(data[along]) else 0.08 * (k - (len(lines) - 1) / 2)
+            line(ax, data[along], x + dodge, rows, look(name))
     fit_scale(ax, "y", list(lines.values()))
     return finish(ax, title, along, quantity)
 
@@ -110,17 +112,19 @@ def draw(
 def line(
     ax: Axes, coordinate: xr.DataArray, x: np.ndarray, rows: np.ndarray, style: dict[str, Any]
 ) -> None:
-    """Text has no in-between, so its values get bars where numbers get a band."""
+    """A median with its band. Text values and points with no neighbour get bars instead."""
     if coordinate.name == ITERATION:  # Not every iteration measures everything.
         x, rows = x[~np.isnan(rows[0])], rows[:, ~np.isnan(rows[0])]
     middle, low, high = rows
-    if is_numeric(coordinate) and len(x) > 1:
-        ax.fill_between(x, low, high, color=style["color"], alpha=0.18, linewidth=0)
+    gap = np.pad(np.isnan(middle), 1, constant_values=True)
+    alone = gap[:-2] & gap[2:]
+    if is_numeric(coordinate):
+        shade(ax, x, rows, style)
     else:
-        ax.vlines(x, low, high, color=style["color"], alpha=0.4, linewidth=4)
-        style = style | {"linestyle": ":"}
-    if np.count_nonzero(~np.isnan(middle)) > _MOST_MARKERS:
-        style = style | {"marker": ""}
+        alone, style = np.ones(len(x), bool), style | {"linestyle": ":"}
+    ax.vlines(x[alone], low[alone], high[alone], color=style["color"], alpha=0.4, linewidth=4)
+    if len(x) > _MOST_MARKERS:
+        style = style | {"markevery": alone}
     ax.plot(x, middle, linewidth=1.5, **style)
 
 
@@ -132,6 +136,10 @@ def _dots(ax: Axes, lines: Mapping[str, np.ndarray]) -> None:
     ax.set_yticks(range(len(lines)), list(map(literal, lines)))
     ax.set_ylim(max(len(lines), 1) - 0.5, -0.5)
     fit_scale(ax, "x", list(lines.values()))
+
+
+def _mostly_resolved(data: xr.Dataset, name: str) -> xr.DataArray:
+    return data[name].where(majority(data[name].notnull(), curvature_tried(data)))
 
 
 def _band(array: xr.DataArray, se: xr.DataArray | None) -> np.ndarray:

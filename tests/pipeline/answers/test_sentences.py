@@ -19,18 +19,18 @@ STIFFNESS = {"k": [10, 100, 1000, 10000], "seed": [0, 1, 2]}
 def test_one_crossover_is_bracketed_and_interpolated():
     said = answers(known_results(STIFFNESS, pathwise=lambda a: a.k / 2))
     assert said[WINS] == [
-        "Pathwise has the lower error in 2 of 4 settings (k = 10 and 100), "
+        "As k rises, pathwise stops winning between 100 and 1000 (interpolated: 200).",
+        "Pathwise has the lower error in 2 of 4 settings (k=10 and 100), "
         "by a factor of about 2 to 20.",
-        "Score has the lower error in 2 of 4 settings (k = 1000 and 10000), "
+        "Score has the lower error in 2 of 4 settings (k=1000 and 10000), "
         "by a factor of about 5 to 50.",
-        "As k rises, pathwise stops winning between 100 and 1000 (near 200).",
     ]
 
 
 def test_each_value_of_another_axis_has_its_own_crossover():
     assert (
-        "As env_stiffness rises, pathwise stops winning between 100 and 1000 (near 250) at "
-        "horizon = 8; between 10 and 100 (near 63) at horizon = 32."
+        "As env_stiffness rises, pathwise stops winning between 100 and 1000 "
+        "(interpolated: 250) at horizon=8; between 10 and 100 (interpolated: 63) at horizon=32."
     ) in answers(stiffness_sweep())[WINS]
 
 
@@ -46,8 +46,8 @@ def test_many_crossovers_are_counted():
 def test_pathwise_can_start_winning_and_stop_again():
     variance = xr.DataArray([1e4, 1, 1, 1e4], dims="k")
     said = answers(known_results(STIFFNESS, pathwise=variance))[WINS]
-    assert "As k rises, pathwise starts winning between 10 and 100 (near 32)." in said
-    assert "changes hands again" in said[-1]
+    assert "As k rises, pathwise starts winning between 10 and 100 (interpolated: 32)." in said
+    assert "changes hands again" in said[1]
 
 
 def test_no_crossover():
@@ -93,18 +93,24 @@ def test_a_lead_that_an_unseen_bias_could_undo_is_conditional():
     results["mse_se"].loc[:100, :, "pathwise"] = 1.0
     results["recommended"].loc[:100] = "inconclusive"
     said = answers(results)
-    assert said[WINS][1:] == [
-        "Pathwise has the lower variance in 2 of 4 settings (k = 10 and 100), by a factor of about "
-        "2 to 20, but wins there only if it is unbiased: no bias shows, yet the batch is too small "
-        "to rule one out.",
-        "As k rises, pathwise (if it is unbiased) stops winning between 100 and 1000 (near 200).",
+    assert said[WINS][::2] == [
+        "As k rises, pathwise (if it is unbiased) stops winning between 100 and 1000 "
+        "(interpolated: 200).",
+        "Pathwise has the lower variance in 2 of 4 settings (k=10 and 100), by a factor of about "
+        "2 to 20, but wins there only if it is unbiased: no bias shows, but one large enough to "
+        "lose cannot be ruled out.",
     ]
     assert said[BATCH][1].endswith(
         "unbiased estimator, the noise falls to the size of the gradient at 25 trajectories."
     )
-    assert said[BATCH][2] == "Where pathwise wins if it is unbiased, it needs 2 to 13."
+    assert said[BATCH][2] == "Where pathwise wins if it is unbiased, it needs only 2 to 13."
     results["bias_pvalue"][:] = 0.01
     assert "too close to call in 2 of 4" in answers(results)[WINS][1]
+
+
+def test_the_winner_never_contradicts_the_recommendation():
+    results = known_results(pathwise=110.0).assign(recommended="score")
+    assert answers(results)[WINS] == ["Score has the lower error, by a factor of about 1.1."]
 
 
 def test_variance_alone_names_no_winner():
@@ -122,8 +128,8 @@ def test_text_axes_name_the_values_and_have_no_crossover():
     axes = {"env": ["soft", "stiff"], "seed": [0, 1]}
     said = answers(known_results(axes, pathwise=lambda a: xr.where(a.env == "soft", 10, 1000)))
     assert said[WINS] == [
-        "Pathwise has the lower error in 1 of 2 settings (env = soft), by a factor of about 10.",
-        "Score has the lower error in 1 of 2 settings (env = stiff), by a factor of about 10.",
+        "Pathwise has the lower error in 1 of 2 settings (env=soft), by a factor of about 10.",
+        "Score has the lower error in 1 of 2 settings (env=stiff), by a factor of about 10.",
     ]
 
 
@@ -139,8 +145,7 @@ def test_false_alarms_among_many_settings_are_not_reported_as_bias():
     uniform = xr.DataArray((np.arange(200) + 0.5) / 200, dims="k")
     said = answers(known_results({"k": range(200)}, pvalue=uniform))[BIAS]
     assert said[0].startswith("Pathwise passes the bias test in all 200 settings")
-    assert "10 would fail" in said[1]
-    assert "about 10 would by chance" in said[1]
+    assert said[1].endswith("10 of these would fail at the 5% level, as 1 in 20 does by chance.")
 
 
 def test_weak_evidence_of_bias_adds_up_over_seeds():
@@ -155,7 +160,7 @@ def test_the_batch_is_that_of_the_recommended_estimator():
     said = answers(known_results({"k": [1, 3]}, score=lambda a: 400 * a.k, pathwise=0.0, bias=99.0))
     assert said[BATCH] == [
         "With the recommended estimator, the noise falls to the size of the gradient at 100 to "
-        "300 trajectories (the most at k = 3).",
+        "300 trajectories (the most at k=3).",
         "For noise of a tenth of the gradient, take up to 100 times as many.",
     ]
 
@@ -168,15 +173,26 @@ def test_an_unresolved_gradient_needs_more_than_any_batch():
 
 
 def test_each_missing_step_has_its_reason():
-    curvature = xr.DataArray([4, 40, -1, np.nan], dims="k")
+    curvature = xr.DataArray([2, 4, -1, np.nan], dims="k")
     assert answers(known_results(STIFFNESS, curvature=curvature))[STEP] == [
-        "The curvature and the noise allow a step of length 0.05 to 0.5 against the gradient in 2 "
-        "of 4 settings (k = 10 and 100), predicted to lower the loss by 0.05 to 0.5.",
-        "The shortest is at k = 100.",
-        "The curvature is not positive in 1 of 4 settings (k = 1000), so it sets no step length.",
-        "The curvature is unresolved in 1 of 4 settings (k = 10000), so there is no step.",
+        "The curvature and the noise allow a step of length 0.5 to 1 against the gradient in 2 "
+        "of 4 settings (k=10 and 100), predicted to lower the loss by 0.5 to 1.",
+        "The measured loss falls by 100% of that prediction.",
+        "The curvature is not positive in 1 of 4 settings (k=1000), so it sets no step length.",
+        "The curvature is unresolved in 1 of 4 settings (k=10000), so there is no step.",
         "The commonest reason: “the methods disagree”.",
     ]
+
+
+def test_a_step_that_the_profile_contradicts_is_withdrawn():
+    results = known_results({"k": [1, 2]}, curvature=lambda a: 4 * a.k**2)
+    results["profile_loss"][0] += 9 * results["profile_offset"][0] ** 4
+    assert answers(results)[STEP][1:] == [
+        "The shortest is at k=2.",
+        "Step less far in 1 of 2 settings (k=1): the measured loss falls by under half of that "
+        "prediction, or rises.",
+    ]
+    assert "prediction is local" in answers(results.drop_dims("profile_point"))[STEP][-1]
 
 
 def test_a_step_found_by_a_minority_of_seeds_is_not_given():
@@ -190,8 +206,8 @@ def test_unfinished_cells_count_for_nothing():
     )
     assert progress(results) == "24 cells: 12 done, 6 failed, 6 pending."
     said = answers(results)[WINS]
-    assert said[0].startswith("Pathwise has the lower error in 3 of 4 settings")
-    assert "horizon = 8" not in " ".join(said)
+    assert said[2].startswith("Pathwise has the lower error in 3 of 4 settings")
+    assert "horizon=8" not in " ".join(said)
     assert answers(stiffness_sweep(pending=True)) == {}
 
 
@@ -218,8 +234,8 @@ def training_sweep(spread):
 def test_ways_of_training_are_ranked_against_their_spread(spread, verdict):
     assert answers(training_sweep(spread))[TRAINING] == [
         "The median loss ends below its start in both settings.",
-        f"The lowest final loss is {2 + spread} with train_estimator = hybrid, then {6 + spread} "
-        f"with train_estimator = score; their ranges over seeds {verdict}.",
+        f"The lowest final loss is {2 + spread} with train_estimator=hybrid, then {6 + spread} "
+        f"with train_estimator=score; their ranges over seeds {verdict}.",
     ]
 
 
@@ -227,7 +243,7 @@ def test_a_diverged_run_ranks_last():
     results = training_sweep(0)
     results["loss"].loc["hybrid", 1:, 3:] = np.nan
     said = answers(results)[TRAINING]
-    assert said[0].endswith("in 1 of 2 settings (train_estimator = score).")
+    assert said[0].endswith("in 1 of 2 settings (train_estimator=score).")
     assert said[1] == "The loss ends non-finite in 2 of 6 runs."
     assert "hybrid" not in " ".join(said)
 
@@ -236,4 +252,4 @@ def test_each_run_ends_at_its_own_last_iteration():
     results = training_sweep(0)
     for name in ("loss", "trajectory_count"):
         results[name].loc["hybrid", :, 2:] = np.nan
-    assert "is 6 with train_estimator = score, then 8" in answers(results)[TRAINING][1]
+    assert "is 6 with train_estimator=score, then 8" in answers(results)[TRAINING][1]

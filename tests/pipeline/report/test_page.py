@@ -149,5 +149,5 @@ def test_messages_that_differ_in_their_numbers_are_grouped():
     results = known_results({"k": [1, 2, 3], "iteration": [0, 1]})
     texts = [["3 of 8 are NaN", "4 of 8 are NaN"], ["", ""], ["1.5e3 of 8 are NaN\nheavy", ""]]
     results["warnings"] = ("k", "iteration"), texts
-    groups = [(group.text, group.places) for group in troubles(results, "warnings")]
-    assert groups == [("3 of 8 are NaN", ["k = 1", "k = 3"]), ("heavy", ["k = 3"])]
+    groups = [(t.text, t.example, t.count, t.shared) for t in troubles(results, "warnings")]
+    assert groups == [("3 of 8 are NaN", "k=1", 2, "k=1 and 3"), ("heavy", "k=3", 1, "k=3")]

@@ -26,12 +26,12 @@ def test_a_line_is_the_median_and_its_band_the_range_over_seeds(ax):
     band = ax.collections[0].get_paths()[0].vertices
     assert set(band[band[:, 0] == 10, 1]) == {320, 32000}
     assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
-    assert ax.get_title("left") == "horizon = 32"
+    assert ax.get_title("left") == "horizon=32"
 
 
 def test_another_axis_is_held_where_there_are_results_and_the_title_says_so(ax):
     plots.error(stiffness_sweep(failed=lambda a: a.horizon == 8), ax, along="env_stiffness")
-    assert ax.get_title("left") == "horizon = 32"
+    assert ax.get_title("left") == "horizon=32"
     np.testing.assert_allclose(lines(ax)["pathwise"].get_ydata(), [0.16, 1.6, 16, 160])
 
 
@@ -96,7 +96,7 @@ def test_training_draws_a_line_for_each_way_of_training(ax):
     axes = {"train_estimator": ["score", "hybrid"], "seed": [0, 1, 2], "iteration": range(3)}
     rate = xr.DataArray([1, 2], dims="train_estimator")
     plots.training(known_results(axes, loss=lambda a: 9 - rate * a.iteration + a.seed), ax)
-    hybrid = lines(ax)["train_estimator = hybrid"]
+    hybrid = lines(ax)["train_estimator=hybrid"]
     assert (hybrid.get_ydata().tolist(), hybrid.get_color()) == ([10, 8, 6], plots.COLORS["hybrid"])
 
 
