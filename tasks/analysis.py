@@ -72,7 +72,10 @@ class GradientAnalysis:
         return self.blocks if self.methods else 0
 
     def rollout(self, block: int) -> Rollouts:
-        wanted = channels_for(self.settings, bool(self.methods or self.settings.profile))
+        settings = self.settings
+        wanted = channels_for(settings, bool(self.methods or settings.profile))
+        if "pathwise" in self.methods or settings.wants_hessian:
+            wanted.add("pathwise")
         with self.actor.isolated():
             return roll_block(self.simulation, block, wanted, self.pieces)
 
@@ -114,7 +117,7 @@ class GradientAnalysis:
     def _curvature_values(self, estimate: Estimate, curvatures: Samples | None) -> dict[str, Any]:
         if curvatures is None:
             return unresolved("no method was asked for")
-        values = trusted(curvatures, self.methods, estimate.facts.no_pathwise)
+        values = trusted(curvatures, self.methods, estimate.facts)
         if estimate.direction is None:
             name = self.settings.direction
             return values | unresolved(
@@ -125,10 +128,13 @@ class GradientAnalysis:
     def _landscape(
         self, estimate: Estimate, values: dict[str, Any]
     ) -> tuple[dict[str, Any], list[str]]:
-        verified = values["curvature_method"] == "pathwise"
-        rejected = "pathwise" in self.methods and estimate.direction is not None and not verified
-        objection = estimate.facts.no_pathwise or (values["curvature_note"] if rejected else "")
-        extras, doubts = hessian_values(Hessian(self.simulation, self.pieces, verified), objection)
+        objection = estimate.facts.no_pathwise
+        if not objection and values["curvature_method"] != "pathwise":
+            if "pathwise" in self.methods and estimate.direction is not None:
+                objection = values["curvature_note"]
+            elif estimate.facts.custom_backward:
+                objection = "a hand-written backward needs the pathwise curvature to vouch for it"
+        extras, doubts = hessian_values(Hessian(self.simulation, self.pieces), objection)
         if self.settings.profile and estimate.direction is not None:
             direction = torch.tensor(estimate.direction, device=self.actor.device)
             extras |= profile(self.simulation, direction, values["step_size"], self.pieces)

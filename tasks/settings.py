@@ -84,6 +84,10 @@ class Settings(BaseModel):
             raise TypeError(f"{key!r} is not a setting{hint}")
         return cls(**keywords)
 
+    @property
+    def wants_hessian(self) -> bool:
+        return bool(self.eigenvalues or self.trace_probes or self.action_hessian)
+
     @field_validator("estimators", "curvature", mode="before")
     @classmethod
     def _one_or_many(cls, names: Any) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..gradients.block import Facts, baseline_costs
-from ..gradients.channels import advantages
+from ..gradients.block import Facts
+from ..gradients.cotangents import advantage
 from ..rollouts.randomness import Draw, Purpose
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Tape
@@ -25,11 +25,8 @@ class Samples:
 
     columns: dict[str, Array]
     count: int = 0
-    custom_backward: bool = False
     failure: str = ""
     """Why the simulator gave no second derivative."""
-    scale: float = np.nan
-    """The first block's natural step, if it was measured."""
     steps: int = 0
 
     def __getitem__(self, name: str) -> Array:
@@ -42,9 +39,7 @@ class Samples:
                 for name in self.columns | other.columns
             },
             self.count + other.count,
-            self.custom_backward or other.custom_backward,
             self.failure or other.failure,
-            self.scale,
             self.steps + other.steps,
         )
 
@@ -60,36 +55,33 @@ def measure_block(
     actor, steps, count = simulation.actor, simulation.steps_taken, simulation.kept(block)
     draws = simulation.pieces(simulation.draw(block, Purpose.CURVATURE), pieces)
     columns: dict[str, Tensor] = {}
-    custom_backward, failure, scale = False, "", np.nan
+    failure, traces = "", [None] * len(draws)
     if "pathwise" in methods and not facts.no_pathwise:
         try:
-            parts = [
-                differentiate(simulation, draw, direction, facts.only_linear) for draw in draws
-            ]
+            found = [differentiate(simulation, x, direction, facts.custom_backward) for x in draws]
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:  # A first-order simulator can fail here in any way.
             failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         else:
+            parts, traces = zip(*found, strict=True)  # type: ignore[assignment]
             columns["pathwise"] = torch.cat([part.curvature for part in parts])
             columns["pathwise_slope"] = torch.cat([part.slope for part in parts])
-            custom_backward = any(part.custom_backward for part in parts)
 
     # A hand-written backward is checked even if no one asked.
-    with_differences = "finite_difference" in methods or custom_backward
+    with_differences = "finite_difference" in methods or (facts.custom_backward and bool(columns))
     if with_differences or "score" in methods:
-        tape = record(simulation, draws)
+        pairs = zip(traces, draws, strict=True)
+        tape = Tape.join([x.tape() if x else record(simulation, [draw]) for x, draw in pairs])
         scale = natural_step(actor, tape, direction)
         if with_differences:
             columns |= differences(simulation, draws, tape, direction, scale)
         if "score" in methods:
-            baseline = baseline_costs(simulation, draws, slice(None))
-            advantage = advantages(tape.costs, baseline, simulation.settings)
-            found = score_derivatives(actor, tape, advantage, direction, scale)
-            columns["score_slope"], columns["score"] = found
+            weights = advantage(simulation, draws, tape)
+            columns |= score_derivatives(actor, tape, weights, direction, scale)
 
     arrays = {name: x[:count].detach().double().cpu().numpy() for name, x in columns.items()}
-    return Samples(arrays, count, custom_backward, failure, scale, simulation.steps_taken - steps)
+    return Samples(arrays, count, failure, simulation.steps_taken - steps)
 
 
 @torch.no_grad()

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from ..rollouts.families import Gaussian
-from ..rollouts.graphs import has_custom_backward
 from ..rollouts.randomness import Purpose
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Trace
 from ..spread import Array
 from .block import record
 from .differences import losses_at
-from .pathwise import derivative
+from .pathwise import along, derivative
 from .score import natural_step
 from .trust import Mean
 
@@ -56,8 +55,8 @@ def profile(simulation: Simulation, direction: Tensor, step: float, pieces: int)
 class Hessian:
     """The pathwise Hessian of the mean loss. Each product simulates the same trajectories anew."""
 
-    def __init__(self, simulation: Simulation, pieces: int, verified: bool) -> None:
-        self.simulation, self.pieces, self.verified = simulation, pieces, verified
+    def __init__(self, simulation: Simulation, pieces: int) -> None:
+        self.simulation, self.pieces = simulation, pieces
         self.actor, self.size = simulation.actor, sum(simulation.actor.sizes)
 
     def eigenvalues(self, count: int) -> Array:
@@ -88,16 +87,11 @@ class Hessian:
 
     def product(self, vector: Array) -> Array:
         weights = list(self.actor.weights.values())
-        parts = self.actor.unflatten(torch.tensor(vector.ravel())).values()
+        parts = list(self.actor.unflatten(torch.tensor(vector.ravel())).values())
         total = np.zeros(self.size)
         for _, loss in self._losses():
-            gradients = derivative(loss, weights, create_graph=True)
-            slope = torch.stack(
-                [(g * v).sum() for g, v in zip(gradients, parts, strict=True)]
-            ).sum()
-            total += (
-                torch.cat([x.flatten() for x in derivative(slope, weights)]).double().cpu().numpy()
-            )
+            products = derivative(along(loss, weights, parts), weights)
+            total += torch.cat([x.flatten() for x in products]).double().cpu().numpy()
         return _finite(total)
 
     def in_first_action(self) -> Array:
@@ -119,10 +113,6 @@ class Hessian:
         for block in range(simulation.blocks):
             for draw in simulation.pieces(simulation.draw(block, Purpose.HESSIAN), self.pieces):
                 trace = simulation.roll(simulation.start(draw))
-                if not self.verified and has_custom_backward([trace.loss]):
-                    raise UntrustedError(
-                        "no pathwise curvature vouches for a hand-written backward"
-                    )
                 kept = trace.loss[: max(simulation.kept(block) - draw.first, 0)]
                 yield trace, kept.sum() / simulation.settings.trajectories
 

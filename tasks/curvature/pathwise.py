@@ -1,105 +1,75 @@
 """Each trajectory's first and second derivative along a direction, by automatic differentiation."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
-from ..gradients.layers import LinearLayers
-from ..gradients.replay import Scope, quiet_vmap
-from ..rollouts.actor import Actor, Decision
-from ..rollouts.families import Family, Head
-from ..rollouts.graphs import has_custom_backward
 from ..rollouts.randomness import Draw
 from ..rollouts.simulation import Simulation
-from ..rollouts.trees import Tree, each
+from ..rollouts.tape import Trace
+from ..taylor.mode import Taylor, UnsupportedError, moving
+from ..taylor.rules import jet_of
 
 
 @dataclass(frozen=True)
 class Derivatives:
     slope: Tensor
     curvature: Tensor
-    custom_backward: bool = False
 
 
 def differentiate(
-    simulation: Simulation, draw: Draw, direction: Tensor, only_linear: frozenset[str] | None
-) -> Derivatives:
-    if only_linear is None:
-        return _through_weights(simulation, draw, direction)
-    actor = simulation.actor
-    distance = torch.zeros(draw.count, dtype=actor.dtype, device=actor.device, requires_grad=True)
-    moved = _MovedActor(actor, direction, distance, only_linear)
-    loss = simulation.roll(simulation.start(draw), moved).loss
-    slope = derivative(loss.sum(), [distance], create_graph=True)[0]
-    curvature = derivative(slope.sum(), [distance])[0]
-    return Derivatives(slope.detach(), curvature, has_custom_backward([loss]))
+    simulation: Simulation, draw: Draw, direction: Tensor, custom_backward: bool
+) -> tuple[Derivatives, Trace | None]:
+    """Also the rollout, if it left no graph behind."""
+    # Only autograd knows of a hand-written backward. A stateful simulator could keep a jet.
+    if not custom_backward and not simulation.world.fixed_size:
+        with suppress(UnsupportedError):
+            found, trace = _forward(simulation, draw, direction)
+            lost = ~found.curvature.isfinite()
+            if not (lost & trace.loss.isfinite()).any():
+                return found, trace
+            # 0 * inf strikes the two modes in different places, as in sqrt(relu(x)).
+            other = _reverse(simulation, draw, direction)
+            slope = torch.where(lost, other.slope, found.slope)
+            return Derivatives(slope, torch.where(lost, other.curvature, found.curvature)), trace
+    return _reverse(simulation, draw, direction), None
 
 
-def _through_weights(simulation: Simulation, draw: Draw, direction: Tensor) -> Derivatives:
-    """Slower, but plain autograd: a weighted sum's derivatives are linear in the weights."""
-    weights, parts = simulation.actor.weights.values(), simulation.actor.unflatten(direction)
+def _forward(simulation: Simulation, draw: Draw, direction: Tensor) -> tuple[Derivatives, Trace]:
+    actor, start = simulation.actor, simulation.start(draw)
+    jets = [(part, None) for part in actor.unflatten(direction).values()]
+    with moving(list(actor.weights.values()), jets), Taylor():
+        trace = simulation.roll(start)
+        loss = trace.loss
+    return Derivatives(*(torch.zeros_like(loss) if x is None else x for x in jet_of(loss))), trace
 
-    def along(x: Tensor) -> Tensor:
-        gradients = derivative(x, list(weights), create_graph=True)
-        products = [
-            (g.to_dense() * v).sum() for g, v in zip(gradients, parts.values(), strict=True)
-        ]
-        return torch.stack(products).sum()
 
+def _reverse(simulation: Simulation, draw: Draw, direction: Tensor) -> Derivatives:
+    """Plain autograd. A weighted sum's derivatives are linear in the weights, one a trajectory."""
     loss = simulation.roll(simulation.start(draw)).loss
+    weights, parts = list(simulation.actor.weights.values()), simulation.actor.unflatten(direction)
     share = torch.ones_like(loss, requires_grad=True)
-    slope = along((share * loss).sum())
-    slopes, curvatures = (
-        derivative(x, [share], retain_graph=True)[0] for x in (slope, along(slope))
-    )
-    return Derivatives(slopes, curvatures, has_custom_backward([loss]))
+    slope = along((share * loss).sum(), weights, list(parts.values()))
+    curvature = along(slope, weights, list(parts.values()))
+    return Derivatives(*(derivative(x, [share], retain_graph=True)[0] for x in (slope, curvature)))
 
 
-def derivative(output: Tensor, inputs: list[Tensor], **options: bool) -> list[Tensor]:
+def along(output: Tensor, inputs: list[Tensor], direction: list[Tensor]) -> Tensor:
+    """The directional derivative, with its graph."""
+    gradients = derivative(output, inputs, create_graph=True)
+    products = [(g.to_dense() * v).sum() for g, v in zip(gradients, direction, strict=True)]
+    return torch.stack(products).sum()
+
+
+def derivative(
+    output: Tensor, inputs: list[Tensor], *, create_graph: bool = False, retain_graph: bool = False
+) -> list[Tensor]:
     """Zero where the output does not depend on an input, as with a linear loss."""
     if not output.requires_grad:
         return [torch.zeros_like(x) for x in inputs]
-    return list(torch.autograd.grad(output, inputs, materialize_grads=True, **options))  # type: ignore[arg-type]
-
-
-class _MovedActor:
-    """The policy with each trajectory's parameters moved its own distance along the direction.
-
-    Then one backward pass gives every trajectory's derivative. A linear layer is never copied:
-    (W + sV) x is W x + s V x.
-    """
-
-    def __init__(
-        self, actor: Actor, direction: Tensor, distance: Tensor, only_linear: frozenset[str]
-    ) -> None:
-        self.actor, self.scope, self.distance = actor, Scope(actor), distance
-        self.base = {name: p.detach() for name, p in actor.weights.items()}
-        self.change = actor.unflatten(direction)
-        self.layers = {name: actor.weights[name] for name in only_linear}
-        self.others = [name for name in actor.weights if name not in only_linear]
-
-    def __call__(self, observation: Tree, memory: Tree, rows: int) -> Decision:
-        families: list[Family] = []
-
-        def trajectory(distance: Tensor, observation: Tree, memory: Tree) -> tuple[Head, Tree]:
-            def decide() -> Decision:
-                with LinearLayers(self.layers, lambda *call: self._linear(distance, *call)):
-                    return self.actor.forward(observation, memory, 1)
-
-            moved = {name: self.base[name] + distance * self.change[name] for name in self.others}
-            family, head, memory = self.scope.run(moved, decide) if moved else decide()
-            families.append(family)
-            return head, memory
-
-        inputs = each(lambda x: x[:, None], (observation, memory))
-        head, memory = each(lambda x: x.squeeze(1), quiet_vmap(trajectory, self.distance, *inputs))
-        return families[0], head, memory
-
-    def _linear(self, distance: Tensor, x: Tensor, weight: str, bias: str | None) -> Tensor:
-        base, change = (
-            linear(x, part[weight], part[bias] if bias else None)
-            for part in (self.base, self.change)
-        )
-        return base + distance * change
+    found = torch.autograd.grad(
+        output, inputs, None, retain_graph or create_graph, create_graph, materialize_grads=True
+    )
+    return list(found)

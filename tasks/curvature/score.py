@@ -38,7 +38,7 @@ def natural_step(actor: Actor, tape: Tape, direction: Tensor) -> float:
 
 def score_derivatives(
     actor: Actor, tape: Tape, advantage: Tensor, direction: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
+) -> dict[str, Tensor]:
     """Each trajectory's estimate of the slope and the curvature.
 
     With l the log-probability of the actions so far, a cost is weighed by l'² + l''. The primes are
@@ -53,7 +53,7 @@ def score_derivatives(
     second = (sides[0] + sides[1] - 2 * _log_probs(tape, tape.heads)) / step**2
     # What each step adds to l'² + l''. Its mean is 0 given the past, so any baseline may be used.
     increments = first * (2 * first.cumsum(1) - first) + second
-    return (advantage * first).sum(1), (advantage * increments).sum(1)
+    return {"score_slope": (advantage * first).sum(1), "score": (advantage * increments).sum(1)}
 
 
 def _log_probs(tape: Tape, heads: Head) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..gradients.block import Facts
 from ..spread import Array
 from .block import Samples
 
@@ -46,10 +47,10 @@ class Candidate:
 
 
 @np.errstate(all="ignore")
-def trusted(samples: Samples, methods: Sequence[str], no_pathwise: str) -> dict[str, Any]:
+def trusted(samples: Samples, methods: Sequence[str], facts: Facts) -> dict[str, Any]:
     """The first of pathwise, finite differences and score that nothing speaks against."""
     judges = {
-        "pathwise": lambda: _pathwise(samples, "finite_difference" in methods, no_pathwise),
+        "pathwise": lambda: _pathwise(samples, "finite_difference" in methods, facts),
         "finite_difference": lambda: _finite_difference(samples),
         "score": lambda: _score(samples),
     }
@@ -107,12 +108,12 @@ def _report(method: str, note: str, curvature: Mean, slope: Mean) -> dict[str, A
 
 def _rounding(samples: Samples, level: str) -> float:
     """What rounding may add to the standard error of a level's mean."""
-    return Mean.of(samples[f"{level}_rounding"]).value / math.sqrt(samples.count)
+    return Mean.of(samples[f"{level}_rounding"]).value / math.sqrt(samples.count or 1)
 
 
-def _pathwise(samples: Samples, checked: bool, no_pathwise: str) -> Candidate:
-    if no_pathwise or samples.failure:
-        reason = no_pathwise or f"the simulator has no second derivative ({samples.failure})"
+def _pathwise(samples: Samples, checked: bool, facts: Facts) -> Candidate:
+    if facts.no_pathwise or samples.failure:
+        reason = facts.no_pathwise or f"the simulator has no second derivative ({samples.failure})"
         return Candidate("pathwise", reason, shown=False)
     column, mean = samples["pathwise"], Mean.of(samples["pathwise"])
     if not math.isfinite(mean.se):
@@ -120,7 +121,7 @@ def _pathwise(samples: Samples, checked: bool, no_pathwise: str) -> Candidate:
     tolerance = TOLERANCE * abs(mean.value) + mean.se
     level = "coarse" if _rounding(samples, "fine") > tolerance else "fine"
     error = samples[level] - column
-    if samples.custom_backward:
+    if facts.custom_backward:
         # Kinks and jumps upset a few trajectories, and a wrong double backward most of them.
         allowed = TOLERANCE * np.abs(samples[level]) + samples[f"{level}_rounding"]
         if np.mean(np.abs(error) > allowed, where=np.isfinite(error)) > 0.5:

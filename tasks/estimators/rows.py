@@ -155,7 +155,7 @@ def _describe(moments: Moments, mix: Array) -> tuple[dict[str, Any], float]:
 
 
 def _clipping(moments: Moments, mix: Array, limit: float) -> dict[str, Any]:
-    """The second half of the channels holds the clipped gradients, which mix with the same weight."""
+    """The second half of the channels holds the clipped gradients. They mix by the same weight."""
     spread, used = moments.spread, np.flatnonzero(mix)
     clipped = np.roll(mix, len(mix) // 2)
     variance, removed = (

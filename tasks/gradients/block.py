@@ -7,15 +7,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ..rollouts.families import Gaussian, Head
-from ..rollouts.randomness import Draw, Purpose
-from ..rollouts.simulation import Simulation, require_valid
+from ..rollouts.randomness import Purpose
+from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Tape
 from ..spread import Spread
-from .channels import advantages, ivw_h, masked, total_propagation, weigh
-from .control_variate import score_cv
+from .cotangents import find_cotangents
 from .moments import Accumulator, Moments, Pattern
 from .replay import Replay
 
@@ -30,21 +28,19 @@ class Facts:
     """Why there can be no pathwise gradient, or ""."""
     gaussian: bool
     connected: bool
+    custom_backward: bool
     replays: bool
     parameter_noise: float | None
     """The noise's std, if noise on the actions is the same as noise on the parameters."""
-    only_linear: frozenset[str] | None
-    """The parameters used by linear layers alone, or None if the policy cannot run under vmap."""
 
     def merge(self, other: Self) -> Self:
-        mine, theirs = self.only_linear, other.only_linear
         return type(self)(
             self.not_differentiable,
             self.gaussian,
             self.connected or other.connected,
+            self.custom_backward or other.custom_backward,
             self.replays and other.replays,
             self.parameter_noise if self.parameter_noise == other.parameter_noise else None,
-            None if mine is None or theirs is None else mine & theirs,
         )
 
     @property
@@ -87,101 +83,29 @@ def roll_block(
     simulation: Simulation, block: int, wanted: Collection[str], pieces: int = 1
 ) -> Rollouts:
     """Summarise those of the `wanted` channels that this kind of policy and simulator allows."""
-    settings, steps = simulation.settings, simulation.steps_taken
+    settings, steps, count = simulation.settings, simulation.steps_taken, simulation.kept(block)
     draws = simulation.pieces(simulation.draw(block, Purpose.GRADIENT), pieces)
-    count = simulation.kept(block)
-    rows = slice(max(count, 2))
-    backward = any(name != "score" for name in wanted)
-    tapes, gradients = zip(*(_simulate(simulation, draw, backward) for draw in draws), strict=True)
-    whole = Tape.join(tapes)
-    tape = whole[rows]
-
-    gaussian = isinstance(tape.family.base, Gaussian)
-    obstacle = _not_differentiable(simulation, tape)
-    score = weigh(
-        tape.score, advantages(tape.costs, baseline_costs(simulation, draws, rows), settings)
-    )
-    cotangents, step_weights, replays = {"score": score}, {}, True
-    if backward and not obstacle:
-        filled = [
-            g or tuple(map(torch.zeros_like, t.heads))
-            for g, t in zip(gradients, tapes, strict=True)
-        ]
-        pathwise = masked(tuple(torch.cat(part)[rows] for part in zip(*filled, strict=True)), tape)
-        cotangents["pathwise"] = pathwise
-        if "score_cv" in wanted and gaussian:
-            cotangents["score_cv"] = score_cv(tape, pathwise)
-        if "ivw_h" in wanted:
-            cotangents["ivw_h"], step_weights["ivw_h"] = ivw_h(score, pathwise, tape)
-        if "total_propagation" in wanted:
-            found = _total_propagation(simulation, draws, score, whole)
-            replays = found is not None
-            cotangents["total_propagation"], step_weights["total_propagation"] = found or (score, 0)
-    if set(wanted) == set(cotangents) - {"score"} == {"pathwise"}:
-        del cotangents["score"]
-
-    tape, replay = tape[:count], Replay(simulation.actor, pieces)
-    moments, kept = _summarise(replay, tape, cotangents, block * simulation.block)
+    found = find_cotangents(simulation, draws, max(count, 2), wanted)
+    tape, replay = found.tape[:count], Replay(simulation.actor, pieces)
+    moments, kept = _summarise(replay, tape, found.channels, block * simulation.block)
     loss = tape.loss.cpu().numpy()
     facts = Facts(
-        obstacle,
-        gaussian,
-        any(gradient is not None for gradient in gradients),
-        replays,
-        _parameter_noise(tape, cotangents, moments),
-        replay.only_linear if replay.vectorized and not tape.learned_memory else None,
+        found.not_differentiable,
+        isinstance(tape.family.base, Gaussian),
+        found.connected,
+        found.custom_backward,
+        found.replays,
+        _parameter_noise(tape, found.channels, moments),
     )
     return Rollouts(
-        tuple(cotangents),
+        tuple(found.channels),
         moments,
         Spread.of_scalars(loss[np.isfinite(loss), None]),
-        {name: (weight,) for name, weight in step_weights.items()},
+        {name: (weight,) for name, weight in found.step_weights.items()},
         (kept | {"trajectory_loss": loss},) if settings.keep_gradients else (),
         facts,
         simulation.steps_taken - steps,
     )
-
-
-def baseline_costs(simulation: Simulation, draws: list[Draw], rows: slice) -> Tensor | None:
-    if simulation.settings.baseline != "zero_noise":
-        return None
-    with torch.no_grad():
-        traces = (simulation.roll(simulation.start(draw), noisy=False) for draw in draws)
-        return torch.cat([trace.costs for trace in traces])[rows]
-
-
-def _simulate(simulation: Simulation, draw: Draw, backward: bool) -> tuple[Tape, Head | None]:
-    trace = simulation.roll(simulation.start(draw))
-    tape = trace.tape()
-    require_valid(trace, tape)
-    differentiate = backward and not _not_differentiable(simulation, tape)
-    return tape, trace.head_gradients() if differentiate else None
-
-
-def _not_differentiable(simulation: Simulation, tape: Tape) -> str:
-    if not tape.family.base.reparameterized:
-        return "score only: the actions are discrete"
-    return "" if simulation.differentiable else "score only: the simulator is not differentiable"
-
-
-def _total_propagation(
-    simulation: Simulation, draws: list[Draw], score: Head, whole: Tape
-) -> tuple[Head, float] | None:
-    # A stateful simulator may run more trajectories than count. Those get no score.
-    count = len(score[0])
-    score = tuple(torch.cat([x, x.new_zeros(len(whole) - count, *x.shape[1:])]) for x in score)
-    parts, weights = [], []
-    for draw in draws:
-        own = tuple(part[draw.rows] for part in score)
-        found = total_propagation(
-            simulation, simulation.start(draw), own, whole.loss[draw.rows], count
-        )
-        if found is None:
-            return None
-        parts.append(found[0])
-        weights.append(found[1])
-    mixed = tuple(torch.cat(part)[:count] for part in zip(*parts, strict=True))
-    return masked(mixed, whole[:count]), float(np.mean(weights))
 
 
 def _summarise(

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,18 +12,33 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 
-class LinearLayers(TorchFunctionMode):
-    """Sends `F.linear` calls on the given weights to `handler(input, weight's name, bias's name)`.
+@dataclass(frozen=True)
+class Call:
+    """One call of a linear layer. Its weight's gradient sums cotangent ⊗ input over the rows."""
 
-    A bias that is not among them is added afterwards, and its name is None.
+    weight: str
+    bias: str | None
+    input: Tensor
+    """[trajectory, row, feature]"""
+    version: int
+    output: GradientEdge
+
+
+class Recorder(TorchFunctionMode):
+    """Runs linear layers on the shared weights as one matrix product, and notes each call.
+
+    Any other use of a weight reaches the trajectory's own copy untouched.
     """
 
-    def __init__(
-        self, weights: Mapping[str, Tensor], handler: Callable[[Tensor, str, str | None], Tensor]
-    ) -> None:
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.names = {id(weight): name for name, weight in weights.items()}
-        self.handler = handler
+        self.weights = {name: p.detach().requires_grad_() for name, p in weights.items()}
+        self.calls: list[Call] = []
+        self.names: dict[int, str] = {}
+
+    def watching(self, copies: Mapping[str, Tensor]) -> Self:
+        self.names = {id(copy): name for name, copy in copies.items()}
+        return self
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -33,38 +49,10 @@ class LinearLayers(TorchFunctionMode):
             if id(weight) in self.names and weight.ndim == 2:
                 shared = bias is not None and bias.shape == weight.shape[:1]
                 bias_name = self.names.get(id(bias)) if shared else None
-                output = self.handler(given["input"], self.names[id(weight)], bias_name)
+                record = partial(self._record, weight=self.names[id(weight)], bias=bias_name)
+                output = _Unbatched.apply(given["input"], weight, record)
                 return output if bias is None or bias_name else output + bias
         return func(*args, **(kwargs or {}))
-
-
-@dataclass(frozen=True)
-class Call:
-    """One call of a linear layer. Its weight's gradient is the sum over rows of cotangent ⊗ input."""
-
-    weight: str
-    bias: str | None
-    input: Tensor
-    """[trajectory, row, feature]"""
-    version: int
-    output: GradientEdge
-
-
-class Recorder:
-    """Runs linear layers on the shared weights as one matrix product, and notes each call."""
-
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self.weights = {name: p.detach().requires_grad_() for name, p in weights.items()}
-        self.calls: list[Call] = []
-
-    def mode(self, copies: Mapping[str, Tensor]) -> LinearLayers:
-        def handler(x: Tensor, weight: str, bias: str | None) -> Tensor:
-            output: Tensor = _Unbatched.apply(
-                x, copies[weight], lambda rows: self._record(rows, weight, bias)
-            )
-            return output
-
-        return LinearLayers(copies, handler)
 
     def _record(self, x: Tensor, weight: str, bias: str | None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])

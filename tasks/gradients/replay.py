@@ -32,8 +32,6 @@ class Replay:
     def __init__(self, actor: Actor, pieces: int = 1) -> None:
         self.actor, self.pieces = actor, pieces
         self.vectorized = True
-        self.only_linear = frozenset(actor.weights)
-        """The parameters that nothing but linear layers have used."""
 
     def chunks(self, tape: Tape) -> Iterator[slice]:
         kind = "cpu" if self.actor.device.type == "cpu" else "cuda"
@@ -58,7 +56,7 @@ class Replay:
             except torch.OutOfMemoryError:
                 raise
             except Exception:  # Operations without a vmap rule fail in many ways.
-                self.vectorized, self.only_linear = False, frozenset()
+                self.vectorized = False
         return self._one_by_one(tape, cotangents, columns)
 
     def _together(self, tape: Tape, cotangents: Sequence[Head], out: dict[str, Tensor]) -> None:
@@ -67,14 +65,19 @@ class Replay:
             name: p.detach().expand(len(tape), *p.shape).requires_grad_()
             for name, p in weights.items()
         }
-        recorder, scope = Recorder(weights), Scope(self.actor)
+        recorder, scope = Recorder(weights), _Scope(self.actor.policy)
 
-        def trajectory(own: dict[str, Tensor], observations: Tree, memories: Tree) -> Head:
+        def trajectory(own: dict[str, Tensor], observations: Tree, memories: Tree) -> Any:
             single = each(lambda x: x[None], (observations, memories))
-            with recorder.mode(own):
-                return scope.run(own, lambda: _over_time(self.actor, tape, *single))  # type: ignore[no-any-return]
+            named = {f"policy.{name}": copy for name, copy in own.items()}
+            with recorder.watching(own):
+                return functional_call(scope, named, lambda: _over_time(self.actor, tape, *single))
 
-        heads = quiet_vmap(trajectory, copies, tape.observations, tape.memories)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            heads = vmap(trajectory, randomness="different")(
+                copies, tape.observations, tape.memories
+            )
         heads = tuple(head[:, 0] for head in heads)
         _require_same(heads, tape)
         calls = recorder.calls
@@ -89,7 +92,6 @@ class Replay:
             parts: dict[str, list[Tensor]] = defaultdict(list)
             for name, gradient in zip(weights, found[len(weights) :], strict=False):
                 if gradient is not None:
-                    self.only_linear -= {name}
                     parts[name].append(gradient)
             for name, gradient in _contract(calls, found[2 * len(weights) :]):
                 parts[name].append(gradient)
@@ -112,24 +114,15 @@ class Replay:
         _require_same(tuple(torch.cat(part) for part in zip(*replayed, strict=True)), tape)
 
 
-class Scope(nn.Module):
-    """Runs any function while other tensors stand in for the policy's parameters."""
+class _Scope(nn.Module):
+    """Lets `functional_call` run any function while copies stand in for a policy's parameters."""
 
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, policy: nn.Module) -> None:
         super().__init__()
-        self.policy = actor.policy
-
-    def run(self, weights: dict[str, Tensor], function: Callable[[], Any]) -> Any:
-        return functional_call(self, {f"policy.{k}": x for k, x in weights.items()}, (function,))
+        self.policy = policy
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return function()
-
-
-def quiet_vmap(function: Callable[..., Any], *arguments: Tree) -> Any:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        return vmap(function, randomness="different")(*arguments)
 
 
 def _remembers(tape: Tape) -> bool:
@@ -156,11 +149,11 @@ def _over_time(actor: Actor, tape: Tape, *inputs: Tree) -> Head:
 
 
 def _pull_back(heads: Head, cotangent: Head, targets: Sequence[Any]) -> Sequence[Tensor | None]:
-    live = [(head, part) for head, part in zip(heads, cotangent, strict=True) if head.requires_grad]
-    if not live:
+    # One scalar, because handing autograd the cotangents themselves imports SymPy.
+    total = torch.stack([(x * part).sum() for x, part in zip(heads, cotangent, strict=True)]).sum()
+    if not total.requires_grad:
         return [None] * len(targets)
-    outputs, parts = zip(*live, strict=True)
-    return torch.autograd.grad(outputs, targets, parts, retain_graph=True, allow_unused=True)
+    return torch.autograd.grad(total, targets, retain_graph=True, allow_unused=True)
 
 
 def _contract(

@@ -49,7 +49,7 @@ class Draw:
         return int(self._sequence(stream).generate_state(1)[0])
 
     def normal(self, stream: Stream, steps: int, width: int) -> torch.Tensor:
-        """Noise [steps, count, width]. Neither dtype nor device changes it, and more steps add on."""
+        """Noise [steps, count, width]. A longer horizon starts with the same numbers."""
         generator = np.random.default_rng(self._sequence(stream))
         return torch.from_numpy(generator.standard_normal((steps, self.size, width)))[:, self.rows]
 

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..settings import Settings
 from .actor import Actor, Decision
-from .families import Gaussian
+from .families import Family, Gaussian, Head
 from .randomness import Draw, Purpose, Stream, global_state, seed_globals
 from .tape import Tape, Trace
 from .trees import Tree, choose, cut, each
@@ -32,6 +32,22 @@ class Start:
     noise: Tensor
 
 
+class Moment(NamedTuple):
+    state: Tree
+    observation: Tree
+    alive: Tensor
+
+
+class Plan(NamedTuple):
+    """What a step does that no tensor decides."""
+
+    family: Family
+    noisy: bool
+    masked: bool
+    valued: bool
+    """Whether the terminal value is due, because this is the last step."""
+
+
 class Simulation:
     """An environment and a policy. Use it inside `actor.isolated()`."""
 
@@ -45,6 +61,8 @@ class Simulation:
         self.block = self.world.fixed_size or settings.block
         self.blocks = -(-settings.trajectories // self.block)
         self.steps_taken = 0
+        # Masks cost time until an episode ends, but looking for an end would stall a GPU.
+        self.always_masked = self.actor.device.type != "cpu"
 
     def kept(self, block: int) -> int:
         """How many of a block's trajectories count."""
@@ -84,43 +102,58 @@ class Simulation:
         return Start(draw, state, observation, memory, noise)
 
     def roll(self, start: Start, decide: Decide | None = None, *, noisy: bool = True) -> Trace:
-        """Simulate the horizon, with `decide` in the actor's place if it is given."""
-        actor, rows = self.actor, start.draw.count
-        decide = decide or self.decide
-        seed_globals(start.draw.integer(Stream.GLOBAL_STEPS), actor.device)
+        """Simulate the horizon, with `decide` in the policy's place if it is given."""
+        actor, rows, horizon = self.actor, start.draw.count, len(start.noise)
+        decide, seed = decide or self.decide, start.draw.integer(Stream.GLOBAL_STEPS)
+        seed_globals(seed, actor.device)
         trace = Trace(start.noise, self.weights)
-        state, observation = start.state, start.observation
         memory = actor.initial_memory(rows) if start.memory is None else start.memory
         alive = torch.ones(rows, dtype=torch.bool, device=actor.device)
-        # Masks cost time until an episode ends, but looking for an end would stall a GPU.
-        masked = actor.device.type != "cpu"
+        now = Moment(start.state, start.observation, alive)
+        masked = self.always_masked
 
         for t, noise in enumerate(start.noise):
-            family, head, next_memory = decide(observation, memory, rows)
-            sample = family.base.sample(head, noise) if noisy else family.base.mode(head)
+            family, head, next_memory = decide(now.observation, memory, rows)
             trace.families.append(family)
-            trace.observations.append(observation)
+            trace.observations.append(now.observation)
             trace.memories.append(memory)
             trace.heads.append(head)
+            trace.alive.append(now.alive)
+            if self.world.fixed_size:
+                # Else one trajectory's reset would shift the random numbers of all the others.
+                seed_globals((seed + t + 1) % 2**32, actor.device)
+            plan = Plan(family, noisy, masked, valued=t + 1 == horizon and self.value is not None)
+            now, sample, reward = self.advance(plan, now, head, noise)
             trace.samples.append(sample)
-            trace.alive.append(alive)
+            trace.rewards.append(reward)
+            memory, masked = next_memory, masked or now.alive is not alive
 
-            action = family.action(sample)
-            step = self.world.step(state, cut(alive, action) if masked else action, actor)
-            trace.rewards.append(self.reward(step, alive, last=t + 1 == len(start.noise)))
-            masked = masked or bool(step.done.any())
-            if masked:
-                alive = alive & ~step.done
-                state, observation = after_ends(step, alive, observation)
-            else:
-                state, observation = step.state, step.observation
-            memory = next_memory
-
-        self.steps_taken += rows * len(start.noise)
+        self.steps_taken += rows * horizon
         return trace
 
     def decide(self, observation: Tree, memory: Tree, rows: int) -> Decision:
         return self.actor.forward(observation, memory, rows)
+
+    def advance(
+        self, plan: Plan, now: Moment, head: Head, noise: Tensor
+    ) -> tuple[Moment, Tensor, Tensor]:
+        """Sample an action and take it. Gives the next moment, the raw sample and the reward."""
+        base = plan.family.base
+        sample = base.sample(head, noise) if plan.noisy else base.mode(head)
+        action = plan.family.action(sample)
+        step = self.world.step(
+            now.state, cut(now.alive, action) if plan.masked else action, self.actor
+        )
+        reward = self.reward(step, now.alive, last=plan.valued)
+        if not plan.masked and not step.done.any():
+            return Moment(step.state, step.observation, now.alive), sample, reward
+        # Ended trajectories pass no gradient back, and keep showing the policy a sound observation.
+        alive = now.alive & ~step.done
+        state = each(lambda x: cut(alive, x), step.state)
+        observation = each(
+            lambda new, old: choose(alive, new, old.detach()), step.observation, now.observation
+        )
+        return Moment(state, observation, alive), sample, reward
 
     def reward(self, step: Step, alive: Tensor, *, last: bool) -> Tensor:
         """The step's scaled reward, with the terminal value where an episode is cut short."""
@@ -164,14 +197,6 @@ class Simulation:
     def _noise(self, draw: Draw, stream: Stream, steps: int) -> Tensor:
         noise = draw.normal(stream, steps, self.world.width)
         return noise.to(self.actor.device, self.actor.dtype).contiguous()
-
-
-def after_ends(step: Step, alive: Tensor, observation: Tree) -> tuple[Tree, Tree]:
-    """The next state and observation. Ended trajectories keep showing the policy an old one."""
-    return (
-        each(lambda x: cut(alive, x), step.state),
-        each(lambda new, old: choose(alive, new, old.detach()), step.observation, observation),
-    )
 
 
 def require_valid(trace: Trace, tape: Tape) -> None:

@@ -77,7 +77,7 @@ class Trace:
     def loss(self) -> Tensor:
         return self.costs.sum(1)
 
-    def head_gradients(self) -> Head | None:
+    def head_gradients(self, *, keep_graph: bool = False) -> Head | None:
         """The one backward pass: each loss's gradient in each head, or None if it has none.
 
         Trajectories are independent, so the gradient of their sum holds each one's own.
@@ -85,7 +85,7 @@ class Trace:
         parts = [part for head in self.heads for part in head if part.requires_grad]
         if not parts or not self.loss.requires_grad:
             return None
-        found = torch.autograd.grad(self.loss.sum(), parts, allow_unused=True)
+        found = torch.autograd.grad(self.loss.sum(), parts, None, keep_graph, allow_unused=True)
         if all(gradient is None for gradient in found):
             return None
         known = {id(x): g for x, g in zip(parts, found, strict=True) if g is not None}

@@ -1,0 +1,239 @@
+"""The speed benchmark's job, once for each contender.
+
+The job: every trajectory's score and pathwise gradient, and the pathwise curvature along the mean
+pathwise gradient on fresh noise. All contenders get the same cart-pole, weights and noise.
+"""
+
+import copy
+import warnings
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+
+import gradsweep
+from gradsweep.tasks.rollouts.randomness import Draw, Purpose, Stream
+
+SIGMA = 0.3
+
+
+@dataclass(frozen=True)
+class Case:
+    trajectories: int
+    horizon: int
+    width: int
+
+    def policy(self):
+        torch.manual_seed(0)
+        w = self.width
+        return nn.Sequential(
+            nn.Linear(5, w), nn.Tanh(), nn.Linear(w, w), nn.Tanh(), nn.Linear(w, 1)
+        )
+
+    def draws(self):
+        """The starts [n, 4] and noise [step, n, 1] that `analyze` draws: gradient, curvature."""
+        for purpose in (Purpose.GRADIENT, Purpose.CURVATURE):
+            draw = Draw(0, 0, purpose, self.trajectories)
+            generator = torch.Generator().manual_seed(draw.integer(Stream.START))
+            noise = draw.normal(Stream.ACTIONS, self.horizon, 1).float()
+            yield CartPole().init(self.trajectories, generator), noise
+
+
+def observe(xp, state):
+    x, angle, velocity, spin = (state[..., k] for k in range(4))
+    return xp.stack([x, xp.cos(angle), xp.sin(angle), velocity, spin], -1)
+
+
+def advance(xp, state, action):
+    """A damped cart-pole near hanging down, so that float32 contenders stay comparable."""
+    x, angle, velocity, spin = (state[..., k] for k in range(4))
+    push, sin, cos = action[..., 0], xp.sin(angle), xp.cos(angle)
+    drive = (push + 0.05 * spin * spin * sin) / 1.1
+    angular = (-9.81 * sin - cos * drive) / (0.6667 - 0.04545 * cos * cos) - 0.1 * spin
+    velocity = velocity + 0.02 * (drive - 0.04545 * angular * cos)
+    spin = spin + 0.02 * angular
+    x, angle = x + 0.02 * velocity, angle + 0.02 * spin
+    cost = angle * angle + 0.1 * x * x + 0.01 * push * push
+    return xp.stack([x, angle, velocity, spin], -1), cost
+
+
+class CartPole:
+    """A user's own environment, of which gradsweep knows nothing."""
+
+    action_size = 1
+
+    def init(self, n, generator):
+        return torch.rand(n, 4, generator=generator) - 0.5
+
+    def observe(self, state):
+        return observe(torch, state)
+
+    def transition(self, state, action):
+        state, cost = advance(torch, state, action)
+        return state, -cost, torch.zeros_like(cost, dtype=torch.bool)
+
+
+def with_gradsweep(case, compile, everything=False):
+    env, policy = CartPole(), case.policy()
+    shape = {"horizon": case.horizon, "trajectories": case.trajectories, "block": case.trajectories}
+    job = {
+        "estimators": ["score", "pathwise"],
+        "curvature": ["pathwise"],
+        "direction": "pathwise",
+        "keep_gradients": True,
+        "check": False,
+    }
+
+    def run():
+        result = gradsweep.analyze(
+            env, policy, sigma=SIGMA, compile=compile, **shape, **({} if everything else job)
+        )
+        if "compile" in result.warnings.item():
+            raise RuntimeError(result.warnings.item())
+        if not everything:
+            return result.score_gradients.values, result.pathwise_gradients.values, result.curvature
+        return None
+
+    return run
+
+
+def roll(policy, state, noise):
+    """Costs [..., step] and observations [..., step, 5]."""
+    costs, observations = [], []
+    for step_noise in noise:
+        observations.append(observe(torch, state))
+        state, cost = advance(torch, state, policy(observations[-1]) + SIGMA * step_noise)
+        costs.append(cost)
+    return torch.stack(costs, -1), torch.stack(observations, -2)
+
+
+def score_cotangent(xp, costs, noise):
+    """Reward-to-go less the leave-one-out mean, times the score of the action's mean."""
+    to_go = costs.sum(1)[:, None] - xp.cumsum(costs, 1) + costs
+    advantage = (to_go - to_go.mean(0)) * len(costs) / (len(costs) - 1)
+    return advantage[..., None] * noise.swapaxes(0, 1) / SIGMA
+
+
+def double_backward(policy, pathwise, state, noise):
+    """One double backward of the mean loss, which beats nested `torch.func.jvp` here."""
+    direction = nn.functional.normalize(pathwise.mean(0), dim=0)
+    weights = list(policy.parameters())
+
+    def along(x, **options):
+        gradients = torch.autograd.grad(x, weights, **options)
+        return torch.cat([gradient.flatten() for gradient in gradients]) @ direction
+
+    return along(along(roll(policy, state, noise)[0].sum(1).mean(), create_graph=True))
+
+
+def with_opacus(case):
+    from opacus import GradSampleModule
+
+    warnings.filterwarnings("ignore", "Full backward hook")
+    policy = case.policy()
+    hooked = GradSampleModule(copy.deepcopy(policy), loss_reduction="sum")
+    (state, noise), fresh = case.draws()
+
+    def per_sample(total):
+        total.backward()
+        gradients = torch.cat([p.grad_sample.flatten(1) for p in hooked.parameters()], 1)
+        hooked.zero_grad(set_to_none=True)
+        return gradients
+
+    def run():
+        costs, observations = roll(hooked, state, noise)
+        pathwise = per_sample(costs.sum())
+        cotangent = score_cotangent(torch, costs.detach(), noise)
+        score = per_sample((hooked(observations.detach()) * cotangent).sum())
+        return score, pathwise, double_backward(policy, pathwise, *fresh)
+
+    return run
+
+
+def with_torch_func(case):
+    from torch.func import functional_call, grad, vmap
+
+    policy = case.policy()
+    weights = {name: p.detach() for name, p in policy.named_parameters()}
+    (state, noise), fresh = case.draws()
+
+    def loss(weights, state, noise):
+        costs, observations = roll(partial(functional_call, policy, weights), state, noise)
+        return costs.sum(), (costs, observations)
+
+    def surrogate(weights, observations, cotangent):
+        return (functional_call(policy, weights, observations) * cotangent).sum()
+
+    def flat(gradients):
+        return torch.cat([gradient.flatten(1) for gradient in gradients.values()], 1)
+
+    def run():
+        pathwise, (costs, seen) = vmap(grad(loss, has_aux=True), (None, 0, 1))(
+            weights, state, noise
+        )
+        cotangent = score_cotangent(torch, costs, noise)
+        score = vmap(grad(surrogate), (None, 0, 0))(weights, seen, cotangent)
+        pathwise = flat(pathwise)
+        return flat(score), pathwise, double_backward(policy, pathwise, *fresh)
+
+    return run
+
+
+def with_jax(case):
+    import jax
+    import jax.numpy as jnp
+    from jax.flatten_util import ravel_pytree
+
+    weights = [jnp.asarray(p.detach().numpy()) for p in case.policy().parameters()]
+    draws = [[jnp.asarray(x.numpy()) for x in draw] for draw in case.draws()]
+    unravel = ravel_pytree(weights)[1]
+
+    def policy(w, x):
+        return jnp.tanh(jnp.tanh(x @ w[0].T + w[1]) @ w[2].T + w[3]) @ w[4].T + w[5]
+
+    def loss(w, state, noise):
+        def step(state, step_noise):
+            seen = observe(jnp, state)
+            state, cost = advance(jnp, state, policy(w, seen) + SIGMA * step_noise)
+            return state, (cost, seen)
+
+        _, (costs, seen) = jax.lax.scan(step, state, noise)
+        return costs.sum(), (costs, seen)
+
+    def surrogate(w, seen, cotangent):
+        return (policy(w, seen) * cotangent).sum()
+
+    def flat(gradients):
+        return jnp.concatenate([g.reshape(len(g), -1) for g in gradients], 1)
+
+    @jax.jit
+    def job(w, draws):
+        (state, noise), fresh = draws
+        pathwise, (costs, seen) = jax.vmap(jax.grad(loss, has_aux=True), (None, 0, 1))(
+            w, state, noise
+        )
+        cotangent = score_cotangent(jnp, costs, noise)
+        score = jax.vmap(jax.grad(surrogate), (None, 0, 0))(w, seen, cotangent)
+        pathwise = flat(pathwise)
+        mean = pathwise.mean(0)
+        direction = unravel(mean / jnp.linalg.norm(mean))
+
+        def slope(w):
+            return jax.jvp(lambda w: loss(w, *fresh)[0] / len(state), (w,), (direction,))[1]
+
+        return flat(score), pathwise, jax.jvp(slope, (w,), (direction,))[1]
+
+    return lambda: [np.asarray(x) for x in job(weights, draws)]
+
+
+CONTENDERS = {
+    "gradsweep": partial(with_gradsweep, compile=False),
+    "gradsweep compiled": partial(with_gradsweep, compile=True),
+    "Opacus": with_opacus,
+    "torch.func": with_torch_func,
+    "JAX": with_jax,
+    "default analysis": partial(with_gradsweep, compile=False, everything=True),
+    "default analysis compiled": partial(with_gradsweep, compile=True, everything=True),
+}

@@ -1,0 +1,288 @@
+"""How each ATen operation maps jets. None stands for a derivative that is known to be zero.
+
+A rule takes the operation, its output and its arguments. At a kink it takes autograd's side.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Part = Tensor | None
+Jet = tuple[Part, Part]
+Rule = Callable[..., Any]
+
+_STILL: Jet = (None, None)
+RULES: dict[str, Rule] = {}
+CONSTANT = frozenset(
+    {"detach", "sign", "sgn", "floor", "ceil", "round", "trunc", "floor_divide"}
+    | {f"{fill}_like" for fill in ("zeros", "ones", "full", "empty", "rand", "randn")}
+    | {f"new_{fill}" for fill in ("zeros", "ones", "full", "empty")}
+)
+
+
+def jet_of(x: Any) -> Jet:
+    return getattr(x, "_jet", _STILL)
+
+
+def set_jet(x: Tensor, jet: Jet) -> None:
+    if jet[0] is None:
+        vars(x).pop("_jet", None)
+    else:
+        vars(x)["_jet"] = (_like(jet[0], x), None if jet[1] is None else _like(jet[1], x))
+
+
+def _like(part: Tensor, x: Tensor) -> Tensor:
+    part = part if part.dtype == x.dtype else part.to(x.dtype)
+    return part if part.shape == x.shape else part.expand(x.shape)
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def _plus(a: Part, b: Part, factor: float = 1) -> Part:
+    if b is None:
+        return a
+    if a is None:
+        return b if factor == 1 else -b if factor == -1 else factor * b
+    return torch.add(a, b, alpha=factor)
+
+
+def _each(function: Callable[[Tensor], Any], jet: Jet) -> Any:
+    return tuple(None if part is None else function(part) for part in jet)
+
+
+@rule("select", "slice", "unsqueeze", "squeeze", "expand", "t", "transpose", "permute", "alias")
+@rule("clone", "_to_copy", "sum", "mean", "cumsum", "neg", "roll", "flip", "repeat", "diagonal")
+@rule("index", "index_select", "gather", "tril", "triu", "diag_embed")
+def _linear(func: Any, out: Tensor, x: Tensor, *rest: Any, **options: Any) -> Any:
+    return _each(lambda part: func(part, *rest, **options), jet_of(x))
+
+
+@rule("embedding")
+def _embedding(func: Any, out: Tensor, x: Tensor, index: Tensor, *options: Any) -> Any:
+    # Autograd gives a padding row no gradient, and can scale rows by their frequency.
+    plain = options[:2] in ((), (-1,), (-1, False))
+    return _linear(func, out, x, index) if plain else NotImplemented
+
+
+@rule("view", "_unsafe_view")
+def _view(func: Any, out: Tensor, x: Tensor, shape: Any) -> Any:
+    return _each(lambda part: part.reshape(shape), jet_of(x))
+
+
+@rule("unbind", "split", "split_with_sizes", "unsafe_split")
+def _split(func: Any, out: list[Tensor], x: Tensor, *rest: Any, **options: Any) -> Any:
+    first, second = _linear(func, out, x, *rest, **options)
+    return list(zip(first, second or [None] * len(out), strict=True))
+
+
+@rule("cat", "stack")
+def _join(func: Any, out: Tensor, xs: list[Tensor], *rest: Any) -> Any:
+    def order(k: int) -> Part:
+        parts = [jet_of(x)[k] for x in xs]
+        if all(part is None for part in parts):
+            return None
+        filled = [torch.zeros_like(x) if p is None else p for x, p in zip(xs, parts, strict=True)]
+        return func(filled, *rest)  # type: ignore[no-any-return]
+
+    return order(0), order(1)
+
+
+@rule("add", "sub", "rsub")
+def _add(func: Any, out: Tensor, a: Any, b: Any, alpha: float = 1) -> Any:
+    name = func.overloadpacket.__name__
+    a, b = (b, a) if name == "rsub" else (a, b)
+    factor = alpha if name == "add" else -alpha
+    return tuple(_plus(*parts, factor) for parts in zip(jet_of(a), jet_of(b), strict=True))
+
+
+@rule("remainder", "fmod")
+def _remainder(func: Any, out: Tensor, x: Any, modulus: Any) -> Any:
+    return jet_of(x) if jet_of(modulus)[0] is None else NotImplemented
+
+
+@rule("mul", "mm", "bmm", "mv", "dot", "linalg_cross")
+def _product(func: Any, out: Tensor, a: Any, b: Any, **options: Any) -> Any:
+    """(ab)' = a'b + ab' and (ab)'' = a''b + ab'' + 2a'b'."""
+
+    def times(x: Any, y: Any) -> Part:
+        return None if x is None or y is None else func(x, y, **options)
+
+    (a1, a2), (b1, b2) = jet_of(a), jet_of(b)
+    second = _plus(_plus(times(a2, b), times(a, b2)), times(a1, b1), 2)
+    return _plus(times(a1, b), times(a, b1)), second
+
+
+@rule("addmm")
+def _affine(func: Any, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Any:
+    if scales:
+        return NotImplemented
+    (a1, a2), (b1, b2), (first, second) = jet_of(a), jet_of(b), jet_of(bias)
+
+    def accumulate(total: Part, x: Part, y: Part, factor: int = 1) -> Part:
+        if x is None or y is None:
+            return total
+        if total is None:
+            return _plus(None, x @ y, factor)
+        return torch.addmm(total, x, y, alpha=factor)
+
+    first = accumulate(accumulate(first, a1, b), a, b1)
+    return first, accumulate(accumulate(accumulate(second, a2, b), a, b2), a1, b1, 2)
+
+
+@rule("div")
+def _quotient(func: Any, out: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode:
+        return _STILL
+    (a1, a2), (b1, b2) = jet_of(a), jet_of(b)
+    if b1 is None:
+        return _each(lambda part: part / b, (a1, a2))
+    first = _plus(a1, out * b1, -1) / b  # type: ignore[operator]
+    second = _plus(_plus(a2, first * b1, -2), None if b2 is None else out * b2, -1)
+    return first, second / b
+
+
+@rule("where")
+def _where(func: Any, out: Tensor, mask: Tensor, a: Any, b: Any) -> Any:
+    return _selected(mask, jet_of(a), jet_of(b))
+
+
+@rule("masked_fill")
+def _masked_fill(func: Any, out: Tensor, x: Tensor, mask: Tensor, value: Any) -> Any:
+    return _selected(mask, jet_of(value), jet_of(x))
+
+
+def _selected(mask: Tensor, a: Jet, b: Jet = _STILL) -> Any:
+    return tuple(
+        None
+        if x is None and y is None
+        else torch.where(mask, 0.0 if x is None else x, 0.0 if y is None else y)
+        for x, y in zip(a, b, strict=True)
+    )
+
+
+@rule("relu")
+def _relu(func: Any, out: Tensor, x: Tensor) -> Any:
+    return _each(lambda part: torch.ops.aten.threshold_backward(part, out, 0), jet_of(x))
+
+
+@rule("clamp", "clamp_min", "clamp_max")
+def _clamp(func: Any, out: Tensor, x: Tensor, *bounds: Any) -> Any:
+    if any(jet_of(bound)[0] is not None for bound in bounds):
+        return NotImplemented
+    return _selected(out == x, jet_of(x))
+
+
+@rule("maximum", "minimum")
+def _extreme(func: Any, out: Tensor, a: Tensor, b: Tensor) -> Any:
+    """A tie takes the mean of both sides."""
+    one, other = (
+        _selected(out == a, jet_of(a), jet_of(b)),
+        _selected(out == b, jet_of(b), jet_of(a)),
+    )
+    return tuple(None if x is None else (x + y) / 2 for x, y in zip(one, other, strict=True))
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    func: Any, out: Any, x: Tensor, shape: list[int], weight: Part, bias: Part, eps: float
+) -> Any:
+    dims, (_, mean, scale) = list(range(-len(shape), 0)), out
+    unit = (x - mean) * scale
+    x1, x2 = _each(lambda part: (part - part.mean(dims, True)) * scale, jet_of(x))
+    if x1 is not None:
+        # The relative rates of change of the standard deviation.
+        rate = (unit * x1).mean(dims, True)
+        first = x1 - unit * rate
+        second = -2 * first * rate - unit * ((x1 * x1).mean(dims, True) - rate * rate)
+        if x2 is not None:
+            second = second + x2 - unit * (unit * x2).mean(dims, True)
+        set_jet(unit, (first, second))
+    scaled = jet_of(unit) if weight is None else _product(torch.mul, out, unit, weight)
+    return [tuple(_plus(*parts) for parts in zip(scaled, jet_of(bias), strict=True))]
+
+
+@rule("tanh")
+def _tanh(func: Any, out: Tensor, x: Tensor) -> Any:
+    """The commonest activation gets its own rule, with half the passes over memory."""
+    x1, x2 = jet_of(x)
+    assert x1 is not None
+    first = torch.ops.aten.tanh_backward(x1, out)
+    if x2 is None:
+        return first, -2 * out * first * x1
+    return first, torch.addcmul(torch.ops.aten.tanh_backward(x2, out), out * first, x1, value=-2)
+
+
+def _elementwise(derivatives: Callable[..., Any]) -> Rule:
+    """From a function of (x, f(x), options) that gives f' and f''."""
+
+    def apply(func: Any, out: Tensor, x: Any, *rest: Any, **options: Any) -> Any:
+        if any(isinstance(option, Tensor) for option in rest):
+            return NotImplemented
+        found = derivatives(x, out, *rest, **options)
+        if found is NotImplemented:
+            return found
+        (slope, bend), (x1, x2) = found, jet_of(x)
+        second = None if bend is None else bend * x1 * x1
+        return slope * x1, _plus(second, None if x2 is None else slope * x2)
+
+    return apply
+
+
+def _power(x: Tensor, y: Tensor, p: float) -> Any:
+    if p == 2:
+        return 2 * x, 2
+    return (p, None) if p in (0, 1) else (p * x ** (p - 1), p * (p - 1) * x ** (p - 2))
+
+
+def _elu(x: Tensor, y: Tensor, alpha: float = 1, *scales: float) -> Any:
+    below = torch.where(x > 0, 0.0, y + alpha)
+    return NotImplemented if scales else (below + (x > 0), below)
+
+
+def _softplus(x: Tensor, y: Tensor, beta: float = 1, threshold: float = 20) -> Any:
+    slope = torch.where(beta * x > threshold, 1.0, torch.sigmoid(beta * x))
+    return slope, beta * slope * (1 - slope)
+
+
+def _silu(x: Tensor, y: Tensor) -> Any:
+    gate = x.sigmoid()
+    return gate + y * (1 - gate), (1 - gate) * (2 * gate + y * (1 - 2 * gate))
+
+
+def _gelu(x: Tensor, y: Tensor, approximate: str = "none") -> Any:
+    density = (-x * x / 2).exp() / math.sqrt(2 * math.pi)
+    slope = (1 + (x / math.sqrt(2)).erf()) / 2 + x * density
+    return (slope, density * (2 - x * x)) if approximate == "none" else NotImplemented
+
+
+_DERIVATIVES: dict[str, Callable[..., Any]] = {
+    "abs": lambda x, y: (x.sign(), None),
+    "atan": lambda x, y: (1 / (1 + x * x), -2 * x / (1 + x * x) ** 2),
+    "cos": lambda x, y: (-x.sin(), -y),
+    "elu": _elu,
+    "exp": lambda x, y: (y, y),
+    "expm1": lambda x, y: (y + 1, y + 1),
+    "gelu": _gelu,
+    "leaky_relu": lambda x, y, slope=0.01: (torch.where(x > 0, torch.ones_like(x), slope), None),
+    "log": lambda x, y: (1 / x, -1 / (x * x)),
+    "log1p": lambda x, y: (1 / (1 + x), -1 / (1 + x) ** 2),
+    "pow": _power,
+    "reciprocal": lambda x, y: (-y * y, 2 * y**3),
+    "rsqrt": lambda x, y: (-0.5 * y**3, 0.75 * y**5),
+    "sigmoid": lambda x, y: (y * (1 - y), y * (1 - y) * (1 - 2 * y)),
+    "silu": _silu,
+    "sin": lambda x, y: (x.cos(), -y),
+    "softplus": _softplus,
+    "sqrt": lambda x, y: (0.5 / y, -0.25 / y**3),
+    "tan": lambda x, y: (1 + y * y, 2 * y * (1 + y * y)),
+}
+RULES |= {name: _elementwise(derivatives) for name, derivatives in _DERIVATIVES.items()}
