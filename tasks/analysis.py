@@ -86,8 +86,8 @@ class GradientAnalysis:
     def curvature(self, estimate: Estimate, block: int) -> Samples:
         if estimate.direction is None:
             return Samples({})
-        direction = torch.tensor(estimate.direction, device=self.actor.device)
         with self.actor.isolated():
+            direction = torch.tensor(estimate.direction, device=self.actor.device)
             return measure_block(
                 self.simulation, block, direction, self.methods, estimate.facts, self.pieces
             )
@@ -97,6 +97,8 @@ class GradientAnalysis:
         with self.actor.isolated():
             extras, doubts = self._landscape(estimate, values)
         findings = self._findings()
+        if failure := estimate.facts.compile_failure or (curvatures and curvatures.compile_failure):
+            doubts.append(f"could not compile the step, so it ran uncompiled: {failure}")
         values |= extras | {
             "direction": np.full(self.size, np.nan)
             if estimate.direction is None

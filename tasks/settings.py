@@ -21,6 +21,8 @@ MethodName = Literal["pathwise", "score", "finite_difference"]
 ESTIMATORS: tuple[str, ...] = get_args(EstimatorName)
 METHODS: tuple[str, ...] = get_args(MethodName)
 
+STEPS_THAT_REPAY_COMPILING = 24_000_000
+
 
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
@@ -83,6 +85,12 @@ class Settings(BaseModel):
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise TypeError(f"{key!r} is not a setting{hint}")
         return cls(**keywords)
+
+    @property
+    def compiles(self) -> bool:
+        if self.compile == "auto":
+            return self.trajectories * self.horizon >= STEPS_THAT_REPAY_COMPILING
+        return self.compile
 
     @property
     def wants_hessian(self) -> bool:

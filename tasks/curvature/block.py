@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..fallback import Attempt
 from ..gradients.block import Facts
 from ..gradients.cotangents import advantage
 from ..rollouts.randomness import Draw, Purpose
@@ -28,6 +29,7 @@ class Samples:
     failure: str = ""
     """Why the simulator gave no second derivative."""
     steps: int = 0
+    compile_failure: str = ""
 
     def __getitem__(self, name: str) -> Array:
         return self.columns.get(name, np.full(self.count, np.nan))
@@ -41,6 +43,7 @@ class Samples:
             self.count + other.count,
             self.failure or other.failure,
             self.steps + other.steps,
+            self.compile_failure or other.compile_failure,
         )
 
 
@@ -57,16 +60,12 @@ def measure_block(
     columns: dict[str, Tensor] = {}
     failure, traces = "", [None] * len(draws)
     if "pathwise" in methods and not facts.no_pathwise:
-        try:
+        with Attempt() as attempt:
             found = [differentiate(simulation, x, direction, facts.custom_backward) for x in draws]
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as error:  # A first-order simulator can fail here in any way.
-            failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        else:
             parts, traces = zip(*found, strict=True)  # type: ignore[assignment]
             columns["pathwise"] = torch.cat([part.curvature for part in parts])
             columns["pathwise_slope"] = torch.cat([part.slope for part in parts])
+        failure = attempt.failure
 
     # A hand-written backward is checked even if no one asked.
     with_differences = "finite_difference" in methods or (facts.custom_backward and bool(columns))
@@ -81,9 +80,11 @@ def measure_block(
             columns |= score_derivatives(actor, tape, weights, direction, scale)
 
     arrays = {name: x[:count].detach().double().cpu().numpy() for name, x in columns.items()}
-    return Samples(arrays, count, failure, simulation.steps_taken - steps)
+    return Samples(
+        arrays, count, failure, simulation.steps_taken - steps, simulation.compile_failure
+    )
 
 
 @torch.no_grad()
 def record(simulation: Simulation, draws: list[Draw]) -> Tape:
-    return Tape.join([simulation.roll(simulation.start(draw)).tape() for draw in draws])
+    return Tape.join([simulation.simulate(draw).tape() for draw in draws])

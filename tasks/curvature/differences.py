@@ -19,9 +19,10 @@ def losses_at(simulation: Simulation, draws: list[Draw], offset: Tensor) -> Tens
     losses = []
     for draw in draws:
         # The warm-up belongs to the unmoved policy.
+        stepper = simulation.fastest(draw)
         start = simulation.start(draw)
         with simulation.actor.shifted(offset):
-            losses.append(simulation.roll(start).loss)
+            losses.append(simulation.roll(start, stepper=stepper).loss)
     return torch.cat(losses)
 
 

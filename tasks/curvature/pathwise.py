@@ -1,15 +1,15 @@
 """Each trajectory's first and second derivative along a direction, by automatic differentiation."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ..fallback import Attempt
 from ..rollouts.randomness import Draw
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Trace
-from ..taylor.mode import Taylor, UnsupportedError, moving
+from ..taylor.mode import Taylor, moving
 from ..taylor.rules import jet_of
 
 
@@ -25,23 +25,18 @@ def differentiate(
     """Also the rollout, if it left no graph behind."""
     # Only autograd knows of a hand-written backward. A stateful simulator could keep a jet.
     if not custom_backward and not simulation.world.fixed_size:
-        with suppress(UnsupportedError):
-            found, trace = _forward(simulation, draw, direction)
-            lost = ~found.curvature.isfinite()
-            if not (lost & trace.loss.isfinite()).any():
-                return found, trace
-            # 0 * inf strikes the two modes in different places, as in sqrt(relu(x)).
-            other = _reverse(simulation, draw, direction)
-            slope = torch.where(lost, other.slope, found.slope)
-            return Derivatives(slope, torch.where(lost, other.curvature, found.curvature)), trace
+        with Attempt():
+            return _forward(simulation, draw, direction)
     return _reverse(simulation, draw, direction), None
 
 
 def _forward(simulation: Simulation, draw: Draw, direction: Tensor) -> tuple[Derivatives, Trace]:
-    actor, start = simulation.actor, simulation.start(draw)
+    # A recorded jet is several times faster than following the user's code, even uncompiled.
+    actor, stepper = simulation.actor, simulation.kernels(draw)
+    start = simulation.start(draw)
     jets = [(part, None) for part in actor.unflatten(direction).values()]
     with moving(list(actor.weights.values()), jets), Taylor():
-        trace = simulation.roll(start)
+        trace = simulation.roll(start, stepper=stepper)
         loss = trace.loss
     return Derivatives(*(torch.zeros_like(loss) if x is None else x for x in jet_of(loss))), trace
 

@@ -127,7 +127,7 @@ def _pathwise(samples: Samples, checked: bool, facts: Facts) -> Candidate:
         if np.mean(np.abs(error) > allowed, where=np.isfinite(error)) > 0.5:
             reason = "a hand-written backward gives a wrong second derivative"
             return Candidate("pathwise", reason, shown=False)
-    elif not checked:
+    if not checked:
         return Candidate("pathwise", support="not checked for kinks or jumps")
     # Agreement must be shown. Differences that are merely noisy are the mark of a kink or a jump.
     gap = Mean.of(error)

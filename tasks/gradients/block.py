@@ -32,6 +32,7 @@ class Facts:
     replays: bool
     parameter_noise: float | None
     """The noise's std, if noise on the actions is the same as noise on the parameters."""
+    compile_failure: str
 
     def merge(self, other: Self) -> Self:
         return type(self)(
@@ -41,6 +42,7 @@ class Facts:
             self.custom_backward or other.custom_backward,
             self.replays and other.replays,
             self.parameter_noise if self.parameter_noise == other.parameter_noise else None,
+            self.compile_failure or other.compile_failure,
         )
 
     @property
@@ -96,6 +98,7 @@ def roll_block(
         found.custom_backward,
         found.replays,
         _parameter_noise(tape, found.channels, moments),
+        simulation.compile_failure,
     )
     return Rollouts(
         tuple(found.channels),

@@ -69,7 +69,7 @@ def total_propagation(trace: Trace, score: Head, count: int) -> tuple[Head, floa
             if part.requires_grad:
                 part.register_hook(partial(mix, t, k))
     mixed = trace.head_gradients() or tuple(map(torch.zeros_like, score))
-    return mixed, weights[torch.stack(trace.alive).any(1)].mean().item()
+    return mixed, weights[torch.stack(trace.alive).any(1), 0].mean().item()
 
 
 def _variance(x: Tensor) -> Tensor:

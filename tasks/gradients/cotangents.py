@@ -69,13 +69,13 @@ def advantage(simulation: Simulation, draws: list[Draw], tape: Tape) -> Tensor:
     baseline = None
     if simulation.settings.baseline == "zero_noise":
         with torch.no_grad():
-            traces = (simulation.roll(simulation.start(draw), noisy=False) for draw in draws)
+            traces = (simulation.simulate(draw, noisy=False) for draw in draws)
             baseline = torch.cat([trace.costs for trace in traces])[: len(tape)]
     return advantages(tape.costs, baseline, simulation.settings)
 
 
 def _simulate(simulation: Simulation, draw: Draw, backward: bool, again: bool) -> _Piece:
-    trace = simulation.roll(simulation.start(draw))
+    trace = simulation.simulate(draw)
     tape = trace.tape()
     require_valid(trace, tape)
     if not backward or _not_differentiable(simulation, tape):
@@ -107,7 +107,7 @@ def _add_total_propagation(
     precision = torch.finfo(simulation.actor.dtype).eps ** 0.5
     results = []
     for piece in pieces:
-        trace = piece.trace or simulation.roll(simulation.start(piece.draw))
+        trace = piece.trace or simulation.simulate(piece.draw)
         found.replays &= trace.loss.allclose(piece.tape.loss, precision, 0, equal_nan=True)
         results.append(total_propagation(trace, tuple(x[piece.draw.rows] for x in score), count))
     mixed, weights = zip(*results, strict=True)

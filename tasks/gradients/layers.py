@@ -11,6 +11,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
+from ..fallback import UnsupportedError
+from .recurrent import SPELLED_OUT
+
 
 @dataclass(frozen=True)
 class Call:
@@ -43,6 +46,9 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func in SPELLED_OUT:
+            with self:
+                return SPELLED_OUT[func](*args, **(kwargs or {}))
         if func is linear and torch.is_grad_enabled():
             given = dict(zip(("input", "weight", "bias"), args, strict=False), **(kwargs or {}))
             weight, bias = given["weight"], given.get("bias")
@@ -69,7 +75,7 @@ class _Unbatched(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, copy: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-        raise NotImplementedError("a linear layer ran inside another transform")
+        raise UnsupportedError("a linear layer ran inside another transform")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -80,7 +86,7 @@ class _Unbatched(torch.autograd.Function):
         info: Any, in_dims: Any, x: Tensor, copy: Tensor, function: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, int]:
         if in_dims[1] is None:
-            raise NotImplementedError("a linear layer ran inside another vmap")
+            raise UnsupportedError("a linear layer ran inside another vmap")
         shared = in_dims[0] is None
         return function(
             x.expand(info.batch_size, *x.shape) if shared else x.movedim(in_dims[0], 0)

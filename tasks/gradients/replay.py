@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from ..fallback import Attempt, UnsupportedError
 from ..rollouts.actor import Actor
 from ..rollouts.families import Head
 from ..rollouts.tape import Tape, stack_steps
@@ -51,12 +52,9 @@ class Replay:
         """Fill `out`, which is [channel, trajectory, parameter]."""
         columns = dict(zip(self.actor.weights, out.split(self.actor.sizes, 2), strict=True))
         if self.vectorized:
-            try:
+            with Attempt():
                 return self._together(tape, cotangents, columns)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:  # Operations without a vmap rule fail in many ways.
-                self.vectorized = False
+            self.vectorized = False
         return self._one_by_one(tape, cotangents, columns)
 
     def _together(self, tape: Tape, cotangents: Sequence[Head], out: dict[str, Tensor]) -> None:
@@ -82,13 +80,13 @@ class Replay:
         _require_same(heads, tape)
         calls = recorder.calls
         if any(call.input._version != call.version for call in calls):
-            raise NotImplementedError("a linear layer's input was overwritten")
+            raise UnsupportedError("a linear layer's input was overwritten")
 
         targets = [*weights.values(), *copies.values(), *(call.output for call in calls)]
         for channel, cotangent in enumerate(cotangents):
             found = _pull_back(heads, cotangent, targets)
             if any(gradient is not None for gradient in found[: len(weights)]):
-                raise NotImplementedError("a parameter was reached through an alias")
+                raise UnsupportedError("a parameter was reached through an alias")
             parts: dict[str, list[Tensor]] = defaultdict(list)
             for name, gradient in zip(weights, found[len(weights) :], strict=False):
                 if gradient is not None:

@@ -4,21 +4,27 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..fallback import Attempt
+from ..kernels.stepper import KernelStepper
 from ..settings import Settings
 from .actor import Actor, Decision
-from .families import Family, Gaussian, Head
+from .families import Gaussian
 from .randomness import Draw, Purpose, Stream, global_state, seed_globals
+from .step import Moment, PlainStepper, Plan, Stepper
+from .step import Value as Value
 from .tape import Tape, Trace
-from .trees import Tree, choose, cut, each
-from .worlds import Step, world_of
+from .trees import Tree, choose, each
+from .worlds import world_of
 
-Value = Callable[[Tree], Tensor]
 Decide = Callable[[Tree, Tree, int], Decision]
+
+# Recording costs about as much as this many steps.
+SHORTEST_RECORDED = 4
 
 
 @dataclass(frozen=True)
@@ -30,22 +36,6 @@ class Start:
     observation: Tree
     memory: Tree | None
     noise: Tensor
-
-
-class Moment(NamedTuple):
-    state: Tree
-    observation: Tree
-    alive: Tensor
-
-
-class Plan(NamedTuple):
-    """What a step does that no tensor decides."""
-
-    family: Family
-    noisy: bool
-    masked: bool
-    valued: bool
-    """Whether the terminal value is due, because this is the last step."""
 
 
 class Simulation:
@@ -61,8 +51,10 @@ class Simulation:
         self.block = self.world.fixed_size or settings.block
         self.blocks = -(-settings.trajectories // self.block)
         self.steps_taken = 0
-        # Masks cost time until an episode ends, but looking for an end would stall a GPU.
-        self.always_masked = self.actor.device.type != "cpu"
+        self.stepper = PlainStepper(self.world, self.actor, value)
+        self.compiles = settings.compiles
+        self._kernels: dict[int, Stepper] = {}
+        self._unrecorded = ""
 
     def kept(self, block: int) -> int:
         """How many of a block's trajectories count."""
@@ -101,16 +93,29 @@ class Simulation:
         noise = self._noise(draw, Stream.ACTIONS, self.settings.horizon)
         return Start(draw, state, observation, memory, noise)
 
-    def roll(self, start: Start, decide: Decide | None = None, *, noisy: bool = True) -> Trace:
+    def simulate(self, draw: Draw, *, noisy: bool = True) -> Trace:
+        """Start and roll, by the fastest stepper."""
+        stepper = self.fastest(draw)
+        return self.roll(self.start(draw), stepper=stepper, noisy=noisy)
+
+    def roll(
+        self,
+        start: Start,
+        decide: Decide | None = None,
+        *,
+        stepper: Stepper | None = None,
+        noisy: bool = True,
+    ) -> Trace:
         """Simulate the horizon, with `decide` in the policy's place if it is given."""
         actor, rows, horizon = self.actor, start.draw.count, len(start.noise)
-        decide, seed = decide or self.decide, start.draw.integer(Stream.GLOBAL_STEPS)
+        stepper = stepper or self.stepper
+        decide, seed = decide or stepper.decide, start.draw.integer(Stream.GLOBAL_STEPS)
         seed_globals(seed, actor.device)
         trace = Trace(start.noise, self.weights)
         memory = actor.initial_memory(rows) if start.memory is None else start.memory
         alive = torch.ones(rows, dtype=torch.bool, device=actor.device)
         now = Moment(start.state, start.observation, alive)
-        masked = self.always_masked
+        masked = stepper.begin()
 
         for t, noise in enumerate(start.noise):
             family, head, next_memory = decide(now.observation, memory, rows)
@@ -123,7 +128,7 @@ class Simulation:
                 # Else one trajectory's reset would shift the random numbers of all the others.
                 seed_globals((seed + t + 1) % 2**32, actor.device)
             plan = Plan(family, noisy, masked, valued=t + 1 == horizon and self.value is not None)
-            now, sample, reward = self.advance(plan, now, head, noise)
+            now, sample, reward = stepper.advance(plan, now, head, noise)
             trace.samples.append(sample)
             trace.rewards.append(reward)
             memory, masked = next_memory, masked or now.alive is not alive
@@ -132,49 +137,28 @@ class Simulation:
         return trace
 
     def decide(self, observation: Tree, memory: Tree, rows: int) -> Decision:
-        return self.actor.forward(observation, memory, rows)
+        return self.stepper.decide(observation, memory, rows)
 
-    def advance(
-        self, plan: Plan, now: Moment, head: Head, noise: Tensor
-    ) -> tuple[Moment, Tensor, Tensor]:
-        """Sample an action and take it. Gives the next moment, the raw sample and the reward."""
-        base = plan.family.base
-        sample = base.sample(head, noise) if plan.noisy else base.mode(head)
-        action = plan.family.action(sample)
-        step = self.world.step(
-            now.state, cut(now.alive, action) if plan.masked else action, self.actor
-        )
-        reward = self.reward(step, now.alive, last=plan.valued)
-        if not plan.masked and not step.done.any():
-            return Moment(step.state, step.observation, now.alive), sample, reward
-        # Ended trajectories pass no gradient back, and keep showing the policy a sound observation.
-        alive = now.alive & ~step.done
-        state = each(lambda x: cut(alive, x), step.state)
-        observation = each(
-            lambda new, old: choose(alive, new, old.detach()), step.observation, now.observation
-        )
-        return Moment(state, observation, alive), sample, reward
+    def kernels(self, draw: Draw) -> Stepper:
+        """The step as recorded programs, or the user's code if it cannot be recorded."""
+        if draw.count not in self._kernels:
+            # A short last block would need kernels of its own, for one use.
+            compile = self.compiles and draw.size == self.draw(0, draw.purpose).size
+            self._kernels[draw.count] = self.stepper
+            if self.settings.horizon >= SHORTEST_RECORDED:
+                with Attempt() as attempt, torch.enable_grad():
+                    self._kernels[draw.count] = KernelStepper(self, draw, compile)
+                self._unrecorded = attempt.failure
+        return self._kernels[draw.count]
 
-    def reward(self, step: Step, alive: Tensor, *, last: bool) -> Tensor:
-        """The step's scaled reward, with the terminal value where an episode is cut short."""
-        settings = self.settings
-        reward = step.reward if settings.reward_scale == 1 else settings.reward_scale * step.reward
-        if self.value is None:
-            return reward
-        ends = [(alive & ~step.done, step.observation)] if last else []
-        if step.timed_out is not None:
-            timed_out = alive & step.timed_out
-            if step.last_observation is not None:
-                ends.append((timed_out, step.last_observation))
-            elif timed_out.any():
-                raise ValueError(
-                    "an episode timed out, but the value function cannot see its last "
-                    "observation; put that in info['obs_before_reset']"
-                )
-        for mask, observation in ends:
-            value = self.value(each(lambda x, mask=mask: cut(mask, x), observation))
-            reward = reward + settings.discount * torch.where(mask, value.reshape(mask.shape), 0.0)
-        return reward
+    def fastest(self, draw: Draw) -> Stepper:
+        """For values and head gradients. It gives no gradient in the weights."""
+        return self.kernels(draw) if self.compiles else self.stepper
+
+    @property
+    def compile_failure(self) -> str:
+        failures = [self._unrecorded, *(getattr(x, "failure", "") for x in self._kernels.values())]
+        return next(filter(None, failures), "") if self.compiles else ""
 
     @cached_property
     def weights(self) -> Tensor:

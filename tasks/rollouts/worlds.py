@@ -26,6 +26,7 @@ class Step(NamedTuple):
 
 
 class World(Protocol):
+    env: Any
     width: int
     fixed_size: int | None
 

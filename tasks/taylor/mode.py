@@ -9,11 +9,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..fallback import UnsupportedError
 from .rules import CONSTANT, RULES, Jet, jet_of, set_jet
-
-
-class UnsupportedError(Exception):
-    """This route cannot follow the code, so the caller takes a slower one."""
 
 
 class EagerMode(TorchDispatchMode):

@@ -221,8 +221,15 @@ def _tanh(func: Any, out: Tensor, x: Tensor) -> Any:
     return first, torch.addcmul(torch.ops.aten.tanh_backward(x2, out), out * first, x1, value=-2)
 
 
-def _elementwise(derivatives: Callable[..., Any]) -> Rule:
-    """From a function of (x, f(x), options) that gives f' and f''."""
+def _elementwise(derivatives: Callable[..., Any], steep: bool) -> Rule:
+    """From a function of (x, f(x), options) that gives f' and f''.
+
+    A `steep` function has an infinite slope at 0, which must not spoil an input that stands still
+    there, as in sqrt(relu(x)).
+    """
+
+    def times(factor: Any, part: Tensor) -> Tensor:
+        return torch.where(part == 0, 0.0, factor * part) if steep else factor * part
 
     def apply(func: Any, out: Tensor, x: Any, *rest: Any, **options: Any) -> Any:
         if any(isinstance(option, Tensor) for option in rest):
@@ -231,15 +238,14 @@ def _elementwise(derivatives: Callable[..., Any]) -> Rule:
         if found is NotImplemented:
             return found
         (slope, bend), (x1, x2) = found, jet_of(x)
-        second = None if bend is None else bend * x1 * x1
-        return slope * x1, _plus(second, None if x2 is None else slope * x2)
+        assert x1 is not None
+        second = None if bend is None else times(bend * x1, x1)
+        return times(slope, x1), _plus(second, None if x2 is None else times(slope, x2))
 
     return apply
 
 
 def _power(x: Tensor, y: Tensor, p: float) -> Any:
-    if p == 2:
-        return 2 * x, 2
     return (p, None) if p in (0, 1) else (p * x ** (p - 1), p * (p - 1) * x ** (p - 2))
 
 
@@ -275,14 +281,22 @@ _DERIVATIVES: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, y, slope=0.01: (torch.where(x > 0, torch.ones_like(x), slope), None),
     "log": lambda x, y: (1 / x, -1 / (x * x)),
     "log1p": lambda x, y: (1 / (1 + x), -1 / (1 + x) ** 2),
-    "pow": _power,
     "reciprocal": lambda x, y: (-y * y, 2 * y**3),
     "rsqrt": lambda x, y: (-0.5 * y**3, 0.75 * y**5),
     "sigmoid": lambda x, y: (y * (1 - y), y * (1 - y) * (1 - 2 * y)),
     "silu": _silu,
     "sin": lambda x, y: (x.cos(), -y),
     "softplus": _softplus,
-    "sqrt": lambda x, y: (0.5 / y, -0.25 / y**3),
     "tan": lambda x, y: (1 + y * y, 2 * y * (1 + y * y)),
 }
-RULES |= {name: _elementwise(derivatives) for name, derivatives in _DERIVATIVES.items()}
+RULES |= {name: _elementwise(derivatives, False) for name, derivatives in _DERIVATIVES.items()}
+RULES["sqrt"] = _elementwise(lambda x, y: (0.5 / y, -0.25 / y**3), True)
+
+
+@rule("pow")
+def _pow(func: Any, out: Tensor, x: Any, p: Any) -> Any:
+    if isinstance(p, Tensor):
+        return NotImplemented
+    if p != 2:
+        return _elementwise(_power, p < 2)(func, out, x, p)
+    return _product(torch.mul, out, x, x)
