@@ -104,7 +104,7 @@ class Training:
             seed_globals(seed % 2**32, device)  # For a user's transform or optimizer.
             result, gradient, guidance = self._measure(settings, pieces)
             loss = float(result.values["loss"])
-            apply_gradient(self.optimizer, self.parameters, gradient, loss, **guidance)
+            apply_gradient(self.optimizer, self.parameters, gradient, loss, guidance)
         self.iteration += 1
         moved = float((_flat(self.parameters) - before).norm())
         return Result({**result.values, "update_norm": moved}, result.labels)
@@ -152,7 +152,8 @@ class Training:
             steps = result.values["simulator_steps"] + second.values["simulator_steps"]
             result = Result({**second.values, "simulator_steps": steps}, second.labels)
         measured = {"curvature": result.values.get("curvature", math.nan)} if due else {}
-        return result, gradient, {"noise": noise, **measured}
+        seen = {name: result.values[name] for name in ("loss", "loss_se")}
+        return result, gradient, {"noise": noise, **measured, **seen}
 
     def _analyze(self, settings: Settings, pieces: int, with_curvature: bool) -> Result:
         if not with_curvature:

@@ -33,7 +33,11 @@ def require_one_evaluation(optimizer: Optimizer) -> None:
 
 
 def apply_gradient(
-    optimizer: Optimizer, parameters: Sequence[Tensor], gradient: Tensor, loss: float, **extra: Any
+    optimizer: Optimizer,
+    parameters: Sequence[Tensor],
+    gradient: Tensor,
+    loss: float,
+    extra: Mapping[str, float],
 ) -> None:
     """One `optimizer.step(**extra)` on `gradient`, which is flat in the order of `parameters`."""
     pieces = gradient.split([p.numel() for p in parameters])

@@ -11,6 +11,8 @@ from torch.optim.optimizer import ParamsT
 from ..tools.contexts import Replay, replayer
 
 _GROWTH = 1.5
+# In standard errors: chance alone should almost never cost a step.
+_CLEAR_RISE = 4
 _SMALLEST_SHARE = 1e-12
 
 
@@ -23,6 +25,7 @@ class CurvatureSGD(torch.optim.Optimizer):
     Where the curvature is zero, negative or NaN, the length is the trust radius. That starts at
     `radius` and never exceeds it. When a gradient shows that the last step overshot, the radius
     shrinks and the momentum loses its uphill part. When a step fell short, the radius grows back.
+    A step after which the loss is clearly higher is taken back: past a cliff, the gradient is 0.
     """
 
     def __init__(self, params: ParamsT, radius: float = 0.3, momentum: float = 0.8) -> None:
@@ -43,12 +46,15 @@ class CurvatureSGD(torch.optim.Optimizer):
         *,
         curvature: float | None = None,
         noise: float = 0.0,
+        loss: float | None = None,
+        loss_se: float = 0.0,
     ) -> Any:
         """Step on the parameters' `.grad`.
 
         `curvature` is v'Hv for the unit gradient v, and `noise` is the variance of the gradient
         estimate, summed over its entries. Without `curvature`, a `closure` is called a second time
-        to measure it; without either, the last one is used again.
+        to measure it; without either, the last one is used again. `loss` and its standard error
+        let it take back a bad step. It returns the closure's value.
         """
         noise = float(noise)
         if noise < 0:
@@ -56,26 +62,46 @@ class CurvatureSGD(torch.optim.Optimizer):
         every = [p for group in self.param_groups for p in group["params"]]
         replay = replayer(every[0].device)
         with torch.enable_grad():
-            loss = None if closure is None else closure()
+            value = None if closure is None else closure()
+        shared = self.state[every[0]]
+        if self._took_back(shared, None if loss is None else (float(loss), float(loss_se))):
+            return value
         grads = {p: p.grad.detach().to_dense() for p in every if p.grad is not None}
         norm = _norm(grads.values())
         if not math.isfinite(norm):
             raise FloatingPointError("the gradient is NaN or infinite, so no step was taken")
         if norm == 0:
-            return loss
+            shared.pop("loss", None)
+            return value
         unit = {p: (grad.double() / norm).to(grad) for p, grad in grads.items()}
-        shared = self.state[every[0]]
         if curvature is None and closure is not None:
             curvature = _secant(closure, replay, unit, norm)
         if curvature is not None:
             shared["curvature"] = float(curvature)
         slope = norm / (1 + noise / norm / norm) if math.isfinite(noise) else norm
         self._move(unit, slope, shared)
-        return loss
+        return value
+
+    @torch.no_grad()
+    def _took_back(self, shared: dict[str, Any], now: tuple[float, float] | None) -> bool:
+        before = shared.pop("loss", None)
+        if now is None:
+            return False
+        if before is None or not _clearly_higher(now, before):
+            shared["loss"] = now
+            return False
+        steps = {p: state["last_step"] for p, state in self.state.items() if "last_step" in state}
+        shared["trust_radius"] = _norm(steps.values()) / 2
+        for p, step in steps.items():
+            p.sub_(step)
+            step.zero_()
+        return True
 
     @torch.no_grad()
     def _move(self, unit: dict[Tensor, Tensor], slope: float, shared: dict[str, Any]) -> None:
         settings = self.param_groups[0]
+        for idle in self.state.keys() - unit.keys():
+            self.state[idle].pop("last_step", None)
         steps = {p: self.state[p].setdefault("last_step", torch.zeros_like(p)) for p in unit}
         radius = shared.get("trust_radius", settings["radius"])
         if last := _norm(steps.values()):
@@ -97,6 +123,11 @@ class CurvatureSGD(torch.optim.Optimizer):
         cut = radius / max(_norm(steps.values()), radius)
         for p, step in steps.items():
             p.add_(step.mul_(cut))
+
+
+def _clearly_higher(now: tuple[float, float], before: tuple[float, float]) -> bool:
+    allowance = _CLEAR_RISE * math.hypot(now[1], before[1])
+    return not math.isfinite(now[0]) or now[0] > before[0] + allowance
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:

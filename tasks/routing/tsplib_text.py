@@ -53,7 +53,7 @@ class Text:
 
     def choice(self, key: str, options: Collection[str], default: str | None = None) -> str:
         """The first word of a value, since some published files add a remark after it."""
-        found = (self.header.get(key, "").upper().split() or [default])[0]
+        found = next(iter(self.header.get(key, "").upper().split()), default)
         if found is None or found not in options:
             state = "is missing" if found is None else f"is {found[:40]}, which is not supported"
             raise self.error(f"{key} {state}; use one of {', '.join(options)}")

@@ -27,7 +27,7 @@ class Clipped(Generic[Arguments, Value]):
         inputs: dict[int, Tensor] = {}
         replace_tensors((args, kwargs), lambda t: inputs.setdefault(id(t), t) if _live(t) else t)
         if inputs:
-            gated = dict(zip(inputs, _Gate.apply(self, *inputs.values()), strict=True))
+            gated = dict(zip(inputs, _gate(self, *inputs.values()), strict=True))
             args, kwargs = replace_tensors((args, kwargs), lambda t: gated.get(id(t), t))
         return self.fn(*args, **kwargs)
 
@@ -99,7 +99,7 @@ class _Gate(torch.autograd.Function):
         }
         if live:
             finite = [grad.isfinite() for grad in live.values()]
-            _Count.apply(ctx.owner, sum((~ok).sum().cpu() for ok in finite))
+            _count(ctx.owner, sum((~ok).sum().cpu() for ok in finite))
             kept = [torch.where(ok, g, 0) for ok, g in zip(finite, live.values(), strict=True)]
             if ctx.owner.max_norm < math.inf:
                 kept = _clipped(kept, ctx.owner.max_norm)
@@ -123,4 +123,8 @@ class _Count(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, owner: Any, count: Tensor) -> tuple[Tensor, None]:
-        return _Count.apply(owner, count.sum()), None
+        return _count(owner, count.sum()), None
+
+
+_gate: Callable[..., tuple[Tensor, ...]] = _Gate.apply
+_count: Callable[..., Tensor] = _Count.apply

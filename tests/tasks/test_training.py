@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import gradsweep
-from gradsweep.tasks.environments import LQR
+from gradsweep.tasks.environments import LQR, Pivot
 from gradsweep.tasks.environments.balance import Balance
 from gradsweep.tasks.optimizers import find_optimizer
-from gradsweep.tasks.policies import CategoricalMLP, Linear
+from gradsweep.tasks.policies import CategoricalMLP, Linear, OpenLoop
 from gradsweep.tasks.results import GradsweepWarning
 from gradsweep.tasks.settings import Settings
 from gradsweep.tasks.train_settings import TrainSettings
@@ -183,6 +183,22 @@ def test_curvature_sgd_nears_the_optimum_of_lqr():
     search.step(exact)
     gradsweep.train(env, policy, iterations=30, **SMALL | problem)
     assert start - env.exact_loss(policy, **problem) > 0.97 * (start - exact())
+
+
+@pytest.mark.filterwarnings("ignore:.*a few trajectories carry")
+def test_curvature_sgd_stops_short_of_the_cliff_of_pivot():
+    policy = OpenLoop(1, 1, 0.1)
+    gradsweep.train(
+        Pivot(),
+        policy,
+        iterations=60,
+        estimator="score",
+        horizon=1,
+        sigma=0.02,
+        trajectories=256,
+        estimators="score",
+    )
+    assert policy.actions.item() == pytest.approx(0.74, abs=0.02)
 
 
 def test_reinforce_with_rmsprop_learns_to_balance():

@@ -50,6 +50,15 @@ def test_the_radius_shrinks_after_an_overshoot_and_grows_back_to_its_limit():
     assert moves == pytest.approx([-1, 0.5, -0.25, -0.375, -0.5625, -0.84375, -1])
 
 
+@pytest.mark.parametrize(("loss", "taken_back"), [(1.5, False), (1.6, True), (math.nan, True)])
+def test_a_step_that_clearly_raised_the_loss_is_taken_back(loss, taken_back):
+    optimizer, x = fresh(radius=1)
+    step_on(optimizer, x, [1, 0], loss=1, loss_se=0.1)
+    step_on(optimizer, x, [0, 0], loss=loss, loss_se=0.1)
+    assert x.tolist() == [0 if taken_back else -1, 0]
+    assert step_on(optimizer, x, [1, 0], loss=9)[0] == pytest.approx(-0.5 if taken_back else -1)
+
+
 def test_a_zero_or_nonfinite_gradient_moves_nothing():
     optimizer, x = fresh()
     assert step_on(optimizer, x, [0, 0]) == [0, 0]
