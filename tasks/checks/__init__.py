@@ -69,8 +69,13 @@ def quick_findings(
     probe = Probe(
         adapt(env, settings), policy, settings.model_copy(update=short), value, QUICK_TRAJECTORIES
     )
-    with probe.simulation.actor.isolated():
-        return [str(finding) for finding in _quick(probe) if finding.status == "failed"]
+    findings: list[Finding] = []
+    errors: list[Exception] = []
+    # The analysis itself has run, and an error here must not cost the user its result.
+    with probe.simulation.actor.isolated(), _collecting(errors):
+        findings.extend(_quick(probe))
+    findings += [crash("quick checks", error, "`check=False` skips them") for error in errors]
+    return [" ".join(str(finding).split()) for finding in findings if finding.status == "failed"]
 
 
 def _all(probe: Probe) -> Iterator[Finding]:

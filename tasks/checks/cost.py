@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -15,8 +16,7 @@ from ..settings import Settings
 from .findings import Finding
 
 GROWTH = 4
-ENOUGH_SECONDS = 1.0
-ENOUGH_BYTES = 2**27
+ENOUGH_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -41,46 +41,58 @@ class Cost:
         return [time, Finding("memory", "failed", detail, remedy)]
 
 
+class _Trial(NamedTuple):
+    rows: int
+    horizon: int
+    seconds: float
+    memory: float
+
+
 def project(simulation: Simulation, analyse: Callable[[Settings], object]) -> Cost:
+    """Grow one block's rows at one step, then its horizon, and extend the last trials in a line."""
     settings, device = simulation.settings, simulation.actor.device
     rows = simulation.world.fixed_size or simulation.kept(0)
-    first_rows = simulation.world.fixed_size or min(rows, 16)
+    available = _available(device)
 
-    def measure(rows: int, horizon: int) -> tuple[float, float]:
+    def trial(rows: int, horizon: int) -> _Trial:
         sizes = {"trajectories": max(rows, 2), "horizon": horizon, "compile": False, "check": False}
-        return _measure(lambda: analyse(settings.model_copy(update=sizes)), device)
+        smaller = settings.model_copy(update=sizes)
+        return _Trial(rows, horizon, *_measure(lambda: analyse(smaller), device))
 
-    _, memory = measure(first_rows, 1)  # This pays for imports and the simulator's own compiling.
-    floor, work, full = memory, first_rows, rows * settings.horizon
-    for size in _ladder(first_rows, rows, settings.horizon):
-        last_memory, last_work, work = memory, work, size[0] * size[1]
-        seconds, memory = measure(*size)
-        if seconds > ENOUGH_SECONDS or memory - floor > ENOUGH_BYTES:
+    # The first trial pays for imports and the simulator's own compiling, so it is not timed.
+    first = last = trial(simulation.world.fixed_size or min(rows, 16), 1)
+
+    def large(trial: _Trial) -> bool:
+        return trial.memory - first.memory > (available - first.memory) / (4 * GROWTH)
+
+    while last.rows < rows and not large(last):
+        before, last = last, trial(min(GROWTH * last.rows, rows), 1)
+        # While a step's overhead dominates, the time says nothing about more rows.
+        if last.seconds > max(ENOUGH_SECONDS, 2 * before.seconds):
             break
 
-    growth = max(memory - last_memory, 0) / max(work - last_work, 1)
-    peak = memory + growth * (full - work)
-    available = _available(device)
-    fitting = (work + (available / 2 - memory) / growth) / rows if growth else settings.horizon
-    if settings.keep_gradients:  # Two arrays, and a copy of each while blocks are joined.
-        entries = settings.trajectories * sum(simulation.actor.sizes)
-        peak += 4 * entries * simulation.actor.dtype.itemsize * (device.type == "cpu")
-    safe_horizon = max(1, min(settings.horizon, int(fitting)))
-    return Cost(
-        seconds * full / work * simulation.blocks, peak, available, simulation.blocks, safe_horizon
-    )
+    if last is first:
+        last = trial(last.rows, 1)
+    while True:
+        growth = 2 if large(last) else GROWTH
+        before, last = last, trial(last.rows, min(growth * last.horizon, settings.horizon))
+        added = max(last.horizon - before.horizon, 1)
+        per_step = max(last.memory - before.memory, 0) / added * rows / last.rows
+        reached = first.memory + max(last.memory - first.memory, 0) * rows / last.rows
+        peak = reached + per_step * (settings.horizon - last.horizon)
+        # Small trials measure memory roughly, so a failure waits for a large one.
+        enough = last.seconds - before.seconds > ENOUGH_SECONDS and peak < available
+        if enough or large(last) or last.horizon == settings.horizon:
+            break
 
-
-def _ladder(rows: int, full_rows: int, full_horizon: int) -> Iterator[tuple[int, int]]:
-    """Trajectories grow first, because only the horizon scales time in proportion."""
-    horizon = min(2, full_horizon)
-    yield rows, horizon
-    while (rows, horizon) != (full_rows, full_horizon):
-        if rows < full_rows:
-            rows = min(GROWTH * rows, full_rows)
-        else:
-            horizon = min(GROWTH * horizon, full_horizon)
-        yield rows, horizon
+    fitting = last.horizon + max(available - reached, 0) / 2 / max(per_step, 1)
+    if settings.keep_gradients and device.type == "cpu":
+        # Two arrays, and a copy of each while blocks are joined.
+        entries = (settings.trajectories - rows) * sum(simulation.actor.sizes)
+        peak += 4 * max(entries, 0) * simulation.actor.dtype.itemsize
+    rest = max(last.seconds - before.seconds, 0) / added * (settings.horizon - last.horizon)
+    seconds = (last.seconds + rest) * rows / last.rows * simulation.blocks
+    return Cost(seconds, peak, available, simulation.blocks, min(settings.horizon, int(fitting)))
 
 
 def _measure(job: Callable[[], object], device: torch.device) -> tuple[float, float]:

@@ -119,12 +119,12 @@ def _judge(
     """Over a long horizon differences drown in chaos, so shorten it until they can tell."""
     while True:
         found, steps = comparison(probe), probe.settings.horizon
-        among = f"of {found.total} trajectories of {steps} step{'s' * (steps > 1)}"
+        among = f"of {found.total} rollouts of {steps} step{'s' * (steps > 1)}"
         if found.wrong:
             detail = f"{found.error:.0%} off finite differences in {found.contradicted} {among}"
             return Finding(name, "failed", detail, remedy)
         if found.right:
-            detail = f"matches finite differences to {found.error:.0e} in {found.agreeing} {among}"
+            detail = f"{found.error:.0e} off finite differences in {found.agreeing} {among}"
             return Finding(name, "passed", detail)
         if steps < 8:
             return Finding(

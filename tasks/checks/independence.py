@@ -1,6 +1,7 @@
 """Checks that a trajectory depends on its own random numbers and on nothing else."""
 
 import inspect
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -76,10 +77,8 @@ class Independence:
         runs = [self.disturbed] if ended else []
         if (forced := self._forced_reset()) is not None:
             runs.append(forced)
-        for kick in () if runs else kicks:
-            if not torch.equal(self.base.lengths, (run := self._kick(kick)).lengths):
-                runs.append(run)
-                break
+        if not runs and (provoked := self._provoked_reset(kicks)) is not None:
+            runs.append(provoked)
         if not runs:
             return Finding("reset", "skipped", "no episode could be made to end early")
         for run in runs:
@@ -105,6 +104,13 @@ class Independence:
 
     def _kick(self, size: float) -> Run:
         return self.probe.run(size * self.moved, gradient=True, counted=self.kept)
+
+    def _provoked_reset(self, kicks: tuple[float, ...]) -> Run | None:
+        with suppress(Exception):  # A simulator has every right to refuse such actions.
+            for run in map(self._kick, kicks):
+                if not torch.equal(self.base.lengths, run.lengths):
+                    return run
+        return None
 
     def _forced_reset(self) -> Run | None:
         """Reset half the batch midway, if the environment has DiffRL's `reset(env_ids)`."""
@@ -142,8 +148,8 @@ class Independence:
 
     def _differ(self, before: Tensor, after: Tensor) -> Tensor:
         same = (before == after) | (before.isnan() & after.isnan())
-        gap = torch.where(same, 0.0, after - before).norm(dim=1)
-        rounding = 16 * self.probe.epsilon * before.nan_to_num(0, 0, 0).norm(dim=1)
+        gap: Tensor = torch.where(same, 0.0, after - before).norm(dim=1)
+        rounding: Tensor = 16 * self.probe.epsilon * before.nan_to_num(0, 0, 0).norm(dim=1)
         return ~(gap <= _allowance(before) + rounding)
 
 
