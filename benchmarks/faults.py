@@ -58,7 +58,7 @@ def disturb(workflow, store, expected, kills, rng):
     """Run to the end under fire, and count the kills."""
     coordinator, made = start(workflow, store), Counter()
     try:
-        while made.total() < kills:
+        while made.total() < kills or not made["coordinators"]:
             seen = records(store)
             while records(store) == seen and coordinator.poll() is None:
                 time.sleep(0.01)
@@ -66,8 +66,8 @@ def disturb(workflow, store, expected, kills, rng):
             if coordinator.poll() is not None:
                 break
             workers = workers_of(coordinator)
-            # The first two kills are one of each kind, so that a short run has both.
-            if made.total() == 1 or (made and rng.random() < COORDINATOR_SHARE):
+            # Workers first and then the coordinator, so that a short run has both.
+            if made and (not made["coordinators"] or rng.random() < COORDINATOR_SHARE):
                 coordinator.kill()
                 coordinator.wait()
                 made["coordinators"] += 1

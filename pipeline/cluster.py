@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,9 +86,10 @@ def local_cluster(gpus: list[str | None], dashboard: str) -> Iterator[Client]:
     }
     options = {"host": LOOPBACK, "port": 0, "dashboard": True, "dashboard_address": dashboard}
     scheduler = {"cls": Scheduler, "options": options}
-    with dask.config.set(_CONFIG), _environment_restored(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Port .* is already in use")
-        cluster = SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
+    with dask.config.set(_CONFIG), _environment_restored(), _main_hidden():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Port .* is already in use")
+            cluster = SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
         with cluster, Client(cluster, set_as_default=False) as client:
             yield client
 
@@ -116,6 +118,18 @@ def _environment_restored() -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """A spawned process runs the caller's script again, and workers need nothing from it."""
+    main = vars(sys.modules["__main__"])
+    hidden = {name: main[name] for name in ("__file__", "__spec__") if name in main}
+    main.update(dict.fromkeys(hidden))
+    try:
+        yield
+    finally:
+        main.update(hidden)
 
 
 @contextmanager

@@ -32,15 +32,15 @@ FAN_IN = 16
 MANY_CELLS, FEW_STEPS = 200, 2048
 
 
-def cell_graph(job: Job, files: Mapping[str, Any], spell: int = 0) -> tuple[dict[Key, Task], Key]:
+def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dict[Key, Task], Key]:
     """The graph and its last key. `files` maps digests to futures of the files' contents."""
     graph: dict[Key, Task] = {}
     settings = job.cell.settings
     sent = Task(None, dict, List(*(List(name, TaskRef(file.key)) for name, file in files.items())))
 
     def add(function: Callable[..., Any], number: int, *arguments: int | Key) -> Key:
-        # A key that is alive on the cluster returns its old result, so keys hold the run's id.
-        key: Key = (function.__name__, job.run.id, *job.position, number)
+        # A key that is alive on the cluster would return its old result or error.
+        key: Key = (function.__name__, job.run.id, submission, *job.position, number)
         references = (TaskRef(item) if isinstance(item, tuple) else item for item in arguments)
         graph[key] = Task(key, function, job, sent, *references)
         return key
@@ -51,7 +51,7 @@ def cell_graph(job: Job, files: Mapping[str, Any], spell: int = 0) -> tuple[dict
         return parts
 
     if job.cell.train:
-        return graph, add(train, spell, spell)
+        return graph, add(train, 0)
     count = -(-settings.trajectories // settings.block)
     small = count == 1 and settings.trajectories * settings.horizon <= FEW_STEPS
     if small and job.run.cells >= MANY_CELLS:
@@ -96,13 +96,13 @@ def all_stages(job: Job, files: Files) -> None:
     _stage(job, files, "the cell", lambda analysis: _write(job, run_stages(analysis)))
 
 
-def train(job: Job, files: Files, spell: int) -> bool:
-    """Iterations follow one another, so each spell of them is one task. True ends the cell."""
+def train(job: Job, files: Files) -> None:
+    """Iterations follow one another, so a spell of them is one task, submitted until the end."""
     from .worker.training import train_spell
     from .worker.workshop import workshop
 
-    with workshop.task(job, f"training spell {spell}") as attempt:
-        return train_spell(job, files, attempt)
+    with workshop.task(job, "training") as attempt:
+        train_spell(job, files, attempt)
 
 
 def _stage(job: Job, files: Files, name: str, work: Callable[[Analysis], Output]) -> Output:

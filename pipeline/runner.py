@@ -39,9 +39,8 @@ def run(
     """Compute the cells of a workflow that the store lacks, and return all its results.
 
     `workflow` is a path, a shipped name or a dict, and `overrides` are "key=value" texts. Without
-    a `client`, a local cluster runs the cells, so a script must call this under
-    `if __name__ == "__main__":`. A cell that fails is recorded in `status` and `error`, with a
-    warning, and is tried again by the next run.
+    a `client`, a local cluster of `workers` processes runs the cells. A cell that fails is recorded
+    in `status` and `error`, with a warning, and is tried again by the next run.
     """
     if client is not None and workers is not None:
         raise ValueError("`workers` sizes a local cluster; give it or `client`, not both")
@@ -79,7 +78,12 @@ def run_workflow(
             with suppress(RunError):
                 aggregate(store, manifest, this.id)
             raise
-        return aggregate(store, manifest, this.id), failed
+        dataset = aggregate(store, manifest, this.id)
+    if (dataset["status"] != "pending").sum() < len(workflow):
+        raise RunError(
+            f"some finished cells cannot be read from {store.url}; run the workflow again"
+        )
+    return dataset, failed
 
 
 def _compute(

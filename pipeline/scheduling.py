@@ -12,14 +12,14 @@ from distributed import Client, Future, KilledWorker
 
 from .errors import CellError, RunError
 from .graph import cell_graph
-from .store.records import write_failure
+from .store.records import read_record, write_failure
 from .worker.guard import describe
 from .worker.job import Job
 from .workflow.files import File
 
 CELLS_PER_WORKER = 8
 # Dask gives up on a task that was queued on several dying workers. Past this, nothing can run.
-MAX_KILLS_IN_A_ROW = 200
+MAX_KILLS_IN_A_ROW = 100
 
 
 @dataclass
@@ -27,7 +27,7 @@ class _Flight:
     job: Job
     priority: int
     files: dict[str, Future[Any]]
-    spell: int = 0
+    submissions: int = 0
 
 
 class Feeder:
@@ -38,14 +38,15 @@ class Feeder:
         self._flights: dict[Future[Any], _Flight] = {}
         self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
         self._files: WeakValueDictionary[str, Future[Any]] = WeakValueDictionary()
-        self._kills = 0
+        self._kills, self._workers = 0, 1
 
     def run(self, jobs: Iterator[Job], watch: Callable[[], int]) -> None:
         """`watch` is called between events, and returns the number of workers."""
         priorities = count(0, -1)
         try:
             while True:
-                room = CELLS_PER_WORKER * max(watch(), 1)
+                self._workers = max(watch(), 1)
+                room = CELLS_PER_WORKER * self._workers
                 while len(self._flights) < room and (job := next(jobs, None)):
                     files = {file.digest: self._sent(file) for file in job.cell.needs.files}
                     self._submit(_Flight(job, next(priorities), files))
@@ -60,7 +61,8 @@ class Feeder:
                 future.release()
 
     def _submit(self, flight: _Flight) -> None:
-        graph, last = cell_graph(flight.job, flight.files, flight.spell)
+        graph, last = cell_graph(flight.job, flight.files, flight.submissions)
+        flight.submissions += 1
         future = self.client.get(graph, last, sync=False, priority=flight.priority)
         self._flights[future] = flight
         future.add_done_callback(self._ended.put)
@@ -78,27 +80,26 @@ class Feeder:
         if future.status == "cancelled" or self.client.status != "running":
             raise RunError("the scheduler was lost, or the run was cancelled on it")
         error = future.exception() if future.status == "error" else None
-        if isinstance(error, KilledWorker):
-            self._retry(future, error)
-            return
         if isinstance(error, RunError):
             raise error
-        flight, self._kills = self._flights.pop(future), 0
-        if error is not None:
+        flight = self._flights.pop(future)
+        self._kills = self._kills + 1 if isinstance(error, KilledWorker) else 0
+        if self._kills > MAX_KILLS_IN_A_ROW * self._workers:
+            raise RunError(f"workers keep dying before they can run a cell: {error}")
+        if isinstance(error, KilledWorker):  # The tasks' own notes decide who is to blame.
+            self._submit(flight)
+        elif error is not None:
             self._fail(flight.job, str(error) if isinstance(error, CellError) else describe(error))
-        elif flight.job.cell.train and not future.result():
-            flight.spell += 1
+        elif flight.job.cell.train and not self._trained(flight.job):
             self._submit(flight)
         else:
             self.on_end(flight.job, None)
+        future.release()
 
-    def _retry(self, future: Future[Any], error: KilledWorker) -> None:
-        """The tasks' own notes decide whether this cell is to blame."""
-        self._kills += 1
-        if self._kills > MAX_KILLS_IN_A_ROW:
-            raise RunError(f"workers keep dying before they can run a cell: {error}")
-        future.retry()
-        future.add_done_callback(self._ended.put)
+    def _trained(self, job: Job) -> bool:
+        """The store is asked, since a task's return value can be lost with its worker."""
+        record = read_record(job.run.store, job.position)
+        return record is not None and record["status"] == "done"
 
     def _fail(self, job: Job, error: str) -> None:
         write_failure(job.run.store, job.position, error)

@@ -1,3 +1,5 @@
+import re
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -34,12 +36,12 @@ def run(
         raise InputError(f"{given[0]} is for a local cluster; give it or --scheduler, not both")
     if workers and workers_per_gpu:
         raise InputError("give --workers or --workers-per-gpu, not both")
+    if dashboard and not re.fullmatch(r".+:\d{1,5}", dashboard):
+        raise InputError(f"--dashboard needs HOST:PORT, as in 127.0.0.1:8787; found {dashboard}")
 
     from ..workflow.load import load_workflow
 
     loaded = load_workflow(workflow, overrides or (), remote=scheduler is not None)
-
-    from contextlib import nullcontext
 
     from ..cluster import LocalOptions, connected
     from ..progress import Display

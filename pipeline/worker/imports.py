@@ -6,7 +6,8 @@ Each module keeps its original `__file__`, for tracebacks and for data that lies
 import linecache
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.abc import MetaPathFinder, SourceLoader
 from importlib.machinery import ModuleSpec
@@ -56,6 +57,19 @@ def install(sources: dict[str, Source]) -> None:
     _importer.sources, _importer.displaced = sources, _remove(sources)
     if _importer not in sys.meta_path:
         sys.meta_path.insert(0, _importer)
+
+
+@contextmanager
+def on_loan() -> Iterator[None]:
+    """Lets the caller's own process look at the user's modules and then forget them."""
+    torch = sys.modules.get("torch")
+    dtype = torch and torch.get_default_dtype()
+    try:
+        yield
+    finally:
+        install({})
+        if torch := sys.modules.get("torch"):
+            torch.set_default_dtype(dtype or torch.float32)
 
 
 def _remove(sources: dict[str, Source]) -> dict[str, ModuleType]:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping
 
-from ...tasks.results import Result
 from ...tasks.training import Training
 from ..store.records import read_training, write_result, write_training
 from ..store.table import Table
@@ -13,8 +12,7 @@ from .job import Job
 from .workshop import in_pieces, workshop
 
 
-def train_spell(job: Job, files: Mapping[str, bytes], attempt: Attempt) -> bool:
-    """Whether the cell is done."""
+def train_spell(job: Job, files: Mapping[str, bytes], attempt: Attempt) -> None:
     run = job.run
     with attempt.deadline():
         training = _training(job, files)
@@ -29,12 +27,11 @@ def train_spell(job: Job, files: Mapping[str, bytes], attempt: Attempt) -> bool:
         history.put(training.iteration - 1, result)
         if time.monotonic() >= until:
             break
-    so_far: Result = history.result(training.iteration)
+    so_far = history.result(training.iteration)
     require_current(run)
     write_training(run.store, job.position, training.state(), so_far)
     if training.finished:
         write_result(run.store, job.position, so_far)
-    return training.finished
 
 
 def _training(job: Job, files: Mapping[str, bytes]) -> Training:

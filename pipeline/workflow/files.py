@@ -98,6 +98,8 @@ class Folder:
     def _module(self, where: str) -> tuple[str, dict[str, Source]]:
         if where.endswith(".py"):
             module, sources = file_sources(self._absolute(where), self.path)
+        elif where == "__main__":
+            raise InputError("workers cannot import __main__; move the factory to its own file")
         elif all(part.isidentifier() for part in where.split(".")):
             module, sources = where, module_sources(where, [self.path])
         else:

@@ -117,8 +117,8 @@ def _axis(key: str, given: Any, folder: Path) -> Axis:
         if root in Header.model_fields:
             raise InputError("decides no result, so it cannot be an axis; move it out of `sweep`")
         if root not in CellSpec.model_fields:
-            choices = [*CellSpec.model_fields, f"env.{key}"]
-            raise InputError(f"unknown key; {suggestion(root, choices)}")
+            hint = "" if "." in key else f" (a simulator's argument is env.{key})"
+            raise InputError(f"unknown key; {suggestion(root, CellSpec.model_fields)}{hint}")
         if "" in key.split("."):
             raise InputError("a dot needs a name on each side")
         if key in ("env", "policy", "train") and isinstance(given, dict) and given:
@@ -153,11 +153,9 @@ def _check_cells(workflow: Workflow, remote: bool) -> None:
         cell = workflow.cell_at(point)
         shape = [(f.target, list(f.arguments)) for f in cell.factories.values()]
         calls.setdefault(str([shape, [s.path for s in cell.needs.sources.values()]]), cell)
-    try:
+    with imports.on_loan():
         for cell in calls.values():
             check_factories(cell, workflow.folder, remote)
-    finally:
-        imports.install({})
 
 
 def _representative_points(axes: list[Axis]) -> Iterator[dict[str, Any]]:

@@ -103,9 +103,9 @@ class _Reader:
             raise InputError(f"its aliases expand past the limit of {MAX_VALUES:,} values")
         if depth > MAX_DEPTH:
             raise _at(node, f"nesting is deeper than the limit of {MAX_DEPTH}")
-        tag = str(node.tag)
-        if not tag.startswith(_CORE) or tag.startswith(f"{_CORE}python"):
-            raise _at(node, f"the tag {tag.replace(_CORE, '!!')} is not supported; remove it")
+        if node.ctag.handle or not str(node.tag).startswith(_CORE):
+            tag = str(node.tag).replace(_CORE, "!!")
+            raise _at(node, f"the tag {tag} is not supported; remove it, and quote text")
         if isinstance(node, SequenceNode):
             return [self.value(item, depth + 1) for item in node.value]
         if isinstance(node, MappingNode):
