@@ -1,5 +1,6 @@
 """The `gradsweep` command. Exit status: 0 all well, 1 cells or checks failed, 2 invalid input."""
 
+import io
 import sys
 
 import typer
@@ -31,6 +32,8 @@ app.command("report")(report)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A title must not crash an ASCII terminal.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="gradsweep")
     except (InputError, RunError) as error:

@@ -112,5 +112,5 @@ def _parsed(store: Store, content: bytes) -> Manifest:
             f"{store.url} is not a gradsweep store, or its {_KEY} is damaged"
         ) from None
     raise InputError(
-        f"{store.url} has format {found}, and this version reads {FORMAT_VERSION}; upgrade gradsweep"
+        f"{store.url} has format {found}, and this version reads {FORMAT_VERSION}; upgrade"
     )

@@ -13,7 +13,7 @@ from .axes import Axis, expand, identity, is_pattern, label
 from .files import Folder
 from .grid import Cell, Workflow, with_value
 from .schema import CellSpec, Header, validated
-from .signatures import check_factories
+from .signatures import check_factories, is_number_as_text
 from .size import check_cell_count, check_memory
 from .text import MAX_DEPTH, parse_yaml, read_yaml
 
@@ -151,7 +151,10 @@ def _check_cells(workflow: Workflow, remote: bool) -> None:
     calls: dict[str, Cell] = {}
     for point in _representative_points(workflow.axes):
         cell = workflow.cell_at(point)
-        shape = [(f.target, list(f.arguments)) for f in cell.factories.values()]
+        shape = [
+            (factory.target, {key: is_number_as_text(v) for key, v in factory.arguments.items()})
+            for factory in cell.factories.values()
+        ]
         calls.setdefault(str([shape, [s.path for s in cell.needs.sources.values()]]), cell)
     with imports.on_loan():
         for cell in calls.values():

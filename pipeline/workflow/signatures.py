@@ -1,6 +1,7 @@
 """Checks each factory's arguments against its signature, so that a typo costs no cluster."""
 
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from .grid import Cell
 _FOR_ANY = ("num_envs", "horizon", "device", "dtype")
 _SIZES = ("observation_size", "action_size")
 OFFERED = {"env": _FOR_ANY, "policy": _FOR_ANY + _SIZES, "value": _FOR_ANY + _SIZES}
+_NUMBERS = (int, float, "int", "float")
 _PASSED_FIRST = {"checkpoint.loader": 2, "train.optimizer": 1}
 
 
@@ -22,6 +24,10 @@ def named_parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter
         return dict(inspect.signature(factory).parameters)
     except (TypeError, ValueError):
         return None
+
+
+def is_number_as_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"\s*[-+]?[\d.]+([eE][-+]?\d+)?\s*", value))
 
 
 def check_factories(cell: Cell, folder: Folder, remote: bool) -> None:
@@ -38,11 +44,11 @@ def check_factories(cell: Cell, folder: Folder, remote: bool) -> None:
                     continue
                 module = factory.target.partition(":")[0]
                 raise InputError(f"importing {module} raised {error!r}") from None
-        _check_arguments(role, found, list(factory.arguments))
+        _check_arguments(role, found, factory.arguments)
         _hash_installed(factory.target, cell, folder)
 
 
-def _check_arguments(role: str, factory: Callable[..., Any], given: list[str]) -> None:
+def _check_arguments(role: str, factory: Callable[..., Any], given: dict[str, Any]) -> None:
     parameters = named_parameters(factory)
     if parameters is None:
         return
@@ -56,6 +62,9 @@ def _check_arguments(role: str, factory: Callable[..., Any], given: list[str]) -
                     f"{role}.{key}: {title} has no such argument; {suggestion(key, named)}"
                 )
     for key, parameter in named.items():
+        numeric = type(parameter.default) in (int, float) or parameter.annotation in _NUMBERS
+        if numeric and is_number_as_text(given.get(key)):
+            raise InputError(f"{role}.{key}: {given[key]!r} is text; write it without quotes")
         if parameter.default is parameter.empty and key not in (*given, *OFFERED.get(role, ())):
             raise InputError(f"{role}.{key}: {title} needs this argument; add it")
 

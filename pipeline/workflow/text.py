@@ -84,7 +84,10 @@ def _syntax_problem(error: MarkedYAMLError, text: str) -> str:
         problem = f"nesting is deeper than the limit of {MAX_DEPTH}"
     elif "\t" in line:
         problem = "YAML does not allow a tab here; use spaces"
-    elif "\u00a0" in line:
+    elif line.startswith("```"):
+        problem = "this is a Markdown fence; remove it"
+    elif "\u00a0" in text:
+        number = text.count("\n", 0, text.index("\u00a0"))
         problem = "this line has a no-break space; use plain spaces"
     elif "alias" in problem or "escape" in problem:
         problem += "; put text with * or \\ in single quotes"

@@ -84,7 +84,7 @@ def test_a_gpu_gives_the_cpus_numbers(tmp_path):
 
 
 def test_unfit_workers_are_refused(tmp_path, one_worker, monkeypatch):
-    with pytest.raises(InputError, match="timeout: .*these workers share yours"):
+    with pytest.raises(InputError, match=r"timeout: .*these workers share yours"):
         run(TINY | {"timeout": 5}, tmp_path / "store", one_worker)
     with monkeypatch.context() as patch:
         patch.setattr(cluster, "versions", lambda: {"gradsweep": "0.0.1", "torch": "2.0"})

@@ -111,6 +111,7 @@ def test_overrides():
         ({"sweep": {"gain": [1]}}, "sweep.gain: .*env.gain"),
         ({"sweep": {"env.gian": [1]}}, "env.gian: .*did you mean 'gain'"),
         ({"sweep": {"env.name": ["sim.py:Line", "lqq"]}}, "did you mean 'lqr'"),
+        ({"sweep": {"env.gain": [1, "2.5"]}}, "env.gain: '2.5' is text; write it without quotes"),
         ({"sweep": {"timeout": [1]}}, "sweep.timeout: .*cannot be an axis"),
         ({"sweep": {"train": [{}, None]}}, "sweep.train: cells must all train"),
         ({"sweep": {"sigma": {"log": [0, 1], "points": 3}}}, "needs positive ends"),

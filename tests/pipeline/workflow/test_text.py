@@ -69,6 +69,8 @@ def test_anchors_and_merges():
         ("k: \u22121", "typographic dash"),
         ("k: \u201clqr\u201d", "typographic quotes"),
         ("env:\n\u00a0\u00a0name: lqr", "invisible character|no-break space"),
+        ("a: 1\nb:\u00a0c\nd: 2", "line 2: .*no-break space"),
+        ("```yaml\na: 1\n```", "line 1: .*Markdown fence"),
         ("checkpoint: *.pt", "single quotes"),
         ("k: !!python/object/apply:os.getcwd []", "tag .* is not supported"),
         ("k: !!str 12", "tag !!str is not supported"),
