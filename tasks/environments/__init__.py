@@ -1,5 +1,6 @@
 """The built-in environments, one a file. `catalog.py` gives each its name in workflows."""
 
+from .balance import Balance
 from .ball_wall import BallWall
 from .cartpole import CartPole
 from .double_pendulum import DoublePendulum
@@ -13,6 +14,7 @@ from .sizes import action_size, observation_size
 
 __all__ = [
     "LQR",
+    "Balance",
     "BallWall",
     "CartPole",
     "DoublePendulum",

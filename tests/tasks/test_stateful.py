@@ -150,3 +150,40 @@ def test_a_tape_that_runs_once_gives_the_right_curvature_or_none(dtype, methods)
 def test_an_actor_that_samples_by_itself_is_refused():
     with pytest.raises(ValueError, match="not a sample"):
         gradsweep.analyze(Swings(), DiffRLStyleActor(4, 2), horizon=4, trajectories=8)
+
+
+@pytest.mark.parametrize("form", ["five values", "info"])
+def test_a_termination_on_the_last_allowed_step_gets_no_terminal_value(form):
+    class Falls(Swings):
+        def step(self, actions):
+            seen, reward, _, _ = super().step(actions)
+            yes = torch.ones(8, dtype=torch.bool)
+            if form == "five values":
+                return seen, 0 * reward, yes, yes, {"final_obs": seen}
+            return seen, 0 * reward, yes, {"terminated": yes, "truncated": yes, "final_obs": seen}
+
+    assert gradsweep.analyze(Falls(), mlp(), horizon=2, trajectories=8, value=critic).loss == 0
+
+
+def test_a_numpy_simulator_gets_the_score_gradient():
+    class Target:
+        num_envs, num_actions, differentiable = 256, 1, False
+
+        def reset(self):
+            return np.zeros((256, 1))
+
+        def step(self, action):
+            return self.reset(), -((np.asarray(action)[:, 0] - 1) ** 2), np.ones(256, bool), {}
+
+    result = gradsweep.analyze(Target(), OpenLoop(1, 1), horizon=1, sigma=0.5)
+    assert result.gradient.sel(estimator="score").item() == pytest.approx(-2, abs=0.4)
+
+
+def test_entries_of_an_observation_that_are_not_numbers_pass_through():
+    class Labelled(Swings):
+        def observe(self, state):
+            return {"obs": state, "robot": "ant", "image": None}
+
+    policy, settings = MineralActor(4, 2, [3]), {"horizon": 3, "trajectories": 8}
+    labelled, plain = (gradsweep.analyze(env, policy, **settings) for env in (Labelled(), Swings()))
+    np.testing.assert_allclose(labelled.gradient, plain.gradient, rtol=1e-5)

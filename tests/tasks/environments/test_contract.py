@@ -12,9 +12,10 @@ from gradsweep.tasks.catalog import ENVIRONMENTS, OPTIMIZERS, POLICIES
 from gradsweep.tasks.environments import Heaviside, Pushing, action_size, observation_size
 
 CLASSES = [getattr(environments, name) for name in environments.__all__ if name[0].isupper()]
+CONTINUOUS = [kind for kind in CLASSES if getattr(kind, "differentiable", True)]
 
 
-@pytest.fixture(params=[*CLASSES, lambda: Heaviside(width=1)], ids=lambda make: make.__name__)
+@pytest.fixture(params=[*CONTINUOUS, lambda: Heaviside(width=1)], ids=lambda make: make.__name__)
 def env(request):
     return request.param()
 
