@@ -21,7 +21,7 @@ from .answers.table import tidy
 from .answers.wording import require_one_of
 
 
-@xr.register_dataset_accessor("gradsweep")  # type: ignore[no-untyped-call]
+@xr.register_dataset_accessor("gradsweep")
 class ResultsAccessor:
     def __init__(self, dataset: xr.Dataset) -> None:
         self._dataset = dataset

@@ -111,7 +111,7 @@ def caption(history: xr.Dataset, found: xr.Dataset, most: int) -> list[str]:
     if (found["lead"] == IF_UNBIASED).any():
         notes.insert(0, "* If it is unbiased.")
     if ITERATION in history.dims:
-        notes.append("Gradients are those of the last iteration.")
+        notes.append("Each value is the last that training measured.")
     if (shown := len(_rows(found["seeds"], most))) < (total := found["seeds"].size):
         notes.append(f"{shown} of {total:,} settings are shown; `summary --csv` writes all.")
     return notes

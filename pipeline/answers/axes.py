@@ -12,6 +12,7 @@ STATISTIC = "statistic"
 # A variable along one of these can outgrow memory, so it is read only when asked for by name.
 LARGE = frozenset({"parameter", "trajectory", "action"})
 
+_WITH_CURVATURE = ("curvature", "slope", "step_", "profile_", "hessian_")
 _NOT_SWEPT = {dim for variable in VARIABLES.values() for dim in variable.dims} | {
     ITERATION,
     STATISTIC,
@@ -53,19 +54,34 @@ def has_status(dataset: xr.Dataset, status: str) -> xr.DataArray:
     if "status" in dataset:
         return dataset["status"] == status
     axes = sweep_axes(dataset)
-    return xr.DataArray(np.full([dataset.sizes[a] for a in axes], status == "done"), dims=axes)
+    flags = np.full([dataset.sizes[axis] for axis in axes], status == "done")
+    return xr.DataArray(flags, {axis: dataset[axis] for axis in axes if axis in dataset}, axes)
 
 
 def at_end(dataset: xr.Dataset) -> xr.Dataset:
-    """Each cell at its own last iteration of training, if there was any training."""
+    """Each cell at its own last iteration, and its curvature at the last one that measured it."""
     if ITERATION not in dataset.dims or "loss" not in dataset:
         return dataset
-    # A diverged loss is NaN too, and must not hand the ending to an earlier iteration.
-    marks = [dataset[name].notnull() for name in ("loss", "trajectory_count") if name in dataset]
-    recorded = marks[0] | marks[-1]
     position = xr.DataArray(np.arange(dataset.sizes[ITERATION]), dims=ITERATION)
-    last = (position * recorded).max(ITERATION)
-    return dataset.isel({ITERATION: last}).drop_vars(ITERATION, errors="ignore")
+
+    def last(part: xr.Dataset, recorded: xr.DataArray) -> xr.Dataset:
+        chosen = part.isel({ITERATION: (position * recorded).max(ITERATION)}, missing_dims="ignore")
+        return chosen.drop_vars(ITERATION, errors="ignore")
+
+    # A diverged loss is NaN too, and must not hand the ending to an earlier iteration.
+    final = last(
+        dataset, dataset["loss"].notnull() | measured(dataset, "trajectory_count").notnull()
+    )
+    sparse = [name for name in dataset.data_vars if str(name).startswith(_WITH_CURVATURE)]
+    return final.assign(last(dataset[sparse], curvature_tried(dataset)).data_vars)
+
+
+def curvature_tried(dataset: xr.Dataset) -> xr.DataArray:
+    """Per cell. It tells a curvature that is unresolved from one that was never asked for."""
+    tried = measured(dataset, "curvature").notnull()
+    if "curvature_method" in dataset:
+        return tried | (dataset["curvature_method"] != "")
+    return tried
 
 
 def measured(dataset: xr.Dataset, name: str, estimator: str | None = None) -> xr.DataArray:

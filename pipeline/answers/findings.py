@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from .axes import SEED, estimator_names, has_status, measured
+from .axes import SEED, curvature_tried, estimator_names, has_status, measured
 from .bias import pooled_pvalue, rejected
 from .contest import Contest
 from .seeds import majority, median
@@ -53,14 +53,6 @@ def recommendation(dataset: xr.Dataset) -> xr.DataArray:
     for name in estimator_names(dataset):
         choice = xr.where(majority(verdicts == name, judged), name, choice)
     return choice
-
-
-def curvature_tried(dataset: xr.Dataset) -> xr.DataArray:
-    """Per cell. It tells a curvature that is unresolved from one that was never asked for."""
-    tried = measured(dataset, "curvature").notnull()
-    if "curvature_method" in dataset:
-        return tried | (dataset["curvature_method"] != "")
-    return tried
 
 
 def _typical(array: xr.DataArray, tried: xr.DataArray) -> xr.DataArray:

@@ -40,7 +40,7 @@ def _against_the_profile(dataset: xr.Dataset, steps: xr.DataArray) -> str:
     unchecked = "That prediction is local; set “profile” to measure the loss along the step."
     if "profile_loss" not in dataset:
         return unchecked
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         fall, se = xr.apply_ufunc(
             _fall,
             *(dataset[name] for name in (*_PROFILE, "curvature", "step_size")),
@@ -48,7 +48,8 @@ def _against_the_profile(dataset: xr.Dataset, steps: xr.DataArray) -> str:
             output_core_dims=[[], []],
             vectorize=True,
         )
-    share, at_most = (median(f / dataset["step_gain"]).where(steps) for f in (fall, fall + 2 * se))
+    predicted = dataset["step_gain"].where(steps & (dataset["step_gain"] > 0))
+    share, at_most = median(fall / predicted), median((fall + 2 * se) / predicted)
     if not share.count():
         return unchecked
     if (overshoots := at_most < 0.5).any():

@@ -43,9 +43,10 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
 def advice(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     recommended = found["recommended"]
     known = recommended != ""
-    for name, _ in Counter(recommended.values[known.values].tolist()).most_common():
-        if name != INCONCLUSIVE:
-            yield f"Use {name}{among(recommended == name, known)}."
+    votes = Counter(recommended.values[known.values].tolist())
+    del votes[INCONCLUSIVE]
+    if uses := [f"{name}{among(recommended == name, known)}" for name, _ in votes.most_common()]:
+        yield f"Use {'; '.join(uses)}."
     if (undecided := recommended == INCONCLUSIVE).any():
         yield f"The choice is inconclusive{among(undecided, known)}."
     if "verdict" in dataset and len(set(dataset["verdict"].values.flat) - {""}) == 1:

@@ -29,6 +29,7 @@ def data_url(exhibit: Exhibit) -> str:
     columns = len(exhibit.panels)
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
+        warnings.filterwarnings("ignore", "overflow")  # A margin around a variance of 1e300
         size = (columns * _PANEL_INCHES[columns], exhibit.inches_high)
         figure = Figure(figsize=size, layout="constrained")
         axes = list(figure.subplots(1, columns, squeeze=False).flat)

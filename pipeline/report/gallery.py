@@ -101,7 +101,7 @@ class Gallery:
         for name, title in _TRAINING.items():
             yield Exhibit(
                 title,
-                "Measured on each iteration's batch, before its update." * (name == "loss"),
+                "Before each iteration's update, on its batch." if name == "loss" else "",
                 self._panels(plots.training, name, ITERATION, *lines, variable=name),
             )
 
@@ -119,7 +119,7 @@ class Gallery:
                 )
             caption = "What most seeds recommend, of all the estimators that were run."
             yield Exhibit("Recommended estimator", caption, maps("recommended", x, y), height)
-        if self.main is None or self.final.sizes.get("estimator", 0) > 4:
+        if self.main and self.final.sizes.get("estimator", 0) > 4:
             yield Exhibit(
                 "Every estimator",
                 "Estimated mean squared error of the batch's gradient. Further left is better.",
@@ -148,7 +148,8 @@ class Gallery:
                 yield Exhibit(f"Variance along {plain(axis)}", variance, variances)
             error = variance = ""
         if self.main is None:
-            yield Exhibit("Variance", variance, self._panels(plots.variance, "variance"))
+            panels = self._panels(plots.error, "mse") + self._panels(plots.variance, "variance")
+            yield Exhibit("Every estimator", f"{error} {variance}", panels)
 
     def _inside(self) -> Iterator[Exhibit]:
         if self._contested():
@@ -203,4 +204,5 @@ class Gallery:
                 )
             ]
             meanings = "; ".join(f"{name}: {VARIABLES[name].long_name}" for name in present)
-            yield Exhibit(title, f"{meanings}.", panels)
+            lone_dots = self.main is None and not any(VARIABLES[name].dims for name in present)
+            yield Exhibit(title, f"{meanings}.", panels, 1.2 if lone_dots else Exhibit.inches_high)

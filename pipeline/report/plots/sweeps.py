@@ -7,9 +7,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ...answers.axes import ITERATION, SEED, is_numeric
+from ...answers.axes import ITERATION, SEED, curvature_tried, is_numeric
 from ...answers.contest import lower_end
-from ...answers.findings import curvature_tried
 from ...answers.seeds import majority
 from .slices import band, chosen_axis, chosen_estimators, section
 from .style import canvas, finish, fit_scale, lay_out, literal, look, shade
@@ -53,12 +52,13 @@ def curve(
     """Any variable that has one number per cell, or per cell and estimator."""
     along = chosen_axis(results, "along", along)
     data, title = section(results, variable, along)
+    if variable in ("curvature", "step_size", "step_gain"):
+        data = _where_measured(data)
+        data[variable] = _mostly_resolved(data, variable)
     array, se = data[variable], data.get(f"{variable}_se")
     others = [str(dim) for dim in array.dims if dim not in (along, SEED)]
     if not is_numeric(array) or len(others) > 1:
         raise ValueError(f"variable needs one number per cell or estimator; {variable!r} is not so")
-    if variable in ("curvature", "step_size", "step_gain"):
-        array = _mostly_resolved(data, variable)
     if not others:
         lines = {"": _band(array, se)}
     else:
@@ -76,6 +76,7 @@ def curvature(results: xr.Dataset, ax: Axes | None = None, *, along: str | None 
     """Curvature by each method. Rings mark the trusted value, where most seeds have one."""
     along = chosen_axis(results, "along", along)
     data, title = section(results, "curvature_by_method", along)
+    data = _where_measured(data)
     by_method, se = data["curvature_by_method"], data["curvature_se_by_method"]
     lines = {
         method: band(by_method.sel({"method": method}), se.sel({"method": method}))
@@ -113,8 +114,6 @@ def line(
     ax: Axes, coordinate: xr.DataArray, x: np.ndarray, rows: np.ndarray, style: dict[str, Any]
 ) -> None:
     """A median with its band. Text values and points with no neighbour get bars instead."""
-    if coordinate.name == ITERATION:  # Not every iteration measures everything.
-        x, rows = x[~np.isnan(rows[0])], rows[:, ~np.isnan(rows[0])]
     middle, low, high = rows
     gap = np.pad(np.isnan(middle), 1, constant_values=True)
     alone = gap[:-2] & gap[2:]
@@ -136,6 +135,14 @@ def _dots(ax: Axes, lines: Mapping[str, np.ndarray]) -> None:
     ax.set_yticks(range(len(lines)), list(map(literal, lines)))
     ax.set_ylim(max(len(lines), 1) - 0.5, -0.5)
     fit_scale(ax, "x", list(lines.values()))
+
+
+def _where_measured(data: xr.Dataset) -> xr.Dataset:
+    """Training measures curvature only now and then. The iterations between are no gap."""
+    tried = curvature_tried(data)
+    if ITERATION in tried.dims and tried.any():
+        return data.isel({ITERATION: tried.any(SEED).values})
+    return data.copy()
 
 
 def _mostly_resolved(data: xr.Dataset, name: str) -> xr.DataArray:

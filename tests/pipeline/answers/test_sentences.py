@@ -27,6 +27,12 @@ def test_one_crossover_is_bracketed_and_interpolated():
     ]
 
 
+def test_each_recommendation_says_where_it_holds():
+    assert answers(known_results(STIFFNESS, pathwise=lambda a: a.k / 20))[USE] == [
+        "Use pathwise in 3 of 4 settings (k=10, 100 and 1000); score in 1 of 4 settings (k=10000)."
+    ]
+
+
 def test_each_value_of_another_axis_has_its_own_crossover():
     assert (
         "As env_stiffness rises, pathwise stops winning between 100 and 1000 "
@@ -246,6 +252,13 @@ def test_a_diverged_run_ranks_last():
     assert said[0].endswith("in 1 of 2 settings (train_estimator=score).")
     assert said[1] == "The loss ends non-finite in 2 of 6 runs."
     assert "hybrid" not in " ".join(said)
+
+
+def test_the_step_after_training_is_the_last_that_was_measured():
+    results = known_results({"iteration": range(4)}, curvature=lambda a: 2.0 + a.iteration)
+    for name, missing in [("step_size", np.nan), ("curvature", np.nan), ("curvature_method", "")]:
+        results[name][3] = missing
+    assert "a step of length 0.5 against" in answers(results)[STEP][0]
 
 
 def test_each_run_ends_at_its_own_last_iteration():
