@@ -1,0 +1,48 @@
+"""Every shipped workflow runs, at a reduced size, and its store makes a report."""
+
+import json
+from numbers import Real
+
+import pytest
+from distributed import Client
+
+import gradsweep
+from gradsweep.pipeline.summary import print_summary
+from gradsweep.pipeline.workflow.load import load_workflow, shipped
+
+SMALL = {"trajectories": 32, "block": 16, "seed": 0, "compile": False}
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
+    with Client(host="127.0.0.1", **options) as client:
+        yield client
+
+
+def reduced(workflow):
+    """Overrides that keep the two ends of each numeric axis and every value of the others."""
+    changes = {
+        f"sweep.{axis.key}": [axis.values[0], axis.values[-1]]
+        for axis in workflow.axes
+        if len(axis.values) > 2 and isinstance(axis.values[0], Real)
+    }
+    changes |= SMALL | {"horizon": min(8, *workflow.values("horizon"))}
+    if workflow.cell(0).train:
+        changes["train.iterations"] = 2
+    return [f"{key}={json.dumps(value)}" for key, value in changes.items()]
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_it_runs_and_reports(name, client, tmp_path, capsys):
+    overrides = reduced(load_workflow(name))
+    results = gradsweep.run(name, tmp_path / "store", client, overrides=overrides, progress=False)
+    assert set(results["error"].values.flat) == {""}
+    assert set(results["status"].values.flat) == {"done"}
+    assert (abs(results["loss"]) < float("inf")).all()
+    assert (results["variance"] >= 0).any("estimator").all()
+
+    print_summary(results)
+    assert results.attrs["name"] in " ".join(capsys.readouterr().out.split())
+    gradsweep.write_report(results, tmp_path / "report.html")
+    assert "Which estimator should I use?" in (tmp_path / "report.html").read_text("utf-8")
