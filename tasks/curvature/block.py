@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..fallback import Attempt
 from ..gradients.block import Facts
-from ..gradients.cotangents import advantage
+from ..gradients.channels import advantages
+from ..gradients.cotangents import zero_noise_costs
 from ..rollouts.randomness import Draw, Purpose
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Tape
@@ -76,8 +77,9 @@ def measure_block(
         if with_differences:
             columns |= differences(simulation, draws, tape, direction, scale)
         if "score" in methods:
-            weights = advantage(simulation, draws, tape)
-            columns |= score_derivatives(actor, tape, weights, direction, scale)
+            baseline = zero_noise_costs(simulation, draws, len(tape))
+            advantage = advantages(tape.costs, baseline, simulation.settings)
+            columns |= score_derivatives(actor, tape, advantage, direction, scale)
 
     arrays = {name: x[:count].detach().double().cpu().numpy() for name, x in columns.items()}
     return Samples(

@@ -29,6 +29,7 @@ class Mixture:
     ) -> None:
         self.moments, self.gamma, self.rollouts = moments, gamma, rollouts
         self.both = [base, rollouts.channels.index("pathwise")]
+        self.score = rollouts.channels.index("score")
         counts = np.bincount(moments.groups, minlength=GROUPS)
         self.present = np.flatnonzero(counts)
         self.counts = counts[self.present]
@@ -63,6 +64,7 @@ class Mixture:
         pair = Pair(
             self.n, *[math.nan] * 6,
             reach=math.sqrt(max(self.moments.deviations[:, base, base].max(), 0.0)),
+            score_variance=math.nan,
             parameters=spread.mean.shape[1],
             loss_variance=float(self.rollouts.loss.covariance[0, 0]),
             sigma=self.rollouts.facts.parameter_noise,
@@ -97,6 +99,7 @@ class Mixture:
             v0=max(float(covariance[i, i]), 0.0),
             v1=max(float(covariance[j, j]), 0.0),
             covariance=float(covariance[i, j]),
+            score_variance=float(covariance[self.score, self.score]),
             square0=float(mean[i] @ mean[i]),
             square1=float(mean[j] @ mean[j]),
             gap=float(gap @ gap),

@@ -100,7 +100,7 @@ class Rows:
         return moments if moments and moments.spread.count > 1 else None
 
     def _mixture(self, base: str) -> Mixture:
-        moments = self.moments(*sorted([base, "pathwise"]))
+        moments = self.moments(*sorted({base, "score", "pathwise"}))
         assert moments is not None
         return Mixture(self.rollouts, moments, self.channels.index(base), self.settings.aobg_gamma)
 

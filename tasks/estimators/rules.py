@@ -8,6 +8,8 @@ from ..gradients.block import Facts
 
 AOBG_FAILURE_PROBABILITY = 0.05
 DDCG_SLACK = 0.3
+HYBRID_LEAD = 5.0
+HYBRID_LIMIT = 12.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Pair:
     """‖mean g1 - mean g0‖²"""
     reach: float
     """The largest deviation of one g0 from the mean."""
+    score_variance: float
     parameters: int
     loss_variance: float
     sigma: float | None
@@ -66,9 +69,18 @@ def ddcg(pair: Pair) -> float:
 
 
 def hybrid(pair: Pair) -> float:
-    """James-Stein shrinkage: pathwise gets weight as far as the gap to it looks like noise."""
-    weight = _ratio(pair.v0 - pair.covariance, max(pair.n * pair.gap, pair.difference_variance))
-    return min(max(weight, 0.0), 1.0)
+    """The weight of least variance, shrunk as far as the gap to pathwise stands out of its noise.
+
+    The gap may exceed its noise by a factor before it counts as bias. That factor is larger the
+    more pathwise has to offer, but only as far as the lead of g0 over plain score can pay for
+    being fooled.
+    """
+    lead = _ratio(pair.score_variance, pair.v0)
+    offer = math.log(max(pair.v0 / pair.v1, 1.0)) if pair.v1 else math.inf
+    factor = min(1 + HYBRID_LEAD * max(lead - 1, 0.0), 1 + 2 * offer, HYBRID_LIMIT)
+    allowed, found = factor * pair.difference_variance, pair.n * pair.gap
+    shrinkage = (allowed / found) ** 2 if found > allowed else 1.0
+    return min(max(min_variance(pair) * shrinkage, 0.0), 1.0)
 
 
 def _needs_pathwise(facts: Facts) -> str:
@@ -97,7 +109,7 @@ class Estimator:
 
     @property
     def channels(self) -> set[str]:
-        return {self.channel, "pathwise"} if self.weight else {self.channel}
+        return {self.channel, "score", "pathwise"} if self.weight else {self.channel}
 
 
 UNBIASED = ("score", "score_cv")

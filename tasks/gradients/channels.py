@@ -59,16 +59,19 @@ def total_propagation(trace: Trace, score: Head, count: int) -> tuple[Head, floa
     # A head that the loss never reaches has a pathwise gradient of 0, with no variance.
     weights = torch.ones(len(trace.heads), len(score), dtype=torch.float64, device=score[0].device)
 
+    mixed = tuple(map(torch.zeros_like, score))
+
     def mix(t: int, k: int, pathwise: Tensor) -> Tensor:
         own = score[k][:, t]
         weights[t, k] = _inverse_variance(*(_variance(x[:count]).sum() for x in (own, pathwise)))
-        return _mix(weights[t, k], own, pathwise)
+        mixed[k][:, t] = onward = _mix(weights[t, k], own, pathwise)
+        return onward
 
     for t, head in enumerate(trace.heads):
         for k, part in enumerate(head):
             if part.requires_grad:
                 part.register_hook(partial(mix, t, k))
-    mixed = trace.head_gradients() or tuple(map(torch.zeros_like, score))
+    trace.head_gradients()
     return mixed, weights[torch.stack(trace.alive).any(1), 0].mean().item()
 
 

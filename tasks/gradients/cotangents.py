@@ -46,7 +46,8 @@ def find_cotangents(
     pieces = [_simulate(simulation, draw, backward, again) for draw in draws]
     tape = Tape.join([piece.tape for piece in pieces])[:count]
     found = Cotangents(tape, not_differentiable=_not_differentiable(simulation, tape))
-    score = weigh(tape.score, advantage(simulation, draws, tape))
+    baseline = zero_noise_costs(simulation, draws, count)
+    score = weigh(tape.score, advantages(tape.costs, baseline, simulation.settings))
     if set(wanted) != {"pathwise"} or found.not_differentiable:
         found.channels["score"] = score
     if not backward or found.not_differentiable:
@@ -57,7 +58,7 @@ def find_cotangents(
     gradients = [x.gradients or tuple(map(torch.zeros_like, x.tape.heads)) for x in pieces]
     pathwise = found.channels["pathwise"] = _joined(gradients, tape)
     if "score_cv" in wanted and isinstance(tape.family.base, Gaussian):
-        found.channels["score_cv"] = score_cv(tape, pathwise)
+        found.channels["score_cv"] = score_cv(tape, pathwise, baseline)
     if "ivw_h" in wanted:
         found.channels["ivw_h"], found.step_weights["ivw_h"] = ivw_h(score, pathwise, tape)
     if "total_propagation" in wanted:
@@ -65,13 +66,11 @@ def find_cotangents(
     return found
 
 
-def advantage(simulation: Simulation, draws: list[Draw], tape: Tape) -> Tensor:
-    baseline = None
-    if simulation.settings.baseline == "zero_noise":
-        with torch.no_grad():
-            traces = (simulation.simulate(draw, noisy=False) for draw in draws)
-            baseline = torch.cat([trace.costs for trace in traces])[: len(tape)]
-    return advantages(tape.costs, baseline, simulation.settings)
+@torch.no_grad()
+def zero_noise_costs(simulation: Simulation, draws: list[Draw], count: int) -> Tensor | None:
+    if simulation.settings.baseline != "zero_noise":
+        return None
+    return torch.cat([simulation.simulate(draw, noisy=False).costs for draw in draws])[:count]
 
 
 def _simulate(simulation: Simulation, draw: Draw, backward: bool, again: bool) -> _Piece:

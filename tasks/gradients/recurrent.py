@@ -1,4 +1,4 @@
-"""torch's fused GRU and LSTM operations, spelled out in linear layers so that `vmap` can run them."""
+"""torch's fused GRU and LSTM operations, spelled out in linear layers that `vmap` can run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,0 +1,144 @@
+"""Recorded and compiled steps give the numbers of the user's own code, or are not used."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from numerics import Springs, analyze, assert_equals_loop, perceptron
+
+from gradsweep.tasks.environments import Hopper
+from gradsweep.tasks.kernels import inductor, kernel
+from gradsweep.tasks.policies import MLP, OpenLoop
+
+SMALL = {"horizon": 6, "trajectories": 16, "keep_gradients": True}
+COMPARED = ("trajectory_loss", "score_gradients", "pathwise_gradients", "gradient", "variance")
+
+
+class Rough(Springs):
+    """Episodes end, and some trajectories take the square root of 0."""
+
+    def transition(self, state, action):
+        state, reward, done = super().transition(state, action)
+        return state, reward + ((state[:, 1] < 1) + 0 * action[:, 0]).sqrt(), done
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Stands in for Inductor, which takes seconds a kernel, and lists what it is given."""
+    modules = []
+    monkeypatch.setattr(kernel, "compiled", lambda module, _: modules.append(module) or module)
+    kernel._variants.cache_clear()
+    yield modules
+    kernel._variants.cache_clear()
+
+
+def assert_agree(env, policy, tolerance, failure="", **settings):
+    plain, fused = (analyze(env, policy, compile=x, **SMALL | settings) for x in (False, True))
+    extra = set(fused.warnings.item().splitlines()) - set(plain.warnings.item().splitlines())
+    assert len(extra) == bool(failure)
+    assert all(failure in line for line in extra)
+    np.testing.assert_array_equal(fused.nonfinite, plain.nonfinite)
+    for name in COMPARED:
+        size = np.nanmax(np.abs(plain[name]))
+        np.testing.assert_allclose(
+            fused[name], plain[name], tolerance, tolerance * size, err_msg=name
+        )
+    np.testing.assert_allclose(
+        fused.curvature_by_method[0], plain.curvature_by_method[0], tolerance
+    )
+    return fused
+
+
+def test_inductor_agrees_with_episode_ends_and_nonfinite_trajectories():
+    result = assert_agree(Rough(limit=1.0), perceptron(), 1e-4, dtype=torch.float32)
+    assert 0 < result.nonfinite.sel(estimator="pathwise") < 16
+
+
+def test_the_rational_tanh_is_exact_to_rounding():
+    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([1e-30, math.inf, math.nan])])
+    torch.testing.assert_close(
+        inductor._tanh(x).double(), x.double().tanh(), rtol=5e-7, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("env", "policy", "settings"),
+    [
+        (Rough(limit=1.0), MLP(3, 2, [4], "elu", std="state"), {"squash": 2, "discount": 0.9}),
+        (Hopper(), OpenLoop(1, 6), {"baseline": "zero_noise", "warmup": 2, "block": 6}),
+        (Springs(), MLP(3, 2, [4], std="free"), {"value": lambda x: x[:, 0] ** 2}),
+    ],
+)
+def test_kernels_agree(compilations, env, policy, settings):
+    assert_agree(env, policy, 1e-9, **settings)
+    assert compilations
+
+
+def test_settings_and_weights_do_not_recompile_but_code_does(compilations):
+    analyze(Springs(limit=1.0), perceptron(), compile=True, **SMALL)
+    count = len(compilations)
+    policy = perceptron()
+    torch.nn.init.normal_(policy[0].weight)
+    assert_agree(Springs(limit=2, rate=0.1), policy, 1e-9, horizon=9, seed=3, sigma=0.5)
+    assert len(compilations) == count
+    assert_agree(Springs(), perceptron(torch.nn.Sigmoid), 1e-9)
+    assert len(compilations) > count
+
+
+class Wrapped(Springs):
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.steps = change, 0
+
+    def init(self, n, generator):
+        self.steps = 0
+        return super().init(n, generator)
+
+    def transition(self, state, action):
+        return super().transition(state, self.change(self, action))
+
+
+def kick_at_step_four(env, action):
+    env.steps += 1
+    return 3 * action if env.steps == 4 else action
+
+
+def with_hook(env, action):
+    action = action + 0
+    if action.requires_grad:
+        action.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    return action
+
+
+def filled_by_columns(env, action):
+    force = torch.zeros_like(action)
+    force[:, 0] = 2 * action[:, 1]
+    force[:, 1] += action[:, 0].sin()
+    return force @ torch.tensor([[1.0, env.rate], [0.0, 1.0]]).to(action)
+
+
+@pytest.mark.parametrize(
+    ("change", "failure"),
+    [
+        (kick_at_step_four, "Python state"),
+        (lambda env, a: a + torch.randn_like(a), "random"),
+        (lambda env, a: a + np.random.rand(), "random"),
+        (lambda env, a: a if a.max() > 0 else -a, "reads a tensor's value"),
+        (lambda env, a: a + torch.as_tensor(a.detach().cpu().numpy()).to(a), "numpy"),
+        (lambda env, a: a + torch.no_grad()(torch.sin)(a), "without gradients"),
+        (with_hook, "register_hook"),
+        (filled_by_columns, ""),
+    ],
+)
+def test_code_that_cannot_be_recorded_falls_back_with_one_warning(compilations, change, failure):
+    assert_agree(Wrapped(change), perceptron(), 1e-9, failure)
+
+
+def test_a_writing_simulator_equals_the_loop():
+    assert_equals_loop(Wrapped(filled_by_columns), perceptron())
+
+
+def test_a_failing_compiler_falls_back_with_one_warning(compilations, monkeypatch):
+    monkeypatch.setattr(kernel, "compiled", lambda *_: 1 / 0)
+    assert_agree(Springs(), perceptron(), 1e-9, "ZeroDivisionError")
