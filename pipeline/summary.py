@@ -19,7 +19,7 @@ from .answers.regions import positions
 from .answers.seeds import median
 from .answers.sentences import progress, tours
 from .answers.training import training
-from .answers.winner import winner
+from .answers.winner import crossovers, winner
 from .answers.wording import counted, label, listed, number, plain
 
 _MOST_ROWS = 40
@@ -56,7 +56,9 @@ def print_summary(dataset: xr.Dataset, console: Console | None = None) -> None:
     every = columns(history, found, _MOST_ROWS)
     shown = _fitting(every, console.width)
     console.print("", _table(shown), "")
-    contest = winner(final, found) if found["lead"].count() else ()
+    contest = list(crossovers(final, found["lead"]))
+    if not contest and found["lead"].count():
+        contest = list(winner(final, found))
     for sentence in [*training(history), *tours(final), *contest]:
         console.print(Text(sentence))
     notes = caption(history, found, _MOST_ROWS)

@@ -19,8 +19,8 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     if not known.any():
         yield from _no_contest(dataset)
         return
-    crossovers = list(_crossovers(dataset, lead))
-    yield from crossovers
+    crossings = list(crossovers(dataset, lead))
+    yield from crossings
     wins, losses, unclear = lead == 1, lead == -1, lead == 0
     for name, mask, factor in [("Pathwise", wins, 1 / ratio), ("Score", losses, ratio)]:
         if mask.any():
@@ -29,11 +29,11 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
         margin = _margin(1 / found["variance_ratio"].where(hopeful))
         yield (
             f"Pathwise has the lower variance{among(hopeful, known)}{margin}, but wins there only "
-            "if it is unbiased: no bias shows, but one large enough to lose cannot be ruled out."
+            "if it is unbiased: the batch cannot rule out a bias large enough to make it lose."
         )
     if unclear.any():
         yield f"The errors of pathwise and score are too close to call{among(unclear, known)}."
-    if not crossovers and (abs(lead) > 0).any() and (axes := _numeric_axes(dataset)):
+    if not crossings and (abs(lead) > 0).any() and (axes := _numeric_axes(dataset)):
         yield f"No clear crossover is seen along {listed(map(plain, axes))} in the range swept."
     dropped = (measured(dataset, "nonfinite", "pathwise") > 0).any(SEED)
     if (spared := dropped & (lead > 0)).any():
@@ -75,13 +75,13 @@ def _numeric_axes(dataset: xr.Dataset) -> list[str]:
     return [a for a in setting_axes(dataset) if dataset.sizes[a] > 1 and is_numeric(dataset[a])]
 
 
-def _crossovers(dataset: xr.Dataset, lead: xr.DataArray) -> Iterator[str]:
+def crossovers(dataset: xr.Dataset, lead: xr.DataArray) -> Iterator[str]:
     crossing = [a for a in _numeric_axes(dataset) if ((lead > 0).any(a) & (lead < 0).any(a)).any()]
     # The axis that decides most often comes first.
-    crossovers = {axis: Contest().crossover(dataset, axis) for axis in crossing}
-    crossing.sort(key=lambda axis: -float((crossovers[axis]["crossings"] > 0).mean()))
+    lines = {axis: Contest().crossover(dataset, axis) for axis in crossing}
+    crossing.sort(key=lambda axis: -float((lines[axis]["crossings"] > 0).mean()))
     for axis in crossing[:2]:
-        yield from _along(plain(axis), crossovers[axis], lead.notnull().any(axis))
+        yield from _along(plain(axis), lines[axis], lead.notnull().any(axis))
 
 
 def _along(axis: str, crossover: xr.Dataset, known: xr.DataArray) -> Iterator[str]:

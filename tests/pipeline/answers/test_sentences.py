@@ -103,8 +103,8 @@ def test_a_lead_that_an_unseen_bias_could_undo_is_conditional():
         "As k rises, pathwise (if it is unbiased) stops winning between 100 and 1000 "
         "(interpolated: 200).",
         "Pathwise has the lower variance in 2 of 4 settings (k=10 and 100), by a factor of about "
-        "2 to 20, but wins there only if it is unbiased: no bias shows, but one large enough to "
-        "lose cannot be ruled out.",
+        "2 to 20, but wins there only if it is unbiased: the batch cannot rule out a bias large "
+        "enough to make it lose.",
     ]
     assert said[BATCH][1].endswith(
         "unbiased estimator, the noise falls to the size of the gradient at 25 trajectories."
