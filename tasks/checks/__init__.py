@@ -110,10 +110,13 @@ def _quick(probe: Probe) -> Iterator[Finding]:
         yield from failures[:1]
         if failures:
             return
-    if not derivatives.not_differentiable(probe):
-        yield (connected := derivatives.connected(probe, independence.actions_matter))
-        if connected.status == "passed":
-            yield derivatives.gradient(probe)
+    if derivatives.not_differentiable(probe):
+        return
+    # A gradient of 0 in so few trajectories proves nothing, so only a missing one fails here.
+    if probe.base.gradient is None:
+        yield derivatives.connected(probe, independence.actions_matter)
+    else:
+        yield derivatives.gradient(probe)
 
 
 def _skip(name: str, reason: str) -> Finding | None:

@@ -69,7 +69,8 @@ def connected(probe: Probe, actions_matter: bool) -> Finding:
         "connected",
         "failed",
         f"the actions change the loss, but its gradient is 0 in all {probe.rows} trajectories",
-        f"The loss moves only in jumps, which pathwise cannot see: smooth them, {_SCORE_ONLY}",
+        "The loss moves in jumps, or on ramps too narrow for these samples, and pathwise sees "
+        f"neither: smooth it, {_SCORE_ONLY}",
     )
 
 
