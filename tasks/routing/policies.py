@@ -15,7 +15,11 @@ from ..settings import Real
 
 
 class EdgeScores(nn.Module):
-    """One learnable score for each edge of each instance, less `greed` times the edge's length."""
+    """One learnable score for each edge of each instance, less a multiple of the edge's length.
+
+    The multiple is `greed` times the share of possible edges that the graph has: on a sparse graph
+    a strong liking for short edges leads to dead ends.
+    """
 
     @checked
     def __init__(self, observation_size: Size, action_size: Size, greed: Real = 8.0) -> None:
@@ -26,7 +30,9 @@ class EdgeScores(nn.Module):
         self.scores = nn.Parameter(start.view(-1, action_size, action_size))
 
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
-        return self.scores[observation["instance"]] - self.greed * observation["distance"]
+        distance, cities = observation["distance"], self.scores.shape[-1]
+        density = observation["edges"].to(distance).sum((-2, -1), True) / (cities * (cities - 1))
+        return self.scores[observation["instance"]] - self.greed * density * distance
 
 
 class EdgeNetwork(nn.Module):
