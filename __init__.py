@@ -51,6 +51,8 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "analyze":
+        import_module(".pipeline.accessor", __name__)  # Gives its result `.gradsweep`.
     return getattr(import_module(_HOMES[name], __name__), name)
 
 

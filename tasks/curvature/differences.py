@@ -29,7 +29,10 @@ def losses_at(simulation: Simulation, draws: list[Draw], offset: Tensor) -> Tens
 def differences(
     simulation: Simulation, draws: list[Draw], tape: Tape, direction: Tensor, scale: float
 ) -> dict[str, Tensor]:
-    """For each level: the slope, the curvature, and the size of the curvature's rounding error."""
+    """For each level: the slope, the curvature, and the size of the curvature's rounding error.
+
+    `jump` is what a trajectory would add if the longest step moved its episode's end by one.
+    """
     found = []
     for size in STEPS:
         offset, step = simulation.actor.representable(direction, size * scale)
@@ -38,7 +41,9 @@ def differences(
         found.append((step, torch.stack([slope, curvature])))
 
     rounding = torch.finfo(simulation.actor.dtype).eps * tape.costs.abs().sum(1)
-    columns = {}
+    lengths = tape.alive.sum(1)
+    step_cost = tape.costs.abs().sum(1) / lengths
+    columns = {"length": lengths, "jump": step_cost / found[0][0] ** 2}
     for level, ((long, far), (short, near)) in zip(LEVELS, pairwise(found), strict=True):
         # Richardson's extrapolation cancels the error that goes with the step's square.
         slope, curvature = near + (near - far) * short**2 / (long**2 - short**2)

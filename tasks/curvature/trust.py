@@ -1,7 +1,7 @@
 """Which method's curvature to report, and the step that it allows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,20 +44,23 @@ class Candidate:
     support: str = ""
     shown: bool = True
     """False if its own number is known to be meaningless."""
+    extra_se: float = 0.0
+
+    def mean(self, samples: Samples) -> Mean:
+        mean = Mean.of(samples[self.column]) if self.shown else Mean()
+        return Mean(mean.value, math.hypot(mean.se, self.extra_se))
 
 
 @np.errstate(all="ignore")
 def trusted(samples: Samples, methods: Sequence[str], facts: Facts) -> dict[str, Any]:
     """The first of pathwise, finite differences and score that nothing speaks against."""
-    judges = {
+    judges: dict[str, Callable[[], Candidate]] = {
         "pathwise": lambda: _pathwise(samples, "finite_difference" in methods, facts),
         "finite_difference": lambda: _finite_difference(samples),
         "score": lambda: _score(samples),
     }
     candidates = {name: judge() for name, judge in judges.items() if name in methods}
-    means = {
-        name: Mean.of(samples[c.column]) if c.shown else Mean() for name, c in candidates.items()
-    }
+    means = {name: candidate.mean(samples) for name, candidate in candidates.items()}
     values: dict[str, Any] = {
         "curvature_by_method": [means[name].value for name in methods],
         "curvature_se_by_method": [means[name].se for name in methods],
@@ -111,6 +114,16 @@ def _rounding(samples: Samples, level: str) -> float:
     return Mean.of(samples[f"{level}_rounding"]).value / math.sqrt(samples.count or 1)
 
 
+def _unseen_jumps(samples: Samples) -> float:
+    """What jumps at episode ends could add to the mean, though no difference straddled one.
+
+    An event that n trials never show can still have a probability of 3 / n.
+    """
+    lengths = samples["length"]
+    varied = (lengths != lengths[:1]).any()
+    return 3 * Mean.of(samples["jump"]).value / samples.count if varied else 0.0
+
+
 def _pathwise(samples: Samples, checked: bool, facts: Facts) -> Candidate:
     if facts.no_pathwise or samples.failure:
         reason = facts.no_pathwise or f"the simulator has no second derivative ({samples.failure})"
@@ -130,8 +143,12 @@ def _pathwise(samples: Samples, checked: bool, facts: Facts) -> Candidate:
     if not checked:
         return Candidate("pathwise", support="not checked for kinks or jumps")
     # Agreement must be shown. Differences that are merely noisy are the mark of a kink or a jump.
-    gap = Mean.of(error)
-    if abs(gap.value) + 2 * gap.se <= tolerance + 3 * _rounding(samples, level):
+    gap, wide = Mean.of(error), Mean.of(samples["coarse"] - column)
+    doubt = max(
+        abs(gap.value) + 2 * gap.se - 3 * _rounding(samples, level),
+        wide.se - 3 * _rounding(samples, "coarse"),
+    )
+    if max(doubt, 0.0) + _unseen_jumps(samples) <= tolerance:
         return Candidate("pathwise", support="finite differences agree")
     return Candidate("pathwise", "finite differences do not confirm it (a kink, a jump or chaos)")
 
@@ -144,10 +161,11 @@ def _finite_difference(samples: Samples) -> Candidate:
     mean = means[level]
     if change.beyond(SIGNIFICANT, TOLERANCE * abs(mean.value) + rounding):
         return Candidate(level, "the value changes with the step size")
-    smooth = change.se <= mean.se / 2
-    if not smooth and not mean.beyond(SIGNIFICANT):
+    unseen = _unseen_jumps(samples)
+    smooth = change.se + unseen <= mean.se / 2
+    if not smooth and not mean.beyond(SIGNIFICANT, SIGNIFICANT * unseen):
         return Candidate(level, "too noisy to converge")
-    return Candidate(level, support="converged")
+    return Candidate(level, support="converged", extra_se=unseen)
 
 
 def _score(samples: Samples) -> Candidate:

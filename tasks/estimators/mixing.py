@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +34,8 @@ class Mixture:
         self.present = np.flatnonzero(counts)
         self.counts = counts[self.present]
         self.n = moments.spread.count
+        self.reach = math.sqrt(moments.deviations[:, base, base].max())
+        self.loss_variance = float(rollouts.loss.covariance[0, 0])
 
     def weight(self, rule: Callable[[Pair], float]) -> Weight:
         value, groups = rule(self._whole), len(self.present)
@@ -60,17 +62,7 @@ class Mixture:
 
     @cached_property
     def _whole(self) -> Pair:
-        spread, base = self.moments.spread, self.both[0]
-        pair = Pair(
-            self.n, *[math.nan] * 6,
-            reach=math.sqrt(max(self.moments.deviations[:, base, base].max(), 0.0)),
-            score_variance=math.nan,
-            parameters=spread.mean.shape[1],
-            loss_variance=float(self.rollouts.loss.covariance[0, 0]),
-            sigma=self.rollouts.facts.parameter_noise,
-            gamma=self.gamma,
-        )  # fmt: skip
-        return self._with(pair, self.n, spread.covariance, spread.mean)
+        return self._pair(self.n, self.moments.spread.covariance, self.moments.spread.mean)
 
     @cached_property
     def _means_without(self) -> Array:
@@ -88,13 +80,12 @@ class Mixture:
         sizes = included.sum(1)
         covariances = np.tensordot(included / sizes[:, None], moments.deviations, 1)
         means = [moments.group_sums.sum(0) / self.n, *self._means_without]
-        return [self._with(self._whole, *x) for x in zip(sizes, covariances, means, strict=True)]
+        return [self._pair(*x) for x in zip(sizes, covariances, means, strict=True)]
 
-    def _with(self, pair: Pair, n: int, covariance: Array, mean: Array) -> Pair:
+    def _pair(self, n: int, covariance: Array, mean: Array) -> Pair:
         i, j = self.both
         gap = mean[j] - mean[i]
-        return replace(
-            pair,
+        return Pair(
             n=int(n),
             v0=max(float(covariance[i, i]), 0.0),
             v1=max(float(covariance[j, j]), 0.0),
@@ -103,4 +94,9 @@ class Mixture:
             square0=float(mean[i] @ mean[i]),
             square1=float(mean[j] @ mean[j]),
             gap=float(gap @ gap),
+            reach=self.reach,
+            parameters=self.moments.spread.mean.shape[1],
+            loss_variance=self.loss_variance,
+            sigma=self.rollouts.facts.parameter_noise,
+            gamma=self.gamma,
         )

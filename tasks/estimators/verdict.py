@@ -47,7 +47,7 @@ def decide(rows: Mapping[str, Row], bias: Bias | None, n: int, no_pathwise: str)
     if not biased and _pathwise_is_as_quiet_as_any(judged):
         candidates.insert(0, "pathwise")
 
-    rivals = [name for name in ("score", "pathwise") if name in judged] or list(judged)
+    rivals: list[str] = [name for name in ("score", "pathwise") if name in judged] or list(judged)
     for name in candidates:
         beaten = [rival for rival in rivals if upper(judged[name]) < _lower(judged[rival], n)]
         if beaten:

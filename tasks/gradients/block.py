@@ -122,9 +122,13 @@ def _summarise(
     accumulator = Accumulator(actor.sizes, first_index)
     lost = ~tape.loss.isfinite()
     any_lost = bool(lost.any())
-    for rows in replay.chunks(tape):
+    chunks = list(replay.chunks(tape))
+    # One buffer for all chunks, because fresh pages cost more than the arithmetic on them.
+    longest = max(rows.stop - rows.start for rows in chunks)
+    buffer = torch.empty(len(channels), longest, size, dtype=dtype, device=actor.device)
+    for rows in chunks:
         chunk = tape[rows]
-        gradients = torch.empty(len(channels), len(chunk), size, dtype=dtype, device=actor.device)
+        gradients = buffer[:, : len(chunk)]
         replay.gradients(chunk, [tuple(x[rows] for x in c) for c in cotangents.values()], gradients)
         if any_lost:
             gradients[:, lost[rows]] = torch.nan

@@ -36,9 +36,8 @@ def score_cv(tape: Tape, pathwise: Head, zero_noise_costs: Tensor | None) -> Hea
         _model(seen, noise, slopes, returns, alive, alive * (usable & other))
         for other in (~odd, odd)
     ]
-    advantage, *exact = (
-        torch.where(odd, *pair).transpose(0, 1) for pair in zip(*halves, strict=True)
-    )
+    merged = [torch.where(odd, a, b).transpose(0, 1) for a, b in zip(*halves, strict=True)]
+    advantage, *exact = merged
     parts = zip(weigh(tape.score, advantage[..., 0]), exact, strict=False)
     return tuple(score + known.reshape(score.shape).to(score.dtype) / std for score, known in parts)
 
@@ -61,11 +60,11 @@ def _model(
     # Under chaos the model is noise, and this factor switches it off.
     top, bottom = (torch.where(fitted > 0, explained * x, 0.0).sum() for x in (plain, explained))
     factor = (top / bottom).nan_to_num(0).clamp(0, 1)
-    scaled = (
-        torch.where((factor > 0) & (alive > 0), factor * x, 0.0)
-        for x in (explained, slope, diagonal)
-    )
-    return torch.where(alive > 0, plain, 0.0) - next(scaled), next(scaled), next(scaled)
+
+    def scaled(x: Tensor) -> Tensor:
+        return torch.where((factor > 0) & (alive > 0), factor * x, 0.0)
+
+    return torch.where(alive > 0, plain, 0.0) - scaled(explained), scaled(slope), scaled(diagonal)
 
 
 def _by_step(x: Tensor) -> Tensor:

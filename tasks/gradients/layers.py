@@ -1,6 +1,7 @@
 """Catch a policy's linear layers while it runs under `vmap`, where each row is one trajectory."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -13,6 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..fallback import UnsupportedError
 from .recurrent import SPELLED_OUT
+
+# From this many weights on, writing a product in place beats one batched call and a copy.
+LARGE_LAYER = 2**14
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Recorder(TorchFunctionMode):
                 shared = bias is not None and bias.shape == weight.shape[:1]
                 bias_name = self.names.get(id(bias)) if shared else None
                 record = partial(self._record, weight=self.names[id(weight)], bias=bias_name)
-                output = _Unbatched.apply(given["input"], weight, record)
+                output = _Unbatched.apply(given["input"], weight, record)  # type: ignore[no-untyped-call]
                 return output if bias is None or bias_name else output + bias
         return func(*args, **(kwargs or {}))
 
@@ -91,3 +95,44 @@ class _Unbatched(torch.autograd.Function):
         return function(
             x.expand(info.batch_size, *x.shape) if shared else x.movedim(in_dims[0], 0)
         ), 0
+
+
+class Sums:
+    """Adds up each parameter's [trajectory, entry] gradient in memory that starts unwritten."""
+
+    def __init__(self, columns: dict[str, Tensor]) -> None:
+        self.columns, self.unwritten = columns, set(columns)
+
+    def add(self, name: str, gradient: Tensor) -> None:
+        column = self.columns[name]
+        (column.copy_ if self._first(name) else column.add_)(gradient.reshape(column.shape))
+
+    def add_product(self, name: str, left: Tensor, right: Tensor) -> None:
+        column = self.columns[name].view(len(left), left.shape[1], right.shape[2])
+        if column[0].numel() < LARGE_LAYER or column.dtype != left.dtype:
+            self.add(name, left @ right)
+        else:
+            column.baddbmm_(left, right, beta=0 if self._first(name) else 1)
+
+    def close(self) -> None:
+        for name in self.unwritten:
+            self.columns[name].zero_()
+
+    def _first(self, name: str) -> bool:
+        first = name in self.unwritten
+        self.unwritten.discard(name)
+        return first
+
+
+def contract(calls: Sequence[Call], cotangents: Sequence[Tensor | None], sums: Sums) -> None:
+    """Each linear layer's per-trajectory gradients, with all its calls joined along time."""
+    layers = defaultdict(list)
+    for call, cotangent in zip(calls, cotangents, strict=True):
+        if cotangent is not None:
+            rows = cotangent.unflatten(0, call.input.shape[:2])
+            layers[call.weight, call.bias].append((rows, call.input))
+    for (weight, bias), pairs in layers.items():
+        rows, inputs = (x[0] if len(x) == 1 else torch.cat(x, 1) for x in zip(*pairs, strict=True))
+        sums.add_product(weight, rows.mT, inputs)
+        if bias:
+            sums.add(bias, rows.sum(1))

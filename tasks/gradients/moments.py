@@ -20,6 +20,7 @@ from ..spread import Array, Spread
 
 GROUPS = 32
 SKETCH = 512
+LEAST_UNCENTRED = 0.05
 
 Pattern = tuple[bool, ...]
 """Which channels are finite. Trajectories are sorted by it, so a NaN costs only its own channel."""
@@ -35,7 +36,7 @@ class Moments:
     products: Array
     """[trajectory, channel, channel]: inner products of a trajectory's gradients."""
     deviations: Array
-    """The same for its deviations from the block's mean."""
+    """The same for its sketch's deviations from the block's mean."""
 
     def merge(self, other: Self) -> Self:
         return type(self)(
@@ -51,7 +52,6 @@ class Moments:
 class _Chunk:
     indices: Tensor
     products: Tensor
-    deviations: Tensor
     sketches: Tensor
 
 
@@ -68,54 +68,56 @@ class Accumulator:
         """Take [channel, trajectory, parameter], and overwrite it."""
         indices = torch.arange(gradients.shape[1], device=gradients.device) + self.next_index
         self.next_index += len(indices)
-        products = _products(gradients)
-        if not _squares_fit(products):
+        products = self._products(gradients)
+        if gradients.dtype != torch.float64 and not _squares_fit(products.sum(0)):
             gradients = gradients.double()
-            products = _products(gradients)
-        finite = products.diagonal(dim1=1, dim2=2) < 1e300
+            products = self._products(gradients)
+        finite = products.sum(0).diagonal(dim1=1, dim2=2) < 1e300
         if finite.all():
             self._absorb((True,) * len(gradients), gradients, products, indices)
             return
         for pattern in finite.unique(dim=0):
             rows = (finite == pattern).all(1)
             part = torch.where(pattern[:, None, None], gradients[:, rows], 0.0)
-            self._absorb(tuple(pattern.tolist()), part, _products(part), indices[rows])
+            self._absorb(tuple(pattern.tolist()), part, self._products(part), indices[rows])
 
     def moments(self) -> dict[Pattern, Moments]:
         return {key: _finish(self.spreads[key], chunks) for key, chunks in self.chunks.items()}
 
     def _absorb(self, key: Pattern, gradients: Tensor, products: Tensor, indices: Tensor) -> None:
-        sketches = _sketch(gradients)
-        # Measured from one of them, equal gradients have a variance of exactly 0.
-        origin = gradients[:, :1].clone()
-        mean = gradients.sub_(origin).mean(1, keepdim=True)
-        gradients -= mean
-        segments = torch.stack([_products(gradients[..., a:b]) for a, b in pairwise(self.edges)])
-        segments = segments.double()
-        mean = (origin.double() + mean)[:, 0]
-        spread = Spread(len(indices), _array(mean), _array(segments.sum(1)), self.edges)
+        count, total = len(indices), products.sum(1)
+        mean = gradients.mean(1).double()
+        comoment = total - count * self._products(mean[:, None])[:, 0]
+        # Centring takes three more passes over memory, so it is done only if digits are at stake.
+        if (comoment < total * LEAST_UNCENTRED).diagonal(dim1=1, dim2=2).any():
+            # Measured from one of them, equal gradients have a variance of exactly 0.
+            centred = gradients - gradients[:, :1]
+            offset = centred.mean(1, keepdim=True)
+            mean = (gradients[:, :1].double() + offset)[:, 0]
+            comoment = self._products(centred.sub_(offset)).sum(1)
+        spread = Spread(count, _array(mean), _array(comoment), self.edges)
         self.spreads[key] = self.spreads[key].merge(spread) if key in self.spreads else spread
-        self.chunks[key].append(_Chunk(indices, products, segments.sum(0), sketches))
+        self.chunks[key].append(_Chunk(indices, products.sum(0), _sketch(gradients)))
+
+    def _products(self, gradients: Tensor) -> Tensor:
+        """[tensor, trajectory, channel, channel], in float64."""
+        rows = gradients.transpose(0, 1)
+        parts = (rows[..., a:b] for a, b in pairwise(self.edges))
+        return torch.stack([part @ part.mT for part in parts]).double()
 
 
 def _finish(spread: Spread, chunks: list[_Chunk]) -> Moments:
     sketches = torch.cat([chunk.sketches for chunk in chunks], 1).double()
-    centre = sketches.mean(1)
-    deviations = []
-    for chunk, own in zip(chunks, sketches.split([len(c.indices) for c in chunks], 1), strict=True):
-        # Move each deviation from its chunk's mean to the block's.
-        mean = own.mean(1)
-        shift = mean - centre
-        cross = (own - (mean - shift / 2)[:, None]).transpose(0, 1) @ shift.T
-        deviations.append(chunk.deviations + cross + cross.mT)
     groups = torch.cat([chunk.indices for chunk in chunks]) % GROUPS
     members = (groups == torch.arange(GROUPS, device=groups.device)[:, None]).double()
+    group_sums = (members @ sketches).transpose(0, 1)
+    centred = sketches.sub_(sketches.mean(1, keepdim=True)).transpose(0, 1)
     return Moments(
         spread,
-        _array((members @ sketches).transpose(0, 1)),
+        _array(group_sums),
         groups.cpu().numpy(),
-        _array(torch.cat([chunk.products.double() for chunk in chunks])),
-        _array(torch.cat(deviations)),
+        _array(torch.cat([chunk.products for chunk in chunks])),
+        _array(centred @ centred.mT),
     )
 
 
@@ -125,15 +127,8 @@ def pooled(moments: dict[Pattern, Moments], channels: list[int]) -> Moments | No
     return reduce(Moments.merge, parts) if parts else None
 
 
-def _products(gradients: Tensor) -> Tensor:
-    rows = gradients.transpose(0, 1)
-    return rows @ rows.mT
-
-
 def _squares_fit(products: Tensor) -> bool:
     """Whether no square overflowed, and no channel's squares are all close to underflow."""
-    if products.dtype != torch.float32:
-        return products.dtype == torch.float64
     largest = products.diagonal(dim1=1, dim2=2).amax(0)
     return bool(((largest < 1e36) & (largest > 1e-20)).all())
 
@@ -143,9 +138,9 @@ def _sketch(gradients: Tensor) -> Tensor:
     size = gradients.shape[2]
     if size <= SKETCH:
         return gradients.clone()
-    signed = gradients * _signs(size, gradients.device, gradients.dtype)
+    signed = gradients.mul_(_signs(size, gradients.device, gradients.dtype))
     whole = size - size % SKETCH
-    sketch = signed[..., :whole].unflatten(2, (-1, SKETCH)).sum(2)
+    sketch: Tensor = signed[..., :whole].unflatten(2, (-1, SKETCH)).sum(2)
     sketch[..., : size - whole] += signed[..., whole:]
     return sketch
 

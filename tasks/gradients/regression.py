@@ -33,6 +33,7 @@ class Ridge:
         self.rotated = features @ self.axes
         penalties = self.count * features.new_tensor(PENALTIES)
         self.inverse = 1 / (spectrum.clamp(min=0)[..., None] + penalties)
+        self.handicap = 1 - 1e-3 * features.new_tensor(range(len(PENALTIES)))
         self.leverage = self.rotated.square() @ self.inverse + 1 / self.count
 
     def coefficients(self, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,7 +45,7 @@ class Ridge:
     def residuals(self, targets: Tensor) -> Tensor:
         """Far from the fitted rows, an imperfect fit fades to the mean and does not extrapolate."""
         weights, mean, trust = self._fit(targets)
-        return targets - mean - trust * (self.rotated @ weights)
+        return targets - mean.addcmul(trust, self.rotated @ weights)
 
     def _fit(self, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         targets = torch.where(self.fitted > 0, targets, 0.0)
@@ -54,8 +55,12 @@ class Ridge:
         candidates = self.inverse[..., None] * projected[:, :, None]
         fits = (self.rotated @ candidates.flatten(2)).unflatten(2, candidates.shape[2:])
         squares = (targets[:, :, None] - fits).square().sum(3) / (1 - self.leverage).square()
-        errors = torch.where(self.fitted > 0, squares, 0.0).sum(1).nan_to_num(torch.inf)
-        least, best = errors.min(1)
+        # A fit that passes through a row says nothing about leaving it out.
+        squares = torch.where(self.leverage < 1 - 1e-4, squares, torch.inf)
+        errors = torch.where(self.fitted > 0, squares, 0.0).sum(1).nan_to_num(torch.inf, torch.inf)
+        # Ties go to the larger penalty, or rounding would decide them.
+        least, best = (errors * self.handicap).flip(1).min(1)
+        best = len(PENALTIES) - 1 - best
         best = best[:, None, None]
         unexplained = (least / errors[:, -1]).nan_to_num(1)[:, None, None]
         distance = (self.leverage.take_along_dim(best, 2) - 1).clamp(min=0)

@@ -7,7 +7,6 @@ about a module, and each use of a weight takes the fastest path that is right fo
 """
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,11 +19,12 @@ from ..rollouts.actor import Actor
 from ..rollouts.families import Head
 from ..rollouts.tape import Tape, stack_steps
 from ..rollouts.trees import Tree, choose, each, tensors
-from .layers import Call, Recorder
+from .layers import Recorder, Sums, contract
 
 # Work on this many numbers at a time: a CPU wants them in cache, and a GPU wants few launches.
 CHUNK_NUMBERS = {"cpu": 2**20, "cuda": 2**26}
 CHUNK_ROWS = {"cpu": 2**12, "cuda": 2**18}
+FEWEST_IN_A_CHUNK = 16
 
 
 class Replay:
@@ -38,7 +38,7 @@ class Replay:
         kind = "cpu" if self.actor.device.type == "cpu" else "cuda"
         steps = 1 if _remembers(tape) else tape.alive.shape[1]
         size = min(CHUNK_NUMBERS[kind] // sum(self.actor.sizes), CHUNK_ROWS[kind] // steps)
-        size = max(max(size, 8) // self.pieces, 1)
+        size = max(max(size, FEWEST_IN_A_CHUNK) // self.pieces, 1)
         count = -(-len(tape) // size)
         return (slice(len(tape) * k // count, len(tape) * (k + 1) // count) for k in range(count))
 
@@ -64,18 +64,18 @@ class Replay:
             for name, p in weights.items()
         }
         recorder, scope = Recorder(weights), _Scope(self.actor.policy)
+        inputs = (tape.observations, tape.memories)
 
-        def trajectory(own: dict[str, Tensor], observations: Tree, memories: Tree) -> Any:
-            single = each(lambda x: x[None], (observations, memories))
+        def trajectory(own: dict[str, Tensor], leaves: list[Tensor]) -> Any:
+            rest = iter(leaves)
+            single = each(lambda _: next(rest)[None], inputs)
             named = {f"policy.{name}": copy for name, copy in own.items()}
             with recorder.watching(own):
                 return functional_call(scope, named, lambda: _over_time(self.actor, tape, *single))
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            heads = vmap(trajectory, randomness="different")(
-                copies, tape.observations, tape.memories
-            )
+            heads = vmap(trajectory, randomness="different")(copies, tensors(inputs))
         heads = tuple(head[:, 0] for head in heads)
         _require_same(heads, tape)
         calls = recorder.calls
@@ -87,15 +87,12 @@ class Replay:
             found = _pull_back(heads, cotangent, targets)
             if any(gradient is not None for gradient in found[: len(weights)]):
                 raise UnsupportedError("a parameter was reached through an alias")
-            parts: dict[str, list[Tensor]] = defaultdict(list)
+            sums = Sums({name: column[channel] for name, column in out.items()})
+            contract(calls, found[2 * len(weights) :], sums)
             for name, gradient in zip(weights, found[len(weights) :], strict=False):
                 if gradient is not None:
-                    parts[name].append(gradient)
-            for name, gradient in _contract(calls, found[2 * len(weights) :]):
-                parts[name].append(gradient)
-            for name, column in out.items():
-                first, *rest = [part.reshape(len(tape), -1) for part in parts[name]] or [0.0]
-                column[channel] = sum(rest, first)
+                    sums.add(name, gradient)
+            sums.close()
 
     def _one_by_one(self, tape: Tape, cotangents: Sequence[Head], out: dict[str, Tensor]) -> None:
         """Plain autograd on the policy alone, for the modules that `vmap` cannot run."""
@@ -152,24 +149,6 @@ def _pull_back(heads: Head, cotangent: Head, targets: Sequence[Any]) -> Sequence
     if not total.requires_grad:
         return [None] * len(targets)
     return torch.autograd.grad(total, targets, retain_graph=True, allow_unused=True)
-
-
-def _contract(
-    calls: Sequence[Call], cotangents: Sequence[Tensor | None]
-) -> Iterator[tuple[str, Tensor]]:
-    """Each linear layer's per-trajectory gradients, with all its calls joined along time."""
-    layers = defaultdict(list)
-    for call, cotangent in zip(calls, cotangents, strict=True):
-        if cotangent is not None:
-            rows = cotangent.unflatten(0, call.input.shape[:2])
-            layers[call.weight, call.bias].append((rows, call.input))
-    for (weight, bias), pairs in layers.items():
-        rows, inputs = (
-            pairs[0] if len(pairs) == 1 else (torch.cat(x, 1) for x in zip(*pairs, strict=True))
-        )
-        yield weight, rows.mT @ inputs
-        if bias:
-            yield bias, rows.sum(1)
 
 
 def _require_same(heads: Head, tape: Tape) -> None:

@@ -64,7 +64,7 @@ class Kernel:
         if any(hasattr(x, "_jet") for x in inputs):
             return self._jet(inputs)
         if torch.is_grad_enabled():
-            return _Differentiable.apply(self, *inputs)  # type: ignore[no-any-return]
+            return _Differentiable.apply(self, *inputs)  # type: ignore[no-any-return, no-untyped-call]
         return self.values(inputs)
 
     def values(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

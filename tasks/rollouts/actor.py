@@ -27,7 +27,9 @@ class Actor(nn.Module):
             raise TypeError(f"policy must be a torch.nn.Module, found {type(policy).__name__}")
         self.policy, self.width, self.settings = policy, width, settings
         self.recurrent = hasattr(policy, "initial_state")
-        self.weights = {name: p for name, p in policy.named_parameters() if p.requires_grad}
+        self.weights: dict[str, Tensor] = {
+            name: p for name, p in policy.named_parameters() if p.requires_grad
+        }
         if not self.weights:
             raise ValueError("the policy has no trainable parameter to take a gradient in")
         first = next(iter(self.weights.values()))

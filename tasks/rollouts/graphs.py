@@ -12,7 +12,7 @@ def has_custom_backward(outputs: Iterable[Tensor]) -> bool:
     seen = set(pending)
     while pending:
         node = pending.pop()
-        if isinstance(node, BackwardCFunction) and not hasattr(node._forward_cls, "derived"):  # type: ignore[attr-defined]
+        if isinstance(node, BackwardCFunction) and not hasattr(node._forward_cls, "derived"):
             return True
         for parent, _ in node.next_functions:
             if parent is not None and parent not in seen:

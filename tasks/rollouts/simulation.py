@@ -47,11 +47,11 @@ class Simulation:
         self.world = world_of(env)
         self.actor = Actor(policy, self.world.width, settings)
         self.settings, self.value = settings, value
-        self.differentiable = bool(getattr(env, "differentiable", True))
         self.block = self.world.fixed_size or settings.block
         self.blocks = -(-settings.trajectories // self.block)
         self.steps_taken = 0
         self.stepper = PlainStepper(self.world, self.actor, value)
+        self.differentiable = self.stepper.differentiable
         self.compiles = settings.compiles
         self._kernels: dict[int, Stepper] = {}
         self._unrecorded = ""

@@ -47,6 +47,7 @@ class PlainStepper:
 
     def __init__(self, world: World, actor: Actor, value: Value | None) -> None:
         self.world, self.actor, self.value, self.settings = world, actor, value, actor.settings
+        self.differentiable = bool(getattr(world.env, "differentiable", True))
 
     def begin(self) -> bool:
         # Masks cost time until an episode ends, but looking for an end would stall a GPU.
@@ -60,7 +61,7 @@ class PlainStepper:
     ) -> tuple[Moment, Tensor, Tensor]:
         base = plan.family.base
         sample = base.sample(head, noise) if plan.noisy else base.mode(head)
-        action = plan.family.action(sample)
+        action = plan.family.action(sample if self.differentiable else sample.detach())
         step = self.world.step(
             now.state, cut(now.alive, action) if plan.masked else action, self.actor
         )

@@ -89,12 +89,13 @@ class Trace:
         if all(gradient is None for gradient in found):
             return None
         known = {id(x): g for x, g in zip(parts, found, strict=True) if g is not None}
-        return stack_steps(
+        gradients: Head = stack_steps(
             [
                 tuple(known[id(x)] if id(x) in known else torch.zeros_like(x) for x in head)
                 for head in self.heads
             ]
         )
+        return gradients
 
     @torch.no_grad()
     def tape(self) -> Tape:

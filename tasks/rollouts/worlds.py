@@ -12,6 +12,7 @@ from .randomness import Draw, Stream
 from .trees import Tree, choose, each
 
 TIME_OUT_KEYS = ("truncation", "time_outs", "truncated")
+TERMINATION_KEYS = ("termination", "terminated")
 LAST_OBSERVATION_KEYS = ("obs_before_reset", "final_obs")
 
 
@@ -43,7 +44,7 @@ class World(Protocol):
 
 
 class PureWorld:
-    fixed_size = None
+    fixed_size: int | None = None
 
     def __init__(self, env: Any) -> None:
         self.env, self.width = env, int(env.action_size)
@@ -71,6 +72,8 @@ class PureWorld:
 class StatefulWorld:
     """The state stays inside the environment, which may overwrite any tensor that it shares."""
 
+    fixed_size: int | None
+
     def __init__(self, env: Any) -> None:
         self.env, self.width, self.fixed_size = env, int(env.num_actions), int(env.num_envs)
         self._like: Tensor | None = None
@@ -81,6 +84,8 @@ class StatefulWorld:
             self.env.seed(seed)
         takes_seed = "seed" in inspect.signature(self.env.reset).parameters
         observation = self.env.reset(seed=seed) if takes_seed else self.env.reset()
+        if observation is None:
+            raise TypeError("the environment's reset() must return an observation, found None")
         if isinstance(observation, tuple) and isinstance(observation[-1], Mapping):
             observation = observation[0]
         return (), self._receive(observation, actor)
@@ -90,9 +95,14 @@ class StatefulWorld:
         dtype = like.dtype if action.is_floating_point() else action.dtype
         observation, reward, *ends, info = self.env.step(action.to(like.device, dtype, copy=True))
         info = info if isinstance(info, Mapping) else {}
-        if len(ends) == 1:
-            ends += [info[key] for key in TIME_OUT_KEYS if key in info][:1]
         reward, done, timed_out = _outcome(reward, ends, len(action), actor)
+        if timed_out is None:
+            timed_out, terminated = (
+                _flag(info, keys, done) for keys in (TIME_OUT_KEYS, TERMINATION_KEYS)
+            )
+            if timed_out is not None:
+                done = done | timed_out
+                timed_out = timed_out if terminated is None else timed_out & ~terminated
         observation = self._receive(observation, actor)
         last = None
         for key in LAST_OBSERVATION_KEYS:
@@ -117,6 +127,8 @@ class StatefulWorld:
             return {key: self._receive(part, actor) for key, part in observation.items()}
         if isinstance(observation, tuple):
             return tuple(self._receive(part, actor) for part in observation)
+        if observation is None or isinstance(observation, str):
+            return observation
         tensor = torch.as_tensor(observation)
         if self._like is None and tensor.is_floating_point():
             self._like = tensor.new_empty(())
@@ -124,15 +136,17 @@ class StatefulWorld:
 
 
 def world_of(env: Any) -> World:
-    kinds: dict[type[World], tuple[str, ...]] = {
-        PureWorld: ("action_size", "init", "observe", "transition"),
-        StatefulWorld: ("num_envs", "num_actions", "reset", "step"),
-    }
-    missing = {kind: [x for x in names if not hasattr(env, x)] for kind, names in kinds.items()}
-    for kind, names in missing.items():
-        if not names:
-            return kind(env)  # type: ignore[call-arg]
-    pure, stateful = (", ".join(names) for names in missing.values())
+    pure, stateful = (
+        ", ".join(name for name in names if not hasattr(env, name))
+        for names in (
+            ("action_size", "init", "observe", "transition"),
+            ("num_envs", "num_actions", "reset", "step"),
+        )
+    )
+    if not pure:
+        return PureWorld(env)
+    if not stateful:
+        return StatefulWorld(env)
     raise TypeError(
         f"{type(env).__name__} is not an environment: it lacks {pure} to be a pure one, and "
         f"{stateful} to be a stateful one"
@@ -142,12 +156,19 @@ def world_of(env: Any) -> World:
 def _outcome(
     reward: Any, ends: list[Any], rows: int, actor: Actor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`ends` is [done], or [done or terminated, timed out]."""
+    """The reward, done and timed out, from [done] or [terminated, truncated]."""
     if len(ends) not in (1, 2):
         raise TypeError("a step must give a reward and done, or a reward, terminated and truncated")
     reward = _per_row(reward, rows, "reward", actor.device)
-    done, *timed_out = (_per_row(end, rows, "done", actor.device).bool() for end in ends)
-    return reward, done | timed_out[0] if timed_out else done, timed_out[0] if timed_out else None
+    done, *truncated = (_per_row(end, rows, "done", actor.device).bool() for end in ends)
+    return (
+        (reward, done | truncated[0], truncated[0] & ~done) if truncated else (reward, done, None)
+    )
+
+
+def _flag(info: Mapping[str, Any], keys: tuple[str, ...], like: Tensor) -> Tensor | None:
+    key = next((key for key in keys if info.get(key) is not None), None)
+    return None if key is None else _per_row(info[key], len(like), key, like.device).bool()
 
 
 def _per_row(x: Any, rows: int, name: str, device: torch.device) -> Tensor:

@@ -14,6 +14,9 @@ from .rules import CONSTANT, RULES, Jet, jet_of, set_jet
 
 
 class EagerMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Shielding the mode from Dynamo would import it, which takes seconds.

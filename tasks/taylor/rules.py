@@ -145,7 +145,7 @@ def _quotient(func: Any, out: Tensor, a: Any, b: Any, rounding_mode: str | None 
     (a1, a2), (b1, b2) = jet_of(a), jet_of(b)
     if b1 is None:
         return _each(lambda part: part / b, (a1, a2))
-    first = _plus(a1, out * b1, -1) / b  # type: ignore[operator]
+    first = _plus(a1, out * b1, -1) / b
     second = _plus(_plus(a2, first * b1, -2), None if b2 is None else out * b2, -1)
     return first, second / b
 
@@ -254,6 +254,10 @@ def _elu(x: Tensor, y: Tensor, alpha: float = 1, *scales: float) -> Any:
     return NotImplemented if scales else (below + (x > 0), below)
 
 
+def _leaky_relu(x: Tensor, y: Tensor, slope: float = 0.01) -> Any:
+    return torch.where(x > 0, torch.ones_like(x), slope), None
+
+
 def _softplus(x: Tensor, y: Tensor, beta: float = 1, threshold: float = 20) -> Any:
     slope = torch.where(beta * x > threshold, 1.0, torch.sigmoid(beta * x))
     return slope, beta * slope * (1 - slope)
@@ -278,7 +282,7 @@ _DERIVATIVES: dict[str, Callable[..., Any]] = {
     "exp": lambda x, y: (y, y),
     "expm1": lambda x, y: (y + 1, y + 1),
     "gelu": _gelu,
-    "leaky_relu": lambda x, y, slope=0.01: (torch.where(x > 0, torch.ones_like(x), slope), None),
+    "leaky_relu": _leaky_relu,
     "log": lambda x, y: (1 / x, -1 / (x * x)),
     "log1p": lambda x, y: (1 / (1 + x), -1 / (1 + x) ** 2),
     "reciprocal": lambda x, y: (-y * y, 2 * y**3),

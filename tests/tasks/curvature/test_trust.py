@@ -190,3 +190,15 @@ def test_a_smooth_float32_problem_is_trusted_at_small_noise():
     single = analyze(Springs(rate=0.05), policy, torch.float32, **settings)
     double = analyze(Springs(rate=0.05), policy, torch.float64, **settings)
     assert single.curvature == pytest.approx(double.curvature.item(), rel=1e-3)
+
+
+def test_episode_ends_are_jumps_even_if_no_difference_straddles_one():
+    class Ledge(Bandit):
+        """Each step costs 1 + a², and an action above 0 ends the episode."""
+
+        def transition(self, state, action):
+            return state, -1 - action[:, 0] ** 2, action[:, 0] > 0
+
+    for seed in range(20):
+        settings = {"horizon": 2, "trajectories": 16, "seed": seed, "direction": [1]}
+        assert analyze(Ledge(None), Constant(0.1), **settings).curvature_method != "pathwise"

@@ -41,7 +41,7 @@ def test_deviations_of_long_gradients_survive_the_sketch():
     gradients = 1 + torch.randn(1, 40, size, generator=torch.Generator().manual_seed(0)).double()
     found = pooled(summarise(gradients, [size], 8), [0]).deviations[:, 0, 0]
     exact = (gradients - gradients.mean(1))[0].square().sum(1)
-    np.testing.assert_allclose(found, exact, rtol=0.1)
+    assert np.square(found / exact.numpy() - 1).mean() < 1.5 * 2 / SKETCH
 
 
 def test_results_equal_numpy_on_the_kept_gradients():
