@@ -70,9 +70,10 @@ def _scores(policy: nn.Module, graphs: Graphs, k: int, dtype: torch.dtype) -> Te
     remedy = "use edge_scores, edge_network, or a module that maps their observation to scores"
     try:
         scores = policy({"distance": distance, "edges": own.edges, "instance": index})
-    except (TypeError, RuntimeError) as error:
-        error.add_note(f"This is a routing problem: {remedy}.")
+    except torch.OutOfMemoryError:
         raise
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(f"the policy cannot score edges: {remedy} ({error})") from error
     if not isinstance(scores, Tensor) or scores.shape != distance.shape:
         raise ValueError(f"a routing policy must return shape {list(distance.shape)}: {remedy}")
     if not scores[own.edges].isfinite().all():

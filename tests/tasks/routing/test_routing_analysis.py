@@ -116,6 +116,8 @@ def test_settings_and_policies_that_do_not_fit_are_named():
         gradsweep.analyze(Routing(cities=5, fresh=True), policy_for(env))
     with pytest.raises(ValueError, match=r"scores \[1, 5, 5\] edges"):
         gradsweep.analyze(Routing(cities=6), policy_for(env))
+    with pytest.raises(ValueError, match="cannot score edges: use edge_scores"):
+        gradsweep.analyze(env, torch.nn.Linear(25, 5))
     with pytest.raises(ValueError, match="`file` gives the instance"):
         Routing("any.tsp", cities=5)
 
