@@ -1,0 +1,47 @@
+"""How the default analysis grows in memory and time, each size in a fresh process on one core.
+
+python benchmarks/memory.py
+"""
+
+import os
+import resource
+import warnings
+
+from speed import ENVIRONMENT, alone, timed
+
+# Trajectories, horizon, width and settings. The last policy has a million parameters.
+SIZES = [
+    (1024, 32, 64, {}),
+    (10240, 32, 64, {}),
+    (1024, 320, 64, {}),
+    (4096, 32, 1000, {"estimators": ["score", "pathwise"], "curvature": []}),
+    (512, 32, 1000, {}),
+]
+
+
+def measure(trajectories, horizon, width, settings):
+    from speed_contenders import CartPole, Case
+
+    import gradsweep
+
+    warnings.simplefilter("ignore")
+    env, policy = CartPole(), Case(trajectories, horizon, width).policy()
+    gradsweep.analyze(env, policy, horizon=4, trajectories=4, **settings)
+    shape = {"horizon": horizon, "trajectories": trajectories}
+    seconds, result = timed(lambda: gradsweep.analyze(env, policy, **shape, **settings))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return result.parameter_count.item(), seconds, peak
+
+
+def main():
+    os.environ.update(ENVIRONMENT)
+    print("| Parameters | Trajectories | Horizon | Analysis | Seconds | Peak MB |")
+    print("|--:|--:|--:|---|--:|--:|")
+    for size in SIZES:
+        parameters, seconds, peak = alone(measure, *size)
+        kind = "score and pathwise" if size[3] else "default"
+        print(f"| {parameters:,} | {size[0]:,} | {size[1]} | {kind} | {seconds:.1f} | {peak:.0f} |")
+
+
+if __name__ == "__main__":
+    main()
