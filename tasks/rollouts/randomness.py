@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
@@ -40,6 +40,10 @@ class Draw:
     @property
     def rows(self) -> slice:
         return slice(self.first, self.last)
+
+    @property
+    def whole(self) -> "Draw":
+        return replace(self, first=0, last=None)
 
     @property
     def count(self) -> int:

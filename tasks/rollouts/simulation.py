@@ -53,7 +53,7 @@ class Simulation:
         self.stepper = PlainStepper(self.world, self.actor, value)
         self.differentiable = self.stepper.differentiable
         self.compiles = settings.compiles
-        self._kernels: dict[int, Stepper] = {}
+        self._kernels: dict[Draw, Stepper] = {}
         self._unrecorded = ""
 
     def kept(self, block: int) -> int:
@@ -140,16 +140,20 @@ class Simulation:
         return self.stepper.decide(observation, memory, rows)
 
     def kernels(self, draw: Draw) -> Stepper:
-        """The step as recorded programs, or the user's code if it cannot be recorded."""
-        if draw.count not in self._kernels:
+        """The step as recorded programs, or the user's code if it cannot be recorded.
+
+        Each draw is recorded anew, since `init` may leave tensors behind that the steps read.
+        """
+        if draw not in self._kernels:
+            self._kernels = {x: k for x, k in self._kernels.items() if x.whole == draw.whole}
+            self._kernels[draw], steps = self.stepper, self.steps_taken
             # A short last block would need kernels of its own, for one use.
             compile = self.compiles and draw.size == self.draw(0, draw.purpose).size
-            self._kernels[draw.count] = self.stepper
             if self.settings.horizon >= SHORTEST_RECORDED:
                 with Attempt() as attempt, torch.enable_grad():
-                    self._kernels[draw.count] = KernelStepper(self, draw, compile)
-                self._unrecorded = attempt.failure
-        return self._kernels[draw.count]
+                    self._kernels[draw] = KernelStepper(self, draw, compile)
+                self._unrecorded, self.steps_taken = attempt.failure, steps
+        return self._kernels[draw]
 
     def fastest(self, draw: Draw) -> Stepper:
         """For values and head gradients. It gives no gradient in the weights."""

@@ -142,3 +142,13 @@ def test_a_writing_simulator_equals_the_loop():
 def test_a_failing_compiler_falls_back_with_one_warning(compilations, monkeypatch):
     monkeypatch.setattr(kernel, "compiled", lambda *_: 1 / 0)
     assert_agree(Springs(), perceptron(), 1e-9, "ZeroDivisionError")
+
+
+def test_tensors_that_init_leaves_behind_are_not_carried_to_the_next_block(compilations):
+    class Randomized(Springs):
+        def init(self, n, generator):
+            self.rate = torch.rand((), generator=generator)
+            return super().init(n, generator)
+
+    result = assert_agree(Randomized(), perceptron(), 1e-9, block=8)
+    assert result.curvature_note == "pathwise: finite differences agree"
