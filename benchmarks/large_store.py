@@ -40,7 +40,7 @@ def fill(path, cells):
             values = {**result.values, **{name: scale * value for name, value in floats.items()}}
             write_result(store, position, Result(values, result.labels))
         start = time.perf_counter()
-        aggregate(store, manifest, "benchmark")
+        aggregate(store, manifest)
         print(f"Aggregating {cells:,} cells: {time.perf_counter() - start:.1f} s")
 
 

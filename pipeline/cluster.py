@@ -6,8 +6,8 @@ import signal
 import socket
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ import dask
 from dask.system import CPU_COUNT
 from distributed import Client, Nanny, Scheduler, SpecCluster
 from distributed.core import Status
+from distributed.utils import silence_logging_cmgr
 
 from .errors import InputError
 from .store.lock import is_current
@@ -138,17 +139,13 @@ def connected(address: str) -> Iterator[Client]:
         client = Client(address, set_as_default=False, timeout=10)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
-    with client:
+    with silence_logging_cmgr(logging.CRITICAL), client:
         yield client
 
 
 def check_workers(client: Client, run: Run, devices: set[str]) -> None:
     """Workers that join later check their versions and the store in each task."""
-    try:
-        reports = client.run(_report, "cuda" in devices)
-    except ImportError as error:
-        raise InputError(f"gradsweep must be installed on every worker: {error}") from None
-    for address, report in reports.items():
+    for address, report in _ask(client, _report, "cuda" in devices).items():
         if report["versions"] != run.versions:
             raise InputError(f"worker {address} has {report['versions']}; it needs {run.versions}")
         if "cuda" in devices and not report["gpu"]:
@@ -163,13 +160,36 @@ def check_workers(client: Client, run: Run, devices: set[str]) -> None:
 
 
 def check_shared_store(client: Client, run: Run) -> None:
-    seen = client.run(is_current, run.store, run.id, on_error="return")
-    for address, answer in seen.items():
-        if answer is not True:
+    for address, sees in _ask(client, is_current, run.store, run.id).items():
+        if not sees:
             raise InputError(
-                f"worker {address} does not see the store {run.store.url}"
-                f"{f' ({answer!r})' if answer else ''}; use a shared file system or an s3:// URL"
+                f"worker {address} does not see the store {run.store.url}; use a shared file "
+                "system or an s3:// URL"
             )
+
+
+def release_simulators(client: Client, run: Run) -> None:
+    """Someone else's cluster lives on, and a simulator may hold much of a GPU."""
+    with suppress(Exception):
+        client.run(_release, run.id, on_error="ignore")
+
+
+def _release(run: str) -> None:
+    if loaded := sys.modules.get(f"{__package__}.worker.workshop"):
+        loaded.workshop.release(run)
+
+
+def _ask(client: Client, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    """Each worker's answer. One that is just leaving has none."""
+    answers = client.run(function, *arguments, on_error="return")
+    for address, answer in answers.items():
+        if isinstance(answer, ImportError):
+            raise InputError(f"worker {address} needs this version of gradsweep: {answer}")
+        if isinstance(answer, Exception) and not isinstance(answer, OSError):
+            raise InputError(f"worker {address}: {answer}")
+    return {
+        address: answer for address, answer in answers.items() if not isinstance(answer, OSError)
+    }
 
 
 def _report(needs_gpu: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ..tasks.results import VARIABLES
 from . import accessor  # noqa: F401 - registers `dataset.gradsweep`
 from .errors import InputError
 from .store.chunks import Location, Store
-from .store.dataset import from_records, with_bulky
+from .store.dataset import checksum, from_records, with_bulky
 from .store.manifest import Manifest, read_manifest
 from .store.records import BULKY, read_training
 from .workflow.axes import coordinate
@@ -23,7 +23,7 @@ def open_results(store: Location) -> xarray.Dataset:
     """
     opened = Store(store)
     manifest = read_manifest(opened)
-    dataset = _from_root(opened, manifest) if manifest.aggregated_by else None
+    dataset = _from_root(opened, manifest) if manifest.root_checksum is not None else None
     return from_records(opened, read_manifest(opened)) if dataset is None else dataset
 
 
@@ -43,11 +43,10 @@ def _from_root(store: Store, manifest: Manifest) -> xarray.Dataset | None:
             {name: _loaded(root, str(name)) for name in root.coords},
             root.attrs,
         )
+        dataset = with_bulky(dataset, bulky, store, manifest)
     except (OSError, RuntimeError, ValueError, KeyError):
         return None
-    if read_manifest(store).aggregated_by != manifest.aggregated_by:
-        return None
-    return with_bulky(dataset, bulky, store, manifest)
+    return dataset if checksum(dataset) == manifest.root_checksum else None
 
 
 def _loaded(root: xarray.Dataset, name: str) -> xarray.Variable:

@@ -75,10 +75,11 @@ def run_workflow(
         try:
             failed = _compute(workflow, manifest, this, target, display)
         except (KeyboardInterrupt, RunError):
+            display.say("Stopping, and aggregating the finished cells")
             with suppress(RunError):
-                aggregate(store, manifest, this.id)
+                aggregate(store, manifest)
             raise
-        dataset = aggregate(store, manifest, this.id)
+        dataset = aggregate(store, manifest)
     if (dataset["status"] != "pending").sum() < len(workflow):
         raise RunError(
             f"some finished cells cannot be read from {store.url}; run the workflow again"
@@ -113,6 +114,7 @@ def _compute(
         stack.enter_context(span("gradsweep", workflow.name or this.id))
         watch = _watcher(client, client is not target, display)
         Feeder(client, display.cell_ended).run(_jobs(workflow, manifest, this, status), watch)
+        clusters.release_simulators(client, this)
     return display.failures
 
 

@@ -103,6 +103,7 @@ class Feeder:
 
     def _fail(self, job: Job, error: str) -> None:
         write_failure(job.run.store, job.position, error)
-        event = {"failed": job.cell.label, "error": error.partition("\n")[0]}
-        self.client.log_event("gradsweep", event)
+        # The dashboard's events page plots the topic "all", labelled by each event's action.
+        event = {"action": f"failed: {job.cell.label}", "error": error.partition("\n")[0]}
+        self.client.log_event(["gradsweep", "all"], event)
         self.on_end(job, error)

@@ -12,11 +12,11 @@ from zarr.codecs import ZstdCodec
 
 from ...tasks.results import VARIABLES
 from .chunks import LEVEL, Store
-from .dataset import cell_chunks, from_records
+from .dataset import cell_chunks, checksum, from_records
 from .manifest import Manifest, write_manifest
 
 
-def aggregate(store: Store, manifest: Manifest, run: str) -> xarray.Dataset:
+def aggregate(store: Store, manifest: Manifest) -> xarray.Dataset:
     """Safe to kill: `status` goes first and comes back last, and the manifest commits the rest."""
     dataset = from_records(store, manifest)
     encoding = {name: _encoding(v, manifest) for name, v in dataset.variables.items()}
@@ -32,7 +32,7 @@ def aggregate(store: Store, manifest: Manifest, run: str) -> xarray.Dataset:
 
     # Zarr warns that bytes and consolidated metadata are extensions of its format.
     quiet = warnings.catch_warnings(action="ignore", category=zarr.errors.ZarrUserWarning)
-    with store.writing(), quiet, dask.config.set(scheduler="synchronous"):
+    with store.access(), quiet, dask.config.set(scheduler="synchronous"):
         warnings.simplefilter("ignore", zarr.errors.UnstableSpecificationWarning)
         clear_root(store, manifest)
         write(dataset.drop_vars("status"))
@@ -40,7 +40,7 @@ def aggregate(store: Store, manifest: Manifest, run: str) -> xarray.Dataset:
         zarr.consolidate_metadata(
             zarr.open_group(**store.for_zarr, use_consolidated=False).store_path
         )
-    write_manifest(store, manifest.model_copy(update={"aggregated_by": run}))
+    write_manifest(store, manifest.model_copy(update={"root_checksum": checksum(dataset)}))
     return dataset
 
 

@@ -56,15 +56,14 @@ class Store:
         return {"store": self.url, "storage_options": {"use_listings_cache": False}}
 
     def read(self, key: str) -> bytes | None:
-        try:
-            return self.fs.cat_file(f"{self.root}/{key}")  # type: ignore[no-any-return]
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        with self.access("read"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return bytes(self.fs.cat_file(f"{self.root}/{key}"))
+        return None
 
     def write(self, key: str, content: bytes) -> None:
         """All of the content or none of it."""
         path = f"{self.root}/{key}"
-        with self.writing():
+        with self.access():
             if not self.local:
                 self.fs.pipe_file(path, content)
                 return
@@ -76,14 +75,19 @@ class Store:
                 partial.unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
+    def access(self, verb: str = "write to") -> Iterator[None]:
+        """Trouble with the store stops the run, and is never a cell's fault."""
         try:
             yield
-        except OSError as error:
-            raise RunError(f"cannot write to {self.url}: {error.strerror or error}") from None
+        except RunError:
+            raise
+        # Each remote file system has errors of its own.
+        except OSError if self.local else Exception as error:  # noqa: B030
+            cause = getattr(error, "strerror", None) or error
+            raise RunError(f"cannot {verb} {self.url}: {cause}") from error
 
     def delete(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with self.access(), contextlib.suppress(FileNotFoundError):
             self.fs.rm_file(f"{self.root}/{key}")
 
     def delete_folder(self, key: str) -> None:

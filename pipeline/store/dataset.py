@@ -1,6 +1,7 @@
 """The named variables of a sweep, assembled from its cells' records."""
 
 import math
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,6 +89,19 @@ def with_bulky(
         data = dask.array.from_array(reader, (*cells, *shape), name=False, fancy=False, meta=meta)
         replaced[name] = xarray.Variable(variable.dims, data, variable.attrs)
     return dataset.assign(replaced)
+
+
+def checksum(dataset: xarray.Dataset) -> int:
+    """Of the variables in memory. Zarr reads a lost chunk as NaN, and this shows the loss."""
+    total = 0
+    for name in sorted(map(str, dataset.variables)):
+        variable = dataset.variables[name]
+        total = zlib.crc32(f"{name}{variable.shape}".encode(), total)
+        if variable.dtype == object:
+            total = zlib.crc32("\0".join(variable.values.ravel().tolist()).encode(), total)
+        elif variable.chunks is None:
+            total = zlib.crc32(np.ascontiguousarray(variable.values).data, total)
+    return total
 
 
 def cell_chunks(shape: tuple[int, ...], cell_bytes: int, most: int) -> tuple[int, ...]:

@@ -40,7 +40,7 @@ def planned_manifest(store: Store, workflow: Workflow) -> Manifest:
             "workflow": new.workflow | {"sweep": sweep},
             "axes": axes,
             "hashes": new.hashes | old.hashes,
-            "aggregated_by": None,
+            "root_checksum": None,
         }
     )
 
@@ -48,12 +48,13 @@ def planned_manifest(store: Store, workflow: Workflow) -> Manifest:
 def lay_out(store: Store, manifest: Manifest) -> None:
     """Commit the manifest, and give each array under `cells/` the sweep's shape."""
     if fresh := _holds_nothing(store):
-        store.delete_folder(f"cells/{RECORD}")
+        with store.access():
+            store.delete_folder(f"cells/{RECORD}")
     write_manifest(store, manifest)
     if fresh:
         clear_root(store, manifest)
     dimensions = [axis.dimension for axis in manifest.axes]
-    with store.writing(), warnings.catch_warnings(action="ignore"):
+    with store.access(), warnings.catch_warnings(action="ignore"):
         template: dict[str, Any] = {}
         zarr.create_array(
             template,

@@ -30,7 +30,7 @@ def exclusive(store: Store, run: str) -> Iterator[None]:
         try:
             yield
         finally:
-            with suppress(OSError):
+            with suppress(OSError, RunError):
                 if is_current(store, run):
                     _clear(store)
 
@@ -89,7 +89,7 @@ def _lease(store: Store, run: str) -> Iterator[None]:
 
     def renew() -> None:
         while not stop.wait(LEASE_SECONDS / 6):
-            with suppress(OSError, RunError):
+            with suppress(RunError):
                 if is_current(store, run):
                     store.write(_LOCK, claim())
 
@@ -100,5 +100,6 @@ def _lease(store: Store, run: str) -> Iterator[None]:
     finally:
         stop.set()
         renewing.join()
-        if store.read(_TOKEN) in (None, run.encode()):
-            store.delete(_LOCK)
+        with suppress(RunError):
+            if store.read(_TOKEN) in (None, run.encode()):
+                store.delete(_LOCK)

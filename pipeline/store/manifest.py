@@ -1,6 +1,7 @@
 """What a store was made from. Only a run's coordinator writes it, in one atomic step."""
 
 import json
+import os
 from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import product
@@ -8,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ..errors import InputError
+from ..errors import InputError, RunError
 from .chunks import RUN_FOLDER, Position, Store
 
 FORMAT_VERSION = 1
@@ -35,8 +36,8 @@ class Manifest(BaseModel):
     compile: bool
     versions: dict[str, str]
     hashes: dict[str, str | None]
-    # The run that built the root variables, or None while they may lag behind `cells/`.
-    aggregated_by: str | None = None
+    # Of the root variables, or None while they may lag behind `cells/`.
+    root_checksum: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,16 +70,16 @@ def deciding(found: dict[str, str]) -> dict[str, str]:
 
 def find_manifest(store: Store) -> Manifest | None:
     """None where a store may be made: nothing is there but what a killed first run left."""
+    if store.local and os.path.isfile(store.root):
+        raise InputError(f"{store.url} is a file; a store is a folder")
     try:
-        content = store.read(_KEY)
-        if content is None and not _is_unused(store):
-            raise InputError(f"{store.url} exists and is not a gradsweep store; name another path")
-    except NotADirectoryError:
-        raise InputError(f"{store.url} is a file, or lies in one; a store is a folder") from None
-    except InputError:
-        raise
-    except Exception as error:  # Each remote file system has errors of its own.
-        raise InputError(f"{store.url} cannot be read: {error}") from None
+        with store.access("read"):
+            content = store.read(_KEY)
+            foreign = content is None and not _is_unused(store)
+    except RunError as error:
+        raise InputError(str(error)) from None
+    if foreign:
+        raise InputError(f"{store.url} exists and is not a gradsweep store; name another path")
     return None if content is None else _parsed(store, content)
 
 

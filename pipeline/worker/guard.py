@@ -102,4 +102,5 @@ def require_current(run: Run) -> None:
 def describe(error: BaseException) -> str:
     """The cause on the first line, then the traceback."""
     cause = " ".join(f"{type(error).__name__}: {error}".split())[:500]
-    return f"{cause}\n{''.join(traceback.format_exception(error))[-8000:]}"
+    text = f"{cause}\n{''.join(traceback.format_exception(error))[-8000:]}"
+    return text.encode(errors="backslashreplace").decode()  # Zarr takes only valid Unicode.

@@ -75,6 +75,13 @@ class Workshop:
                     attempt.die(describe(error))
                 raise CellError(describe(error)) from None
 
+    def release(self, run: str) -> None:
+        """Free what a run has left, unless a task is at work."""
+        if self._turn.acquire(blocking=False):
+            if self._owner and self._owner[0] == run:
+                self.forget()
+            self._turn.release()
+
     def forget(self, keep: int = 0) -> None:
         while len(self._simulators) > keep:
             with suppress(Exception):

@@ -3,6 +3,7 @@
 import math
 from statistics import fmean
 
+from ...tasks.settings import STEPS_THAT_REPAY_COMPILING
 from ..errors import InputError
 from .axes import Axis
 from .grid import Workflow
@@ -13,8 +14,6 @@ MAX_RESULTS = 5_000_000
 MAX_BLOCK_BYTES = 256 * 2**30
 # About what the smallest simulator and policy keep for the backward pass.
 STEP_BYTES = 256
-# Compiling takes about 60 s on each of, say, four workers, and saves about 10 us a step.
-STEPS_THAT_REPAY_COMPILING = 24_000_000
 
 _SAME_KERNELS = {"seed", "horizon", "trajectories", "sigma", "discount", "checkpoint", "train"}
 

@@ -65,6 +65,11 @@ def test_plain_xarray_reads_the_store_without_a_warning(store):
     assert json.loads(ours.attrs["versions"])["torch"] == torch.__version__
 
 
+def test_a_finished_store_opens_without_reading_its_cells(store, monkeypatch):
+    monkeypatch.delattr(Store, "get")
+    assert (gradsweep.open_results(store).loss > 0).all()
+
+
 def test_cells_of_different_shapes_share_a_store(tmp_path, one_worker):
     sweep = {
         "env.name": ["lqr", "pendulum"],
@@ -104,7 +109,7 @@ def test_a_failed_cell_is_recorded_and_tried_again(tmp_path, two_workers):
     plain = xarray.open_zarr(store).squeeze()
     for name in ("variance", "gradient", "loss", "nonfinite"):
         np.testing.assert_array_equal(plain[name], [0, np.nan, np.nan], err_msg=name)
-    event = {"failed": "env.fault=raise, env.gain=0", "error": causes[1]}
+    event = {"action": "failed: env.fault=raise, env.gain=0", "error": causes[1]}
     assert event in [message for _, message in two_workers.get_events("gradsweep")]
 
     gate.touch()

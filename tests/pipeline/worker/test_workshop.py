@@ -11,8 +11,12 @@ class Stateful:
 
     def __init__(self, num_envs, log, gain=1.0, random=False):
         self.num_envs, self.gain = num_envs, torch.rand(1).item() if random else gain
+        self.log = log
         with open(log, "a") as file:
             print(gain, file=file)
+
+    def close(self):
+        open(self.log, "a").write("closed ")
 
     def __reduce__(self):
         raise TypeError("a simulator must never be pickled or copied")
@@ -55,7 +59,7 @@ def test_a_simulator_is_built_once_for_the_cells_that_share_it(folder, one_worke
     sweep = {"seed": [0, 1], "sigma": [0.1, 0.2], "env.gain": [1, 2]}
     result = run(line_study(folder, env, sweep=sweep), folder / "store", one_worker)
     assert gains(result) == [[[1, 2]] * 2] * 2
-    assert (folder / "log.txt").read_text().split() == ["1", "2"]
+    assert (folder / "log.txt").read_text().split() == ["1", "2", "closed", "closed"]
 
 
 def test_a_simulator_that_draws_when_built_is_not_shared_between_seeds(folder, two_workers):

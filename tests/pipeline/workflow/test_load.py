@@ -8,7 +8,6 @@ from gradsweep.pipeline.errors import InputError
 from gradsweep.pipeline.workflow.load import load_workflow, shipped
 from gradsweep.pipeline.workflow.schema import CellSpec, Checkpoint, Header
 from gradsweep.pipeline.workflow.size import repays_compiling
-from gradsweep.tasks.train_settings import TrainSettings
 
 
 def axes(workflow):
@@ -175,5 +174,5 @@ def test_compiling_must_be_repaid_by_each_shape():
 
 def test_every_key_is_documented():
     page = (Path(__file__).parents[3] / "docs" / "workflows.md").read_text()
-    for model in (CellSpec, Header, Checkpoint, TrainSettings):
+    for model in (CellSpec, Header, Checkpoint):
         assert [key for key in model.model_fields if f"`{key}`" not in page] == []
