@@ -125,7 +125,7 @@ def _environment_restored() -> Iterator[None]:
 def _main_hidden() -> Iterator[None]:
     """A spawned process runs the caller's script again, and workers need nothing from it."""
     main = vars(sys.modules["__main__"])
-    hidden = {name: main[name] for name in ("__file__", "__spec__") if name in main}
+    hidden: dict[str, Any] = {name: main[name] for name in ("__file__", "__spec__") if name in main}
     main.update(dict.fromkeys(hidden))
     try:
         yield

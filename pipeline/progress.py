@@ -41,7 +41,7 @@ class Display:
         self._bar.advance(self._task)
         self.failures += error is not None
         if error and self.failures <= SHOWN_FAILURES:
-            self.say(f"Failed {job.cell.label}: {error.splitlines()[0]}")
+            self.say(f"Failed {job.cell.label or 'the cell'}: {error.splitlines()[0]}")
         # A log file cannot redraw a bar.
         if not self._console.is_terminal and time.monotonic() - self._logged > LOG_SECONDS:
             task, self._logged = self._bar.tasks[0], time.monotonic()
