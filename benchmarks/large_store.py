@@ -3,16 +3,18 @@
     python benchmarks/large_store.py --cells 100000
 
 One real result, with every estimator, is written for each cell, with its numbers scaled at random
-so that they do not compress. The store is then aggregated as after a run, and read.
+so that they do not compress. The store is then aggregated as after a run, and read in a new process.
 """
 
 import argparse
+import os
+import subprocess
+import sys
 import tempfile
 import time
 
 import numpy as np
 
-import gradsweep
 from gradsweep.pipeline.store.aggregate import aggregate
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.growth import lay_out, planned_manifest
@@ -23,6 +25,17 @@ from gradsweep.pipeline.workflow.load import load_workflow
 from gradsweep.tasks.analysis import prepare
 from gradsweep.tasks.results import VARIABLES, Result
 from gradsweep.tasks.stages import run_stages
+
+READ = """
+import sys, time
+start = time.perf_counter()
+import zarr
+from gradsweep import open_results
+imported = time.perf_counter()
+table = open_results(sys.argv[1]).gradsweep.table()
+end = time.perf_counter()
+print(f"Imports: {imported - start:.2f} s. Table of shape {table.shape}: {end - imported:.2f} s")
+"""
 
 
 def fill(path, cells):
@@ -47,19 +60,13 @@ def fill(path, cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cells", type=int, default=100_000)
-    parser.add_argument("--store", help="keep the store here; by default it is temporary")
+    parser.add_argument("--store", help="keep the store here, or read the one that is here")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = arguments.store or f"{folder}/store"
-        fill(path, arguments.cells)
-        open_results, start = gradsweep.open_results, time.perf_counter()
-        dataset = open_results(path)
-        opened = time.perf_counter()
-        table = dataset.gradsweep.table()
-        end = time.perf_counter()
-    print(
-        f"open_results: {opened - start:.2f} s; with the table {table.shape}: {end - start:.2f} s"
-    )
+        if not os.path.exists(path):
+            fill(path, arguments.cells)
+        subprocess.run([sys.executable, "-c", READ, path], check=True)
 
 
 if __name__ == "__main__":

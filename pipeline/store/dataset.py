@@ -5,6 +5,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
+import dask.array
 import numpy as np
 import xarray
 
@@ -73,8 +74,6 @@ def with_bulky(
     dataset: xarray.Dataset, names: list[str], store: Store, manifest: Manifest
 ) -> xarray.Dataset:
     """Back these variables lazily by `cells/`, where a later run changes and moves nothing."""
-    import dask.array
-
     done, replaced = dataset["status"].values == "done", {}
     for name in names:
         variable = dataset[name].variable
