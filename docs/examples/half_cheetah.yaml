@@ -5,5 +5,5 @@ dtype: float64
 device: cpu
 compile: false
 squash: 1
-horizon: 8
-trajectories: 256
+horizon: 4
+trajectories: 64

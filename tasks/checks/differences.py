@@ -52,7 +52,7 @@ def compare(
         estimates[step] = (function(step) - function(-step))[usable] / (2 * step)
         size = _size(derivative, estimates[step])
         best = torch.fmin(best, _relative(estimates[step] - derivative, size))
-        if (best <= TOLERANCE).all():
+        if (best > TOLERANCE).sum() <= OUTLIERS * total:  # No other step could make it fail.
             break
 
     agreeing = best <= TOLERANCE
