@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .tasks.checks import check as check
     from .tasks.optimizers import CurvatureSGD as CurvatureSGD
     from .tasks.optimizers import RMSProp as RMSProp
+    from .tasks.results import GradsweepWarning as GradsweepWarning
     from .tasks.tools.clipping import clip_gradients as clip_gradients
     from .tasks.tools.hessians import batch_hessian as batch_hessian
     from .tasks.tools.hessians import hessian as hessian
@@ -35,6 +36,7 @@ _HOMES = {
     "TorchRLEnv": ".tasks.adapters",
     "analyze": ".tasks.analysis",
     "check": ".tasks.checks",
+    "GradsweepWarning": ".tasks.results",
     "RMSProp": ".tasks.optimizers",
     "CurvatureSGD": ".tasks.optimizers",
     "clip_gradients": ".tasks.tools.clipping",

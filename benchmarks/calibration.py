@@ -43,10 +43,11 @@ def coverage(batches):
     curvature = env.exact_curvature(policy, direction, **shape)
     large = problem.analyze(trajectories=2**19, block=4096, seed=10**6, estimators=names)
     settings = {"trajectories": TRAJECTORIES, "estimators": names, "direction": direction}
+    settings |= {"keep_gradients": True, "check": False}
 
     hits = {}
     for seed in range(batches):
-        result = gradsweep.analyze(env, policy, seed=seed, check=False, **shape, **settings)
+        result = gradsweep.analyze(env, policy, seed=seed, **shape, **settings)
         errors = {
             "loss": (result.loss - env.exact_loss(policy, **shape)) / result.loss_se,
             "slope": (result.slope - gradient @ direction) / result.slope_se,
@@ -56,8 +57,12 @@ def coverage(batches):
         errors |= {f"curvature by {k}": x for k, x in by_method.to_series().items()}
         variance = (result.variance - large.variance) / result.variance_se
         errors |= {f"variance of {k}": x for k, x in variance.to_series().items()}
+        for name in names:
+            rows = result[f"{name}_gradients"].values
+            se = rows.std(0, ddof=1) / TRAJECTORIES**0.5
+            errors[f"entries of the {name} gradient"] = (rows.mean(0) - gradient) / se
         for name, error in errors.items():
-            hits[name] = hits.get(name, 0) + (abs(float(error)) <= Z)
+            hits[name] = hits.get(name, 0) + np.mean(np.abs(np.asarray(error)) <= Z)
     return {name: count / batches for name, count in hits.items()}
 
 
