@@ -1,5 +1,6 @@
 """Starts a cluster on this machine, or checks that someone else's is fit for the run."""
 
+import faulthandler
 import logging
 import os
 import signal
@@ -17,7 +18,7 @@ from distributed import Client, Nanny, Scheduler, SpecCluster
 from distributed.core import Status
 from distributed.utils import silence_logging_cmgr
 
-from .errors import InputError
+from .errors import InputError, RunError
 from .store.lock import is_current
 from .store.manifest import deciding, versions
 from .worker.job import Run
@@ -90,7 +91,10 @@ def local_cluster(gpus: list[str | None], dashboard: str) -> Iterator[Client]:
     with dask.config.set(_CONFIG), _environment_restored(), _main_hidden():
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Port .* is already in use")
-            cluster = SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
+            try:
+                cluster = SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
+            except RuntimeError as error:
+                raise RunError(f"the local cluster did not start: {error}") from error
         with cluster, Client(cluster, set_as_default=False) as client:
             yield client
 
@@ -98,15 +102,17 @@ def local_cluster(gpus: list[str | None], dashboard: str) -> Iterator[Client]:
 def dask_setup(worker: Any) -> None:
     """Dask calls this in each new local worker. Ctrl-C is the coordinator's to handle."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.enable(file=2, all_threads=False)  # A segfault then prints where it happened.
 
 
 def replace_lost_workers(client: Client) -> None:
-    """A nanny restarts a worker that dies, unless it dies while it is starting."""
+    """A nanny restarts a worker that dies, unless it dies while starting, or is slow to start."""
     cluster: Any = client.cluster
     for name, nanny in list(cluster.workers.items()):
         if nanny.status in (Status.closed, Status.failed):
             del cluster.workers[name]
-            cluster.sync(cluster._correct_state)
+    if len(cluster.workers) < len(cluster.worker_spec):
+        cluster.scale(len(cluster.worker_spec))
 
 
 @contextmanager

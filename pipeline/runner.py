@@ -44,6 +44,8 @@ def run(
     """
     if client is not None and workers is not None:
         raise ValueError("`workers` sizes a local cluster; give it or `client`, not both")
+    if workers is not None and workers < 1:
+        raise ValueError(f"workers must be at least 1, found {workers}")
     loaded = load_workflow(workflow, overrides, remote=client is not None)
     target = client or clusters.LocalOptions(workers)
     dataset, failed = run_workflow(loaded, Store(store), target, Display(quiet=not progress))
