@@ -14,8 +14,9 @@ class Greedy(Pendulum):
 
     def transition(self, state, action):
         Greedy.steps += 1
-        ballast = action.expand(-1, 640_000).sin().square().mean(-1, keepdim=True)
-        return super().transition(state, action + 0.01 * ballast)
+        if action.grad_fn is not None:
+            action.grad_fn.metadata["ballast"] = torch.ones(len(action), 640_000)
+        return super().transition(state, action)
 
 
 def test_a_block_too_large_for_memory_fails_without_being_run(monkeypatch):
