@@ -4,9 +4,9 @@ import json
 from numbers import Real
 
 import pytest
-from distributed import Client
 
 import gradsweep
+from gradsweep.pipeline.cluster import local_cluster
 from gradsweep.pipeline.summary import print_summary
 from gradsweep.pipeline.workflow.load import load_workflow, shipped
 
@@ -15,8 +15,7 @@ SMALL = {"trajectories": 32, "block": 16, "seed": 0, "compile": False}
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
-    with Client(host="127.0.0.1", **options) as client:
+    with local_cluster([None], "127.0.0.1:0") as client:
         yield client
 
 

@@ -5,7 +5,6 @@ import sys
 
 import pandas as pd
 import pytest
-from distributed import Client
 from typer.testing import CliRunner
 
 import gradsweep
@@ -23,13 +22,11 @@ assert "torch" not in sys.modules
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
+def store(tmp_path_factory, one_worker):
     """A step function, on which pathwise has variance 0 and misses the whole gradient."""
     path = tmp_path_factory.mktemp("store") / "step.zarr"
     workflow = {"env": "heaviside", "policy": "open_loop", "horizon": 1, "trajectories": 256}
-    options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
-    with Client(processes=False, **options) as one:
-        gradsweep.run(workflow | {"sweep": {"seed": [0, 1]}}, path, one, progress=False)
+    gradsweep.run(workflow | {"sweep": {"seed": [0, 1]}}, path, one_worker, progress=False)
     return path
 
 
