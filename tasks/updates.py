@@ -37,7 +37,7 @@ def apply_gradient(
     parameters: Sequence[Tensor],
     gradient: Tensor,
     loss: float,
-    extra: Mapping[str, float],
+    extra: Mapping[str, Any],
 ) -> None:
     """One `optimizer.step(**extra)` on `gradient`, which is flat in the order of `parameters`."""
     pieces = gradient.split([p.numel() for p in parameters])
