@@ -1,4 +1,4 @@
-"""The figures of Suh et al. 2022, measured with `gradsweep.analyze`. About 3 minutes on one core.
+"""The figures of Suh et al. 2022, measured with `gradsweep.analyze`. About 90 s on one core.
 
 python benchmarks/published.py [pushing] [ball] [pivot]
 """
