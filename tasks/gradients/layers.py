@@ -17,6 +17,8 @@ from .recurrent import SPELLED_OUT
 
 # From this many weights on, writing a product in place beats one batched call and a copy.
 LARGE_LAYER = 2**14
+# BLAS is several times slower on a result with this few columns than on its transpose.
+NARROW = 8
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,9 @@ class Sums:
 
     def add_product(self, name: str, left: Tensor, right: Tensor) -> None:
         column = self.columns[name].view(len(left), left.shape[1], right.shape[2])
-        if column[0].numel() < LARGE_LAYER or column.dtype != left.dtype:
+        if right.shape[2] <= NARROW < left.shape[1]:
+            self.add(name, (right.mT @ left.mT).mT)
+        elif column[0].numel() < LARGE_LAYER or column.dtype != left.dtype:
             self.add(name, left @ right)
         else:
             column.baddbmm_(left, right, beta=0 if self._first(name) else 1)

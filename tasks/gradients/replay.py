@@ -18,7 +18,7 @@ from ..fallback import Attempt, UnsupportedError
 from ..rollouts.actor import Actor
 from ..rollouts.families import Head
 from ..rollouts.tape import Tape, stack_steps
-from ..rollouts.trees import Tree, choose, each, tensors
+from ..rollouts.trees import Tree, choose, each, refilled, tensors
 from .layers import Recorder, Sums, contract
 
 # Work on this many numbers at a time: a CPU wants them in cache, and a GPU wants few launches.
@@ -67,8 +67,7 @@ class Replay:
         inputs = (tape.observations, tape.memories)
 
         def trajectory(own: dict[str, Tensor], leaves: list[Tensor]) -> Any:
-            rest = iter(leaves)
-            single = each(lambda _: next(rest)[None], inputs)
+            single = refilled(inputs, [x[None] for x in leaves])
             named = {f"policy.{name}": copy for name, copy in own.items()}
             with recorder.watching(own):
                 return functional_call(scope, named, lambda: _over_time(self.actor, tape, *single))

@@ -21,8 +21,8 @@ def compiled(module: fx.GraphModule, arguments: Sequence[Tensor]) -> Callable[..
     module = copy.deepcopy(module)
     if arguments[0].device.type == "cpu":
         replacements: dict[Any, Callable[..., Tensor]] = {
-            torch.ops.aten.tanh.default: _tanh,
-            torch.ops.aten.mm.default: _matrix_product,
+            torch.tanh: _tanh,
+            torch.mm: _matrix_product,
         }
         for node in module.graph.nodes:
             node.target = replacements.get(node.target, node.target)

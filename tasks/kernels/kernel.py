@@ -128,7 +128,8 @@ class Kernel:
         if fused and variant.failure:
             self.failure = variant.failure
         run = variant.compiled if fused and variant.compiled else variant.module.forward
-        with torch._C._DisableTorchDispatch(), torch.no_grad():
+        # Nothing in here concerns `Taylor` or autograd, and passing through them costs time.
+        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
             return run(*self._arguments(inputs, extra), *variant.constants)
 
     def _arguments(self, inputs: Sequence[Tensor], extra: Sequence[Tensor]) -> list[Tensor]:

@@ -21,6 +21,17 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp
 # Where the value sits among each factory's arguments.
 _FILLS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
 _ESCAPES = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "register_hook", "grad")
+# The same operations through their Python bindings, which take half as long to call.
+_DIRECT = {
+    getattr(getattr(aten, name), overload): getattr(torch, name)
+    for overload, names in {
+        "Tensor": ("add", "sub", "mul", "div"),
+        "default": ("neg", "sin", "cos", "mm", "addmm", "addcmul", "stack", "cat", "t", "tanh"),
+        "int": ("select",),
+        "self": ("where",),
+    }.items()
+    for name in names
+}
 
 
 class Slot(NamedTuple):
@@ -55,7 +66,7 @@ class Program:
 
         for func, args, kwargs, results in self.steps:
             keywords = {key: link(value) for key, value in kwargs.items()}
-            node = graph.call_function(func, tuple(link(args)), keywords)
+            node = graph.call_function(_DIRECT.get(func, func), tuple(link(args)), keywords)
             if isinstance(results, Slot):
                 nodes[results.number] = node
             else:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten
 
 from ..fallback import UnsupportedError
 from ..rollouts.actor import Decision
@@ -13,7 +13,7 @@ from ..rollouts.families import Head
 from ..rollouts.graphs import has_custom_backward
 from ..rollouts.randomness import Draw, global_state
 from ..rollouts.step import Moment, Plan
-from ..rollouts.trees import Tree, tensors
+from ..rollouts.trees import Tree, refilled, tensors
 from .kernel import Kernel
 from .program import record
 
@@ -31,9 +31,8 @@ class _Recording:
         leaves = [x.requires_grad_(x.is_floating_point()) for x in leaves]
 
         def flat() -> list[Tensor]:
-            self.result = function(*tree_unflatten(leaves, self.takes))
-            outputs, self.gives = _flatten(self.result)
-            return outputs
+            self.result = function(*refilled(trees, leaves))
+            return _flatten(self.result)[0]
 
         self.inputs, self.weights = leaves + weights, weights
         self.program, self.constants = record(flat, self.inputs, user_code=True)
@@ -83,7 +82,7 @@ class KernelStepper:
             raise UnsupportedError("a step changes Python state or draws random numbers")
         if not all(first.same_as(second) for first, second in zip(*steps, strict=True)):
             raise UnsupportedError("the first two steps run different operations")
-        self.gives = decision.gives, step.gives
+        self.gives = decision.result, step.result
         self.kernels = decision.kernel(compile), step.kernel(compile)
 
     @property
@@ -98,7 +97,7 @@ class KernelStepper:
 
     def decide(self, observation: Tree, memory: Tree, rows: int) -> Decision:
         outputs = self.kernels[0](*tensors((observation, memory)), *self.weights)
-        head, memory = tree_unflatten(outputs, self.gives[0])
+        head, memory = refilled(self.gives[0], outputs)
         return self.family, head, memory
 
     def advance(
@@ -107,7 +106,7 @@ class KernelStepper:
         if plan.valued or not plan.noisy:
             return self.plain.advance(plan, now, head, noise)
         outputs = self.kernels[1](*tensors((now, head, noise)))
-        return tree_unflatten(outputs, self.gives[1])  # type: ignore[no-any-return]
+        return refilled(self.gives[1], outputs)  # type: ignore[no-any-return]
 
     def _decide(self, observation: Tree, memory: Tree) -> tuple[Head, Tree]:
         rows = len(tensors(observation)[0])

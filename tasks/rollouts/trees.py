@@ -1,6 +1,6 @@
 """States and observations are tensors, or nests of them with trajectories first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,13 +14,25 @@ def each(function: Callable[..., Tensor], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to every tensor, and leave other leaves alone."""
     if isinstance(tree, Tensor):
         return function(tree, *others)
-    if type(tree) is tuple and not tree:
-        return tree
+    # Tuples come up at every step, where torch's general walk would cost as much as a layer.
+    if isinstance(tree, tuple) and (type(tree) is tuple or hasattr(tree, "_make")):
+        parts = [each(function, *row) for row in zip(tree, *others, strict=True)]
+        return getattr(tree, "_make", tuple)(parts)
     return tree_map(lambda x, *ys: function(x, *ys) if isinstance(x, Tensor) else x, tree, *others)
 
 
 def tensors(tree: Tree) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, tuple):
+        return [x for part in tree for x in tensors(part)]
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def refilled(tree: Tree, values: Iterable[Tensor]) -> Tree:
+    """The inverse of `tensors`: the same nest around other tensors."""
+    rest = iter(values)
+    return each(lambda _: next(rest), tree)
 
 
 def choose(mask: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
