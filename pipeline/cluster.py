@@ -132,7 +132,8 @@ def _main_hidden() -> Iterator[None]:
     """A spawned process runs the caller's script again, and workers need nothing from it."""
     main = vars(sys.modules["__main__"])
     hidden: dict[str, Any] = {name: main[name] for name in ("__file__", "__spec__") if name in main}
-    main.update(dict.fromkeys(hidden))
+    main.pop("__file__", None)  # As in an interactive session. None would break `inspect`.
+    main["__spec__"] = None
     try:
         yield
     finally:

@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import subprocess
@@ -52,6 +53,7 @@ def test_each_worker_process_keeps_its_gpu_through_restarts():
 
     before = dict(os.environ)
     with local_cluster(["3", "5"], "127.0.0.1:0") as client:
+        assert inspect.getmodule(inspect.currentframe().f_back) is not None
         first = pinned()
         assert sorted(first.values()) == ["3", "5"]
         assert set(client.nthreads().values()) == {1}
