@@ -95,6 +95,7 @@ PROBLEMS = {
     "pushing, stiff, feedback": Problem(envs.Pushing(1e5, 0.6), 30, 0.3),
     "ball, at the wall, feedback": Problem(envs.BallWall(), 1, 0.3, continuous=False),
     "double pendulum, feedback *": Problem(envs.DoublePendulum(), 24, 0.3),
+    "heaviside, feedback *": Problem(envs.Heaviside(), 1, 0.3, continuous=False),
 }
 
 

@@ -235,5 +235,4 @@ CONTENDERS = {
     "torch.func": with_torch_func,
     "JAX": with_jax,
     "default analysis": partial(with_gradsweep, compile=False, everything=True),
-    "default analysis compiled": partial(with_gradsweep, compile=True, everything=True),
 }
