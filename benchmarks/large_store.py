@@ -3,7 +3,8 @@
     python benchmarks/large_store.py --cells 100000
 
 One real result, with every estimator, is written for each cell, with its numbers scaled at random
-so that they do not compress. The store is then aggregated as after a run, and read in a new process.
+so that they do not compress. The store is then aggregated as after a run, and read in a new
+process.
 """
 
 import argparse

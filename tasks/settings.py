@@ -122,6 +122,7 @@ class Settings(BaseModel):
                 hint = f"did you mean {close[0]!r}?" if close else f"use one of {ESTIMATORS}"
                 raise ValueError(f"{direction!r} is not an estimator; {hint}")
             return direction
+        direction = direction.to_numpy() if hasattr(direction, "to_numpy") else direction
         vector = direction.tolist() if hasattr(direction, "tolist") else direction
         if isinstance(vector, list | tuple) and not any(vector):
             raise ValueError("a direction must not be the zero vector")

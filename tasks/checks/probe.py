@@ -116,6 +116,7 @@ class Probe:
         simulation, steps = self.simulation, count()
         start = simulation.start(self._draw)
         offset = (shift[:, None] if isinstance(shift, Tensor) else shift) * self.direction
+        offset = offset.to(start.noise)
         noise = (start.noise + offset).requires_grad_(torch.is_grad_enabled())
 
         def decide(observation: Tree, memory: Tree, rows: int) -> Decision:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..fallback import Attempt
+from ..fallback import Attempt, UnsupportedError
 from ..rollouts.randomness import Draw
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Trace
@@ -38,7 +38,10 @@ def _forward(simulation: Simulation, draw: Draw, direction: Tensor) -> tuple[Der
     with moving(list(actor.weights.values()), jets), Taylor():
         trace = simulation.roll(start, stepper=stepper)
         loss = trace.loss
-    return Derivatives(*(torch.zeros_like(loss) if x is None else x for x in jet_of(loss))), trace
+    slope, curvature = jet_of(loss)
+    if slope is None:
+        raise UnsupportedError("the derivative was lost on the way")
+    return Derivatives(slope, torch.zeros_like(loss) if curvature is None else curvature), trace
 
 
 def _reverse(simulation: Simulation, draw: Draw, direction: Tensor) -> Derivatives:

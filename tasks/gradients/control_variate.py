@@ -81,7 +81,8 @@ def _to_go(x: Tensor) -> Tensor:
 
 
 def _observed(tape: Tape) -> Tensor:
-    columns = torch.cat([x.reshape(*x.shape[:2], -1) for x in tensors(tape.observations)], 2)
+    parts = [x for x in tensors(tape.observations) if x.numel()] or [tape.alive]
+    columns = torch.cat([x.reshape(*x.shape[:2], -1) for x in parts], 2)
     return _by_step(columns[..., :: -(-columns.shape[2] // MOST_FEATURES)])
 
 

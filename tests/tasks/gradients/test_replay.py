@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from numerics import Springs, analyze, assert_equals_loop, perceptron
+from numerics import Constant, Springs, analyze, assert_equals_loop, perceptron
 from torch import nn
 from torch.distributions import Independent, Normal
 
@@ -193,3 +193,31 @@ def test_frozen_parameters_are_left_out_and_unused_ones_are_zero():
 def test_policies_with_no_gradient_of_their_own_are_refused(policy, message):
     with pytest.raises(ValueError, match=message):
         analyze(Springs(), policy, horizon=4, trajectories=8)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_equals_the_loop():
+    """Its fused graphs hide their operations from the fast routes."""
+
+    @torch.jit.script
+    def bend(x):
+        return (x * 2).tanh() * x.cos() + x
+
+    class Scripted(Springs):
+        def transition(self, state, action):
+            return super().transition(state, action + bend(action))
+
+    assert_equals_loop(Scripted(), perceptron())
+    assert_equals_loop(Springs(), torch.jit.script(perceptron()))
+
+
+def test_an_empty_observation_and_a_direction_from_an_earlier_result():
+    class Blind(Springs):
+        def observe(self, state):
+            return state[:, :0]
+
+    first = assert_equals_loop(Blind(), Constant(0.1, 0.2))
+    again = analyze(
+        Blind(), Constant(0.1, 0.2), horizon=5, trajectories=10, direction=first.direction
+    )
+    assert again.curvature == pytest.approx(first.curvature.item())
