@@ -1,6 +1,8 @@
 """A simulation's two functions of a step, replaced by kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import islice
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +21,9 @@ from .program import record
 
 if TYPE_CHECKING:
     from ..rollouts.simulation import Simulation
+
+# How far to look into an environment for state of its own.
+DEEPEST, WIDEST = 3, 8
 
 
 class _Recording:
@@ -56,7 +61,7 @@ class _Recording:
 
 
 class KernelStepper:
-    """Raises `UnsupportedError` unless every step provably runs the same program."""
+    """Raises `UnsupportedError` at any sign that steps may run different programs."""
 
     def __init__(self, simulation: "Simulation", draw: Draw, compile: bool) -> None:
         if simulation.world.fixed_size:
@@ -69,7 +74,7 @@ class KernelStepper:
         # One plain step first, for code that fills a cache when it is first called.
         self._advance(now, self._decide(now.observation, memory)[0], start.noise[0])
         owners = [simulation.world.env, *actor.policy.modules()]
-        before = _attributes(owners), global_state(actor.device)
+        before = [*map(_mark, owners)], global_state(actor.device)
 
         steps = []
         for noise in start.noise[:2]:
@@ -78,7 +83,7 @@ class KernelStepper:
             step = _Recording(self._advance, (now, head, noise), [])
             now = step.result[0]
             steps.append((decision, step))
-        if (_attributes(owners), global_state(actor.device)) != before:
+        if ([*map(_mark, owners)], global_state(actor.device)) != before:
             raise UnsupportedError("a step changes Python state or draws random numbers")
         if not all(first.same_as(second) for first, second in zip(*steps, strict=True)):
             raise UnsupportedError("the first two steps run different operations")
@@ -134,12 +139,13 @@ def _holds_tensors(transform: Any) -> bool:
     )
 
 
-def _attributes(owners: Sequence[Any]) -> list[Any]:
-    """Enough of each attribute to notice a counter, a cache or a log."""
-
-    def mark(x: Any) -> Any:
-        if isinstance(x, bool | int | float | str):
-            return repr(x)
-        return id(x), len(x) if isinstance(x, list | dict | set) else None
-
-    return [[mark(x) for x in getattr(owner, "__dict__", {}).values()] for owner in owners]
+def _mark(x: Any, depth: int = DEEPEST) -> Any:
+    """Enough of an object to notice a counter, a cache or a log in it, or in one that it wraps."""
+    if isinstance(x, bool | int | float | str):
+        return repr(x)
+    if isinstance(x, dict | list | set):
+        items = x.values() if isinstance(x, dict) else x
+        return len(x), [_mark(item, depth - 1) for item in islice(items, WIDEST if depth else 0)]
+    if depth and hasattr(x, "__dict__") and not isinstance(x, type | ModuleType):
+        return id(x), [_mark(item, depth - 1) for item in vars(x).values()]
+    return id(x)

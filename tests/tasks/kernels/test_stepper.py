@@ -1,6 +1,7 @@
 """Recorded and compiled steps give the numbers of the user's own code, or are not used."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -133,6 +134,13 @@ def filled_by_columns(env, action):
 )
 def test_code_that_cannot_be_recorded_falls_back_with_one_warning(compilations, change, failure):
     assert_agree(Wrapped(change), perceptron(), 1e-9, failure)
+
+
+def test_a_counter_inside_a_wrapper_is_noticed(compilations):
+    inner = Wrapped(kick_at_step_four)
+    methods = {name: getattr(inner, name) for name in ("init", "observe", "transition")}
+    wrapper = SimpleNamespace(action_size=2, inner=inner, **methods)
+    assert_agree(wrapper, perceptron(), 1e-9, "Python state")
 
 
 def test_a_writing_simulator_equals_the_loop():
