@@ -76,6 +76,8 @@ def test_ctrl_c_keeps_finished_cells_and_the_same_command_resumes(tmp_path, one_
     arguments = command(
         "run", study, "--store", store, "--workers", 2, "--dashboard", "127.0.0.1:0"
     )
+    # A background job ignores Ctrl-C, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with psutil.Popen(
         arguments, stderr=subprocess.PIPE, text=True, start_new_session=True
     ) as first:
