@@ -11,6 +11,9 @@ import docs_page
 import pytest
 from markdown_it import MarkdownIt
 
+from gradsweep.tasks.results import VARIABLES
+from gradsweep.tasks.settings import Settings
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -80,3 +83,10 @@ def test_links_lead_somewhere(page):
 def anchors(page):
     headings = re.findall(r"^#+ (.+)$", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_setting_and_result_is_in_the_manual():
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert [
+        name for name in (*Settings.model_fields, *VARIABLES) if f"`{name}`" not in manual
+    ] == []

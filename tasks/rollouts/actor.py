@@ -13,7 +13,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from ..settings import Settings
 from .families import Family, Head, read_output
 from .randomness import preserved_globals
-from .trees import Tree, each
+from .trees import Tree, each, tensors
 
 Decision = tuple[Family, Head, Tree]
 
@@ -45,7 +45,14 @@ class Actor(nn.Module):
         return *read_output(output, rows, self.width, self.settings), memory
 
     def initial_memory(self, rows: int) -> Tree:
-        return self.adopt(self.policy.initial_state(rows)) if self.recurrent else ()  # type: ignore[operator]
+        memory = self.policy.initial_state(rows) if self.recurrent else ()  # type: ignore[operator]
+        for x in tensors(memory):
+            if x.shape[:1] != (rows,):
+                raise ValueError(
+                    f"initial_state({rows}) must put trajectories first, found {list(x.shape)}; "
+                    "transpose a GRU's or an LSTM's state on its way in and out"
+                )
+        return self.adopt(memory)
 
     def adopt(self, tree: Tree) -> Tree:
         """Move to the policy's device, and floats to its dtype."""

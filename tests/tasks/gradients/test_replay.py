@@ -221,3 +221,10 @@ def test_an_empty_observation_and_a_direction_from_an_earlier_result():
         Blind(), Constant(0.1, 0.2), horizon=5, trajectories=10, direction=first.direction
     )
     assert again.curvature == pytest.approx(first.curvature.item())
+
+
+def test_a_memory_with_layers_first_is_refused():
+    policy = Recurrent(nn.GRU)
+    policy.initial_state = lambda n: torch.zeros(1, n, 4)
+    with pytest.raises(ValueError, match="trajectories first"):
+        analyze(Springs(), policy, horizon=2, trajectories=4)
