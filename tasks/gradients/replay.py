@@ -22,8 +22,8 @@ from ..rollouts.trees import Tree, choose, each, refilled, tensors
 from .layers import Recorder, Sums, contract
 
 # Work on this many numbers at a time: a CPU wants them in cache, and a GPU wants few launches.
-CHUNK_NUMBERS = {"cpu": 2**20, "cuda": 2**26}
-CHUNK_ROWS = {"cpu": 2**12, "cuda": 2**18}
+CHUNK_NUMBERS = {"cpu": 2**21, "cuda": 2**26}
+CHUNK_ROWS = {"cpu": 2**13, "cuda": 2**18}
 FEWEST_IN_A_CHUNK = 16
 
 
