@@ -1,5 +1,6 @@
 """Which of two estimators has the lower error, and where along an axis that changes."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -94,7 +95,7 @@ def lower_end(value: xr.DataArray, reach: xr.DataArray) -> xr.DataArray:
     When one trajectory carries a variance, the standard error is as large as the variance.
     That is no reason to think that it might be zero.
     """
-    shrunk: xr.DataArray = value * np.e ** (-reach / value)
+    shrunk: xr.DataArray = value * math.e ** (-reach / value)
     return shrunk.where((value > 0) & (value < np.inf), value)
 
 
