@@ -16,7 +16,7 @@ from torch.distributions import Categorical
 
 from ..rollouts.actor import Decision
 from ..rollouts.families import Gaussian
-from ..rollouts.randomness import Draw, Purpose, Stream, seed_globals
+from ..rollouts.randomness import Draw, Purpose, Stream
 from ..rollouts.simulation import Simulation, Value
 from ..rollouts.tape import Trace
 from ..rollouts.trees import Tree
@@ -47,7 +47,6 @@ class Probe:
         self.simulation = Simulation(env, policy, settings, value)
         self.rows: int = self.simulation.world.fixed_size or rows
         self._draw = Draw(settings.seed, 0, Purpose.CHECK, self.rows)
-        self._seed = self._draw.integer(Stream.GLOBAL_STEPS)
         self.gaussian = self.categorical = False
         self.epsilon = torch.finfo(self.simulation.actor.dtype).eps
 
@@ -123,9 +122,6 @@ class Probe:
             step = next(steps)
             if before_step is not None:
                 before_step(step)
-            if simulation.world.fixed_size:
-                # Or one trajectory's reset would shift the others' draws, and look like a leak.
-                seed_globals((self._seed + step) % 2**32, simulation.actor.device)
             family, head, memory = simulation.decide(observation, memory, rows)
             self.gaussian = isinstance(family.base, Gaussian)
             self.categorical = getattr(family.base, "kind", None) is Categorical

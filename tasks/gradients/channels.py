@@ -11,16 +11,16 @@ from ..rollouts.trees import choose
 from ..settings import Settings
 
 
-def to_go(x: Tensor) -> Tensor:
-    """The sum from each step on."""
-    return x.flip(1).cumsum(1).flip(1)
+def to_go(x: Tensor, steps: int) -> Tensor:
+    """The sum from each step on, along the dimension `steps`."""
+    return x.flip(steps).cumsum(steps).flip(steps)
 
 
 def advantages(costs: Tensor, zero_noise_costs: Tensor | None, settings: Settings) -> Tensor:
     """What multiplies each step's score: a return, less a baseline that its noise cannot move."""
 
     def returns(x: Tensor) -> Tensor:
-        return to_go(x) if settings.reward_to_go else x.sum(1, keepdim=True).expand_as(x)
+        return to_go(x, 1) if settings.reward_to_go else x.sum(1, keepdim=True).expand_as(x)
 
     own = returns(costs)
     if zero_noise_costs is not None:

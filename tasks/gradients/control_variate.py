@@ -12,7 +12,7 @@ from torch import Tensor
 from ..rollouts.families import Gaussian, Head
 from ..rollouts.tape import Tape
 from ..rollouts.trees import tensors
-from .channels import weigh
+from .channels import to_go, weigh
 from .regression import Ridge, standardized
 
 MOST_FEATURES = 32
@@ -28,7 +28,7 @@ def score_cv(tape: Tape, pathwise: Head, zero_noise_costs: Tensor | None) -> Hea
         _by_step, (pathwise[0] * std, tape.noise, tape.costs, tape.alive)
     )
     seen = _observed(tape)
-    returns = _to_go(costs if zero_noise_costs is None else costs - _by_step(zero_noise_costs))
+    returns = to_go(costs if zero_noise_costs is None else costs - _by_step(zero_noise_costs), 0)
     usable = (returns[0] + slopes.square().sum((0, 2))[:, None]).isfinite()
 
     odd = torch.arange(len(tape), device=usable.device)[:, None] % 2 == 1
@@ -51,7 +51,7 @@ def _model(
     on_seen, bend = weights.split([seen.shape[2], noise.shape[2]], 1)
     slope, diagonal = seen @ on_seen + intercept, bend.diagonal(dim1=1, dim2=2)[:, None]
     effects = ((slope + noise @ bend / 2) * noise - diagonal / 2).sum(2, keepdim=True)
-    control = _to_go(alive * effects)
+    control = to_go(alive * effects, 0)
 
     # The baseline is quadratic in the observation, as an optimal cost-to-go is near its goal.
     baseline = Ridge(torch.cat([seen, standardized(_products(seen), fitted, REACH**2)], 2), fitted)
@@ -74,10 +74,6 @@ def _by_step(x: Tensor) -> Tensor:
         .transpose(0, 1)
         .to(torch.float64, memory_format=torch.contiguous_format)
     )
-
-
-def _to_go(x: Tensor) -> Tensor:
-    return x.flip(0).cumsum(0).flip(0)
 
 
 def _observed(tape: Tape) -> Tensor:

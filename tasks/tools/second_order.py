@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..rollouts.graphs import has_custom_backward
 from .contexts import replayer, restored
 
 _ROWS_AT_ONCE = 64
@@ -30,7 +31,7 @@ class SecondOrder:
                 "no_grad(), item() or NumPy call on the way, or a copy used in its place"
             )
         self.gradient = _flat(grads, leaves)
-        if _has_custom_backward(self.value):
+        if has_custom_backward([self.value]):
             self._compare_with_differences()
 
     def weighted_gradient(self, weights: Tensor) -> Tensor:
@@ -103,15 +104,3 @@ def _flat(grads: Sequence[Tensor | None], leaves: Sequence[Tensor], *batch: int)
 
 def _grad(output: Tensor, leaves: Sequence[Tensor], **options: Any) -> tuple[Tensor | None, ...]:
     return torch.autograd.grad(output, leaves, retain_graph=True, allow_unused=True, **options)
-
-
-def _has_custom_backward(value: Tensor) -> bool:
-    pending, seen = [value.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            return True
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending.extend(following for following, _ in node.next_functions)
-    return False
