@@ -1,9 +1,10 @@
-"""Time gradsweep beside Opacus, torch.func and JAX on one pinned core, and check that they agree.
+"""Time gradsweep beside Opacus, torch.func and JAX, and check that they agree.
 
-    python benchmarks/speed.py [--cases small long wide] [--contenders JAX "gradsweep compiled"]
+    python benchmarks/speed.py [--device cuda] [--cases small long] [--contenders JAX Opacus]
 
 Each contender runs in its own process, with an empty compiler cache and the allocator settings
-that gradsweep gives its workers. Times are CPU seconds; warm is the best of the later calls.
+that gradsweep gives its workers. Times are CPU seconds on one pinned core, or wall seconds with a
+GPU, until the results are on the host. Warm is the best of the later calls.
 """
 
 import argparse
@@ -23,68 +24,74 @@ ENVIRONMENT = {
     "MALLOC_MMAP_MAX_": "0",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1",
+    # On a GPU, JAX would round its products to 10 bits. torch does not.
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
 }
 AGREEMENT = 1e-3
 
 
-def cpu_seconds():
+def clock(device):
     """The compiler's child processes count too."""
-    return time.process_time() + sum(os.times()[2:4])
+    return time.process_time() + sum(os.times()[2:4]) if device == "cpu" else time.perf_counter()
 
 
-def timed(run):
-    start = cpu_seconds()
+def timed(run, device):
+    start = clock(device)
     outputs = run()
-    return cpu_seconds() - start, outputs
+    return clock(device) - start, outputs
 
 
-def measure(case, contender, seconds):
+def measure(case, contender, device, seconds):
     from speed_contenders import CONTENDERS, Case
 
-    run = CONTENDERS[contender](Case(*CASES[case]))
-    cold, outputs = timed(run)
+    run = CONTENDERS[contender](Case(*CASES[case], device))
+    cold, outputs = timed(run, device)
     # Every 16th trajectory is enough to compare, and keeps the copy out of the peak.
     outputs = outputs and [np.array(np.atleast_1d(x)[::16], float) for x in outputs]
     warm = []
     while len(warm) < 2 or sum(warm) < seconds:
-        warm.append(timed(run)[0])
+        warm.append(timed(run, device)[0])
     return cold, min(warm), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, outputs
 
 
-def product_limit(case):
-    """The time of 20 · trajectories · horizon · parameters operations at this core's best rate."""
+def product_limit(case, device):
+    """The time of 20 · trajectories · horizon · parameters operations at the best rate."""
     import torch
 
-    square = torch.randn(1024, 1024)
-    rate = 2 * 1024**3 / min(timed(lambda: square @ square)[0] for _ in range(10))
+    size = 1024 if device == "cpu" else 8192
+    square = torch.randn(size, size, device=device)
+    best = min(timed(lambda: (square @ square)[0, 0].item(), device)[0] for _ in range(10))
     trajectories, horizon, width = CASES[case]
-    return 20 * trajectories * horizon * (width * width + 8 * width + 1) / rate
+    return 20 * trajectories * horizon * (width * width + 8 * width + 1) * best / (2 * size**3)
 
 
 def alone(function, *arguments):
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             return pool.submit(function, *arguments).result()
 
 
 def main():
     os.environ.update(ENVIRONMENT)
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     from speed_contenders import CONTENDERS
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--seconds", type=float, default=3, help="least time in warm calls")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
+    device = options.device
+    if device == "cpu":
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
     print("| Case | Contender | Cold s | Warm s | Warm over product limit | Peak MB | Differs by |")
     print("|---|---|--:|--:|--:|--:|--:|")
     for case in options.cases:
-        limit, first = alone(product_limit, case), None
+        limit, first = alone(product_limit, case, device), None
         for contender in options.contenders:
-            cold, warm, peak, outputs = alone(measure, case, contender, options.seconds)
+            cold, warm, peak, outputs = alone(measure, case, contender, device, options.seconds)
             first, shown = first or outputs, ""
             if outputs:
                 pairs = zip(outputs, first, strict=True)
@@ -92,7 +99,7 @@ def main():
                 if not error < AGREEMENT:
                     raise SystemExit(f"{contender} differs by {error:.1e} on {case}")
                 shown = f"{error:.0e}"
-            row = f"{cold:.2f} | {warm:.3f} | {warm / limit:.1f} | {peak:.0f} | {shown}"
+            row = f"{cold:.2f} | {warm:.3g} | {warm / limit:.1f} | {peak:.0f} | {shown}"
             print(f"| {case} | {contender} | {row} |", flush=True)
 
 

@@ -5,6 +5,7 @@ pathwise gradient on fresh noise. All contenders get the same cart-pole, weights
 """
 
 import copy
+import os
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -24,13 +25,14 @@ class Case:
     trajectories: int
     horizon: int
     width: int
+    device: str = "cpu"
 
     def policy(self):
         torch.manual_seed(0)
         w = self.width
         return nn.Sequential(
             nn.Linear(5, w), nn.Tanh(), nn.Linear(w, w), nn.Tanh(), nn.Linear(w, 1)
-        )
+        ).to(self.device)
 
     def draws(self):
         """The starts [n, 4] and noise [step, n, 1] that `analyze` draws: gradient, curvature."""
@@ -38,7 +40,8 @@ class Case:
             draw = Draw(0, 0, purpose, self.trajectories)
             generator = torch.Generator().manual_seed(draw.integer(Stream.START))
             noise = draw.normal(Stream.ACTIONS, self.horizon, 1).float()
-            yield CartPole().init(self.trajectories, generator), noise
+            state = CartPole().init(self.trajectories, generator)
+            yield state.to(self.device), noise.to(self.device)
 
 
 def observe(xp, state):
@@ -147,7 +150,7 @@ def with_opacus(case):
         pathwise = per_sample(costs.sum())
         cotangent = score_cotangent(torch, costs.detach(), noise)
         score = per_sample((hooked(observations.detach()) * cotangent).sum())
-        return score, pathwise, double_backward(policy, pathwise, *fresh)
+        return [x.cpu() for x in (score, pathwise, double_backward(policy, pathwise, *fresh))]
 
     return run
 
@@ -176,18 +179,19 @@ def with_torch_func(case):
         cotangent = score_cotangent(torch, costs, noise)
         score = vmap(grad(surrogate), (None, 0, 0))(weights, seen, cotangent)
         pathwise = flat(pathwise)
-        return flat(score), pathwise, double_backward(policy, pathwise, *fresh)
+        return [x.cpu() for x in (flat(score), pathwise, double_backward(policy, pathwise, *fresh))]
 
     return run
 
 
 def with_jax(case):
+    os.environ["JAX_PLATFORMS"] = case.device
     import jax
     import jax.numpy as jnp
     from jax.flatten_util import ravel_pytree
 
-    weights = [jnp.asarray(p.detach().numpy()) for p in case.policy().parameters()]
-    draws = [[jnp.asarray(x.numpy()) for x in draw] for draw in case.draws()]
+    weights = [jnp.asarray(p.detach().cpu().numpy()) for p in case.policy().parameters()]
+    draws = [[jnp.asarray(x.cpu().numpy()) for x in draw] for draw in case.draws()]
     unravel = ravel_pytree(weights)[1]
 
     def policy(w, x):
