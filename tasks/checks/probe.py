@@ -106,7 +106,7 @@ class Probe:
         with torch.no_grad():
             start = self.simulation.start(self._draw)
             memory = self.simulation.actor.initial_memory(self.rows)
-            heads = [self.simulation.decide(start.observation, memory, self.rows)[1] for _ in "ab"]
+            heads = [self.simulation.actor(start.observation, memory, self.rows)[1] for _ in "ab"]
         return all(torch.allclose(a, b, equal_nan=True) for a, b in zip(*heads, strict=True))
 
     def _roll(
@@ -122,7 +122,7 @@ class Probe:
             step = next(steps)
             if before_step is not None:
                 before_step(step)
-            family, head, memory = simulation.decide(observation, memory, rows)
+            family, head, memory = simulation.actor(observation, memory, rows)
             self.gaussian = isinstance(family.base, Gaussian)
             self.categorical = getattr(family.base, "kind", None) is Categorical
             if self.categorical:  # It takes no noise, so its logits move instead.

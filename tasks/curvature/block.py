@@ -59,11 +59,11 @@ def measure_block(
     actor, steps, count = simulation.actor, simulation.steps_taken, simulation.kept(block)
     draws = simulation.pieces(simulation.draw(block, Purpose.CURVATURE), pieces)
     columns: dict[str, Tensor] = {}
-    failure, traces = "", [None] * len(draws)
+    failure, rollouts = "", [None] * len(draws)
     if "pathwise" in methods and not facts.no_pathwise:
         with Attempt() as attempt:
             found = [differentiate(simulation, x, direction, facts.custom_backward) for x in draws]
-            parts, traces = zip(*found, strict=True)  # type: ignore[assignment]
+            parts, rollouts = zip(*found, strict=True)  # type: ignore[assignment]
             columns["pathwise"] = torch.cat([part.curvature for part in parts])
             columns["pathwise_slope"] = torch.cat([part.slope for part in parts])
         failure = attempt.failure
@@ -71,7 +71,7 @@ def measure_block(
     # A hand-written backward is checked even if no one asked.
     with_differences = "finite_difference" in methods or (facts.custom_backward and bool(columns))
     if with_differences or "score" in methods:
-        pairs = zip(traces, draws, strict=True)
+        pairs = zip(rollouts, draws, strict=True)
         tape = Tape.join([x.tape() if x else record(simulation, [draw]) for x, draw in pairs])
         scale = natural_step(actor, tape, direction)
         if with_differences:

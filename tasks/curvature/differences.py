@@ -16,14 +16,7 @@ LEVELS = ("coarse", "fine")
 
 @torch.no_grad()
 def losses_at(simulation: Simulation, draws: list[Draw], offset: Tensor) -> Tensor:
-    losses = []
-    for draw in draws:
-        # The warm-up belongs to the unmoved policy.
-        stepper = simulation.fastest(draw)
-        start = simulation.start(draw)
-        with simulation.actor.shifted(offset):
-            losses.append(simulation.roll(start, stepper=stepper).loss)
-    return torch.cat(losses)
+    return torch.cat([simulation.simulate(draw, offset=offset).loss for draw in draws])
 
 
 def differences(

@@ -99,7 +99,7 @@ class Hessian:
         width = self.simulation.world.width
         total = np.zeros((width, width))
         for trace, loss in self._losses():
-            if not isinstance(trace.families[0].base, Gaussian):
+            if not isinstance(trace.family.base, Gaussian):
                 raise UntrustedError("it needs Gaussian actions")
             mean = trace.heads[0][0]
             gradient = derivative(loss, [mean], create_graph=True)[0].flatten(1).sum(0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..fallback import Attempt, UnsupportedError
 from ..rollouts.randomness import Draw
 from ..rollouts.simulation import Simulation
-from ..rollouts.tape import Trace
+from ..rollouts.tape import Rollout
 from ..taylor.mode import Taylor, moving
 from ..taylor.rules import jet_of
 
@@ -21,7 +21,7 @@ class Derivatives:
 
 def differentiate(
     simulation: Simulation, draw: Draw, direction: Tensor, custom_backward: bool
-) -> tuple[Derivatives, Trace | None]:
+) -> tuple[Derivatives, Rollout | None]:
     """Also the rollout, if it left no graph behind."""
     # Only autograd knows of a hand-written backward. A stateful simulator could keep a jet.
     if not custom_backward and not simulation.world.fixed_size:
@@ -30,18 +30,21 @@ def differentiate(
     return _reverse(simulation, draw, direction), None
 
 
-def _forward(simulation: Simulation, draw: Draw, direction: Tensor) -> tuple[Derivatives, Trace]:
+def _forward(simulation: Simulation, draw: Draw, direction: Tensor) -> tuple[Derivatives, Rollout]:
+    actor = simulation.actor
+    parts = list(actor.unflatten(direction).values())
+    rollout: Rollout
     # A recorded jet is several times faster than following the user's code, even uncompiled.
-    actor, stepper = simulation.actor, simulation.kernels(draw)
-    start = simulation.start(draw)
-    jets = [(part, None) for part in actor.unflatten(direction).values()]
-    with moving(list(actor.weights.values()), jets), Taylor():
-        trace = simulation.roll(start, stepper=stepper)
-        loss = trace.loss
-    slope, curvature = jet_of(loss)
+    if scan := simulation.scan(draw):
+        rollout, (slope, curvature) = scan.differentiate(parts)
+    else:
+        start = simulation.start(draw)
+        with moving(list(actor.weights.values()), [(part, None) for part in parts]), Taylor():
+            rollout = simulation.roll(start)
+            slope, curvature = jet_of(rollout.loss)
     if slope is None:
         raise UnsupportedError("the derivative was lost on the way")
-    return Derivatives(slope, torch.zeros_like(loss) if curvature is None else curvature), trace
+    return Derivatives(slope, torch.zeros_like(slope) if curvature is None else curvature), rollout
 
 
 def _reverse(simulation: Simulation, draw: Draw, direction: Tensor) -> Derivatives:

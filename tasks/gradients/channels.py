@@ -1,12 +1,10 @@
 """The cotangents of the score estimator, and of the rules that mix with it step by step."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from ..rollouts.families import Head
-from ..rollouts.tape import Tape, Trace
+from ..rollouts.tape import Rollout, Tape
 from ..rollouts.trees import choose
 from ..settings import Settings
 
@@ -51,14 +49,15 @@ def ivw_h(score: Head, pathwise: Head, tape: Tape) -> tuple[Head, float]:
     return tuple(mixed), torch.cat(weights, 1)[tape.alive.any(0)].mean().item()
 
 
-def total_propagation(trace: Trace, score: Head, count: int) -> tuple[Head, float]:
+def total_propagation(
+    rollout: Rollout, score: Head, alive: Tensor, count: int
+) -> tuple[Head, float]:
     """A backward pass that mixes at every head and sends the mix on, and its mean weight.
 
     The first `count` trajectories set the weights.
     """
     # A head that the loss never reaches has a pathwise gradient of 0, with no variance.
-    weights = torch.ones(len(trace.heads), len(score), dtype=torch.float64, device=score[0].device)
-
+    weights = torch.ones(alive.shape[1], len(score), dtype=torch.float64, device=alive.device)
     mixed = tuple(map(torch.zeros_like, score))
 
     def mix(t: int, k: int, pathwise: Tensor) -> Tensor:
@@ -67,12 +66,8 @@ def total_propagation(trace: Trace, score: Head, count: int) -> tuple[Head, floa
         mixed[k][:, t] = onward = _mix(weights[t, k], own, pathwise)
         return onward
 
-    for t, head in enumerate(trace.heads):
-        for k, part in enumerate(head):
-            if part.requires_grad:
-                part.register_hook(partial(mix, t, k))
-    trace.head_gradients()
-    return mixed, weights[torch.stack(trace.alive).any(1), 0].mean().item()
+    rollout.head_gradients(mix=mix)
+    return mixed, weights[alive.any(0), 0].mean().item()
 
 
 def _variance(x: Tensor) -> Tensor:

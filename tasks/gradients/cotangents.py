@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ..rollouts.families import Gaussian, Head
-from ..rollouts.graphs import has_custom_backward
 from ..rollouts.randomness import Draw
 from ..rollouts.simulation import Simulation, require_valid
-from ..rollouts.tape import Tape, Trace
+from ..rollouts.tape import Rollout, Tape
 from .channels import advantages, ivw_h, masked, total_propagation, weigh
 from .control_variate import score_cv
 
@@ -33,7 +32,7 @@ class _Piece:
     tape: Tape
     gradients: Head | None = None
     custom_backward: bool = False
-    trace: Trace | None = None
+    rollout: Rollout | None = None
     """The rollout, if its graph can take another backward pass."""
 
 
@@ -74,17 +73,16 @@ def zero_noise_costs(simulation: Simulation, draws: list[Draw], count: int) -> T
 
 
 def _simulate(simulation: Simulation, draw: Draw, backward: bool, again: bool) -> _Piece:
-    trace = simulation.simulate(draw)
-    tape = trace.tape()
-    require_valid(trace, tape)
+    rollout = simulation.simulate(draw, backward=backward and simulation.differentiable)
+    tape = rollout.tape()
+    require_valid(tape)
     if not backward or _not_differentiable(simulation, tape):
         return _Piece(draw, tape)
     # Many hand-written backward passes can run only once.
-    custom = has_custom_backward([trace.loss])
+    custom = rollout.custom_backward
     keep = again and not custom
-    return _Piece(
-        draw, tape, trace.head_gradients(keep_graph=keep), custom, trace if keep else None
-    )
+    gradients = rollout.head_gradients(keep_graph=keep)
+    return _Piece(draw, tape, gradients, custom, rollout if keep else None)
 
 
 def _not_differentiable(simulation: Simulation, tape: Tape) -> str:
@@ -106,9 +104,10 @@ def _add_total_propagation(
     precision = torch.finfo(simulation.actor.dtype).eps ** 0.5
     results = []
     for piece in pieces:
-        trace = piece.trace or simulation.simulate(piece.draw)
-        found.replays &= trace.loss.allclose(piece.tape.loss, precision, 0, equal_nan=True)
-        results.append(total_propagation(trace, tuple(x[piece.draw.rows] for x in score), count))
+        rollout = piece.rollout or simulation.simulate(piece.draw)
+        found.replays &= rollout.loss.allclose(piece.tape.loss, precision, 0, equal_nan=True)
+        own = tuple(x[piece.draw.rows] for x in score)
+        results.append(total_propagation(rollout, own, piece.tape.alive, count))
     mixed, weights = zip(*results, strict=True)
     found.channels["total_propagation"] = _joined(list(mixed), found.tape)
     found.step_weights["total_propagation"] = float(np.mean(weights))

@@ -17,6 +17,7 @@ from torch.func import functional_call, vmap
 from ..fallback import Attempt, UnsupportedError
 from ..rollouts.actor import Actor
 from ..rollouts.families import Head
+from ..rollouts.graphs import pull_back
 from ..rollouts.tape import Tape, stack_steps
 from ..rollouts.trees import Tree, choose, each, refilled, tensors
 from .layers import Recorder, Sums, contract
@@ -83,7 +84,7 @@ class Replay:
 
         targets = [*weights.values(), *copies.values(), *(call.output for call in calls)]
         for channel, cotangent in enumerate(cotangents):
-            found = _pull_back(heads, cotangent, targets)
+            found = pull_back(heads, cotangent, targets)
             if any(gradient is not None for gradient in found[: len(weights)]):
                 raise UnsupportedError("a parameter was reached through an alias")
             sums = Sums({name: column[channel] for name, column in out.items()})
@@ -102,7 +103,7 @@ class Replay:
             replayed.append(tuple(head.detach() for head in heads))
             for channel, cotangent in enumerate(cotangents):
                 own = tuple(part[rows] for part in cotangent)
-                found = _pull_back(heads, own, list(self.actor.weights.values()))
+                found = pull_back(heads, own, list(self.actor.weights.values()))
                 for column, gradient in zip(out.values(), found, strict=True):
                     column[channel, row] = 0 if gradient is None else gradient.to_dense().flatten()
         _require_same(tuple(torch.cat(part) for part in zip(*replayed, strict=True)), tape)
@@ -140,14 +141,6 @@ def _over_time(actor: Actor, tape: Tape, *inputs: Tree) -> Head:
         _, head, memory = actor(each(lambda x, t=t: x[:, t].clone(), observations), memory, rows)
         heads.append(head)
     return stack_steps(heads)  # type: ignore[no-any-return]
-
-
-def _pull_back(heads: Head, cotangent: Head, targets: Sequence[Any]) -> Sequence[Tensor | None]:
-    # One scalar, because handing autograd the cotangents themselves imports SymPy.
-    total = torch.stack([(x * part).sum() for x, part in zip(heads, cotangent, strict=True)]).sum()
-    if not total.requires_grad:
-        return [None] * len(targets)
-    return torch.autograd.grad(total, targets, retain_graph=True, allow_unused=True)
 
 
 def _require_same(heads: Head, tape: Tape) -> None:

@@ -1,152 +1,99 @@
-"""A recorded function that stands in for the original under autograd and under `Taylor`."""
+"""A function of tensors that is recorded once, and then replayed or compiled."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..fallback import Attempt
-from ..taylor.mode import Taylor, moving
-from ..taylor.rules import jet_of, set_jet
 from .inductor import compiled
-from .program import Program, record
+from .passes import hoisted, simplified
+from .recorder import record
 
-Outputs = Sequence[Tensor | None]
-
-
-class _Variant:
-    """The program itself, its adjoint or its jet, for one pattern of known zeros."""
-
-    def __init__(self, function: Callable[..., Outputs], arguments: Sequence[Tensor]) -> None:
-        own = [x.detach().clone() for x in arguments]
-        with torch.enable_grad():
-            program, self.constants = record(lambda: function(*own), own, user_code=False)
-        self.module = program.module()
-        self.compiled: Callable[..., Outputs] | None = None
-        self.failure = ""
-
-    def compile(self, arguments: list[Tensor]) -> None:
-        with Attempt() as attempt:
-            examples = [x.detach().clone() for x in arguments + self.constants]
-            self.compiled = compiled(self.module, examples)
-        self.failure = attempt.failure
-
-
-@lru_cache(maxsize=64)
-def _variants(text: str, shapes: Hashable) -> dict[Hashable, _Variant]:
-    return {}
+Group = Sequence[Tensor | None]
+"""None stands for a derivative that is known to be zero."""
+Function = Callable[..., Sequence[Group]]
+Pattern = tuple[bool, ...]
 
 
 class Kernel:
-    """Call it with the inputs of `program`. The last `weights` of them get no gradient."""
+    """`function` takes groups of tensors, then some that stay fixed over a loop, and gives groups.
 
-    def __init__(
-        self,
-        program: Program,
-        inputs: Sequence[Tensor],
-        constants: Sequence[Tensor],
-        *,
-        weights: int,
-        compile: bool,
-    ) -> None:
-        self.program, self.compile = program, compile
-        self.constants = [x.detach().contiguous() for x in constants]
-        self.differentiable = len(inputs) - weights
-        shapes = tuple((x.shape, x.dtype, x.device) for x in (*inputs, *constants))
-        self.variants = _variants(program.text, shapes)
-        self.previous: _Variant | None = None
+    The first `carried` groups come back as the next call's. Known zeros fill up over the first
+    calls, and only the pattern that they settle in would repay compiling.
+    """
+
+    def __init__(self, function: Function, carried: int = 0) -> None:
+        self.function, self.carried = function, carried
+        self.variants: dict[Pattern, _Variant] = {}
         self.failure = ""
 
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if any(hasattr(x, "_jet") for x in inputs):
-            return self._jet(inputs)
-        if torch.is_grad_enabled():
-            return _Differentiable.apply(self, *inputs)  # type: ignore[no-any-return, no-untyped-call]
-        return self.values(inputs)
+    def bind(self, *fixed: Sequence[Tensor], compile: bool) -> Function:
+        bound: dict[Pattern, tuple[Callable[..., Group], Sequence[Tensor], list[slice]]] = {}
 
-    def values(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return self._run("values", lambda *xs: self.program.module()(*xs), inputs)  # type: ignore[return-value]
+        def call(*groups: Group) -> Sequence[Group]:
+            pattern = _pattern(groups)
+            present = [x for group in groups for x in group if x is not None]
+            if pattern not in bound:
+                if pattern not in self.variants:
+                    self.variants[pattern] = _Variant(self, groups, fixed)
+                variant = self.variants[pattern]
+                shared = variant.prelude(*_present(fixed), *variant.constants)
+                run = variant.body.forward
+                if compile and variant.settled and not self.failure:
+                    with Attempt() as attempt:
+                        run, shared = variant.compile(present, shared)
+                    self.failure = attempt.failure
+                bound[pattern] = run, shared, variant.groups
+            run, shared, slices = bound[pattern]
+            outputs = run(*present, *shared)
+            return [outputs[part] for part in slices]
 
-    def adjoint(self, inputs: Sequence[Tensor], needed: Sequence[bool], given: Outputs) -> Outputs:
-        """Runs the function again, which is cheaper than storing its activations."""
-        count = len(inputs) + len(self.constants)
-        wanted = tuple(k for k in range(self.differentiable) if needed[k])
-        reached = tuple(k for k, x in enumerate(given) if x is not None)
-
-        def function(*xs: Tensor) -> Outputs:
-            leaves = [xs[k].requires_grad_() for k in wanted]
-            outputs = self.program.module()(*xs[:count])
-            pairs = [(outputs[k], x) for k, x in zip(reached, xs[count:], strict=True)]
-            pairs = [pair for pair in pairs if pair[0].requires_grad]
-            if not pairs:
-                return [None] * len(wanted)
-            live, cotangents = zip(*pairs, strict=True)
-            return torch.autograd.grad(live, leaves, cotangents, allow_unused=True)
-
-        extra = [x for x in given if x is not None]
-        found = self._run((wanted, reached), function, inputs, extra) if wanted else ()
-        gradients = dict(zip(wanted, found, strict=True))
-        return [gradients.get(k) for k in range(len(inputs))]
-
-    def _jet(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        count = len(inputs) + len(self.constants)
-        parts = [part for x in inputs for part in jet_of(x)]
-        present = tuple(part is not None for part in parts)
-
-        def function(*xs: Tensor) -> Outputs:
-            given = iter(xs[count:])
-            flat = [next(given) if flag else None for flag in present]
-            with moving(xs[: len(inputs)], list(zip(flat[::2], flat[1::2], strict=True))), Taylor():
-                outputs = self.program.module()(*xs[:count])
-                return [part for x in outputs for part in (x, *jet_of(x))]
-
-        found = self._run(present, function, inputs, [x for x in parts if x is not None])
-        outputs: list[Any] = list(found[::3])
-        for x, *jet in zip(outputs, found[1::3], found[2::3], strict=True):
-            set_jet(x, (jet[0], jet[1]))
-        return outputs
-
-    def _run(
-        self,
-        key: Hashable,
-        function: Callable[..., Outputs],
-        inputs: Sequence[Tensor],
-        extra: Sequence[Tensor] = (),
-    ) -> Outputs:
-        variant = self.variants.get(key)
-        if variant is None:
-            with _disable_current_modes():
-                variant = self.variants[key] = _Variant(function, self._arguments(inputs, extra))
-        # The first and last steps have patterns of their own, which would not repay compiling.
-        fused, self.previous = self.compile and variant is self.previous, variant
-        if fused and variant.compiled is None and not variant.failure:
-            with _disable_current_modes(), torch.no_grad():
-                variant.compile(self._arguments(inputs, extra))
-        if fused and variant.failure:
-            self.failure = variant.failure
-        run = variant.compiled if fused and variant.compiled else variant.module.forward
-        # Nothing in here concerns `Taylor` or autograd, and passing through them costs time.
-        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-            return run(*self._arguments(inputs, extra), *variant.constants)
-
-    def _arguments(self, inputs: Sequence[Tensor], extra: Sequence[Tensor]) -> list[Tensor]:
-        return [x.contiguous() for x in inputs] + self.constants + [x.contiguous() for x in extra]
+        return call
 
 
-class _Differentiable(torch.autograd.Function):
-    derived = True
-    """Tells `has_custom_backward` that autograd itself made this backward."""
+class _Variant:
+    """The function's program for one pattern of known zeros."""
 
-    @staticmethod
-    def forward(ctx: Any, kernel: Kernel, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.kernel = kernel
-        ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)
-        return tuple(kernel.values(inputs))
+    def __init__(self, kernel: Kernel, groups: Sequence[Group], fixed: Sequence[Group]) -> None:
+        own = [[x if x is None else _copy(x) for x in group] for group in (*groups, *fixed)]
+        results: list[Group] = []
 
-    @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.kernel.adjoint(ctx.saved_tensors, ctx.needs_input_grad[1:], given)
+        def flat() -> Group:
+            results.extend(kernel.function(*own))
+            return [x for group in results for x in group]
+
+        with torch.enable_grad():
+            program, self.constants = record(flat, _present(own), user_code=False)
+        prelude, body = hoisted(simplified(program), program.arguments[: len(_present(groups))])
+        self.prelude, self.body = prelude.module.forward, body.module
+        self.groups = [slice(*ends) for ends in pairwise(accumulate(map(len, results), initial=0))]
+        self.settled = bool(body.operations) and (
+            _pattern(groups[: kernel.carried]) == _pattern(results[: kernel.carried])
+        )
+        self.fused: Callable[..., Group] | None = None
+
+    def compile(
+        self, present: list[Tensor], shared: Sequence[Tensor]
+    ) -> tuple[Callable[..., Group], Sequence[Tensor]]:
+        """Compiled code trusts the strides that it was first shown."""
+        self.fused = fused = self.fused or compiled(self.body, [*map(_copy, (*present, *shared))])
+        count = len(present)
+
+        def run(*xs: Tensor) -> Group:
+            return fused(*[x.contiguous() for x in xs[:count]], *xs[count:])
+
+        return run, [x.contiguous() for x in shared]
+
+
+def _pattern(groups: Sequence[Group]) -> Pattern:
+    return tuple([x is None for group in groups for x in group])
+
+
+def _present(groups: Sequence[Group]) -> list[Tensor]:
+    return [x for group in groups for x in group if x is not None]
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format)

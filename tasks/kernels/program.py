@@ -1,197 +1,123 @@
-"""Record the ATen operations that a function runs."""
+"""A straight line of ATen operations, and the parts that can be cut from it."""
 
 import operator
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
-
-from ..fallback import UnsupportedError
-from ..taylor.mode import EagerMode
+from torch import fx
 
 aten = torch.ops.aten
 
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "remainder", "add_", "sub_", "mul_", "div_")
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max")
-# Where the value sits among each factory's arguments.
-_FILLS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
-_ESCAPES = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "register_hook", "grad")
 # The same operations through their Python bindings, which take half as long to call.
 _DIRECT = {
     getattr(getattr(aten, name), overload): getattr(torch, name)
     for overload, names in {
         "Tensor": ("add", "sub", "mul", "div"),
-        "default": ("neg", "sin", "cos", "mm", "addmm", "addcmul", "stack", "cat", "t", "tanh"),
+        "default": ("neg", "sin", "cos", "tanh", "addcmul", "mm", "addmm", "t", "reshape"),
         "int": ("select",),
         "self": ("where",),
     }.items()
     for name in names
-}
+} | {aten.stack.default: torch.stack, aten.cat.default: torch.cat}
 
 
-class Slot(NamedTuple):
-    """Inputs count from 0, then come results. Constants count down from -1."""
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A tensor's place. Inputs count from 0, then come results. Constants count down from -1."""
 
     number: int
 
 
+class Layout(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Operation(NamedTuple):
+    func: Any
+    args: Any
+    kwargs: dict[str, Any]
+    results: Any
+
+    @property
+    def reads(self) -> Iterator[Slot]:
+        return slots_in([self.args, list(self.kwargs.values())])
+
+
 @dataclass(frozen=True)
 class Program:
-    """Its arguments are the inputs and then the constants. An output of None stays None."""
+    """An output of None stays None."""
 
-    inputs: int
-    constants: int
-    steps: tuple[tuple[Any, Any, dict[str, Any], Any], ...]
-    """Each operation with its arguments, its keywords and the slots of its results."""
+    arguments: tuple[Slot, ...]
+    operations: tuple[Operation, ...]
     outputs: tuple[Slot | None, ...]
+    layouts: Sequence[Layout] = field(repr=False)
 
     @cached_property
-    def text(self) -> str:
-        return repr(self)
+    def key(self) -> tuple[str, tuple[Layout, ...]]:
+        """Equal for two programs that do the same to the same shapes."""
+        return repr(self), tuple(map(self.layout, self.arguments))
 
+    @cached_property
+    def mutates(self) -> bool:
+        return any(operation.func._schema.is_mutable for operation in self.operations)
+
+    def layout(self, slot: Slot) -> Layout:
+        return self.layouts[slot.number]
+
+    def between(self, arguments: Iterable[Slot], outputs: Iterable[Slot | None]) -> "Program":
+        """Only the operations that lead from these arguments to these outputs."""
+        arguments, outputs = tuple(arguments), tuple(outputs)
+        given = set(arguments)
+        needed, kept = set(slots_in(outputs)) - given, []
+        for operation in reversed(self.operations):
+            if operation.func._schema.is_mutable or not needed.isdisjoint(
+                slots_in(operation.results)
+            ):
+                kept.append(operation)
+                needed |= set(operation.reads) - given
+        return replace(self, arguments=arguments, operations=tuple(kept[::-1]), outputs=outputs)
+
+    def following(self, sources: Iterable[Slot]) -> set[Slot]:
+        """The sources, and all that is computed from them."""
+        found = set(sources)
+        for operation in self.operations:
+            if not found.isdisjoint(operation.reads):
+                found.update(slots_in(operation.results))
+        return found
+
+    @cached_property
     def module(self) -> fx.GraphModule:
         graph = fx.Graph()
-        numbers = [*range(self.inputs), *range(-1, -1 - self.constants, -1)]
-        nodes = {number: graph.placeholder(f"x{k}") for k, number in enumerate(numbers)}
-
-        def link(x: Any) -> Any:
-            if isinstance(x, Slot):
-                return nodes[x.number]
-            return [link(part) for part in x] if isinstance(x, list | tuple) else x
-
-        for func, args, kwargs, results in self.steps:
-            keywords = {key: link(value) for key, value in kwargs.items()}
-            node = graph.call_function(_DIRECT.get(func, func), tuple(link(args)), keywords)
+        nodes = {slot: graph.placeholder(f"x{k}") for k, slot in enumerate(self.arguments)}
+        for func, args, kwargs, results in self.operations:
+            args, kwargs = renamed((args, kwargs), nodes.__getitem__)
+            node = graph.call_function(_DIRECT.get(func, func), tuple(args), kwargs)
             if isinstance(results, Slot):
-                nodes[results.number] = node
+                nodes[results] = node
             else:
                 for k, slot in enumerate(results):
                     if slot is not None:
-                        nodes[slot.number] = graph.call_function(operator.getitem, (node, k))
-        graph.output(tuple(link(self.outputs)))
-        graph.eliminate_dead_code()
+                        nodes[slot] = graph.call_function(operator.getitem, (node, k))
+        graph.output(tuple(renamed(self.outputs, nodes.__getitem__)))
         return fx.GraphModule({}, graph)
 
 
-def record(
-    function: Callable[[], Sequence[Tensor | None]], inputs: Sequence[Tensor], *, user_code: bool
-) -> tuple[Program, list[Tensor]]:
-    """Run `function`, which reads `inputs`. Any other tensor that it reads becomes a constant.
-
-    In `user_code`, plain numbers become constants too.
-    """
-    recorder = _Recorder(inputs, user_code)
-    versions = [x._version for x in inputs]
-    with _NoEscapes() if user_code else nullcontext(), recorder:
-        outputs = function()
-    slots = tuple(None if x is None else recorder.slot(x) for x in outputs)
-    if [x._version for x in (*inputs, *recorder.constants)] != versions + recorder.versions:
-        raise UnsupportedError("it writes into its state or into a tensor that it keeps")
-    program = Program(len(inputs), len(recorder.constants), tuple(recorder.steps), slots)
-    return program, recorder.constants
+def slots_in(nest: Any) -> Iterator[Slot]:
+    if isinstance(nest, Slot):
+        yield nest
+    elif isinstance(nest, list | tuple):
+        for part in nest:
+            yield from slots_in(part)
 
 
-class _Recorder(EagerMode):
-    def __init__(self, inputs: Sequence[Tensor], user_code: bool) -> None:
-        super().__init__()
-        self.user_code = user_code
-        # Holding each tensor keeps its id from being reused.
-        self.held = list(inputs)
-        self.slots = {id(x): Slot(k) for k, x in enumerate(inputs)}
-        self.constants: list[Tensor] = []
-        self.versions: list[int] = []
-        self.steps: list[tuple[Any, Any, dict[str, Any], Any]] = []
-
-    def slot(self, x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return [self.slot(part) for part in x]
-        if not isinstance(x, Tensor):
-            return x
-        if id(x) not in self.slots:
-            self.constants.append(x)
-            self.versions.append(x._version)
-            self.slots[id(x)] = Slot(-len(self.constants))
-        return self.slots[id(x)]
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self.user_code:
-            _require_replayable(func, args)
-            func, args, kwargs = self._lift(func, args, kwargs)
-        return self._run(func, args, kwargs)
-
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        arguments = self.slot(args), {key: self.slot(value) for key, value in kwargs.items()}
-        output = func(*args, **kwargs)
-        # A replay may meet other strides, which a view would refuse.
-        func = (
-            aten.reshape.default if func in (aten.view.default, aten._unsafe_view.default) else func
-        )
-        self.steps.append((func, *arguments, self._results(output)))
-        return output
-
-    def _results(self, output: Any) -> Any:
-        if isinstance(output, list | tuple):
-            return [None if x is None else self._results(x) for x in output]
-        if not isinstance(output, Tensor):
-            raise UnsupportedError("it reads a tensor's value in Python")
-        self.slots[id(output)] = Slot(len(self.held))
-        self.held.append(output)
-        return self.slots[id(output)]
-
-    def _lift(
-        self, func: Any, args: Any, kwargs: dict[str, Any]
-    ) -> tuple[Any, Any, dict[str, Any]]:
-        """The same operation, with tensors in place of its numbers."""
-        name = func.overloadpacket.__name__
-        if name == "lift_fresh":
-            return aten.clone.default, args, {}
-        if name in _FILLS:
-            filled = func(*args, **kwargs)
-            value = filled.new_full((), args[_FILLS[name]])
-            return (
-                aten.clone.default,
-                [self._run(aten.expand.default, [value, filled.shape], {})],
-                {},
-            )
-        floats = args and isinstance(args[0], Tensor) and args[0].is_floating_point()
-        if floats and name in _ARITHMETIC + _COMPARISONS and "rounding_mode" not in kwargs:
-            operands = 3 if name == "clamp" else 2
-            lifted = [
-                args[0].new_full((), x) if type(x) in (int, float) else x for x in args[:operands]
-            ]
-            if len(args) <= operands and "out" not in kwargs:
-                return func.overloadpacket.Tensor, lifted, kwargs
-        return func, args, kwargs
-
-
-def _require_replayable(func: Any, args: Any) -> None:
-    if torch.Tag.nondeterministic_seeded in func.tags:
-        raise UnsupportedError(f"it draws random numbers ({func})")
-    if func is aten.index.Tensor:
-        dynamic = any(x is not None and x.dtype == torch.bool for x in args[1])
-    else:
-        dynamic = torch.Tag.dynamic_output_shape in func.tags
-    if dynamic:
-        raise UnsupportedError(f"a shape depends on a tensor's values ({func})")
-    if not torch.is_grad_enabled():
-        raise UnsupportedError("it runs operations without gradients, or a hand-written backward")
-
-
-class _NoEscapes(TorchFunctionMode):
-    """Refuses the calls that matter to a result but never reach the dispatcher."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _ESCAPES:
-            raise UnsupportedError(f"it calls Tensor.{name}")
-        return func(*args, **(kwargs or {}))
+def renamed(nest: Any, name: Callable[[Slot], Any]) -> Any:
+    if isinstance(nest, Slot):
+        return name(nest)
+    if isinstance(nest, dict):
+        return {key: renamed(part, name) for key, part in nest.items()}
+    return [renamed(part, name) for part in nest] if isinstance(nest, list | tuple) else nest

@@ -1,10 +1,26 @@
-"""A look into an autograd graph."""
+"""Looking into an autograd graph, and going back through it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
+
+
+def pull_back(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor | None], targets: Sequence[Any]
+) -> Sequence[Tensor | None]:
+    """The cotangents of tensors or gradient edges. None stands for zero, and the graph is kept."""
+    pairs = zip(outputs, cotangents, strict=True)
+    # Scalars, because handing autograd the cotangents themselves imports SymPy.
+    totals = [(x * given).sum() for x, given in pairs if given is not None and x.requires_grad]
+    wanted = {k: x for k, x in enumerate(targets) if getattr(x, "requires_grad", True)}
+    if not totals or not wanted:
+        return [None] * len(targets)
+    found = torch.autograd.grad(totals, [*wanted.values()], retain_graph=True, allow_unused=True)
+    return list(map(dict(zip(wanted, found, strict=True)).get, range(len(targets))))
 
 
 def has_custom_backward(outputs: Iterable[Tensor]) -> bool:
@@ -23,7 +39,5 @@ def has_custom_backward(outputs: Iterable[Tensor]) -> bool:
 
 
 def _is_custom(node: Node) -> bool:
-    if isinstance(node, BackwardCFunction):
-        return not hasattr(node._forward_cls, "derived")
     # C++ extensions and TorchScript's fused graphs have no Python type of their own.
-    return type(node).__name__ == "CppFunction"
+    return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"

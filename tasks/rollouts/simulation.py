@@ -1,7 +1,8 @@
-"""The step loop. Every rollout in gradsweep, for any purpose, is `Simulation.roll`."""
+"""Starting a block and rolling it out, by the user's own code or by a recording of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -10,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ..fallback import Attempt
-from ..kernels.stepper import KernelStepper
+from ..kernels.scan import Scan
 from ..settings import Settings
 from .actor import Actor, Decision
 from .families import Gaussian
 from .randomness import Draw, Purpose, Stream, global_state, seed_globals
-from .step import Moment, PlainStepper, Plan, Stepper
+from .step import Plan, Start, Stepper
 from .step import Value as Value
-from .tape import Tape, Trace
+from .tape import Rollout, Tape, Trace
 from .trees import Tree, choose, each
 from .worlds import world_of
 
@@ -25,17 +26,6 @@ Decide = Callable[[Tree, Tree, int], Decision]
 
 # Recording costs about as much as this many steps.
 SHORTEST_RECORDED = 4
-
-
-@dataclass(frozen=True)
-class Start:
-    """Where step 0 begins. No gradient flows into it. `memory` is None without a warm-up."""
-
-    draw: Draw
-    state: Tree
-    observation: Tree
-    memory: Tree | None
-    noise: Tensor
 
 
 class Simulation:
@@ -50,10 +40,10 @@ class Simulation:
         self.block = self.world.fixed_size or settings.block
         self.blocks = -(-settings.trajectories // self.block)
         self.steps_taken = 0
-        self.stepper = PlainStepper(self.world, self.actor, value)
+        self.stepper = Stepper(self.world, self.actor, value)
         self.differentiable = self.stepper.differentiable
         self.compiles = settings.compiles
-        self._kernels: dict[Draw, Stepper] = {}
+        self._scans: dict[Draw, Scan | None] = {}
         self._unrecorded = ""
 
     def kept(self, block: int) -> int:
@@ -93,33 +83,37 @@ class Simulation:
         noise = self._noise(draw, Stream.ACTIONS, self.settings.horizon)
         return Start(draw, state, observation, memory, noise)
 
-    def simulate(self, draw: Draw, *, noisy: bool = True) -> Trace:
-        """Start and roll, by the fastest stepper."""
-        stepper = self.fastest(draw)
-        return self.roll(self.start(draw), stepper=stepper, noisy=noisy)
-
-    def roll(
+    def simulate(
         self,
-        start: Start,
-        decide: Decide | None = None,
+        draw: Draw,
         *,
-        stepper: Stepper | None = None,
         noisy: bool = True,
-    ) -> Trace:
-        """Simulate the horizon, with `decide` in the policy's place if it is given."""
+        offset: Tensor | None = None,
+        backward: bool = False,
+    ) -> Rollout:
+        """By the fastest route, with `offset` on the parameters after the warm-up.
+
+        Set `backward` if head gradients will be asked for.
+        """
+        scan = self.scan(draw) if self._compiles(draw) else None
+        start = scan.start if scan else self.start(draw)
+        with nullcontext() if offset is None else self.actor.shifted(offset):
+            return scan.roll(noisy, backward) if scan else self.roll(start, noisy=noisy)
+
+    def roll(self, start: Start, decide: Decide | None = None, *, noisy: bool = True) -> Trace:
+        """Run the user's code over the horizon, with `decide` in the policy's place if given."""
         actor, rows, horizon = self.actor, start.draw.count, len(start.noise)
-        stepper = stepper or self.stepper
-        decide, seed = decide or stepper.decide, start.draw.integer(Stream.GLOBAL_STEPS)
+        decide, seed = decide or actor.forward, start.draw.integer(Stream.GLOBAL_STEPS)
         seed_globals(seed, actor.device)
         trace = Trace(start.noise, self.weights)
-        memory = actor.initial_memory(rows) if start.memory is None else start.memory
-        alive = torch.ones(rows, dtype=torch.bool, device=actor.device)
-        now = Moment(start.state, start.observation, alive)
-        masked = stepper.begin()
+        now, memory = start.begin(actor)
+        alive = now.alive
+        # Masks cost time until an episode ends, but looking for an end would stall a GPU.
+        masked = actor.device.type != "cpu"
 
         for t, noise in enumerate(start.noise):
             family, head, next_memory = decide(now.observation, memory, rows)
-            trace.families.append(family)
+            trace.family = family
             trace.observations.append(now.observation)
             trace.memories.append(memory)
             trace.heads.append(head)
@@ -128,7 +122,7 @@ class Simulation:
                 # Else one trajectory's reset would shift the random numbers of all the others.
                 seed_globals((seed + t + 1) % 2**32, actor.device)
             plan = Plan(family, noisy, masked, valued=t + 1 == horizon and self.value is not None)
-            now, sample, reward = stepper.advance(plan, now, head, noise)
+            now, sample, reward = self.stepper.advance(plan, now, head, noise)
             trace.samples.append(sample)
             trace.rewards.append(reward)
             memory, masked = next_memory, masked or now.alive is not alive
@@ -136,33 +130,29 @@ class Simulation:
         self.steps_taken += rows * horizon
         return trace
 
-    def decide(self, observation: Tree, memory: Tree, rows: int) -> Decision:
-        return self.stepper.decide(observation, memory, rows)
-
-    def kernels(self, draw: Draw) -> Stepper:
-        """The step as recorded programs, or the user's code if it cannot be recorded.
+    def scan(self, draw: Draw) -> Scan | None:
+        """The rollout as recorded programs, or None if its step cannot be recorded.
 
         Each draw is recorded anew, since `init` may leave tensors behind that the steps read.
         """
-        if draw not in self._kernels:
-            self._kernels = {x: k for x, k in self._kernels.items() if x.whole == draw.whole}
-            self._kernels[draw], steps = self.stepper, self.steps_taken
-            # A short last block would need kernels of its own, for one use.
-            compile = self.compiles and draw.size == self.draw(0, draw.purpose).size
+        if draw not in self._scans:
+            earlier = next(filter(None, self._scans.values()), None)
+            self._scans = {x: scan for x, scan in self._scans.items() if x.whole == draw.whole}
+            self._scans[draw] = None
             if self.settings.horizon >= SHORTEST_RECORDED:
                 with Attempt() as attempt, torch.enable_grad():
-                    self._kernels[draw] = KernelStepper(self, draw, compile)
-                self._unrecorded, self.steps_taken = attempt.failure, steps
-        return self._kernels[draw]
-
-    def fastest(self, draw: Draw) -> Stepper:
-        """For values and head gradients. It gives no gradient in the weights."""
-        return self.kernels(draw) if self.compiles else self.stepper
+                    self._scans[draw] = Scan(self, draw, self._compiles(draw), earlier)
+                self._unrecorded = attempt.failure
+        return self._scans[draw]
 
     @property
     def compile_failure(self) -> str:
-        failures = [self._unrecorded, *(getattr(x, "failure", "") for x in self._kernels.values())]
+        failures = [self._unrecorded, *(scan.failure for scan in self._scans.values() if scan)]
         return next(filter(None, failures), "") if self.compiles else ""
+
+    def _compiles(self, draw: Draw) -> bool:
+        # A short last block would need kernels of its own, for one use.
+        return self.compiles and draw.size == self.draw(0, draw.purpose).size
 
     @cached_property
     def weights(self) -> Tensor:
@@ -187,7 +177,7 @@ class Simulation:
         return noise.to(self.actor.device, self.actor.dtype).contiguous()
 
 
-def require_valid(trace: Trace, tape: Tape) -> None:
+def require_valid(tape: Tape) -> None:
     """Refuse the policies whose score would come out finite but wrong."""
     if isinstance(tape.family.base, Gaussian) and len(tape.heads) == 2:
         std = tape.heads[1][tape.alive]
@@ -196,7 +186,7 @@ def require_valid(trace: Trace, tape: Tape) -> None:
                 f"the policy's std must be positive, found {std.nan_to_num().min().item():.3g}; "
                 "if this is a log-std, return its exp()"
             )
-    if tape.family.action(trace.samples[0].detach()).requires_grad:
+    if tape.family.action(tape.samples[:, 0]).requires_grad:
         raise ValueError(
             "a transform of the policy's distribution is learned; move its location and scale "
             "into the base distribution"

@@ -1,13 +1,15 @@
-"""One step, as two functions of tensors. The head lies between them, so autograd can reach it."""
+"""The simulator's half of a step: from the policy's head to the next observation."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .actor import Actor, Decision
+from .actor import Actor
 from .families import Family, Head
+from .randomness import Draw
 from .trees import Tree, choose, cut, each
 from .worlds import Step, World
 
@@ -20,6 +22,24 @@ class Moment(NamedTuple):
     alive: Tensor
 
 
+@dataclass(frozen=True)
+class Start:
+    """Where step 0 begins. No gradient flows into it. `memory` is None without a warm-up."""
+
+    draw: Draw
+    state: Tree
+    observation: Tree
+    memory: Tree | None
+    noise: Tensor
+
+    def begin(self, actor: Actor) -> tuple[Moment, Tree]:
+        """The first moment, and the memory that the policy's present parameters start with."""
+        rows = self.draw.count
+        alive = torch.ones(rows, dtype=torch.bool, device=actor.device)
+        memory = actor.initial_memory(rows) if self.memory is None else self.memory
+        return Moment(self.state, self.observation, alive), memory
+
+
 class Plan(NamedTuple):
     """What a step does that no tensor decides."""
 
@@ -30,35 +50,17 @@ class Plan(NamedTuple):
     """Whether the terminal value is due, because this is the last step."""
 
 
-class Stepper(Protocol):
-    def begin(self) -> bool:
-        """Start a rollout, and say whether to mask ended trajectories from its first step."""
-
-    def decide(self, observation: Tree, memory: Tree, rows: int) -> Decision: ...
-
-    def advance(
-        self, plan: Plan, now: Moment, head: Head, noise: Tensor
-    ) -> tuple[Moment, Tensor, Tensor]:
-        """Sample an action and take it. Gives the next moment, the raw sample and the reward."""
-
-
-class PlainStepper:
+class Stepper:
     """Calls the user's code."""
 
     def __init__(self, world: World, actor: Actor, value: Value | None) -> None:
         self.world, self.actor, self.value, self.settings = world, actor, value, actor.settings
         self.differentiable = bool(getattr(world.env, "differentiable", True))
 
-    def begin(self) -> bool:
-        # Masks cost time until an episode ends, but looking for an end would stall a GPU.
-        return self.actor.device.type != "cpu"
-
-    def decide(self, observation: Tree, memory: Tree, rows: int) -> Decision:
-        return self.actor.forward(observation, memory, rows)
-
     def advance(
         self, plan: Plan, now: Moment, head: Head, noise: Tensor
     ) -> tuple[Moment, Tensor, Tensor]:
+        """Sample an action and take it. Gives the next moment, the raw sample and the reward."""
         base = plan.family.base
         sample = base.sample(head, noise) if plan.noisy else base.mode(head)
         action = plan.family.action(sample if self.differentiable else sample.detach())

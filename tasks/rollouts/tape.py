@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from .families import Family, Head
+from .graphs import has_custom_backward
 from .trees import Tree, choose, each, tensors
+
+Mix = Callable[[int, int, Tensor], Tensor]
+"""From a step, a part of its head and the gradient there, to what flows on backward instead."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,24 @@ class Tape:
         return replace(self, **{name: each(function, *trees) for name, trees in columns.items()})
 
 
+class Rollout(Protocol):
+    """A `Trace`, or its like from a recorded step."""
+
+    @property
+    def costs(self) -> Tensor: ...
+
+    @property
+    def loss(self) -> Tensor: ...
+
+    @property
+    def custom_backward(self) -> bool: ...
+
+    def tape(self) -> Tape: ...
+
+    def head_gradients(self, *, keep_graph: bool = False, mix: Mix | None = None) -> Head | None:
+        """The one backward pass: each loss's gradient in each head, or None if it has none."""
+
+
 @dataclass
 class Trace:
     """One entry a step in each list."""
@@ -60,7 +83,7 @@ class Trace:
     noise: Tensor
     weights: Tensor
     """The factor from each step's reward to its cost."""
-    families: list[Family] = field(default_factory=list)
+    family: Family = field(init=False)
     observations: list[Tree] = field(default_factory=list)
     memories: list[Tree] = field(default_factory=list)
     heads: list[Head] = field(default_factory=list)
@@ -70,18 +93,22 @@ class Trace:
 
     @property
     def costs(self) -> Tensor:
-        rewards = torch.stack(self.rewards, 1).double()
-        return torch.where(torch.stack(self.alive, 1), rewards * self.weights, 0.0)
+        return costs_of(stack_steps(self.rewards), stack_steps(self.alive), self.weights)
 
     @cached_property
     def loss(self) -> Tensor:
         return self.costs.sum(1)
 
-    def head_gradients(self, *, keep_graph: bool = False) -> Head | None:
-        """The one backward pass: each loss's gradient in each head, or None if it has none.
+    @property
+    def custom_backward(self) -> bool:
+        return has_custom_backward([self.loss])
 
-        Trajectories are independent, so the gradient of their sum holds each one's own.
-        """
+    def head_gradients(self, *, keep_graph: bool = False, mix: Mix | None = None) -> Head | None:
+        """Trajectories are independent, so the gradient of their sum holds each one's own."""
+        for t, head in enumerate(self.heads):
+            for k, part in enumerate(head):
+                if mix and part.requires_grad:
+                    part.register_hook(partial(mix, t, k))
         parts = [part for head in self.heads for part in head if part.requires_grad]
         if not parts or not self.loss.requires_grad:
             return None
@@ -100,7 +127,7 @@ class Trace:
     @torch.no_grad()
     def tape(self) -> Tape:
         return Tape(
-            self.families[0],
+            self.family,
             stack_steps(self.observations),
             stack_steps(self.memories),
             stack_steps(self.heads),
@@ -110,6 +137,10 @@ class Trace:
             self.costs.detach(),
             any(x.requires_grad for x in tensors(self.memories[0])),
         )
+
+
+def costs_of(rewards: Tensor, alive: Tensor, weights: Tensor) -> Tensor:
+    return torch.where(alive, rewards.double() * weights, 0.0)
 
 
 def stack_steps(steps: Sequence[Tree]) -> Tree:

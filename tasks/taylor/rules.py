@@ -47,7 +47,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _plus(a: Part, b: Part, factor: float = 1) -> Part:
+def plus(a: Part, b: Part, factor: float = 1) -> Part:
     if b is None:
         return a
     if a is None:
@@ -101,7 +101,7 @@ def _add(func: Any, out: Tensor, a: Any, b: Any, alpha: float = 1) -> Any:
     name = func.overloadpacket.__name__
     a, b = (b, a) if name == "rsub" else (a, b)
     factor = alpha if name == "add" else -alpha
-    return tuple(_plus(*parts, factor) for parts in zip(jet_of(a), jet_of(b), strict=True))
+    return tuple(plus(*parts, factor) for parts in zip(jet_of(a), jet_of(b), strict=True))
 
 
 @rule("remainder", "fmod")
@@ -117,8 +117,8 @@ def _product(func: Any, out: Tensor, a: Any, b: Any, **options: Any) -> Any:
         return None if x is None or y is None else func(x, y, **options)
 
     (a1, a2), (b1, b2) = jet_of(a), jet_of(b)
-    second = _plus(_plus(times(a2, b), times(a, b2)), times(a1, b1), 2)
-    return _plus(times(a1, b), times(a, b1)), second
+    second = plus(plus(times(a2, b), times(a, b2)), times(a1, b1), 2)
+    return plus(times(a1, b), times(a, b1)), second
 
 
 @rule("addmm")
@@ -131,7 +131,7 @@ def _affine(func: Any, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, **scales
         if x is None or y is None:
             return total
         if total is None:
-            return _plus(None, x @ y, factor)
+            return plus(None, x @ y, factor)
         return torch.addmm(total, x, y, alpha=factor)
 
     first = accumulate(accumulate(first, a1, b), a, b1)
@@ -145,8 +145,8 @@ def _quotient(func: Any, out: Tensor, a: Any, b: Any, rounding_mode: str | None 
     (a1, a2), (b1, b2) = jet_of(a), jet_of(b)
     if b1 is None:
         return _each(lambda part: part / b, (a1, a2))
-    first = _plus(a1, out * b1, -1) / b
-    second = _plus(_plus(a2, first * b1, -2), None if b2 is None else out * b2, -1)
+    first = plus(a1, out * b1, -1) / b
+    second = plus(plus(a2, first * b1, -2), None if b2 is None else out * b2, -1)
     return first, second / b
 
 
@@ -207,7 +207,7 @@ def _layer_norm(
             second = second + x2 - unit * (unit * x2).mean(dims, True)
         set_jet(unit, (first, second))
     scaled = jet_of(unit) if weight is None else _product(torch.mul, out, unit, weight)
-    return [tuple(_plus(*parts) for parts in zip(scaled, jet_of(bias), strict=True))]
+    return [tuple(plus(*parts) for parts in zip(scaled, jet_of(bias), strict=True))]
 
 
 @rule("tanh")
@@ -240,7 +240,7 @@ def _elementwise(derivatives: Callable[..., Any], steep: bool) -> Rule:
         (slope, bend), (x1, x2) = found, jet_of(x)
         assert x1 is not None
         second = None if bend is None else times(bend * x1, x1)
-        return times(slope, x1), _plus(second, None if x2 is None else times(slope, x2))
+        return times(slope, x1), plus(second, None if x2 is None else times(slope, x2))
 
     return apply
 

@@ -9,7 +9,7 @@ import torch
 from numerics import Springs, analyze, assert_equals_loop, perceptron
 
 from gradsweep.tasks.environments import Hopper
-from gradsweep.tasks.kernels import inductor, kernel
+from gradsweep.tasks.kernels import inductor, kernel, scan
 from gradsweep.tasks.policies import MLP, OpenLoop
 
 SMALL = {"horizon": 6, "trajectories": 16, "keep_gradients": True}
@@ -29,9 +29,9 @@ def compilations(monkeypatch):
     """Stands in for Inductor, which takes seconds a kernel, and lists what it is given."""
     modules = []
     monkeypatch.setattr(kernel, "compiled", lambda module, _: modules.append(module) or module)
-    kernel._variants.cache_clear()
+    scan._loops.cache_clear()
     yield modules
-    kernel._variants.cache_clear()
+    scan._loops.cache_clear()
 
 
 def assert_agree(env, policy, tolerance, failure="", **settings):

@@ -1,0 +1,128 @@
+"""One draw's rollout by a recorded step, which stands in for the user's code."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..fallback import UnsupportedError
+from ..rollouts.families import Head
+from ..rollouts.randomness import Draw
+from ..rollouts.step import Moment
+from ..rollouts.tape import Mix, Tape
+from ..rollouts.trees import Tree, refilled, tensors
+from ..taylor.mode import Taylor, moving
+from ..taylor.rules import jet_of
+from .derivatives import Split
+from .kernel import Group
+from .loops import Columns, Inputs, Loops
+from .step import RecordedStep
+
+if TYPE_CHECKING:
+    from ..rollouts.simulation import Simulation
+
+
+@lru_cache(maxsize=32)
+def _loops(key: Hashable) -> list[Loops]:
+    return []
+
+
+class Scan:
+    def __init__(
+        self, simulation: "Simulation", draw: Draw, compile: bool, earlier: "Scan | None"
+    ) -> None:
+        if simulation.world.fixed_size:
+            raise UnsupportedError("the environment is stateful")
+        self.simulation, self.actor, self.compile = simulation, simulation.actor, compile
+        self.start = simulation.start(draw)
+        self.step = RecordedStep(simulation.stepper, self.start, earlier and earlier.step)
+        shared = _loops(self.step.key)
+        if not shared:
+            shared.append(Loops(self.step))
+        self.loops = shared[0]
+        if compile and self.loops.split is None:
+            policy = self.step.policy
+            self.loops.split = Split(policy.program, policy.leaves, self._policy())
+
+    @property
+    def failure(self) -> str:
+        return self.loops.failure
+
+    def roll(self, noisy: bool, backward: bool) -> "Scanned":
+        now, memory = self.start.begin(self.actor)
+        inputs = self._inputs(now, memory)
+        if not noisy:
+            inputs = inputs._replace(noise=torch.zeros_like(inputs.noise))
+        with torch.no_grad():
+            columns, gradients = self.loops.values(inputs, backward)
+        return Scanned(self._tape(columns, now, memory), self.loops, inputs, gradients)
+
+    def differentiate(self, direction: Sequence[Tensor]) -> tuple["Scanned", Group]:
+        """Also each loss's first and second derivative along the direction."""
+        weights = list(self.actor.weights.values())
+        with moving(weights, [(part, None) for part in direction]), Taylor():
+            now, memory = self.start.begin(self.actor)
+            moved = [[jet_of(x)[order] for x in tensors(memory)] for order in range(2)]
+        inputs = self._inputs(now, memory)
+        with torch.no_grad():
+            columns, derivatives = self.loops.jets(inputs, direction, moved, self.compile)
+        return Scanned(self._tape(columns, now, memory), self.loops, inputs), derivatives
+
+    def _policy(self) -> list[Tensor]:
+        return [*map(Tensor.detach, self.actor.weights.values()), *self.step.policy.constants]
+
+    def _inputs(self, now: Moment, memory: Tree) -> Inputs:
+        now_, memory_ = ([x.detach() for x in tensors(tree)] for tree in (now, memory))
+        constants = self.step.simulator.constants, self.step.last.constants
+        return Inputs(
+            now_, memory_, self.start.noise, self.simulation.weights, self._policy(), *constants
+        )
+
+    def _tape(self, columns: Columns, now: Moment, memory: Tree) -> Tape:
+        self.simulation.steps_taken += columns.alive.numel()
+        return Tape(
+            self.step.family,
+            refilled(now.observation, columns.observations),
+            refilled(memory, columns.memories),
+            tuple(columns.heads),
+            columns.samples,
+            self.start.noise.transpose(0, 1),
+            columns.alive,
+            columns.costs,
+            any(x.requires_grad for x in tensors(memory)),
+        )
+
+
+@dataclass(frozen=True)
+class Scanned:
+    """A `Rollout` that has no graph. Another backward pass runs the steps again."""
+
+    recorded: Tape
+    loops: Loops
+    inputs: Inputs
+    gradients: Group = ()
+    custom_backward = False
+
+    @property
+    def costs(self) -> Tensor:
+        return self.recorded.costs
+
+    @property
+    def loss(self) -> Tensor:
+        return self.recorded.loss
+
+    def tape(self) -> Tape:
+        return self.recorded
+
+    @torch.no_grad()
+    def head_gradients(self, *, keep_graph: bool = False, mix: Mix | None = None) -> Head | None:
+        found = self.gradients
+        if mix or not found:
+            found = self.loops.values(self.inputs, True, mix)[1]
+        if all(x is None for x in found):
+            return None
+        pairs = zip(found, self.recorded.heads, strict=True)
+        return tuple(torch.zeros_like(head) if x is None else x for x, head in pairs)

@@ -1,0 +1,125 @@
+"""The policy's and the simulator's half of a step, recorded from the user's code."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import TreeSpec, tree_flatten
+
+from ..fallback import UnsupportedError
+from ..rollouts.families import Head
+from ..rollouts.graphs import has_custom_backward
+from ..rollouts.randomness import global_state
+from ..rollouts.step import Moment, Plan, Start, Stepper
+from ..rollouts.trees import Tree, refilled, tensors
+from .recorder import record
+
+# How far to look into an environment for state of its own.
+DEEPEST, WIDEST = 3, 8
+
+
+class Recording:
+    """One call of a function from trees to trees."""
+
+    def __init__(self, function: Callable[..., Tree], trees: Tree, weights: list[Tensor]) -> None:
+        leaves, self.takes = _flatten(trees)
+        # Copies, since one tensor may be both the state and the observation.
+        leaves = [x.detach().clone(memory_format=torch.contiguous_format) for x in leaves]
+        leaves = [x.requires_grad_(x.is_floating_point()) for x in leaves]
+
+        def flat() -> list[Tensor]:
+            self.result = function(*refilled(trees, leaves))
+            return _flatten(self.result)[0]
+
+        self.program, constants = record(flat, leaves + weights, user_code=True)
+        self.sources = set(map(id, constants))
+        self.leaves = [x.detach() for x in leaves]
+        # Copies, since the next `init` may write into them.
+        self.constants = [x.detach().clone() for x in constants]
+        if has_custom_backward(tensors(self.result)):
+            raise UnsupportedError("it has a hand-written backward")
+
+    def same_as(self, other: "Recording") -> bool:
+        return (self.program.key, self.takes) == (other.program.key, other.takes) and all(
+            x.equal(y) for x, y in zip(self.constants, other.constants, strict=True)
+        )
+
+
+class RecordedStep:
+    """Raises `UnsupportedError` at any sign that steps may run different programs.
+
+    Code that passed these checks `earlier` is recorded only once more, for its constants.
+    """
+
+    def __init__(self, stepper: Stepper, start: Start, earlier: "RecordedStep | None") -> None:
+        self.stepper, actor = stepper, stepper.actor
+        now, memory = start.begin(actor)
+        if earlier is None:
+            # One plain step first, for code that fills a cache when it is first called.
+            self._advance(now, self._decide(now.observation, memory)[0], start.noise[0])
+        owners = [stepper.world.env, *actor.policy.modules()]
+        before = [*map(_mark, owners)], global_state(actor.device)
+
+        self.policy, self.simulator = first = self._record(now, memory, start.noise[0])
+        head, memory = self.policy.result
+        now = self.simulator.result[0]
+        self.last = self.simulator
+        if stepper.value is not None:
+            self.last = Recording(
+                partial(self._advance, valued=True), (now, head, start.noise[1]), []
+            )
+        if not self.last.sources.isdisjoint(map(id, actor.weights.values())):
+            raise UnsupportedError("the simulator or the value function reads the policy's weights")
+        self.key = tuple(x.program.key for x in (self.policy, self.simulator, self.last))
+        known = earlier is not None and earlier.key == self.key
+        second = () if known else self._record(now, memory, start.noise[1])
+        if ([*map(_mark, owners)], global_state(actor.device)) != before:
+            raise UnsupportedError("a step changes Python state or draws random numbers")
+        if not all(map(Recording.same_as, first, second)):
+            raise UnsupportedError("the first two steps run different operations")
+
+    def _record(self, now: Moment, memory: Tree, noise: Tensor) -> tuple[Recording, Recording]:
+        weights = list(self.stepper.actor.weights.values())
+        policy = Recording(self._decide, (now.observation, memory), weights)
+        return policy, Recording(self._advance, (now, policy.result[0], noise), [])
+
+    def _decide(self, observation: Tree, memory: Tree) -> tuple[Head, Tree]:
+        rows = len(tensors(observation)[0])
+        self.family, head, memory = self.stepper.actor.forward(observation, memory, rows)
+        if any(map(_holds_tensors, self.family.transforms)):
+            raise UnsupportedError("a transform of the policy's distribution holds tensors")
+        return head, memory
+
+    def _advance(self, now: Moment, head: Head, noise: Tensor, valued: bool = False) -> Tree:
+        plan = Plan(self.family, noisy=True, masked=True, valued=valued)
+        return self.stepper.advance(plan, now, head, noise)
+
+
+def _flatten(tree: Tree) -> tuple[list[Tensor], TreeSpec]:
+    leaves, spec = tree_flatten(tree)
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            raise UnsupportedError(f"the state holds a {type(leaf).__name__}")
+    return leaves, spec
+
+
+def _holds_tensors(transform: Any) -> bool:
+    return bool(tensors(vars(transform))) or any(
+        map(_holds_tensors, getattr(transform, "parts", ()))
+    )
+
+
+def _mark(x: Any, depth: int = DEEPEST) -> Any:
+    """Enough of an object to notice a counter, a cache or a log in it, or in one that it wraps."""
+    if isinstance(x, bool | int | float | str):
+        return repr(x)
+    if isinstance(x, dict | list | set):
+        items = x.values() if isinstance(x, dict) else x
+        return len(x), [_mark(item, depth - 1) for item in islice(items, WIDEST if depth else 0)]
+    if depth and hasattr(x, "__dict__") and not isinstance(x, type | ModuleType):
+        return id(x), [_mark(item, depth - 1) for item in vars(x).values()]
+    return id(x)
