@@ -26,7 +26,7 @@ def natural_step(actor: Actor, tape: Tape, direction: Tensor) -> float:
     base = _log_probs(pilot, pilot.heads)
     for _ in range(8):
         with actor.shifted(step / 10 * direction):
-            change = _log_probs(pilot, Replay(actor).heads(pilot)) - base
+            change = _log_probs(pilot, Replay(actor, pilot).heads()) - base
         moved = 10 * change.square().sum(1).nanmean().sqrt().item()
         if math.isnan(moved):
             break
@@ -48,7 +48,7 @@ def score_derivatives(
     sides = []
     for sign in (1, -1):
         with actor.shifted(sign * offset):
-            sides.append(_log_probs(tape, Replay(actor).heads(tape)))
+            sides.append(_log_probs(tape, Replay(actor, tape).heads()))
     first = (sides[0] - sides[1]) / (2 * step)
     second = (sides[0] + sides[1] - 2 * _log_probs(tape, tape.heads)) / step**2
     # What each step adds to l'² + l''. Its mean is 0 given the past, so any baseline may be used.

@@ -88,8 +88,10 @@ def roll_block(
     settings, steps, count = simulation.settings, simulation.steps_taken, simulation.kept(block)
     draws = simulation.pieces(simulation.draw(block, Purpose.GRADIENT), pieces)
     found = find_cotangents(simulation, draws, max(count, 2), wanted)
-    tape, replay = found.tape[:count], Replay(simulation.actor, pieces)
-    moments, kept = _summarise(replay, tape, found.channels, block * simulation.block)
+    tape = found.tape[:count]
+    replay = Replay(simulation.actor, tape, pieces)
+    replay.record(len(found.channels), simulation.compiles)
+    moments, kept = _summarise(replay, found.channels, block * simulation.block)
     loss = tape.loss.cpu().numpy()
     facts = Facts(
         found.not_differentiable,
@@ -112,9 +114,9 @@ def roll_block(
 
 
 def _summarise(
-    replay: Replay, tape: Tape, cotangents: dict[str, Head], first_index: int
+    replay: Replay, cotangents: dict[str, Head], first_index: int
 ) -> tuple[dict[Pattern, Moments], dict[str, NDArray[Any]]]:
-    actor, settings = replay.actor, replay.actor.settings
+    actor, tape, settings = replay.actor, replay.tape, replay.actor.settings
     size, channels = sum(actor.sizes), list(cotangents)
     names = [name for name in KEPT_CHANNELS if name in channels and settings.keep_gradients]
     dtype = torch.promote_types(actor.dtype, torch.float32)
@@ -122,14 +124,13 @@ def _summarise(
     accumulator = Accumulator(actor.sizes, first_index)
     lost = ~tape.loss.isfinite()
     any_lost = bool(lost.any())
-    chunks = list(replay.chunks(tape))
+    chunks = list(replay.chunks())
     # One buffer for all chunks, because fresh pages cost more than the arithmetic on them.
     longest = max(rows.stop - rows.start for rows in chunks)
     buffer = torch.empty(len(channels), longest, size, dtype=dtype, device=actor.device)
     for rows in chunks:
-        chunk = tape[rows]
-        gradients = buffer[:, : len(chunk)]
-        replay.gradients(chunk, [tuple(x[rows] for x in c) for c in cotangents.values()], gradients)
+        gradients = buffer[:, : rows.stop - rows.start]
+        replay.gradients(rows, list(cotangents.values()), gradients)
         if any_lost:
             gradients[:, lost[rows]] = torch.nan
         for name, array in kept.items():

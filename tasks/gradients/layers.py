@@ -1,19 +1,25 @@
-"""Catch a policy's linear layers while it runs under `vmap`, where each row is one trajectory."""
+"""Catch a policy's linear layers under `vmap`, with a copy of its weights for each example."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from ..fallback import UnsupportedError
+from ..rollouts.actor import Actor
+from ..rollouts.families import Head
 from .recurrent import SPELLED_OUT
+
+Layer = tuple[str, str | None]
+"""The names of a weight and its bias."""
 
 # From this many weights on, writing a product in place beats one batched call and a copy.
 LARGE_LAYER = 2**14
@@ -25,29 +31,51 @@ NARROW = 8
 class Call:
     """One call of a linear layer. Its weight's gradient sums cotangent ⊗ input over the rows."""
 
-    weight: str
-    bias: str | None
+    layer: Layer
     input: Tensor
-    """[trajectory, row, feature]"""
+    """[example, row, feature], as is the output."""
     version: int
-    output: GradientEdge
+    output: Tensor
 
 
 class Recorder(TorchFunctionMode):
     """Runs linear layers on the shared weights as one matrix product, and notes each call.
 
-    Any other use of a weight reaches the trajectory's own copy untouched.
+    Any other use of a weight reaches the example's own copy untouched.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, actor: Actor) -> None:
         super().__init__()
-        self.weights = {name: p.detach().requires_grad_() for name, p in weights.items()}
+        self.scope = _Scope(actor.policy)
+        self.weights = {name: p.detach().requires_grad_() for name, p in actor.weights.items()}
         self.calls: list[Call] = []
         self.names: dict[int, str] = {}
 
-    def watching(self, copies: Mapping[str, Tensor]) -> Self:
+    def run(
+        self,
+        function: Callable[[list[Tensor]], Head],
+        copies: dict[str, Tensor],
+        inputs: list[Tensor],
+    ) -> Head:
+        """Map `function` over the examples. It sees each as a batch of one, with its own copies."""
+
+        def example(own: dict[str, Tensor], leaves: list[Tensor]) -> Any:
+            self.watch(own)
+            named = {f"policy.{name}": copy for name, copy in own.items()}
+            with self:
+                return functional_call(
+                    self.scope, named, partial(function, [x[None] for x in leaves])
+                )
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            heads = vmap(example, randomness="different")(copies, inputs)
+        if any(call.input._version != call.version for call in self.calls):
+            raise UnsupportedError("a linear layer's input was overwritten")
+        return tuple(head[:, 0] for head in heads)
+
+    def watch(self, copies: dict[str, Tensor]) -> None:
         self.names = {id(copy): name for name, copy in copies.items()}
-        return self
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -69,15 +97,25 @@ class Recorder(TorchFunctionMode):
     def _record(self, x: Tensor, weight: str, bias: str | None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         output = linear(rows, self.weights[weight], self.weights[bias] if bias else None)
-        # An edge, unlike the tensor, is not moved by an in-place activation.
-        edge = get_gradient_edge(output)
-        saved = rows.detach().unflatten(0, (len(x), -1))
-        self.calls.append(Call(weight, bias, saved, saved._version, edge))
-        return output.view(*x.shape[:-1], -1)
+        saved, output = (y.unflatten(0, (len(x), -1)) for y in (rows.detach(), output))
+        self.calls.append(Call((weight, bias), saved, saved._version, output))
+        # A copy, which an in-place activation is free to overwrite.
+        return output.view(*x.shape[:-1], -1).clone()
+
+
+class _Scope(nn.Module):
+    """Lets `functional_call` run any function while copies stand in for a policy's parameters."""
+
+    def __init__(self, policy: nn.Module) -> None:
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
 class _Unbatched(torch.autograd.Function):
-    """Calls a function on the tensor beneath `vmap`, with the trajectories first."""
+    """Calls a function on the tensor beneath `vmap`, with the examples first."""
 
     @staticmethod
     def forward(x: Tensor, copy: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -128,14 +166,15 @@ class Sums:
         return first
 
 
-def contract(calls: Sequence[Call], cotangents: Sequence[Tensor | None], sums: Sums) -> None:
+def contract(
+    layers: Sequence[Layer], seen: Sequence[Tensor], cotangents: Sequence[Tensor | None], sums: Sums
+) -> None:
     """Each linear layer's per-trajectory gradients, with all its calls joined along time."""
-    layers = defaultdict(list)
-    for call, cotangent in zip(calls, cotangents, strict=True):
+    calls = defaultdict(list)
+    for layer, x, cotangent in zip(layers, seen, cotangents, strict=True):
         if cotangent is not None:
-            rows = cotangent.unflatten(0, call.input.shape[:2])
-            layers[call.weight, call.bias].append((rows, call.input))
-    for (weight, bias), pairs in layers.items():
+            calls[layer].append((cotangent.flatten(1, -2), x.flatten(1, -2)))
+    for (weight, bias), pairs in calls.items():
         rows, inputs = (x[0] if len(x) == 1 else torch.cat(x, 1) for x in zip(*pairs, strict=True))
         sums.add_product(weight, rows.mT, inputs)
         if bias:

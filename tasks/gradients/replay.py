@@ -6,13 +6,10 @@ the shared weights, and their gradient is one contraction over time. So nothing 
 about a module, and each use of a weight takes the fastest path that is right for it.
 """
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch import Tensor
 
 from ..fallback import Attempt, UnsupportedError
 from ..rollouts.actor import Actor
@@ -21,42 +18,70 @@ from ..rollouts.graphs import pull_back
 from ..rollouts.tape import Tape, stack_steps
 from ..rollouts.trees import Tree, choose, each, refilled, tensors
 from .layers import Recorder, Sums, contract
+from .tiles import Tiles
 
 # Work on this many numbers at a time: a CPU wants them in cache, and a GPU wants few launches.
 CHUNK_NUMBERS = {"cpu": 2**21, "cuda": 2**26}
-CHUNK_ROWS = {"cpu": 2**13, "cuda": 2**18}
+TILE_NUMBERS = {"cpu": 2**18, "cuda": 2**23}
+TILE_ROWS = {"cpu": 2**12, "cuda": 2**17}
+FEWEST_ROWS = 256
+TILES_IN_A_CHUNK = 4
 FEWEST_IN_A_CHUNK = 16
 
 
 class Replay:
-    """Per-trajectory gradients of a policy, for cotangents on its heads."""
+    """Per-trajectory gradients of a policy on one tape, for cotangents on its heads."""
 
-    def __init__(self, actor: Actor, pieces: int = 1) -> None:
-        self.actor, self.pieces = actor, pieces
+    def __init__(self, actor: Actor, tape: Tape, pieces: int = 1) -> None:
+        self.actor, self.tape, self.pieces = actor, tape, pieces
+        self.kind = "cpu" if actor.device.type == "cpu" else "cuda"
+        widths = [max(p.shape, default=1) for p in actor.weights.values() if p.ndim <= 2]
+        widths += [x.shape[2:].numel() for x in tensors(tape.observations)]
+        rows = min(TILE_NUMBERS[self.kind] // max(widths), TILE_ROWS[self.kind])
+        self.rows = max(max(rows, FEWEST_ROWS) // pieces, 1)
+        self.tiles: Tiles | None = None
         self.vectorized = True
 
-    def chunks(self, tape: Tape) -> Iterator[slice]:
-        kind = "cpu" if self.actor.device.type == "cpu" else "cuda"
-        steps = 1 if _remembers(tape) else tape.alive.shape[1]
-        size = min(CHUNK_NUMBERS[kind] // sum(self.actor.sizes), CHUNK_ROWS[kind] // steps)
-        size = max(max(size, FEWEST_IN_A_CHUNK) // self.pieces, 1)
-        count = -(-len(tape) // size)
-        return (slice(len(tape) * k // count, len(tape) * (k + 1) // count) for k in range(count))
+    def record(self, channels: int, compile: bool) -> None:
+        """Prepare the fastest route, if the policy allows it."""
+        if not _remembers(self.tape):
+            steps = self.tape.alive.shape[1]
+            rows = self.rows if compile else min(self._size() * steps, self.rows // steps * steps)
+            with Attempt():
+                self.tiles = Tiles(self.actor, self.tape, rows or self.rows, channels, compile)
+
+    def chunks(self) -> Iterator[slice]:
+        size, count = self._size(), len(self.tape)
+        return (slice(first, min(first + size, count)) for first in range(0, count, size))
 
     @torch.no_grad()
-    def heads(self, tape: Tape) -> Head:
+    def heads(self) -> Head:
         """The heads that the policy's present parameters give."""
-        parts = [_over_time(self.actor, tape[rows]) for rows in self.chunks(tape)]
+        parts = [_over_time(self.actor, self.tape[rows]) for rows in self.chunks()]
         return tuple(torch.cat(column) for column in zip(*parts, strict=True))
 
-    def gradients(self, tape: Tape, cotangents: Sequence[Head], out: Tensor) -> None:
+    def gradients(self, rows: slice, cotangents: Sequence[Head], out: Tensor) -> None:
         """Fill `out`, which is [channel, trajectory, parameter]."""
+        tape, cotangents = self.tape[rows], [tuple(x[rows] for x in c) for c in cotangents]
         columns = dict(zip(self.actor.weights, out.split(self.actor.sizes, 2), strict=True))
+        if self.tiles:
+            with Attempt():
+                return _require_same(self.tiles.gradients(tape, cotangents, columns), tape)
+            self.tiles = None
         if self.vectorized:
             with Attempt():
                 return self._together(tape, cotangents, columns)
             self.vectorized = False
         return self._one_by_one(tape, cotangents, columns)
+
+    def _size(self) -> int:
+        """How many trajectories a chunk has."""
+        size = max(CHUNK_NUMBERS[self.kind] // sum(self.actor.sizes), FEWEST_IN_A_CHUNK)
+        size = min(max(size // self.pieces, 1), len(self.tape))
+        if _remembers(self.tape):
+            return min(size, self.rows)
+        tile = max(self.rows // self.tape.alive.shape[1], 1)
+        return min(size // tile, TILES_IN_A_CHUNK) * tile or size
 
     def _together(self, tape: Tape, cotangents: Sequence[Head], out: dict[str, Tensor]) -> None:
         weights = self.actor.weights
@@ -64,31 +89,22 @@ class Replay:
             name: p.detach().expand(len(tape), *p.shape).requires_grad_()
             for name, p in weights.items()
         }
-        recorder, scope = Recorder(weights), _Scope(self.actor.policy)
-        inputs = (tape.observations, tape.memories)
+        recorder, inputs = Recorder(self.actor), (tape.observations, tape.memories)
 
-        def trajectory(own: dict[str, Tensor], leaves: list[Tensor]) -> Any:
-            single = refilled(inputs, [x[None] for x in leaves])
-            named = {f"policy.{name}": copy for name, copy in own.items()}
-            with recorder.watching(own):
-                return functional_call(scope, named, lambda: _over_time(self.actor, tape, *single))
+        def trajectory(leaves: list[Tensor]) -> Head:
+            return _over_time(self.actor, tape, *refilled(inputs, leaves))
 
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            heads = vmap(trajectory, randomness="different")(copies, tensors(inputs))
-        heads = tuple(head[:, 0] for head in heads)
+        heads = recorder.run(trajectory, copies, tensors(inputs))
         _require_same(heads, tape)
         calls = recorder.calls
-        if any(call.input._version != call.version for call in calls):
-            raise UnsupportedError("a linear layer's input was overwritten")
-
+        layers, seen = [call.layer for call in calls], [call.input for call in calls]
         targets = [*weights.values(), *copies.values(), *(call.output for call in calls)]
         for channel, cotangent in enumerate(cotangents):
             found = pull_back(heads, cotangent, targets)
             if any(gradient is not None for gradient in found[: len(weights)]):
                 raise UnsupportedError("a parameter was reached through an alias")
             sums = Sums({name: column[channel] for name, column in out.items()})
-            contract(calls, found[2 * len(weights) :], sums)
+            contract(layers, seen, found[2 * len(weights) :], sums)
             for name, gradient in zip(weights, found[len(weights) :], strict=False):
                 if gradient is not None:
                     sums.add(name, gradient)
@@ -107,17 +123,6 @@ class Replay:
                 for column, gradient in zip(out.values(), found, strict=True):
                     column[channel, row] = 0 if gradient is None else gradient.to_dense().flatten()
         _require_same(tuple(torch.cat(part) for part in zip(*replayed, strict=True)), tape)
-
-
-class _Scope(nn.Module):
-    """Lets `functional_call` run any function while copies stand in for a policy's parameters."""
-
-    def __init__(self, policy: nn.Module) -> None:
-        super().__init__()
-        self.policy = policy
-
-    def forward(self, function: Callable[[], Any]) -> Any:
-        return function()
 
 
 def _remembers(tape: Tape) -> bool:

@@ -1,6 +1,5 @@
 """A program's adjoint and its jet, spelled out in torch so that they can be recorded in turn."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,37 +29,45 @@ def adjoint(program: Program, varying: Group, fixed: Group, cotangents: Group) -
 
 
 class Split:
-    """A program in two halves. `forward` also gives what `backward` would have to compute again."""
+    """A program's values and adjoint, where the adjoint is spared running it again."""
 
-    def __init__(self, program: Program, varying: Sequence[Tensor], fixed: Sequence[Tensor]):
-        self.program, self.forward, self.saved = program, program.module, list[Slot]()
-        if program.mutates:
-            return
-        cotangents = [torch.zeros_like(x) for x in program.module(*varying, *fixed)]
-        inputs = [*varying, *fixed, *cotangents]
-        # Recorded with the same inputs, the first half alone has the same slots as in the whole.
-        half, _ = record(lambda: program.module(*_leaves(varying), *fixed), inputs, user_code=False)
-        whole, _ = record(
-            lambda: adjoint(program, varying, fixed, cotangents), inputs, user_code=False
-        )
+    def __init__(self, program: Program) -> None:
+        self.program, self.saved = program, list[Slot]()
+
+    def forward(self, varying: Any, fixed: Any) -> tuple[Group, Group]:
+        """The outputs, and the results on the way that `backward` reads."""
+        if self.program.mutates:
+            return self.program.module(*varying, *fixed), ()
+        with _disable_current_modes():
+            cotangents = list(map(torch.zeros_like, self.program.module(*varying, *fixed)))
+            whole, arguments = self._record(varying, fixed, cotangents)
+            # With the same inputs, the first half alone numbers its slots as the whole does.
+            half, _ = record(
+                lambda: self.program.module(*_leaves(varying), *fixed),
+                [*varying, *fixed, *cotangents],
+                user_code=False,
+            )
         known = list(slots_in([operation.results for operation in half.operations]))
         rest = whole.between([*whole.arguments, *known], whole.outputs)
         read = {x for operation in rest.operations for x in operation.reads}
-        moving = half.following(half.arguments[: len(varying)])
-        self.saved = [x for x in known if x in read and x in moving]
-        arguments = half.arguments[: len(varying) + len(fixed)]
-        self.forward = half.between(arguments, [*half.outputs, *self.saved]).module
+        read &= half.following(half.arguments[: len(varying)])
+        self.saved = [x for x in known if x in read]
+        found = half.between(whole.arguments, [*half.outputs, *self.saved]).module(*arguments)
+        return found[: len(cotangents)], found[len(cotangents) :]
 
     def backward(self, varying: Any, fixed: Any, saved: Group, cotangents: Group) -> Group:
-        """As `adjoint`."""
         with _disable_current_modes():
-            inputs = [*varying, *fixed, *(torch.empty(0) if x is None else x for x in cotangents)]
-            whole, constants = record(
-                lambda: adjoint(self.program, varying, fixed, cotangents), inputs, user_code=False
-            )
+            whole, arguments = self._record(varying, fixed, cotangents)
         rest = whole.between([*whole.arguments, *self.saved], whole.outputs)
-        gradients: Group = rest.module(*inputs, *constants, *saved)
+        gradients: Group = rest.module(*arguments, *saved)
         return gradients
+
+    def _record(self, varying: Any, fixed: Any, cotangents: Group) -> tuple[Program, list[Tensor]]:
+        inputs = [*varying, *fixed, *(torch.empty(0) if x is None else x for x in cotangents)]
+        whole, constants = record(
+            lambda: adjoint(self.program, varying, fixed, cotangents), inputs, user_code=False
+        )
+        return whole, inputs + constants
 
 
 def _leaves(tensors: Any) -> list[Tensor]:

@@ -1,64 +1,70 @@
 """Compile a program with TorchInductor, which keeps its own cache on disk."""
 
-import copy
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-# Past this, tanh rounds to 1 in float32. The continued fraction needs this depth to get there.
-SATURATION = 9.02
-DEPTH = 14
+# A product with a side this short is faster spelled out and fused than as a call to BLAS.
 NARROW = 8
+# tanh(x) / x as a ratio of polynomials in x², fitted to a relative error of 2e-8 up to the point
+# where tanh rounds to 1 in float32.
+TOP = (1.0, 0.133826871, 0.00349745751, 2.06358194e-05, 1.33842864e-08)
+BOTTOM = (1.0, 0.467160084, 0.0258843603, 0.000328851706, 7.79024739e-07)
+SATURATION = 9.02
+OPTIONS: dict[str, Any] = {
+    "size_asserts": False,
+    "alignment_asserts": False,
+    # The patterns would put sums back into BLAS calls, which first copy what they add to.
+    "pattern_matcher": False,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
 
 
 def compiled(module: fx.GraphModule, arguments: Sequence[Tensor]) -> Callable[..., Any]:
     import torch._inductor
-
-    module = copy.deepcopy(module)
-    if arguments[0].device.type == "cpu":
-        replacements: dict[Any, Callable[..., Tensor]] = {
-            torch.tanh: _tanh,
-            torch.mm: _matrix_product,
-        }
-        for node in module.graph.nodes:
-            node.target = replacements.get(node.target, node.target)
-        module.recompile()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        traced = _traced(module, arguments)
-        options = {"size_asserts": False, "alignment_asserts": False}
-        return torch._inductor.compile(traced, list(arguments), options)  # type: ignore[no-any-return]
-
-
-def _traced(module: fx.GraphModule, arguments: Sequence[Tensor]) -> fx.GraphModule:
-    """Outputs are copied, because one that is a view costs more to hand back than a copy does."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    def copied(*inputs: Tensor) -> Any:
-        outputs = module(*inputs)
+    def function(*inputs: Tensor) -> Any:
+        # Outputs are copied, because one that is a view costs more to hand back than a copy does.
+        outputs = _Rewriter(module).run(*inputs)
         return [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in outputs]
 
-    return make_fx(copied)(*arguments)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        traced = make_fx(function)(*arguments)
+        return torch._inductor.compile(traced, list(arguments), OPTIONS)  # type: ignore[no-any-return]
 
 
-def _matrix_product(a: Tensor, b: Tensor) -> Tensor:
-    """BLAS is several times faster on a narrow result if both operands run along the sum."""
-    return a @ (b.T.contiguous().T if b.shape[1] <= NARROW else b)
+class _Rewriter(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        faster = {torch.tanh: _tanh, torch.mm: _product, torch.addmm: _affine}
+        return faster.get(target, target)(*args, **kwargs)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    if 0 < len(b) <= NARROW:
+        return reduce(torch.add, (a[:, k, None] * b[k] for k in range(len(b))))
+    if b.shape[1] <= NARROW:
+        return (a[:, None] * b.T.contiguous()).sum(2)
+    return a @ b
+
+
+def _affine(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta != 1:
+        return torch.addmm(bias, a, b, beta=beta, alpha=alpha)
+    return torch.add(bias, _product(a, b), alpha=alpha)
 
 
 def _tanh(x: Tensor) -> Tensor:
-    """A rational function, exact to float32 rounding. The C library's tanh can cost more than
-    the matrix product before it."""
-    if x.dtype != torch.float32:
+    """Exact to float32 rounding. The C library's can cost more than the product before it."""
+    if x.dtype != torch.float32 or not x.is_cpu:
         return x.tanh()
-    x = x.clamp(-SATURATION, SATURATION)
-    square = x * x
-    top, bottom = (_polynomial(coefficients, square) for coefficients in _lambert())
-    return (x * top / bottom).clamp(-1, 1)
+    square = (x * x).clamp(max=SATURATION**2)
+    return (x * _polynomial(TOP, square) / _polynomial(BOTTOM, square)).clamp(-1, 1)
 
 
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
@@ -66,14 +72,3 @@ def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
     for coefficient in reversed(coefficients[:-2]):
         total = total * x + coefficient
     return total
-
-
-@cache
-def _lambert() -> tuple[list[float], list[float]]:
-    """tanh(x) / x = 1 / (1 + x² / (3 + x² / (5 + ...))), as two polynomials in x²."""
-    from numpy.polynomial import Polynomial
-
-    top, bottom = Polynomial([1.0]), Polynomial([2.0 * DEPTH - 1])
-    for odd in range(2 * DEPTH - 3, 0, -2):
-        top, bottom = bottom, odd * bottom + Polynomial([0.0, 1.0]) * top
-    return (top.coef / bottom.coef[0]).tolist(), (bottom.coef / bottom.coef[0]).tolist()

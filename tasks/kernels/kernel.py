@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..fallback import Attempt
 from .inductor import compiled
-from .passes import hoisted, simplified
+from .passes import hoisted, in_place, simplified
 from .recorder import record
 
 Group = Sequence[Tensor | None]
@@ -40,7 +40,7 @@ class Kernel:
                     self.variants[pattern] = _Variant(self, groups, fixed)
                 variant = self.variants[pattern]
                 shared = variant.prelude(*_present(fixed), *variant.constants)
-                run = variant.body.forward
+                run = variant.eager
                 if compile and variant.settled and not self.failure:
                     with Attempt() as attempt:
                         run, shared = variant.compile(present, shared)
@@ -67,7 +67,11 @@ class _Variant:
         with torch.enable_grad():
             program, self.constants = record(flat, _present(own), user_code=False)
         prelude, body = hoisted(simplified(program), program.arguments[: len(_present(groups))])
-        self.prelude, self.body = prelude.module.forward, body.module
+        self.prelude, self.eager, self.body = (
+            prelude.module.forward,
+            in_place(body).module.forward,
+            body,
+        )
         self.groups = [slice(*ends) for ends in pairwise(accumulate(map(len, results), initial=0))]
         self.settled = bool(body.operations) and (
             _pattern(groups[: kernel.carried]) == _pattern(results[: kernel.carried])
@@ -78,7 +82,9 @@ class _Variant:
         self, present: list[Tensor], shared: Sequence[Tensor]
     ) -> tuple[Callable[..., Group], Sequence[Tensor]]:
         """Compiled code trusts the strides that it was first shown."""
-        self.fused = fused = self.fused or compiled(self.body, [*map(_copy, (*present, *shared))])
+        self.fused = fused = self.fused or compiled(
+            self.body.module, [*map(_copy, (*present, *shared))]
+        )
         count = len(present)
 
         def run(*xs: Tensor) -> Group:

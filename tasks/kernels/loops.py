@@ -4,19 +4,16 @@ They see only flat groups of tensors, so all cells with the same programs share 
 """
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..rollouts.tape import Mix, costs_of
-from ..rollouts.trees import tensors
-from ..taylor.rules import plus
-from .derivatives import Split, adjoint, jet
+from .columns import Columns
 from .kernel import Function, Group, Kernel
-from .program import Program
 from .step import RecordedStep
+from .step_functions import StepFunctions
 
 
 class Inputs(NamedTuple):
@@ -31,7 +28,7 @@ class Inputs(NamedTuple):
     last: Sequence[Tensor]
 
 
-class Columns(NamedTuple):
+class Outputs(NamedTuple):
     """The tensors of a tape, [trajectory, step, ...]."""
 
     observations: Sequence[Tensor]
@@ -42,151 +39,102 @@ class Columns(NamedTuple):
     costs: Tensor
 
 
-class _Visit(NamedTuple):
-    now: Any
-    memory: Any
-    head: Any
-    outcome: Any
-    """The sample and the reward."""
-    saved: Group = ()
+class _History:
+    def __init__(self, inputs: Inputs) -> None:
+        self.discounts = inputs.discounts
+        self.seen, self.memory, self.head, self.outcome = (
+            Columns(len(inputs.noise)) for _ in range(4)
+        )
+
+    def write(self, step: int, *groups: Group) -> None:
+        for columns, group in zip(
+            (self.seen, self.memory, self.head, self.outcome), groups, strict=True
+        ):
+            columns.write(step, group)
+
+    def outputs(self) -> Outputs:
+        *observations, alive = self.seen.by_trajectory()
+        samples, rewards = self.outcome.by_trajectory()
+        memories, heads = self.memory.by_trajectory(), self.head.by_trajectory()
+        costs = costs_of(rewards, alive, self.discounts)
+        return Outputs(observations, memories, heads, samples, alive, costs)
 
 
 class Loops:
     def __init__(self, step: RecordedStep) -> None:
-        self.policy = step.policy.program
-        self.split: Split | None = None
-        now, head = step.simulator.result[0], step.policy.result[0]
-        self.learned = [part.requires_grad for part in head]
-        self.seen = slice(len(tensors(now.state)), len(tensors(now)) - 1)
         # A terminal value gives the last step a program of its own.
-        programs = [step.simulator.program, step.last.program][
-            : 1 + (step.last is not step.simulator)
-        ]
-        self.kernels = {
-            function: [Kernel(partial(function, program), carried) for program in programs]
-            for function, carried in {self._value: 2, self._adjoint: 3, self._jet: 6}.items()
-        }
+        simulators = dict.fromkeys([step.simulator, step.last])
+        self.functions = [StepFunctions(step, simulator.program) for simulator in simulators]
+        self.states = self.functions[0].seen.start
+        self.value = [Kernel(x.value, carried=2) for x in self.functions]
+        self.adjoint = [Kernel(x.adjoint, carried=3) for x in self.functions]
+        self.jet = [Kernel(x.jet, carried=6) for x in self.functions]
 
     @property
     def failure(self) -> str:
-        return next((x.failure for pair in self.kernels.values() for x in pair if x.failure), "")
+        return self.value[0].failure or self.adjoint[0].failure or self.jet[0].failure
 
     def values(
         self, inputs: Inputs, backward: bool, mix: Mix | None = None
-    ) -> tuple[Columns, Group]:
+    ) -> tuple[Outputs, Group]:
         """Also the head gradients, if `backward`."""
-        now, memory, visits = inputs.now, inputs.memory, []
-        for step, noise in zip(self._steps(self._value, inputs, True), inputs.noise, strict=True):
-            *carry, head, outcome, saved = step(now, memory, [noise])
-            visits.append(_Visit(now, memory, head, outcome, saved if backward else ()))
+        now: Group = inputs.now
+        memory: Group = inputs.memory
+        history, kept = _History(inputs), []
+        for t, step in enumerate(_steps(self.value, inputs, compile=True)):
+            *carry, head, outcome, saved = step(now, memory, [inputs.noise[t]])
+            history.write(t, now[self.states :], memory, head, outcome)
+            if backward:
+                kept.append((now[: self.states], saved))
             now, memory = carry
-        columns = self._columns(visits, inputs)
-        return columns, self._backward(visits, columns, inputs, mix) if backward else ()
+        return history.outputs(), self._backward(inputs, history, kept, mix) if backward else ()
 
     def jets(
         self, inputs: Inputs, direction: Sequence[Tensor], memory: Sequence[Group], compile: bool
-    ) -> tuple[Columns, Group]:
+    ) -> tuple[Outputs, Group]:
         """Also each loss's two derivatives, from the weights' first and the memory's two."""
         still = [None] * len(inputs.now)
         carry: Sequence[Group] = [inputs.now, still, still, inputs.memory, *memory]
-        visits, rewards = [], []
-        steps = self._steps(self._jet, inputs, compile, direction)
-        for step, noise in zip(steps, inputs.noise, strict=True):
-            *following, head, outcome, moved = step(*carry, [noise])
-            visits.append(_Visit(carry[0], carry[3], head, outcome))
-            rewards.append(moved)
+        history, rewards = _History(inputs), Columns(len(inputs.noise))
+        for t, step in enumerate(_steps(self.jet, inputs, direction, compile=compile)):
+            *following, head, outcome, moved = step(*carry, [inputs.noise[t]])
+            history.write(t, carry[0][self.states :], carry[3], head, outcome)
+            rewards.write(t, moved)
             carry = following
-        columns = self._columns(visits, inputs)
-        return columns, [
-            x if x is None else costs_of(x, columns.alive, inputs.discounts).sum(1)
-            for x in _stacked(rewards)
+        outputs = history.outputs()
+        return outputs, [
+            x if x is None else costs_of(x, outputs.alive, inputs.discounts).sum(1)
+            for x in rewards.by_trajectory()
         ]
 
     def _backward(
-        self, visits: list[_Visit], columns: Columns, inputs: Inputs, mix: Mix | None
+        self, inputs: Inputs, history: _History, kept: list[tuple[Group, Group]], mix: Mix | None
     ) -> Group:
-        dtype = visits[0].outcome[1].dtype
-        rewards = (
-            torch.where(columns.alive.T, inputs.discounts[:, None], 0.0).to(dtype).contiguous()
-        )
-        steps, later = self._steps(self._adjoint, inputs, True), visits[-1]
-        now, memory, head = ([None] * len(group) for group in later[:3])
-        heads = []
-        for t, here in reversed(list(enumerate(visits))):
-            policy = [*later.now[self.seen], *later.memory]
-            simulator = [*here.now, *here.head, inputs.noise[t]]
-            now, memory, head = steps[t](
-                now, memory, head, policy, later.saved, simulator, [rewards[t]]
-            )
-            if mix:
-                head = [x if x is None else mix(t, k, x) for k, x in enumerate(head)]
-            heads.append(head)
-            later = here
-        return _stacked(heads[::-1])
-
-    def _steps(self, function: Any, inputs: Inputs, compile: bool, *more: Any) -> list[Function]:
-        usual, *last = self.kernels[function]
-        steps = [usual.bind(inputs.policy, inputs.simulator, *more, compile=compile)] * len(
-            inputs.noise
-        )
-        if last:
-            steps[-1] = last[0].bind(inputs.policy, inputs.last, *more, compile=False)
-        return steps
-
-    def _columns(self, visits: list[_Visit], inputs: Inputs) -> Columns:
-        *observations, alive = _stacked([x.now[self.seen.start :] for x in visits])
-        samples, rewards = _stacked([x.outcome for x in visits])
-        memories, heads = _stacked([x.memory for x in visits]), _stacked([x.head for x in visits])
-        costs = costs_of(rewards, alive, inputs.discounts)
-        return Columns(observations, memories, heads, samples, alive, costs)
-
-    # The rest is recorded, and so runs once.
-
-    def _value(self, simulator: Program, *groups: Any) -> Sequence[Group]:
-        now, memory, noise, weights, constants = groups
-        assert self.split is not None
-        outputs = self.split.forward(*now[self.seen], *memory, *weights)
-        heads, count = len(self.learned), len(self.policy.outputs)
-        *now, sample, reward = simulator.module(*now, *outputs[:heads], *noise, *constants)
-        return now, outputs[heads:count], outputs[:heads], [sample, reward], outputs[count:]
-
-    def _adjoint(self, simulator: Program, *groups: Any) -> Sequence[Group]:
-        """Back through the later step's policy and this one's simulator, from head to head."""
-        now, memory, head, policy, saved, arguments, reward, weights, constants = groups
-        assert self.split is not None
-        through = self.split.backward(policy, weights, saved, [*head, *memory])
-        seen, memory = through[: len(policy) - len(memory)], through[len(policy) - len(memory) :]
-        now = list(now)
-        now[self.seen] = map(plus, now[self.seen], seen)
-        found = adjoint(
-            simulator, arguments[:-1], [arguments[-1], *constants], [*now, None, *reward]
-        )
-        head = [
-            x if learned else None
-            for x, learned in zip(found[len(now) :], self.learned, strict=True)
+        alive, rewards = history.seen.by_trajectory()[-1], history.outcome.by_trajectory()[1]
+        factors = torch.where(alive.T, inputs.discounts[:, None], 0.0).to(rewards.dtype)
+        steps, found = _steps(self.adjoint, inputs, compile=True), Columns(len(kept))
+        # Nothing comes back from beyond the last step, so its own values can stand there.
+        later = [*history.seen.read(-1)[:-1], *history.memory.read(-1)], kept[-1][1]
+        carry: list[Group] = [
+            [None] * len(x) for x in (inputs.now, inputs.memory, history.head.read(0))
         ]
-        return found[: len(now)], memory, head
-
-    def _jet(self, simulator: Program, *groups: Any) -> Sequence[Group]:
-        *carry, noise, weights, constants, direction = groups
-        nows, memories, heads = carry[:3], carry[3:], len(self.learned)
-        orders = zip(nows, memories, [weights, direction, [None] * len(direction)], strict=True)
-        decided = jet(
-            self.policy, *([*now[self.seen], *memory, *own] for now, memory, own in orders)
-        )
-        orders = zip(nows, decided, [[*noise, *constants], [], []], strict=True)
-        moved = jet(simulator, *([*now, *outputs[:heads], *rest] for now, outputs, rest in orders))
-        carry = [x[:-2] for x in moved] + [x[heads:] for x in decided]
-        return *carry, decided[0][:heads], moved[0][-2:], [x[-1] for x in moved[1:]]
+        for t in reversed(range(len(kept))):
+            (state, saved), seen = kept.pop(), history.seen.read(t)
+            here = [*state, *seen, *history.head.read(t), inputs.noise[t]]
+            carry = [*steps[t](*carry, *later, here, [factors[t]])]
+            if mix:
+                carry[2] = [x if x is None else mix(t, k, x) for k, x in enumerate(carry[2])]
+            found.write(t, carry[2])
+            later = [*seen[:-1], *history.memory.read(t)], saved
+        return found.by_trajectory()
 
 
-def _stacked(steps: Sequence[Group]) -> list[Any]:
-    """Each tensor over the steps, with zeros for None, or None if it always is."""
-
-    def stack(column: Group) -> Tensor | None:
-        like = next((x for x in column if x is not None), None)
-        if like is None:
-            return None
-        return torch.stack([torch.zeros_like(like) if x is None else x for x in column], 1)
-
-    return list(map(stack, zip(*steps, strict=True)))
+def _steps(
+    kernels: list[Kernel], inputs: Inputs, *more: Sequence[Tensor], compile: bool
+) -> list[Function]:
+    steps = [kernels[0].bind(inputs.policy, inputs.simulator, *more, compile=compile)] * len(
+        inputs.noise
+    )
+    if kernels[1:]:
+        steps[-1] = kernels[1].bind(inputs.policy, inputs.last, *more, compile=False)
+    return steps

@@ -6,12 +6,22 @@ They keep values but not derivatives, so they come after all differentiation.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
 
 from .program import Operation, Program, Slot, aten, renamed, slots_in
 
 # These return their argument if its layout stays the same.
 _PASSING = (aten.detach, aten.alias, aten.reshape, aten.expand, aten.clone, aten._to_copy)
 _ZEROS = (aten.zeros_like, aten.new_zeros)
+_IN_PLACE = {
+    getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)
+    for overload, names in {
+        "Tensor": ("add", "sub", "mul", "div"),
+        "default": ("neg", "tanh", "addcmul", "addmm"),
+    }.items()
+    for name in names
+}
+_NEW = {*_IN_PLACE, aten.mm.default, aten.tanh_backward.default}
 
 
 def simplified(program: Program) -> Program:
@@ -28,6 +38,26 @@ def hoisted(program: Program, varying: Sequence[Slot]) -> tuple[Program, Program
     reads = [x for op in program.operations if not moving.isdisjoint(op.reads) for x in op.reads]
     border = list(dict.fromkeys(x for x in slots_in([reads, program.outputs]) if x not in moving))
     return program.between(fixed, border), program.between([*varying, *border], program.outputs)
+
+
+def in_place(program: Program) -> Program:
+    """Overwrite each result that is no longer needed, which keeps eager steps in the cache."""
+    if program.mutates:
+        return program
+    last = {x: k for k, operation in enumerate(program.operations) for x in operation.reads}
+    # A result's memory is its own only if it is new and no view of it is made.
+    viewed = {x for op in program.operations if op.func not in _NEW for x in op.reads}
+    own = {op.results for op in program.operations if op.func in _NEW} - viewed - {*program.outputs}
+
+    def overwrite(k: int, operation: Operation) -> Operation:
+        func, args, kwargs, result = operation
+        if func not in _IN_PLACE or args[0] not in own or last[args[0]] != k or args[0] in args[1:]:
+            return operation
+        if program.layout(args[0]) != program.layout(result):
+            return operation
+        return Operation(_IN_PLACE[func], args, kwargs, result)
+
+    return replace(program, operations=tuple(starmap(overwrite, enumerate(program.operations))))
 
 
 def _without_repeats(program: Program) -> Program:

@@ -13,15 +13,16 @@ aten = torch.ops.aten
 
 # The same operations through their Python bindings, which take half as long to call.
 _DIRECT = {
-    getattr(getattr(aten, name), overload): getattr(torch, name)
+    getattr(getattr(aten, name), overload): getattr(torch, name, name)
     for overload, names in {
-        "Tensor": ("add", "sub", "mul", "div"),
-        "default": ("neg", "sin", "cos", "tanh", "addcmul", "mm", "addmm", "t", "reshape"),
-        "int": ("select",),
-        "self": ("where",),
+        "Tensor": "add sub mul div add_ sub_ mul_ div_",
+        "default": "neg sin cos tanh addcmul mm addmm t reshape stack cat unsqueeze "
+        "neg_ tanh_ addcmul_ addmm_",
+        "int": "select",
+        "self": "where",
     }.items()
-    for name in names
-} | {aten.stack.default: torch.stack, aten.cat.default: torch.cat}
+    for name in names.split()
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +97,8 @@ class Program:
         nodes = {slot: graph.placeholder(f"x{k}") for k, slot in enumerate(self.arguments)}
         for func, args, kwargs, results in self.operations:
             args, kwargs = renamed((args, kwargs), nodes.__getitem__)
-            node = graph.call_function(_DIRECT.get(func, func), tuple(args), kwargs)
+            call = graph.call_method if isinstance(_DIRECT.get(func), str) else graph.call_function
+            node = call(_DIRECT.get(func, func), tuple(args), kwargs)
             if isinstance(results, Slot):
                 nodes[results] = node
             else:

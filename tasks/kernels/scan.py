@@ -16,9 +16,8 @@ from ..rollouts.tape import Mix, Tape
 from ..rollouts.trees import Tree, refilled, tensors
 from ..taylor.mode import Taylor, moving
 from ..taylor.rules import jet_of
-from .derivatives import Split
 from .kernel import Group
-from .loops import Columns, Inputs, Loops
+from .loops import Inputs, Loops, Outputs
 from .step import RecordedStep
 
 if TYPE_CHECKING:
@@ -43,9 +42,6 @@ class Scan:
         if not shared:
             shared.append(Loops(self.step))
         self.loops = shared[0]
-        if compile and self.loops.split is None:
-            policy = self.step.policy
-            self.loops.split = Split(policy.program, policy.leaves, self._policy())
 
     @property
     def failure(self) -> str:
@@ -57,8 +53,8 @@ class Scan:
         if not noisy:
             inputs = inputs._replace(noise=torch.zeros_like(inputs.noise))
         with torch.no_grad():
-            columns, gradients = self.loops.values(inputs, backward)
-        return Scanned(self._tape(columns, now, memory), self.loops, inputs, gradients)
+            outputs, gradients = self.loops.values(inputs, backward)
+        return Scanned(self._tape(outputs, now, memory), self.loops, inputs, gradients)
 
     def differentiate(self, direction: Sequence[Tensor]) -> tuple["Scanned", Group]:
         """Also each loss's first and second derivative along the direction."""
@@ -68,8 +64,8 @@ class Scan:
             moved = [[jet_of(x)[order] for x in tensors(memory)] for order in range(2)]
         inputs = self._inputs(now, memory)
         with torch.no_grad():
-            columns, derivatives = self.loops.jets(inputs, direction, moved, self.compile)
-        return Scanned(self._tape(columns, now, memory), self.loops, inputs), derivatives
+            outputs, derivatives = self.loops.jets(inputs, direction, moved, self.compile)
+        return Scanned(self._tape(outputs, now, memory), self.loops, inputs), derivatives
 
     def _policy(self) -> list[Tensor]:
         return [*map(Tensor.detach, self.actor.weights.values()), *self.step.policy.constants]
@@ -81,17 +77,17 @@ class Scan:
             now_, memory_, self.start.noise, self.simulation.weights, self._policy(), *constants
         )
 
-    def _tape(self, columns: Columns, now: Moment, memory: Tree) -> Tape:
-        self.simulation.steps_taken += columns.alive.numel()
+    def _tape(self, outputs: Outputs, now: Moment, memory: Tree) -> Tape:
+        self.simulation.steps_taken += outputs.alive.numel()
         return Tape(
             self.step.family,
-            refilled(now.observation, columns.observations),
-            refilled(memory, columns.memories),
-            tuple(columns.heads),
-            columns.samples,
+            refilled(now.observation, outputs.observations),
+            refilled(memory, outputs.memories),
+            tuple(outputs.heads),
+            outputs.samples,
             self.start.noise.transpose(0, 1),
-            columns.alive,
-            columns.costs,
+            outputs.alive,
+            outputs.costs,
             any(x.requires_grad for x in tensors(memory)),
         )
 

@@ -37,7 +37,6 @@ class Recording:
 
         self.program, constants = record(flat, leaves + weights, user_code=True)
         self.sources = set(map(id, constants))
-        self.leaves = [x.detach() for x in leaves]
         # Copies, since the next `init` may write into them.
         self.constants = [x.detach().clone() for x in constants]
         if has_custom_backward(tensors(self.result)):

@@ -144,4 +144,4 @@ def costs_of(rewards: Tensor, alive: Tensor, weights: Tensor) -> Tensor:
 
 
 def stack_steps(steps: Sequence[Tree]) -> Tree:
-    return each(lambda *xs: torch.stack(xs, 1), *steps)
+    return each(lambda *xs: torch.stack(xs).transpose(0, 1), *steps)
