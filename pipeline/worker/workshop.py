@@ -15,6 +15,7 @@ import torch
 from distributed import get_worker
 
 from ...tasks.analysis import prepare
+from ...tasks.kernels.capture import GRAPHS
 from ...tasks.stages import Analysis
 from ..errors import CellError, RunError
 from ..store.chunks import Position
@@ -146,6 +147,7 @@ def in_pieces(work: Callable[[int], Output], pieces: int, most: int) -> tuple[Ou
             if pieces >= most:
                 raise
         pieces = min(2 * pieces, most)
+        GRAPHS.clear()
         gc.collect()
         torch.cuda.empty_cache()
 

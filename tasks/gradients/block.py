@@ -100,7 +100,7 @@ def roll_block(
         found.custom_backward,
         found.replays,
         _parameter_noise(tape, found.channels, moments),
-        simulation.compile_failure,
+        simulation.compile_failure or replay.compile_failure,
     )
     return Rollouts(
         tuple(found.channels),

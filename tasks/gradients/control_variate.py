@@ -6,6 +6,8 @@ is known exactly. Each half of a block uses the model fitted on the other half, 
 unbiased however wrong the model or the pathwise gradient is.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ MOST_FEATURES = 32
 MOST_PAIRED = 6
 # In standard deviations. An outlier beyond it would spoil the fit for all the others.
 REACH = 6.0
+SPAN_ROWS = 2**15
 
 
 def score_cv(tape: Tape, pathwise: Head, zero_noise_costs: Tensor | None) -> Head:
@@ -29,14 +32,14 @@ def score_cv(tape: Tape, pathwise: Head, zero_noise_costs: Tensor | None) -> Hea
     )
     seen = _observed(tape)
     returns = to_go(costs if zero_noise_costs is None else costs - _by_step(zero_noise_costs), 0)
-    usable = (returns[0] + slopes.square().sum((0, 2))[:, None]).isfinite()
+    usable = (returns[0] + slopes.square().sum((0, 1))).isfinite()
 
-    odd = torch.arange(len(tape), device=usable.device)[:, None] % 2 == 1
+    odd = torch.arange(len(tape), device=usable.device) % 2 == 1
     halves = [
         _model(seen, noise, slopes, returns, alive, alive * (usable & other))
         for other in (~odd, odd)
     ]
-    merged = [torch.where(odd, a, b).transpose(0, 1) for a, b in zip(*halves, strict=True)]
+    merged = [torch.where(odd, a, b).permute(2, 0, 1) for a, b in zip(*halves, strict=True)]
     advantage, *exact = merged
     parts = zip(weigh(tape.score, advantage[..., 0]), exact, strict=False)
     return tuple(score + known.reshape(score.shape).to(score.dtype) / std for score, known in parts)
@@ -46,17 +49,10 @@ def _model(
     seen: Tensor, noise: Tensor, slopes: Tensor, returns: Tensor, alive: Tensor, fitted: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The advantage, and the model's gradients in the mean and the std, times the std."""
-    seen = standardized(seen, fitted, REACH)
-    weights, intercept = Ridge(torch.cat([seen, noise], 2), fitted).coefficients(slopes)
-    on_seen, bend = weights.split([seen.shape[2], noise.shape[2]], 1)
-    slope, diagonal = seen @ on_seen + intercept, bend.diagonal(dim1=1, dim2=2)[:, None]
-    effects = ((slope + noise @ bend / 2) * noise - diagonal / 2).sum(2, keepdim=True)
+    seen, slope, diagonal, effects = _in_spans(_effects, seen, noise, slopes, fitted)
     control = to_go(alive * effects, 0)
-
-    # The baseline is quadratic in the observation, as an optimal cost-to-go is near its goal.
-    baseline = Ridge(torch.cat([seen, standardized(_products(seen), fitted, REACH**2)], 2), fitted)
-    plain = baseline.residuals(returns)
-    explained = plain - baseline.residuals(returns - control)
+    plain, left = _in_spans(_unexplained, seen, fitted, returns, returns - control)
+    explained = plain - left
     # Under chaos the model is noise, and this factor switches it off.
     top, bottom = (torch.where(fitted > 0, explained * x, 0.0).sum() for x in (plain, explained))
     factor = (top / bottom).nan_to_num(0).clamp(0, 1)
@@ -67,13 +63,34 @@ def _model(
     return torch.where(alive > 0, plain, 0.0) - scaled(explained), scaled(slope), scaled(diagonal)
 
 
+def _effects(seen: Tensor, noise: Tensor, slopes: Tensor, fitted: Tensor) -> tuple[Tensor, ...]:
+    """The standardized observations, u, the diagonal of H, and the model's prediction."""
+    seen = standardized(seen, fitted, REACH)
+    weights, intercept = Ridge(torch.cat([seen, noise], 1), fitted).coefficients(slopes)
+    on_seen, bend = weights.split([seen.shape[1], noise.shape[1]], 2)
+    slope, diagonal = on_seen @ seen + intercept, bend.diagonal(dim1=1, dim2=2)[..., None]
+    effects = ((slope + bend @ noise / 2) * noise - diagonal / 2).sum(1, keepdim=True)
+    return seen, slope, diagonal, effects
+
+
+def _unexplained(seen: Tensor, fitted: Tensor, *targets: Tensor) -> tuple[Tensor, ...]:
+    """The baseline is quadratic in the observation, as an optimal cost-to-go is near its goal."""
+    baseline = Ridge(torch.cat([seen, standardized(_products(seen), fitted, REACH**2)], 1), fitted)
+    return tuple(map(baseline.residuals, targets))
+
+
+def _in_spans(function: Callable[..., tuple[Tensor, ...]], *arrays: Tensor) -> list[Tensor]:
+    """A few steps at a time, which keeps a CPU's work in its cache."""
+    steps, _, trajectories = arrays[0].shape
+    span = max(SPAN_ROWS // trajectories, 1) if arrays[0].is_cpu else steps
+    parts = map(function, *(x.split(span) for x in arrays))
+    return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+
 def _by_step(x: Tensor) -> Tensor:
-    """[step, trajectory, feature], in float64."""
-    return (
-        x.reshape(*x.shape[:2], -1)
-        .transpose(0, 1)
-        .to(torch.float64, memory_format=torch.contiguous_format)
-    )
+    """[step, feature, trajectory], in float64."""
+    x = x.reshape(*x.shape[:2], -1).permute(1, 2, 0)
+    return x.to(torch.float64, memory_format=torch.contiguous_format)
 
 
 def _observed(tape: Tape) -> Tensor:
@@ -83,6 +100,6 @@ def _observed(tape: Tape) -> Tensor:
 
 
 def _products(x: Tensor) -> Tensor:
-    if x.shape[2] > MOST_PAIRED:
+    if x.shape[1] > MOST_PAIRED:
         return x.square()
-    return torch.cat([x[..., k : k + 1] * x[..., k:] for k in range(x.shape[2])], 2)
+    return torch.cat([x[:, k : k + 1] * x[:, k:] for k in range(x.shape[1])], 1)

@@ -96,7 +96,7 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, x: Tensor, weight: str, bias: str | None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
-        output = linear(rows, self.weights[weight], self.weights[bias] if bias else None)
+        output: Tensor = linear(rows, self.weights[weight], self.weights[bias] if bias else None)
         saved, output = (y.unflatten(0, (len(x), -1)) for y in (rows.detach(), output))
         self.calls.append(Call((weight, bias), saved, saved._version, output))
         # A copy, which an in-place activation is free to overwrite.

@@ -37,8 +37,8 @@ class Replay:
         self.kind = "cpu" if actor.device.type == "cpu" else "cuda"
         widths = [max(p.shape, default=1) for p in actor.weights.values() if p.ndim <= 2]
         widths += [x.shape[2:].numel() for x in tensors(tape.observations)]
-        rows = min(TILE_NUMBERS[self.kind] // max(widths), TILE_ROWS[self.kind])
-        self.rows = max(max(rows, FEWEST_ROWS) // pieces, 1)
+        rows = max(TILE_NUMBERS[self.kind] // max(1, *widths), FEWEST_ROWS)
+        self.rows = max(min(rows, TILE_ROWS[self.kind]) // pieces, 1)
         self.tiles: Tiles | None = None
         self.vectorized = True
 
@@ -49,6 +49,10 @@ class Replay:
             rows = self.rows if compile else min(self._size() * steps, self.rows // steps * steps)
             with Attempt():
                 self.tiles = Tiles(self.actor, self.tape, rows or self.rows, channels, compile)
+
+    @property
+    def compile_failure(self) -> str:
+        return self.tiles.kernel.failure if self.tiles else ""
 
     def chunks(self) -> Iterator[slice]:
         size, count = self._size(), len(self.tape)

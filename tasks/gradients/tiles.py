@@ -4,8 +4,8 @@ It is recorded under `vmap` with a row for each example, so no row can reach ano
 only decides how rows are grouped afterwards, and never causes a new recording.
 """
 
-from collections.abc import Hashable, Sequence
-from functools import lru_cache, partial, reduce
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -14,18 +14,16 @@ from torch import Tensor
 from ..fallback import UnsupportedError
 from ..kernels.kernel import Group, Kernel
 from ..kernels.program import Program
+from ..kernels.recent import Recent
 from ..kernels.recorder import record
 from ..rollouts.actor import Actor
 from ..rollouts.families import Head
-from ..rollouts.graphs import pull_back
+from ..rollouts.graphs import has_custom_backward, pull_back
 from ..rollouts.tape import Tape
 from ..rollouts.trees import refilled, tensors
 from .layers import Recorder, Sums, contract
 
-
-@lru_cache(maxsize=32)
-def _kernels(key: Hashable) -> dict[int, Kernel]:
-    return {}
+KERNELS = Recent[Kernel](32)
 
 
 class Tiles:
@@ -35,11 +33,14 @@ class Tiles:
         recorder = Recorder(actor)
 
         def row(own: list[Tensor]) -> Head:
-            return actor.forward(*refilled(inputs, map(Tensor.clone, own)), 1)[1]
+            observation, memory = refilled(inputs, map(Tensor.clone, own))
+            return actor.forward(observation, memory, 1)[1]
 
         def function() -> list[Tensor]:
             copies = {name: p.expand(rows, *p.shape) for name, p in recorder.weights.items()}
             heads = recorder.run(row, copies, leaves)
+            if has_custom_backward(heads):
+                raise UnsupportedError("it has a hand-written backward")
             layers = [x for call in recorder.calls for x in (call.input, call.output)]
             return [*heads, *layers[::2], *layers[1::2], *copies.values()]
 
@@ -50,11 +51,10 @@ class Tiles:
         self.layers = [call.layer for call in recorder.calls]
         program, self.bare = _without_unread_copies(program, actor)
 
-        kernels = _kernels(program.key)
         replay = partial(_replay, program, len(weights), len(tape.heads), len(self.layers))
-        self.kernel = kernels.setdefault(channels, Kernel(replay))
+        self.kernel = KERNELS.get((program.key, channels, compile), lambda: Kernel(replay, compile))
         fixed = ([x.detach() for x in group] for group in (weights, constants))
-        self.run = self.kernel.bind(*fixed, compile=compile)
+        self.run = self.kernel.bind(*fixed)
 
     @torch.no_grad()
     def gradients(self, tape: Tape, cotangents: Sequence[Head], out: dict[str, Tensor]) -> Head:

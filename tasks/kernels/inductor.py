@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-# A product with a side this short is faster spelled out and fused than as a call to BLAS.
+# A product with a side this short is slow in BLAS, and faster transposed or spelled out.
 NARROW = 8
 # tanh(x) / x as a ratio of polynomials in x², fitted to a relative error of 2e-8 up to the point
 # where tanh rounds to 1 in float32.
@@ -36,21 +36,29 @@ def compiled(module: fx.GraphModule, arguments: Sequence[Tensor]) -> Callable[..
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         traced = make_fx(function)(*arguments)
-        return torch._inductor.compile(traced, list(arguments), OPTIONS)  # type: ignore[no-any-return]
+        # Unlike `torch._inductor.compile`, this also finds the generated code on disk.
+        return torch._inductor.standalone_compile(
+            traced,
+            list(arguments),
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": OPTIONS},
+        )
 
 
 class _Rewriter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        faster = {torch.tanh: _tanh, torch.mm: _product, torch.addmm: _affine}
+        faster: dict[Any, Any] = {torch.tanh: _tanh, torch.mm: _product, torch.addmm: _affine}
         return faster.get(target, target)(*args, **kwargs)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     if 0 < len(b) <= NARROW:
         return reduce(torch.add, (a[:, k, None] * b[k] for k in range(len(b))))
-    if b.shape[1] <= NARROW:
-        return (a[:, None] * b.T.contiguous()).sum(2)
-    return a @ b
+    if b.shape[1] > NARROW:
+        return a @ b
+    if b.shape[1] > 1 and a.is_cpu:
+        return (b.T @ a.T).T
+    return (a[:, None] * b.T).sum(2)
 
 
 def _affine(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:

@@ -24,12 +24,12 @@ class Kernel:
     calls, and only the pattern that they settle in would repay compiling.
     """
 
-    def __init__(self, function: Function, carried: int = 0) -> None:
-        self.function, self.carried = function, carried
+    def __init__(self, function: Function, compile: bool, carried: int = 0) -> None:
+        self.function, self.compile, self.carried = function, compile, carried
         self.variants: dict[Pattern, _Variant] = {}
         self.failure = ""
 
-    def bind(self, *fixed: Sequence[Tensor], compile: bool) -> Function:
+    def bind(self, *fixed: Sequence[Tensor]) -> Function:
         bound: dict[Pattern, tuple[Callable[..., Group], Sequence[Tensor], list[slice]]] = {}
 
         def call(*groups: Group) -> Sequence[Group]:
@@ -41,7 +41,7 @@ class Kernel:
                 variant = self.variants[pattern]
                 shared = variant.prelude(*_present(fixed), *variant.constants)
                 run = variant.eager
-                if compile and variant.settled and not self.failure:
+                if self.compile and variant.settled and not self.failure:
                     with Attempt() as attempt:
                         run, shared = variant.compile(present, shared)
                     self.failure = attempt.failure

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..rollouts.tape import Mix, costs_of
+from ..rollouts.trees import tensors
 from .columns import Columns
 from .kernel import Function, Group, Kernel
 from .step import RecordedStep
@@ -61,14 +62,15 @@ class _History:
 
 
 class Loops:
-    def __init__(self, step: RecordedStep) -> None:
-        # A terminal value gives the last step a program of its own.
-        simulators = dict.fromkeys([step.simulator, step.last])
-        self.functions = [StepFunctions(step, simulator.program) for simulator in simulators]
-        self.states = self.functions[0].seen.start
-        self.value = [Kernel(x.value, carried=2) for x in self.functions]
-        self.adjoint = [Kernel(x.adjoint, carried=3) for x in self.functions]
-        self.jet = [Kernel(x.jet, carried=6) for x in self.functions]
+    def __init__(self, step: RecordedStep, compile: bool) -> None:
+        functions = {StepFunctions(step, step.simulator.program): compile}
+        # A terminal value gives the last step a program of its own, which runs once.
+        if step.last is not step.simulator:
+            functions[StepFunctions(step, step.last.program)] = False
+        self.states = len(tensors(step.simulator.result[0].state))
+        self.value = [Kernel(x.value, fused, carried=2) for x, fused in functions.items()]
+        self.adjoint = [Kernel(x.adjoint, fused, carried=3) for x, fused in functions.items()]
+        self.jet = [Kernel(x.jet, fused, carried=6) for x, fused in functions.items()]
 
     @property
     def failure(self) -> str:
@@ -81,7 +83,7 @@ class Loops:
         now: Group = inputs.now
         memory: Group = inputs.memory
         history, kept = _History(inputs), []
-        for t, step in enumerate(_steps(self.value, inputs, compile=True)):
+        for t, step in enumerate(_steps(self.value, inputs)):
             *carry, head, outcome, saved = step(now, memory, [inputs.noise[t]])
             history.write(t, now[self.states :], memory, head, outcome)
             if backward:
@@ -90,13 +92,13 @@ class Loops:
         return history.outputs(), self._backward(inputs, history, kept, mix) if backward else ()
 
     def jets(
-        self, inputs: Inputs, direction: Sequence[Tensor], memory: Sequence[Group], compile: bool
+        self, inputs: Inputs, direction: Sequence[Tensor], memory: Sequence[Group]
     ) -> tuple[Outputs, Group]:
         """Also each loss's two derivatives, from the weights' first and the memory's two."""
         still = [None] * len(inputs.now)
         carry: Sequence[Group] = [inputs.now, still, still, inputs.memory, *memory]
         history, rewards = _History(inputs), Columns(len(inputs.noise))
-        for t, step in enumerate(_steps(self.jet, inputs, direction, compile=compile)):
+        for t, step in enumerate(_steps(self.jet, inputs, direction)):
             *following, head, outcome, moved = step(*carry, [inputs.noise[t]])
             history.write(t, carry[0][self.states :], carry[3], head, outcome)
             rewards.write(t, moved)
@@ -112,7 +114,7 @@ class Loops:
     ) -> Group:
         alive, rewards = history.seen.by_trajectory()[-1], history.outcome.by_trajectory()[1]
         factors = torch.where(alive.T, inputs.discounts[:, None], 0.0).to(rewards.dtype)
-        steps, found = _steps(self.adjoint, inputs, compile=True), Columns(len(kept))
+        steps, found = _steps(self.adjoint, inputs), Columns(len(kept))
         # Nothing comes back from beyond the last step, so its own values can stand there.
         later = [*history.seen.read(-1)[:-1], *history.memory.read(-1)], kept[-1][1]
         carry: list[Group] = [
@@ -129,12 +131,8 @@ class Loops:
         return found.by_trajectory()
 
 
-def _steps(
-    kernels: list[Kernel], inputs: Inputs, *more: Sequence[Tensor], compile: bool
-) -> list[Function]:
-    steps = [kernels[0].bind(inputs.policy, inputs.simulator, *more, compile=compile)] * len(
-        inputs.noise
-    )
+def _steps(kernels: list[Kernel], inputs: Inputs, *more: Sequence[Tensor]) -> list[Function]:
+    steps = [kernels[0].bind(inputs.policy, inputs.simulator, *more)] * len(inputs.noise)
     if kernels[1:]:
-        steps[-1] = kernels[1].bind(inputs.policy, inputs.last, *more, compile=False)
+        steps[-1] = kernels[1].bind(inputs.policy, inputs.last, *more)
     return steps

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "remainder", "add_", "sub_", 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max")
 # Where the value sits among each factory's arguments.
 _FILLS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
+_VIEWS = {aten.view.default, aten._unsafe_view.default}
 _ESCAPES = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "register_hook", "grad")
 
 
@@ -54,10 +56,8 @@ class _Recorder(EagerMode):
         self.steps: list[Operation] = []
 
     def slot(self, x: Any) -> Any:
-        if isinstance(x, list | tuple):
-            return [self.slot(part) for part in x]
         if not isinstance(x, Tensor):
-            return x
+            return [self.slot(part) for part in x] if isinstance(x, (list, tuple)) else x
         if id(x) not in self.slots:
             self.constants.append(x)
             self.versions.append(x._version)
@@ -77,9 +77,7 @@ class _Recorder(EagerMode):
         arguments = self.slot(args), {key: self.slot(value) for key, value in kwargs.items()}
         output = func(*args, **kwargs)
         # A replay may meet other strides, which a view would refuse.
-        func = (
-            aten.reshape.default if func in (aten.view.default, aten._unsafe_view.default) else func
-        )
+        func = aten.reshape.default if func in _VIEWS else func
         self.steps.append(Operation(func, *arguments, self._results(output)))
         return output
 
@@ -97,6 +95,9 @@ class _Recorder(EagerMode):
     ) -> tuple[Any, Any, dict[str, Any]]:
         """The same operation, with tensors in place of its numbers."""
         name = func.overloadpacket.__name__
+        # An extension may fill it through its address, which no recording sees.
+        if "empty" in name and func(*args, **kwargs).numel():
+            raise UnsupportedError(f"it starts from memory that is not initialised ({func})")
         if name == "lift_fresh":
             return aten.clone.default, args, {}
         if name in _FILLS:
@@ -118,15 +119,20 @@ class _Recorder(EagerMode):
         return func, args, kwargs
 
 
-def _require_replayable(func: Any, args: Any) -> None:
+@cache
+def _objection(func: Any) -> str:
     if torch.Tag.nondeterministic_seeded in func.tags:
-        raise UnsupportedError(f"it draws random numbers ({func})")
-    if func is aten.index.Tensor:
-        dynamic = any(x is not None and x.dtype == torch.bool for x in args[1])
-    else:
-        dynamic = torch.Tag.dynamic_output_shape in func.tags
-    if dynamic:
-        raise UnsupportedError(f"a shape depends on a tensor's values ({func})")
+        return f"it draws random numbers ({func})"
+    if torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor:
+        return f"a shape depends on a tensor's values ({func})"
+    return ""
+
+
+def _require_replayable(func: Any, args: Any) -> None:
+    if objection := _objection(func):
+        raise UnsupportedError(objection)
+    if func is aten.index.Tensor and any(x is not None and x.dtype == torch.bool for x in args[1]):
+        raise UnsupportedError("a shape depends on a tensor's values (a mask as an index)")
     if not torch.is_grad_enabled():
         raise UnsupportedError("it runs operations without gradients, or a hand-written backward")
 

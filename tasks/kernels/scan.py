@@ -1,9 +1,8 @@
 """One draw's rollout by a recorded step, which stands in for the user's code."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,32 +15,29 @@ from ..rollouts.tape import Mix, Tape
 from ..rollouts.trees import Tree, refilled, tensors
 from ..taylor.mode import Taylor, moving
 from ..taylor.rules import jet_of
+from .capture import captured
 from .kernel import Group
 from .loops import Inputs, Loops, Outputs
+from .recent import Recent
 from .step import RecordedStep
 
 if TYPE_CHECKING:
     from ..rollouts.simulation import Simulation
 
 
-@lru_cache(maxsize=32)
-def _loops(key: Hashable) -> list[Loops]:
-    return []
+LOOPS = Recent[Loops](32)
 
 
 class Scan:
     def __init__(
-        self, simulation: "Simulation", draw: Draw, compile: bool, earlier: "Scan | None"
+        self, simulation: "Simulation", draw: Draw, compile: bool, earlier: RecordedStep | None
     ) -> None:
         if simulation.world.fixed_size:
             raise UnsupportedError("the environment is stateful")
         self.simulation, self.actor, self.compile = simulation, simulation.actor, compile
         self.start = simulation.start(draw)
-        self.step = RecordedStep(simulation.stepper, self.start, earlier and earlier.step)
-        shared = _loops(self.step.key)
-        if not shared:
-            shared.append(Loops(self.step))
-        self.loops = shared[0]
+        self.step = RecordedStep(simulation.stepper, self.start, earlier)
+        self.loops = LOOPS.get((self.step.key, compile), lambda: Loops(self.step, compile))
 
     @property
     def failure(self) -> str:
@@ -52,8 +48,7 @@ class Scan:
         inputs = self._inputs(now, memory)
         if not noisy:
             inputs = inputs._replace(noise=torch.zeros_like(inputs.noise))
-        with torch.no_grad():
-            outputs, gradients = self.loops.values(inputs, backward)
+        outputs, gradients = self._run(self.loops.values, inputs, backward)
         return Scanned(self._tape(outputs, now, memory), self.loops, inputs, gradients)
 
     def differentiate(self, direction: Sequence[Tensor]) -> tuple["Scanned", Group]:
@@ -63,18 +58,23 @@ class Scan:
             now, memory = self.start.begin(self.actor)
             moved = [[jet_of(x)[order] for x in tensors(memory)] for order in range(2)]
         inputs = self._inputs(now, memory)
-        with torch.no_grad():
-            outputs, derivatives = self.loops.jets(inputs, direction, moved, self.compile)
+        outputs, derivatives = self._run(self.loops.jets, inputs, direction, moved)
         return Scanned(self._tape(outputs, now, memory), self.loops, inputs), derivatives
 
-    def _policy(self) -> list[Tensor]:
-        return [*map(Tensor.detach, self.actor.weights.values()), *self.step.policy.constants]
+    @torch.no_grad()
+    def _run(self, loop: Callable[..., Any], *arguments: Any) -> Any:
+        return captured(loop, *arguments) if self.compile else loop(*arguments)
 
     def _inputs(self, now: Moment, memory: Tree) -> Inputs:
-        now_, memory_ = ([x.detach() for x in tensors(tree)] for tree in (now, memory))
-        constants = self.step.simulator.constants, self.step.last.constants
+        step, weights = self.step, self.actor.weights.values()
         return Inputs(
-            now_, memory_, self.start.noise, self.simulation.weights, self._policy(), *constants
+            [x.detach() for x in tensors(now)],
+            [x.detach() for x in tensors(memory)],
+            self.start.noise,
+            self.simulation.weights,
+            [*map(Tensor.detach, weights), *step.policy.constants],
+            step.simulator.constants,
+            step.last.constants,
         )
 
     def _tape(self, outputs: Outputs, now: Moment, memory: Tree) -> Tape:

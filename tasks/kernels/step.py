@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,9 +15,7 @@ from ..rollouts.randomness import global_state
 from ..rollouts.step import Moment, Plan, Start, Stepper
 from ..rollouts.trees import Tree, refilled, tensors
 from .recorder import record
-
-# How far to look into an environment for state of its own.
-DEEPEST, WIDEST = 3, 8
+from .watch import Watch
 
 
 class Recording:
@@ -57,11 +53,13 @@ class RecordedStep:
     def __init__(self, stepper: Stepper, start: Start, earlier: "RecordedStep | None") -> None:
         self.stepper, actor = stepper, stepper.actor
         now, memory = start.begin(actor)
+        watch = Watch(stepper.world.env, *actor.policy.modules())
         if earlier is None:
             # One plain step first, for code that fills a cache when it is first called.
-            self._advance(now, self._decide(now.observation, memory)[0], start.noise[0])
-        owners = [stepper.world.env, *actor.policy.modules()]
-        before = [*map(_mark, owners)], global_state(actor.device)
+            watch.follow(
+                lambda: self._advance(now, self._decide(now.observation, memory)[0], start.noise[0])
+            )
+        before = watch.marks(), global_state(actor.device)
 
         self.policy, self.simulator = first = self._record(now, memory, start.noise[0])
         head, memory = self.policy.result
@@ -76,7 +74,7 @@ class RecordedStep:
         self.key = tuple(x.program.key for x in (self.policy, self.simulator, self.last))
         known = earlier is not None and earlier.key == self.key
         second = () if known else self._record(now, memory, start.noise[1])
-        if ([*map(_mark, owners)], global_state(actor.device)) != before:
+        if (watch.marks(), global_state(actor.device)) != before:
             raise UnsupportedError("a step changes Python state or draws random numbers")
         if not all(map(Recording.same_as, first, second)):
             raise UnsupportedError("the first two steps run different operations")
@@ -110,15 +108,3 @@ def _holds_tensors(transform: Any) -> bool:
     return bool(tensors(vars(transform))) or any(
         map(_holds_tensors, getattr(transform, "parts", ()))
     )
-
-
-def _mark(x: Any, depth: int = DEEPEST) -> Any:
-    """Enough of an object to notice a counter, a cache or a log in it, or in one that it wraps."""
-    if isinstance(x, bool | int | float | str):
-        return repr(x)
-    if isinstance(x, dict | list | set):
-        items = x.values() if isinstance(x, dict) else x
-        return len(x), [_mark(item, depth - 1) for item in islice(items, WIDEST if depth else 0)]
-    if depth and hasattr(x, "__dict__") and not isinstance(x, type | ModuleType):
-        return id(x), [_mark(item, depth - 1) for item in vars(x).values()]
-    return id(x)

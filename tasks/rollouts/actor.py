@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from ..settings import Settings
+from .backends import exact_arithmetic
 from .families import Family, Head, read_output
 from .randomness import preserved_globals
 from .trees import Tree, each, tensors
@@ -71,14 +72,14 @@ class Actor(nn.Module):
         return offset, (offset.to(direction) @ direction).item() or math.nan
 
     @contextmanager
-    def shifted(self, offset: Tensor) -> Iterator[None]:
+    def shifted(self, offset: Tensor | None) -> Iterator[None]:
         """Add `offset` to the parameters for a while.
 
         Swapping the data reaches every alias of a parameter, and leaves its own storage unwritten.
         """
         saved = {name: p.data for name, p in self.weights.items()}
         try:
-            for name, part in self.unflatten(offset).items():
+            for name, part in () if offset is None else self.unflatten(offset).items():
                 self.weights[name].data = saved[name] + part
             yield
         finally:
@@ -97,7 +98,12 @@ class Actor(nn.Module):
         # Validation would raise on one NaN trajectory, and wait for the GPU at every step.
         Distribution.set_default_validate_args(False)
         try:
-            with preserved_globals(self.device), torch.inference_mode(False), torch.enable_grad():
+            with (
+                preserved_globals(self.device),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                exact_arithmetic(self.policy) if self.device.type == "cuda" else nullcontext(),
+            ):
                 yield
         finally:
             Distribution.set_default_validate_args(validated)

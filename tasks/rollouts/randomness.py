@@ -72,9 +72,10 @@ def seed_globals(seed: int, device: torch.device) -> None:
 
 def global_state(device: torch.device) -> object:
     """Equal between two calls only if no global generator was used in between."""
-    cuda = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else ()
     _, keys, *rest = np.random.get_state()
-    return torch.get_rng_state().tolist(), cuda, np.asarray(keys).tolist(), rest, random.getstate()
+    arrays = [np.asarray(x).tobytes() for x in (torch.get_rng_state(), cuda, keys)]
+    return arrays, rest, random.getstate()
 
 
 @contextmanager

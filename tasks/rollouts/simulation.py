@@ -1,7 +1,6 @@
 """Starting a block and rolling it out, by the user's own code or by a recording of it."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -95,10 +94,15 @@ class Simulation:
 
         Set `backward` if head gradients will be asked for.
         """
-        scan = self.scan(draw) if self._compiles(draw) else None
-        start = scan.start if scan else self.start(draw)
-        with nullcontext() if offset is None else self.actor.shifted(offset):
-            return scan.roll(noisy, backward) if scan else self.roll(start, noisy=noisy)
+        # Gradients come from the user's own code, unless compiling was asked for.
+        recorded = draw.purpose is not Purpose.GRADIENT or self._compiles(draw)
+        if recorded and (scan := self.scan(draw)):
+            with Attempt() as attempt, self.actor.shifted(offset):
+                return scan.roll(noisy, backward)
+            self._scans[draw], self._unrecorded = None, attempt.failure
+        start = self.start(draw)
+        with self.actor.shifted(offset):
+            return self.roll(start, noisy=noisy)
 
     def roll(self, start: Start, decide: Decide | None = None, *, noisy: bool = True) -> Trace:
         """Run the user's code over the horizon, with `decide` in the policy's place if given."""
@@ -136,7 +140,7 @@ class Simulation:
         Each draw is recorded anew, since `init` may leave tensors behind that the steps read.
         """
         if draw not in self._scans:
-            earlier = next(filter(None, self._scans.values()), None)
+            earlier = next((scan.step for scan in self._scans.values() if scan), None)
             self._scans = {x: scan for x, scan in self._scans.items() if x.whole == draw.whole}
             self._scans[draw] = None
             if self.settings.horizon >= SHORTEST_RECORDED:

@@ -6,6 +6,7 @@ import sys
 import urllib.request
 from contextlib import ExitStack
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -52,7 +53,9 @@ def test_each_worker_process_keeps_its_gpu_through_restarts():
         return dict(found.values())
 
     before = dict(os.environ)
-    with local_cluster(["3", "5"], "127.0.0.1:0") as client:
+    # These GPUs are made up, so Dask must not ask the driver about them.
+    blind = dask.config.set({"distributed.diagnostics.nvml": False})
+    with blind, local_cluster(["3", "5"], "127.0.0.1:0") as client:
         assert inspect.getmodule(inspect.currentframe().f_back) is not None
         first = pinned()
         assert sorted(first.values()) == ["3", "5"]

@@ -154,9 +154,11 @@ def loop_curvature(env, policy, direction, **settings):
     return slope.item(), (flat_gradient(slope, policy) @ vector).item()
 
 
-def assert_equals_loop(env, policy, **settings):
+def assert_equals_loop(env, policy, compile=False, **settings):
     settings = {"horizon": 5, "trajectories": 10} | settings
-    result = analyze(env, policy, keep_gradients=True, curvature=["pathwise"], **settings)
+    result = analyze(
+        env, policy, keep_gradients=True, curvature=["pathwise"], compile=compile, **settings
+    )
     expected = loop(env, policy, **settings)
     names = ("trajectory_loss", "score_gradients", "pathwise_gradients")
     for name, values in zip(names, expected, strict=True):

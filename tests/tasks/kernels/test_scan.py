@@ -1,16 +1,20 @@
 """Recorded and compiled steps give the numbers of the user's own code, or are not used."""
 
+import ctypes
 import math
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from numerics import Springs, analyze, assert_equals_loop, perceptron
+from numerics import DEVICE, Springs, analyze, assert_equals_loop, perceptron
+from odd_policies import POLICIES
 
 from gradsweep.tasks.environments import Hopper
-from gradsweep.tasks.kernels import inductor, kernel, scan
+from gradsweep.tasks.gradients import tiles
+from gradsweep.tasks.kernels import capture, inductor, kernel, scan
 from gradsweep.tasks.policies import MLP, OpenLoop
+from gradsweep.tasks.rollouts import simulation
 
 SMALL = {"horizon": 6, "trajectories": 16, "keep_gradients": True}
 COMPARED = ("trajectory_loss", "score_gradients", "pathwise_gradients", "gradient", "variance")
@@ -29,9 +33,11 @@ def compilations(monkeypatch):
     """Stands in for Inductor, which takes seconds a kernel, and lists what it is given."""
     modules = []
     monkeypatch.setattr(kernel, "compiled", lambda module, _: modules.append(module) or module)
-    scan._loops.cache_clear()
+    scan.LOOPS.clear()
+    tiles.KERNELS.clear()
     yield modules
-    scan._loops.cache_clear()
+    scan.LOOPS.clear()
+    tiles.KERNELS.clear()
 
 
 def assert_agree(env, policy, tolerance, failure="", **settings):
@@ -76,6 +82,47 @@ def test_kernels_agree(compilations, env, policy, settings):
     assert compilations
 
 
+@pytest.mark.parametrize("name", ["free std", "relu", "layer norm", "LSTM cell, learned start"])
+def test_kernels_equal_the_loop(compilations, name):
+    assert_equals_loop(Springs(limit=1.0), POLICIES[name](), compile=True)
+
+
+@pytest.mark.parametrize("settings", [{}, {"value": lambda x: x[:, 0] ** 2, "warmup": 1}])
+def test_recorded_curvatures_equal_those_of_the_users_code(monkeypatch, settings):
+    def curvatures():
+        return analyze(Springs(limit=1.0), perceptron(), **SMALL | settings).curvature_by_method
+
+    recorded = curvatures()
+    monkeypatch.delattr(simulation, "Scan")
+    np.testing.assert_allclose(recorded, curvatures(), rtol=1e-7)
+
+
+def test_a_value_function_that_shares_the_policys_weights_is_not_recorded(compilations):
+    policy = perceptron()
+    assert_agree(Springs(), policy, 1e-9, "policy's weights", value=lambda x: policy(x)[:, 0])
+
+
+def test_a_recording_that_cannot_run_falls_back_with_one_warning(compilations, monkeypatch):
+    monkeypatch.setattr(scan.Loops, "_backward", lambda *_: 1 / 0)
+    assert_agree(Springs(), perceptron(), 1e-9, "ZeroDivisionError", curvature=["pathwise"])
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs GRADSWEEP_TEST_DEVICE=cuda")
+@pytest.mark.parametrize("waits", [False, True])
+def test_cuda_graphs_follow_new_weights_and_settings(compilations, waits):
+    def solved(env, action):
+        matrices = torch.diag_embed(2 + action.sin())
+        return torch.linalg.solve(matrices, action) if waits else action
+
+    capture.GRAPHS.clear()
+    for seed in range(capture.PATIENCE + 3):
+        env, policy = Wrapped(solved), perceptron()
+        env.limit, policy[0].bias.data = 1 + seed, policy[0].bias.data + seed / 4
+        assert_agree(env, policy, 1e-8, seed=seed, sigma=0.2 + seed / 10, discount=1 - seed / 20)
+    graphs = [x.graph is not None for x in capture.GRAPHS.values.values()]
+    assert any(graphs) == all(graphs) != waits
+
+
 def test_settings_and_weights_do_not_recompile_but_code_does(compilations):
     analyze(Springs(limit=1.0), perceptron(), compile=True, **SMALL)
     count = len(compilations)
@@ -105,6 +152,34 @@ def kick_at_step_four(env, action):
     return 3 * action if env.steps == 4 else action
 
 
+def counting_in_a_closure():
+    steps = 0
+
+    def due():
+        nonlocal steps
+        steps += 1
+        return steps
+
+    def change(env, action):
+        return action if due() > 0 else -action
+
+    return change
+
+
+CALLS = []
+
+
+def logging_in_a_global(env, action):
+    CALLS.append(None)
+    return action
+
+
+def filled_through_its_address(env, action):
+    outside = torch.empty(len(action), 1, dtype=torch.uint8, device="cpu")
+    ctypes.memset(outside.untyped_storage().data_ptr(), 2, len(action))
+    return action * outside.to(action)
+
+
 def with_hook(env, action):
     action = action + 0
     if action.requires_grad:
@@ -123,6 +198,9 @@ def filled_by_columns(env, action):
     ("change", "failure"),
     [
         (kick_at_step_four, "Python state"),
+        (counting_in_a_closure(), "Python state"),
+        (logging_in_a_global, "Python state"),
+        (filled_through_its_address, "not initialised"),
         (lambda env, a: a + torch.randn_like(a), "random"),
         (lambda env, a: a + np.random.rand(), "random"),
         (lambda env, a: a if a.max() > 0 else -a, "reads a tensor's value"),

@@ -1,0 +1,83 @@
+"""Replay a whole loop as one CUDA graph, since launching its kernels takes longer than they run."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten
+
+from ..fallback import Attempt
+from ..rollouts.trees import each, tensors
+from .recent import Recent
+
+# Capturing costs about as much as this many plain calls.
+PATIENCE = 2
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.calls = 0
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def run(self, function: Callable[..., Any], arguments: Any) -> Any:
+        self.calls += 1
+        if self.calls == PATIENCE + 1:
+            with Attempt():
+                self._capture(function, arguments)
+        if self.graph is None:
+            return function(*arguments)
+        torch._foreach_copy_(tensors(self.arguments), tensors(arguments))
+        self.graph.replay()
+        return each(Tensor.clone, self.results)
+
+    def _capture(self, function: Callable[..., Any], arguments: Any) -> None:
+        own, graph = each(Tensor.clone, arguments), torch.cuda.CUDAGraph()
+        stream = _stream(torch.cuda.current_device())
+        # A rehearsal sets up the stream's libraries, and finds what would break a capture halfway.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream), _never_waiting():
+            function(*own)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            results = function(*own)
+        self.arguments, self.results, self.graph = own, results, graph
+
+
+# Each graph holds on to the memory of its whole loop.
+GRAPHS = Recent[_Graph](4)
+
+
+def captured(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function`, whose work must depend only on its arguments' layout."""
+    found = tensors(arguments)
+    # A graph would fix the value of a tensor on the host.
+    if not all(x.is_cuda for x in found):
+        return function(*arguments)
+    leaves, nest = tree_flatten(arguments)
+    layout = tuple((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves)
+    with torch.cuda.device(found[0].device):
+        graph = GRAPHS.get((function, repr(nest), layout, threading.get_ident()), _Graph)
+        return graph.run(function, arguments)
+
+
+@cache
+def _stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _never_waiting() -> Iterator[None]:
+    """Make an error of any operation that waits for the GPU."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+            torch.cuda.synchronize()
