@@ -120,27 +120,29 @@ def _summarise(
     size, channels = sum(actor.sizes), list(cotangents)
     names = [name for name in KEPT_CHANNELS if name in channels and settings.keep_gradients]
     dtype = torch.promote_types(actor.dtype, torch.float32)
-    kept = {name: torch.empty(len(tape), size, dtype=dtype, device="cpu") for name in names}
+    kept = torch.empty(len(names), len(tape), size, dtype=dtype, device="cpu")
+    direct = names == channels and actor.device.type == "cpu"
     accumulator = Accumulator(actor.sizes, first_index)
     lost = ~tape.loss.isfinite()
     any_lost = bool(lost.any())
     chunks = list(replay.chunks())
     # One buffer for all chunks, because fresh pages cost more than the arithmetic on them.
-    longest = max(rows.stop - rows.start for rows in chunks)
-    buffer = torch.empty(len(channels), longest, size, dtype=dtype, device=actor.device)
+    buffer = torch.empty(len(channels), chunks[0].stop, size, dtype=dtype, device=actor.device)
     for rows in chunks:
-        gradients = buffer[:, : rows.stop - rows.start]
+        scratch = buffer[:, : rows.stop - rows.start]
+        gradients = kept[:, rows] if direct else scratch
         replay.gradients(rows, list(cotangents.values()), gradients)
         if any_lost:
             gradients[:, lost[rows]] = torch.nan
-        for name, array in kept.items():
-            array[rows] = gradients[channels.index(name)]
+        if not direct:
+            kept[:, rows] = gradients[: len(names)]
         if settings.clip is not None:
             norms = torch.linalg.vector_norm(gradients, dim=2, keepdim=True, dtype=torch.float64)
             clipped = gradients * (settings.clip / norms).clamp(max=1)
-            gradients = torch.cat([gradients, clipped.to(dtype)])
-        accumulator.add(gradients)
-    return accumulator.moments(), {f"{name}_gradients": x.numpy() for name, x in kept.items()}
+            gradients = scratch = torch.cat([gradients, clipped.to(dtype)])
+        accumulator.add(gradients, scratch)
+    arrays = {f"{name}_gradients": x for name, x in zip(names, kept.numpy(), strict=True)}
+    return accumulator.moments(), arrays
 
 
 def _parameter_noise(

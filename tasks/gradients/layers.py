@@ -14,6 +14,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from ..fallback import UnsupportedError
+from ..kernels.eager import NARROW
 from ..rollouts.actor import Actor
 from ..rollouts.families import Head
 from .recurrent import SPELLED_OUT
@@ -23,8 +24,6 @@ Layer = tuple[str, str | None]
 
 # From this many weights on, writing a product in place beats one batched call and a copy.
 LARGE_LAYER = 2**14
-# BLAS is several times slower on a result with this few columns than on its transpose.
-NARROW = 8
 
 
 @dataclass(frozen=True)

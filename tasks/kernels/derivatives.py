@@ -29,14 +29,14 @@ def adjoint(program: Program, varying: Group, fixed: Group, cotangents: Group) -
 
 
 class Split:
-    """A program's values and adjoint, where the adjoint is spared running it again."""
+    """A program's values and adjoint. If it `saves`, the adjoint is spared running it again."""
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.saved = program, list[Slot]()
+    def __init__(self, program: Program, saves: bool) -> None:
+        self.program, self.saves, self.saved = program, saves and not program.mutates, list[Slot]()
 
     def forward(self, varying: Any, fixed: Any) -> tuple[Group, Group]:
         """The outputs, and the results on the way that `backward` reads."""
-        if self.program.mutates:
+        if not self.saves:
             return self.program.module(*varying, *fixed), ()
         with _disable_current_modes():
             cotangents = list(map(torch.zeros_like, self.program.module(*varying, *fixed)))

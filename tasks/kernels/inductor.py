@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-# A product with a side this short is slow in BLAS, and faster transposed or spelled out.
-NARROW = 8
+from .eager import NARROW, transposed
+
 # tanh(x) / x as a ratio of polynomials in x², fitted to a relative error of 2e-8 up to the point
 # where tanh rounds to 1 in float32.
 TOP = (1.0, 0.133826871, 0.00349745751, 2.06358194e-05, 1.33842864e-08)
@@ -52,12 +52,13 @@ class _Rewriter(fx.Interpreter):
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
+    """Spelled out where a side is short, so that it fuses with its neighbours."""
     if 0 < len(b) <= NARROW:
         return reduce(torch.add, (a[:, k, None] * b[k] for k in range(len(b))))
     if b.shape[1] > NARROW:
         return a @ b
     if b.shape[1] > 1 and a.is_cpu:
-        return (b.T @ a.T).T
+        return transposed(a, b)
     return (a[:, None] * b.T).sum(2)
 
 

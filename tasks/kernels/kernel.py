@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..fallback import Attempt
+from .eager import uncompiled
 from .inductor import compiled
-from .passes import hoisted, in_place, simplified
+from .passes import hoisted, simplified
 from .recorder import record
 
 Group = Sequence[Tensor | None]
@@ -69,7 +70,7 @@ class _Variant:
         prelude, body = hoisted(simplified(program), program.arguments[: len(_present(groups))])
         self.prelude, self.eager, self.body = (
             prelude.module.forward,
-            in_place(body).module.forward,
+            uncompiled(body),
             body,
         )
         self.groups = [slice(*ends) for ends in pairwise(accumulate(map(len, results), initial=0))]

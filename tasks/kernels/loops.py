@@ -63,10 +63,11 @@ class _History:
 
 class Loops:
     def __init__(self, step: RecordedStep, compile: bool) -> None:
-        functions = {StepFunctions(step, step.simulator.program): compile}
+        functions = {StepFunctions(step, step.simulator.program, compile): compile}
         # A terminal value gives the last step a program of its own, which runs once.
         if step.last is not step.simulator:
-            functions[StepFunctions(step, step.last.program)] = False
+            functions[StepFunctions(step, step.last.program, compile)] = False
+        self.programs = [recording.program for recording in step.recordings]
         self.states = len(tensors(step.simulator.result[0].state))
         self.value = [Kernel(x.value, fused, carried=2) for x, fused in functions.items()]
         self.adjoint = [Kernel(x.adjoint, fused, carried=3) for x, fused in functions.items()]
@@ -84,11 +85,11 @@ class Loops:
         memory: Group = inputs.memory
         history, kept = _History(inputs), []
         for t, step in enumerate(_steps(self.value, inputs)):
-            *carry, head, outcome, saved = step(now, memory, [inputs.noise[t]])
+            following, remembered, head, outcome, *saved = step(now, memory, [inputs.noise[t]])
             history.write(t, now[self.states :], memory, head, outcome)
             if backward:
-                kept.append((now[: self.states], saved))
-            now, memory = carry
+                kept.append([now[: self.states], *saved])
+            now, memory = following, remembered
         return history.outputs(), self._backward(inputs, history, kept, mix) if backward else ()
 
     def jets(
@@ -110,7 +111,7 @@ class Loops:
         ]
 
     def _backward(
-        self, inputs: Inputs, history: _History, kept: list[tuple[Group, Group]], mix: Mix | None
+        self, inputs: Inputs, history: _History, kept: list[list[Group]], mix: Mix | None
     ) -> Group:
         alive, rewards = history.seen.by_trajectory()[-1], history.outcome.by_trajectory()[1]
         factors = torch.where(alive.T, inputs.discounts[:, None], 0.0).to(rewards.dtype)
@@ -121,13 +122,13 @@ class Loops:
             [None] * len(x) for x in (inputs.now, inputs.memory, history.head.read(0))
         ]
         for t in reversed(range(len(kept))):
-            (state, saved), seen = kept.pop(), history.seen.read(t)
-            here = [*state, *seen, *history.head.read(t), inputs.noise[t]]
-            carry = [*steps[t](*carry, *later, here, [factors[t]])]
+            (state, by_policy, by_simulator), seen = kept.pop(), history.seen.read(t)
+            here = [*state, *seen, *history.head.read(t)]
+            carry = [*steps[t](*carry, *later, here, by_simulator, [inputs.noise[t], factors[t]])]
             if mix:
                 carry[2] = [x if x is None else mix(t, k, x) for k, x in enumerate(carry[2])]
             found.write(t, carry[2])
-            later = [*seen[:-1], *history.memory.read(t)], saved
+            later = [*seen[:-1], *history.memory.read(t)], by_policy
         return found.by_trajectory()
 
 

@@ -6,22 +6,16 @@ They keep values but not derivatives, so they come after all differentiation.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import starmap
+from typing import Any
 
 from .program import Operation, Program, Slot, aten, renamed, slots_in
 
-# These return their argument if its layout stays the same.
 _PASSING = (aten.detach, aten.alias, aten.reshape, aten.expand, aten.clone, aten._to_copy)
-_ZEROS = (aten.zeros_like, aten.new_zeros)
-_IN_PLACE = {
-    getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)
-    for overload, names in {
-        "Tensor": ("add", "sub", "mul", "div"),
-        "default": ("neg", "tanh", "addcmul", "addmm"),
-    }.items()
-    for name in names
+_FILLS = {
+    aten.zeros_like: aten.zeros.default,
+    aten.new_zeros: aten.zeros.default,
+    aten.ones_like: aten.ones.default,
 }
-_NEW = {*_IN_PLACE, aten.mm.default, aten.tanh_backward.default}
 
 
 def simplified(program: Program) -> Program:
@@ -40,42 +34,24 @@ def hoisted(program: Program, varying: Sequence[Slot]) -> tuple[Program, Program
     return program.between(fixed, border), program.between([*varying, *border], program.outputs)
 
 
-def in_place(program: Program) -> Program:
-    """Overwrite each result that is no longer needed, which keeps eager steps in the cache."""
-    if program.mutates:
-        return program
-    last = {x: k for k, operation in enumerate(program.operations) for x in operation.reads}
-    # A result's memory is its own only if it is new and no view of it is made.
-    viewed = {x for op in program.operations if op.func not in _NEW for x in op.reads}
-    own = {op.results for op in program.operations if op.func in _NEW} - viewed - {*program.outputs}
-
-    def overwrite(k: int, operation: Operation) -> Operation:
-        func, args, kwargs, result = operation
-        if func not in _IN_PLACE or args[0] not in own or last[args[0]] != k or args[0] in args[1:]:
-            return operation
-        if program.layout(args[0]) != program.layout(result):
-            return operation
-        return Operation(_IN_PLACE[func], args, kwargs, result)
-
-    return replace(program, operations=tuple(starmap(overwrite, enumerate(program.operations))))
-
-
 def _without_repeats(program: Program) -> Program:
     same: dict[Slot, Slot] = {}
     seen: dict[str, Operation] = {}
+    ones: set[Slot] = set()
 
     def name(slot: Slot) -> Slot:
         return same.get(slot, slot)
 
     for func, args, kwargs, results in program.operations:
         args, kwargs = renamed((args, kwargs), name)
-        if func.overloadpacket in _ZEROS:
+        if func.overloadpacket in _FILLS:
             shape, dtype, device = program.layout(results)
-            func, args, kwargs = aten.zeros.default, [shape], {"dtype": dtype, "device": device}
-        passed = args[0] if func.overloadpacket in _PASSING else None
-        if func is aten.where.self and args[1] == args[2]:
-            passed = args[1]
-        if passed is not None and program.layout(passed) == program.layout(results):
+            func, args = _FILLS[func.overloadpacket], [shape]
+            kwargs = {"dtype": dtype, "device": device}
+        if func is aten.ones.default or (func is aten.expand.default and args[0] in ones):
+            ones.add(results)
+        passed = _passed_on(func, args, ones)
+        if isinstance(passed, Slot) and program.layout(passed) == program.layout(results):
             same[results] = passed
         else:
             first = seen.setdefault(
@@ -84,6 +60,15 @@ def _without_repeats(program: Program) -> Program:
             same.update(zip(slots_in(results), slots_in(first.results), strict=True))
     program = replace(program, operations=tuple(seen.values()))
     return program.between(program.arguments, renamed(program.outputs, name))
+
+
+def _passed_on(func: Any, args: list[Any], ones: set[Slot]) -> Any:
+    """The argument that is also the result, provided that they have the same layout."""
+    if func is aten.mul.Tensor and args[0] in ones:
+        return args[1]
+    if func is aten.where.self and args[1] == args[2]:
+        return args[1]
+    return args[0] if func.overloadpacket in _PASSING else None
 
 
 def _fused(program: Program) -> Program:

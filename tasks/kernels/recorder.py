@@ -125,6 +125,8 @@ def _objection(func: Any) -> str:
         return f"it draws random numbers ({func})"
     if torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor:
         return f"a shape depends on a tensor's values ({func})"
+    if "as_strided" in func.__name__:
+        return "it depends on how a tensor lies in memory"
     return ""
 
 

@@ -38,6 +38,8 @@ class Scan:
         self.start = simulation.start(draw)
         self.step = RecordedStep(simulation.stepper, self.start, earlier)
         self.loops = LOOPS.get((self.step.key, compile), lambda: Loops(self.step, compile))
+        for recording, program in zip(self.step.recordings, self.loops.programs, strict=True):
+            recording.require_replay(program)
 
     @property
     def failure(self) -> str:

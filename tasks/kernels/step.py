@@ -14,6 +14,7 @@ from ..rollouts.graphs import has_custom_backward
 from ..rollouts.randomness import global_state
 from ..rollouts.step import Moment, Plan, Start, Stepper
 from ..rollouts.trees import Tree, refilled, tensors
+from .program import Program
 from .recorder import record
 from .watch import Watch
 
@@ -31,12 +32,22 @@ class Recording:
             self.result = function(*refilled(trees, leaves))
             return _flatten(self.result)[0]
 
-        self.program, constants = record(flat, leaves + weights, user_code=True)
+        self.inputs = leaves + weights
+        self.program, constants = record(flat, self.inputs, user_code=True)
         self.sources = set(map(id, constants))
         # Copies, since the next `init` may write into them.
         self.constants = [x.detach().clone() for x in constants]
         if has_custom_backward(tensors(self.result)):
             raise UnsupportedError("it has a hand-written backward")
+
+    @torch.no_grad()
+    def require_replay(self, program: Program) -> None:
+        """An equal program must give the same results, or some work escaped the recording."""
+        pairs = zip(
+            program.module(*self.inputs, *self.constants), _flatten(self.result)[0], strict=True
+        )
+        if not all(torch.allclose(a, b, equal_nan=True) for a, b in pairs):
+            raise UnsupportedError("it computes something outside torch")
 
     def same_as(self, other: "Recording") -> bool:
         return (self.program.key, self.takes) == (other.program.key, other.takes) and all(
@@ -71,7 +82,8 @@ class RecordedStep:
             )
         if not self.last.sources.isdisjoint(map(id, actor.weights.values())):
             raise UnsupportedError("the simulator or the value function reads the policy's weights")
-        self.key = tuple(x.program.key for x in (self.policy, self.simulator, self.last))
+        self.recordings = list(dict.fromkeys([*first, self.last]))
+        self.key = tuple(x.program.key for x in self.recordings)
         known = earlier is not None and earlier.key == self.key
         second = () if known else self._record(now, memory, start.noise[1])
         if (watch.marks(), global_state(actor.device)) != before:

@@ -94,9 +94,7 @@ class Simulation:
 
         Set `backward` if head gradients will be asked for.
         """
-        # Gradients come from the user's own code, unless compiling was asked for.
-        recorded = draw.purpose is not Purpose.GRADIENT or self._compiles(draw)
-        if recorded and (scan := self.scan(draw)):
+        if scan := self.scan(draw):
             with Attempt() as attempt, self.actor.shifted(offset):
                 return scan.roll(noisy, backward)
             self._scans[draw], self._unrecorded = None, attempt.failure

@@ -131,7 +131,7 @@ def _affine(func: Any, out: Tensor, bias: Tensor, a: Tensor, b: Tensor, **scales
         if x is None or y is None:
             return total
         if total is None:
-            return plus(None, x @ y, factor)
+            return plus(None, torch.mm(x, y), factor)
         return torch.addmm(total, x, y, alpha=factor)
 
     first = accumulate(accumulate(first, a1, b), a, b1)

@@ -9,6 +9,7 @@ from torch import nn
 
 from gradsweep.tasks.gradients import replay
 from gradsweep.tasks.gradients.replay import Replay
+from gradsweep.tasks.rollouts import simulation
 
 NEED_THE_SLOW_PATH = {
     "weight reached by an alias",
@@ -24,12 +25,13 @@ NEED_WHOLE_TRAJECTORIES = {
 }
 
 
-@pytest.mark.parametrize("tiled", [True, False])
+@pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize("name", POLICIES)
-def test_equals_the_loop(name, tiled, monkeypatch):
+def test_equals_the_loop(name, recorded, monkeypatch):
     if name not in NEED_THE_SLOW_PATH:
         monkeypatch.delattr(Replay, "_one_by_one")
-    if not tiled:
+    if not recorded:
+        monkeypatch.delattr(simulation, "Scan")
         monkeypatch.delattr(replay, "Tiles")
     elif name not in NEED_WHOLE_TRAJECTORIES:
         monkeypatch.delattr(Replay, "_together")

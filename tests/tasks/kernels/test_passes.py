@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from gradsweep.tasks.kernels.passes import hoisted, in_place, simplified
+from gradsweep.tasks.kernels.eager import uncompiled
+from gradsweep.tasks.kernels.passes import hoisted, simplified
 from gradsweep.tasks.kernels.recorder import record
 
 
@@ -22,6 +23,8 @@ FUNCTIONS = {
     "a fixed result is added to": lambda x, w: [(w * w + x).tanh(), w.exp(), None, x],
     "a smaller result is added to": lambda x, w: [-x[0] + x],
     "equal branches": lambda x, w: [torch.where(x > 0, w[0], w[0]), torch.where(x > 0, x, x)],
+    "a mask that passes all": lambda x, w: [-torch.where(x < 9, y := x * w, x), y.sin()],
+    "ones": lambda x, w: [torch.ones_like(x) * x[0], torch.ones_like(x[0, 0]).expand(3, 3) * x],
     "numbers of two types": lambda x, w: [(x > 0) * 1, (x > 0) * 1.0],
     "writes": writing,
 }
@@ -35,7 +38,7 @@ def test_the_values_stay(name):
     prelude, body = hoisted(simplified(program), program.arguments[:1])
     shared = prelude.module(w)
     for x in xs:
-        found = in_place(body).module(x, *shared)
+        found = uncompiled(body)(x, *shared)
         torch.testing.assert_close(list(found), FUNCTIONS[name](x, w))
 
 
@@ -43,5 +46,5 @@ def test_repeats_and_fixed_work_leave_the_loop():
     x, w = torch.ones(2, 3), torch.ones(3, 3)
     program, _ = record(lambda: [x.sin() @ w.t() + x.sin() * x], [x, w], user_code=False)
     _, body = hoisted(simplified(program), program.arguments[:1])
-    names = [operation.func.overloadpacket.__name__ for operation in in_place(body).operations]
-    assert names == ["sin", "mm", "addcmul_"]
+    names = [operation.func.overloadpacket.__name__ for operation in body.operations]
+    assert names == ["sin", "mm", "addcmul"]

@@ -2,7 +2,9 @@
 
 import ctypes
 import math
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -41,7 +43,15 @@ def compilations(monkeypatch):
 
 
 def assert_agree(env, policy, tolerance, failure="", **settings):
-    plain, fused = (analyze(env, policy, compile=x, **SMALL | settings) for x in (False, True))
+    with mock.patch.object(simulation, "SHORTEST_RECORDED", math.inf):
+        plain = analyze(env, policy, compile=False, **SMALL | settings)
+    for compile in (False, True):
+        fused = analyze(env, policy, compile=compile, **SMALL | settings)
+        assert_same(fused, plain, tolerance, failure if compile else "")
+    return fused
+
+
+def assert_same(fused, plain, tolerance, failure):
     extra = set(fused.warnings.item().splitlines()) - set(plain.warnings.item().splitlines())
     assert len(extra) == bool(failure)
     assert all(failure in line for line in extra)
@@ -54,7 +64,6 @@ def assert_agree(env, policy, tolerance, failure="", **settings):
     np.testing.assert_allclose(
         fused.curvature_by_method[0], plain.curvature_by_method[0], tolerance
     )
-    return fused
 
 
 def test_inductor_agrees_with_episode_ends_and_nonfinite_trajectories():
@@ -174,8 +183,8 @@ def logging_in_a_global(env, action):
     return action
 
 
-def filled_through_its_address(env, action):
-    outside = torch.empty(len(action), 1, dtype=torch.uint8, device="cpu")
+def written_behind_torchs_back(factory, env, action):
+    outside = factory(len(action), 1, dtype=torch.uint8)
     ctypes.memset(outside.untyped_storage().data_ptr(), 2, len(action))
     return action * outside.to(action)
 
@@ -200,12 +209,14 @@ def filled_by_columns(env, action):
         (kick_at_step_four, "Python state"),
         (counting_in_a_closure(), "Python state"),
         (logging_in_a_global, "Python state"),
-        (filled_through_its_address, "not initialised"),
+        (partial(written_behind_torchs_back, torch.empty), "not initialised"),
         (lambda env, a: a + torch.randn_like(a), "random"),
         (lambda env, a: a + np.random.rand(), "random"),
         (lambda env, a: a if a.max() > 0 else -a, "reads a tensor's value"),
         (lambda env, a: a + torch.as_tensor(a.detach().cpu().numpy()).to(a), "numpy"),
         (lambda env, a: a + torch.no_grad()(torch.sin)(a), "without gradients"),
+        (partial(written_behind_torchs_back, torch.zeros), "outside torch"),
+        (lambda env, a: a.as_strided(a.shape, (2, 0)), "lies in memory"),
         (with_hook, "register_hook"),
         (filled_by_columns, ""),
     ],
