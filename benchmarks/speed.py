@@ -4,7 +4,8 @@
 
 Each contender runs in its own process, with an empty compiler cache and the allocator settings
 that gradsweep gives its workers. Times are CPU seconds on one pinned core, or wall seconds with a
-GPU, until the results are on the host. Warm is the best of the later calls.
+GPU, until the results are on the host. After its cold call, each takes turns with the others, so
+that a slow spell of the machine meets them all. Warm is the best of those calls.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -28,6 +30,7 @@ ENVIRONMENT = {
     "JAX_DEFAULT_MATMUL_PRECISION": "highest",
 }
 AGREEMENT = 1e-3
+TURN_SECONDS = 0.5
 
 
 def clock(device):
@@ -41,17 +44,22 @@ def timed(run, device):
     return clock(device) - start, outputs
 
 
-def measure(case, contender, device, seconds):
+def first_call(case, contender, device):
+    """This and `turn` run in the contender's process."""
     from speed_contenders import CONTENDERS, Case
 
-    run = CONTENDERS[contender](Case(*CASES[case], device))
-    cold, outputs = timed(run, device)
+    global RUN
+    RUN = CONTENDERS[contender](Case(*CASES[case], device))
+    cold, outputs = timed(RUN, device)
     # Every 16th trajectory is enough to compare, and keeps the copy out of the peak.
-    outputs = outputs and [np.array(np.atleast_1d(x)[::16], float) for x in outputs]
+    return cold, outputs and [np.array(np.atleast_1d(x)[::16], float) for x in outputs]
+
+
+def turn(device):
     warm = []
-    while len(warm) < 2 or sum(warm) < seconds:
-        warm.append(timed(run, device)[0])
-    return cold, min(warm), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, outputs
+    while sum(warm) < TURN_SECONDS:
+        warm.append(timed(RUN, device)[0])
+    return min(warm), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def product_limit(case, device):
@@ -65,11 +73,36 @@ def product_limit(case, device):
     return 20 * trajectories * horizon * (width * width + 8 * width + 1) * best / (2 * size**3)
 
 
-def alone(function, *arguments):
+@contextmanager
+def process():
+    """Gives a function that calls others in a new process."""
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, *arguments).result()
+            pool.submit(int).result()
+            yield lambda *call: pool.submit(*call).result()
+
+
+def difference(outputs, reference):
+    pairs = zip(outputs, reference, strict=True)
+    return max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
+
+
+def race(case, contenders, device, turns):
+    with ExitStack() as stack:
+        calls = {name: stack.enter_context(process()) for name in contenders}
+        firsts = {name: call(first_call, case, name, device) for name, call in calls.items()}
+        rounds = [{name: call(turn, device) for name, call in calls.items()} for _ in range(turns)]
+    with process() as call:
+        limit = call(product_limit, case, device)
+    reference = next((outputs for _, outputs in firsts.values() if outputs), None)
+    for name, (cold, outputs) in firsts.items():
+        error = difference(outputs, reference) if outputs else 0
+        if not error < AGREEMENT:
+            raise SystemExit(f"{name} differs by {error:.1e} on {case}")
+        warm, peak = min(each[name][0] for each in rounds), rounds[-1][name][1]
+        row = f"{cold:.2f} | {warm:.3g} | {warm / limit:.1f} | {peak:.0f}"
+        print(f"| {case} | {name} | {row} | {f'{error:.0e}' if outputs else ''} |", flush=True)
 
 
 def main():
@@ -79,7 +112,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--seconds", type=float, default=3, help="least time in warm calls")
+    parser.add_argument("--turns", type=int, default=8)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     device = options.device
@@ -89,18 +122,7 @@ def main():
     print("| Case | Contender | Cold s | Warm s | Warm over product limit | Peak MB | Differs by |")
     print("|---|---|--:|--:|--:|--:|--:|")
     for case in options.cases:
-        limit, first = alone(product_limit, case, device), None
-        for contender in options.contenders:
-            cold, warm, peak, outputs = alone(measure, case, contender, device, options.seconds)
-            first, shown = first or outputs, ""
-            if outputs:
-                pairs = zip(outputs, first, strict=True)
-                error = max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
-                if not error < AGREEMENT:
-                    raise SystemExit(f"{contender} differs by {error:.1e} on {case}")
-                shown = f"{error:.0e}"
-            row = f"{cold:.2f} | {warm:.3g} | {warm / limit:.1f} | {peak:.0f} | {shown}"
-            print(f"| {case} | {contender} | {row} |", flush=True)
+        race(case, options.contenders, device, options.turns)
 
 
 if __name__ == "__main__":

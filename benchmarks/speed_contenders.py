@@ -185,7 +185,8 @@ def with_torch_func(case):
 
 
 def with_jax(case):
-    os.environ["JAX_PLATFORMS"] = case.device
+    # Other contenders share the GPU, so JAX must not take most of its memory at once.
+    os.environ.update(JAX_PLATFORMS=case.device, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     import jax
     import jax.numpy as jnp
     from jax.flatten_util import ravel_pytree

@@ -129,8 +129,7 @@ def _summarise(
     # One buffer for all chunks, because fresh pages cost more than the arithmetic on them.
     buffer = torch.empty(len(channels), chunks[0].stop, size, dtype=dtype, device=actor.device)
     for rows in chunks:
-        scratch = buffer[:, : rows.stop - rows.start]
-        gradients = kept[:, rows] if direct else scratch
+        gradients = kept[:, rows] if direct else buffer[:, : rows.stop - rows.start]
         replay.gradients(rows, list(cotangents.values()), gradients)
         if any_lost:
             gradients[:, lost[rows]] = torch.nan
@@ -139,8 +138,8 @@ def _summarise(
         if settings.clip is not None:
             norms = torch.linalg.vector_norm(gradients, dim=2, keepdim=True, dtype=torch.float64)
             clipped = gradients * (settings.clip / norms).clamp(max=1)
-            gradients = scratch = torch.cat([gradients, clipped.to(dtype)])
-        accumulator.add(gradients, scratch)
+            gradients = torch.cat([gradients, clipped.to(dtype)])
+        accumulator.add(gradients)
     arrays = {f"{name}_gradients": x for name, x in zip(names, kept.numpy(), strict=True)}
     return accumulator.moments(), arrays
 

@@ -20,6 +20,7 @@ from ..spread import Array, Spread
 
 GROUPS = 32
 SKETCH = 512
+SLABS = 16
 LEAST_UNCENTRED = 0.05
 
 Pattern = tuple[bool, ...]
@@ -64,34 +65,27 @@ class Accumulator:
         self.spreads: dict[Pattern, Spread] = {}
         self.chunks: dict[Pattern, list[_Chunk]] = defaultdict(list)
 
-    def add(self, gradients: Tensor, scratch: Tensor | None = None) -> None:
-        """Take [channel, trajectory, parameter]. `scratch` has its shape, and may be itself."""
+    def add(self, gradients: Tensor) -> None:
+        """Take [channel, trajectory, parameter]."""
         indices = torch.arange(gradients.shape[1], device=gradients.device) + self.next_index
         self.next_index += len(indices)
         products = self._products(gradients)
         if gradients.dtype != torch.float64 and not _squares_fit(products.sum(0)):
-            gradients = scratch = gradients.double()
+            gradients = gradients.double()
             products = self._products(gradients)
         finite = products.sum(0).diagonal(dim1=1, dim2=2) < 1e300
         if finite.all():
-            self._absorb((True,) * len(gradients), gradients, products, indices, scratch)
+            self._absorb((True,) * len(gradients), gradients, products, indices)
             return
         for pattern in finite.unique(dim=0):
             rows = (finite == pattern).all(1)
             part = torch.where(pattern[:, None, None], gradients[:, rows], 0.0)
-            self._absorb(tuple(pattern.tolist()), part, self._products(part), indices[rows], part)
+            self._absorb(tuple(pattern.tolist()), part, self._products(part), indices[rows])
 
     def moments(self) -> dict[Pattern, Moments]:
         return {key: _finish(self.spreads[key], chunks) for key, chunks in self.chunks.items()}
 
-    def _absorb(
-        self,
-        key: Pattern,
-        gradients: Tensor,
-        products: Tensor,
-        indices: Tensor,
-        scratch: Tensor | None,
-    ) -> None:
+    def _absorb(self, key: Pattern, gradients: Tensor, products: Tensor, indices: Tensor) -> None:
         count, total = len(indices), products.sum(1)
         mean = gradients.mean(1).double()
         comoment = total - count * self._products(mean[:, None])[:, 0]
@@ -104,7 +98,7 @@ class Accumulator:
             comoment = self._products(centred.sub_(offset)).sum(1)
         spread = Spread(count, _array(mean), _array(comoment), self.edges)
         self.spreads[key] = self.spreads[key].merge(spread) if key in self.spreads else spread
-        self.chunks[key].append(_Chunk(indices, products.sum(0), _sketch(gradients, scratch)))
+        self.chunks[key].append(_Chunk(indices, products.sum(0), _sketch(gradients)))
 
     def _products(self, gradients: Tensor) -> Tensor:
         """[tensor, trajectory, channel, channel], in float64."""
@@ -140,16 +134,18 @@ def _squares_fit(products: Tensor) -> bool:
     return bool(((largest < 1e36) & (largest > 1e-20)).all())
 
 
-def _sketch(gradients: Tensor, scratch: Tensor | None) -> Tensor:
+def _sketch(gradients: Tensor) -> Tensor:
     """A linear map to at most `SKETCH` numbers that keeps inner products on average."""
     size = gradients.shape[2]
     if size <= SKETCH:
         return gradients.clone()
-    signed = torch.mul(gradients, _signs(size, gradients.device, gradients.dtype), out=scratch)
-    whole = size - size % SKETCH
-    sketch: Tensor = signed[..., :whole].unflatten(2, (-1, SKETCH)).sum(2)
-    sketch[..., : size - whole] += signed[..., whole:]
-    return sketch
+    # In slabs, so that the gradients are read once and the running sum stays in the cache.
+    width = SKETCH * -(-size // (SKETCH * SLABS))
+    signs = _signs(size, gradients.device, gradients.dtype)
+    total = gradients.new_zeros(*gradients.shape[:2], width)
+    for slab, sign in zip(gradients.split(width, 2), signs.split(width), strict=True):
+        total[..., : len(sign)].addcmul_(slab, sign)
+    return total.unflatten(2, (-1, SKETCH)).sum(2)
 
 
 @lru_cache(maxsize=2)

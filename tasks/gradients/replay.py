@@ -21,7 +21,7 @@ from .layers import Recorder, Sums, contract
 from .tiles import Tiles
 
 # Work on this many numbers at a time: a CPU wants them in cache, and a GPU wants few launches.
-CHUNK_NUMBERS = {"cpu": 2**21, "cuda": 2**26}
+CHUNK_NUMBERS = {"cpu": 2**22, "cuda": 2**26}
 TILE_NUMBERS = {"cpu": 2**18, "cuda": 2**23}
 TILE_ROWS = {"cpu": 2**12, "cuda": 2**17}
 FEWEST_ROWS = 256

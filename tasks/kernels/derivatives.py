@@ -40,11 +40,11 @@ class Split:
             return self.program.module(*varying, *fixed), ()
         with _disable_current_modes():
             cotangents = list(map(torch.zeros_like, self.program.module(*varying, *fixed)))
-            whole, arguments = self._record(varying, fixed, cotangents)
-            # With the same inputs, the first half alone numbers its slots as the whole does.
+            whole, _ = self._record(varying, fixed, cotangents)
+            # The first half alone names its results as the whole does.
             half, _ = record(
                 lambda: self.program.module(*_leaves(varying), *fixed),
-                [*varying, *fixed, *cotangents],
+                [*varying, *fixed],
                 user_code=False,
             )
         known = list(slots_in([operation.results for operation in half.operations]))
@@ -52,7 +52,7 @@ class Split:
         read = {x for operation in rest.operations for x in operation.reads}
         read &= half.following(half.arguments[: len(varying)])
         self.saved = [x for x in known if x in read]
-        found = half.between(whole.arguments, [*half.outputs, *self.saved]).module(*arguments)
+        found = half.between(half.arguments, [*half.outputs, *self.saved]).module(*varying, *fixed)
         return found[: len(cotangents)], found[len(cotangents) :]
 
     def backward(self, varying: Any, fixed: Any, saved: Group, cotangents: Group) -> Group:
@@ -63,7 +63,7 @@ class Split:
         return gradients
 
     def _record(self, varying: Any, fixed: Any, cotangents: Group) -> tuple[Program, list[Tensor]]:
-        inputs = [*varying, *fixed, *(torch.empty(0) if x is None else x for x in cotangents)]
+        inputs = [*varying, *fixed, *(x for x in cotangents if x is not None)]
         whole, constants = record(
             lambda: adjoint(self.program, varying, fixed, cotangents), inputs, user_code=False
         )

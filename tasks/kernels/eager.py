@@ -42,7 +42,7 @@ def _in_place(program: Program) -> Iterator[Operation]:
         func, args, kwargs, result = operation
         if func not in _IN_PLACE or args[0] not in own or last[args[0]] != k or args[0] in args[1:]:
             return operation
-        if program.layout(args[0]) != program.layout(result):
+        if program.layouts[args[0]] != program.layouts[result]:
             return operation
         return Operation(_IN_PLACE[func], args, kwargs, result)
 
@@ -52,12 +52,12 @@ def _in_place(program: Program) -> Iterator[Operation]:
 def _for_a_cpu(program: Program, operation: Operation) -> Operation:
     if operation.func not in (aten.mm.default, aten.where.self, aten.where.ScalarOther):
         return operation
-    result = program.layout(operation.results)
+    result = program.layouts[operation.results]
     if result.device.type != "cpu":
         return operation
     if operation.func is aten.mm.default:
         return operation._replace(func=transposed) if 1 < result.shape[1] <= NARROW else operation
-    whole = program.layout(operation.args[1]) == result
+    whole = program.layouts[operation.args[1]] == result
     return operation._replace(func=unless_all) if whole else operation
 
 

@@ -45,13 +45,13 @@ def _without_repeats(program: Program) -> Program:
     for func, args, kwargs, results in program.operations:
         args, kwargs = renamed((args, kwargs), name)
         if func.overloadpacket in _FILLS:
-            shape, dtype, device = program.layout(results)
+            shape, dtype, device = program.layouts[results]
             func, args = _FILLS[func.overloadpacket], [shape]
             kwargs = {"dtype": dtype, "device": device}
         if func is aten.ones.default or (func is aten.expand.default and args[0] in ones):
             ones.add(results)
         passed = _passed_on(func, args, ones)
-        if isinstance(passed, Slot) and program.layout(passed) == program.layout(results):
+        if isinstance(passed, Slot) and program.layouts[passed] == program.layouts[results]:
             same[results] = passed
         else:
             first = seen.setdefault(
@@ -85,11 +85,11 @@ def _fused(program: Program) -> Program:
         if func not in (aten.add.Tensor, aten.sub.Tensor):
             return operation
         factor = kwargs.get("alpha", 1) * (1 if func is aten.add.Tensor else -1)
-        _, dtype, device = program.layout(result)
+        _, dtype, device = program.layouts[result]
         for total, product in (args, args[::-1]) if factor == 1 else (args,):
             terms = [total, *products.get(product, [None])]
             if dtype.is_floating_point and all(
-                isinstance(x, Slot) and program.layout(x)[1:] == (dtype, device) for x in terms
+                isinstance(x, Slot) and program.layouts[x][1:] == (dtype, device) for x in terms
             ):
                 options = {} if factor == 1 else {"value": factor}
                 return Operation(aten.addcmul.default, terms, options, result)

@@ -1,7 +1,7 @@
 """A straight line of ATen operations, and the parts that can be cut from it."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -25,11 +25,8 @@ _DIRECT = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Slot:
-    """A tensor's place. Inputs count from 0, then come results. Constants count down from -1."""
-
-    number: int
+class Slot(str):
+    """The name of a tensor in a program."""
 
 
 class Layout(NamedTuple):
@@ -56,19 +53,16 @@ class Program:
     arguments: tuple[Slot, ...]
     operations: tuple[Operation, ...]
     outputs: tuple[Slot | None, ...]
-    layouts: Sequence[Layout] = field(repr=False)
+    layouts: dict[Slot, Layout] = field(repr=False)
 
     @cached_property
     def key(self) -> tuple[str, tuple[Layout, ...]]:
         """Equal for two programs that do the same to the same shapes."""
-        return repr(self), tuple(map(self.layout, self.arguments))
+        return repr(self), tuple(self.layouts[x] for x in self.arguments)
 
     @cached_property
     def mutates(self) -> bool:
         return any(operation.func._schema.is_mutable for operation in self.operations)
-
-    def layout(self, slot: Slot) -> Layout:
-        return self.layouts[slot.number]
 
     def between(self, arguments: Iterable[Slot], outputs: Iterable[Slot | None]) -> "Program":
         """Only the operations that lead from these arguments to these outputs."""

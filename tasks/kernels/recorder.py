@@ -37,11 +37,8 @@ def record(
     slots = tuple(None if x is None else recorder.slot(x) for x in outputs)
     if [x._version for x in (*inputs, *recorder.constants)] != versions + recorder.versions:
         raise UnsupportedError("it writes into its state or into a tensor that it keeps")
-    constants = recorder.constants
-    arguments = tuple(map(Slot, (*range(len(inputs)), *range(-1, -1 - len(constants), -1))))
-    # Constants go last and backwards, so that a slot's number is its index.
-    layouts = [Layout(x.shape, x.dtype, x.device) for x in (*recorder.held, *constants[::-1])]
-    return Program(arguments, tuple(recorder.steps), slots, layouts), constants
+    arguments = tuple(recorder.arguments)
+    return Program(arguments, tuple(recorder.steps), slots, recorder.layouts), recorder.constants
 
 
 class _Recorder(EagerMode):
@@ -49,8 +46,10 @@ class _Recorder(EagerMode):
         super().__init__()
         self.user_code = user_code
         # Holding each tensor keeps its id from being reused.
-        self.held = list(inputs)
-        self.slots = {id(x): Slot(k) for k, x in enumerate(inputs)}
+        self.held: list[Tensor] = []
+        self.slots: dict[int, Slot] = {}
+        self.layouts: dict[Slot, Layout] = {}
+        self.arguments = [self._name(x, f"in{k}") for k, x in enumerate(inputs)]
         self.constants: list[Tensor] = []
         self.versions: list[int] = []
         self.steps: list[Operation] = []
@@ -61,7 +60,7 @@ class _Recorder(EagerMode):
         if id(x) not in self.slots:
             self.constants.append(x)
             self.versions.append(x._version)
-            self.slots[id(x)] = Slot(-len(self.constants))
+            self.arguments.append(self._name(x, f"constant{len(self.constants)}"))
         return self.slots[id(x)]
 
     def __torch_dispatch__(
@@ -86,9 +85,13 @@ class _Recorder(EagerMode):
             return [None if x is None else self._results(x) for x in output]
         if not isinstance(output, Tensor):
             raise UnsupportedError("it reads a tensor's value in Python")
-        self.slots[id(output)] = Slot(len(self.held))
-        self.held.append(output)
-        return self.slots[id(output)]
+        return self._name(output, f"result{len(self.held) - len(self.arguments)}")
+
+    def _name(self, x: Tensor, name: str) -> Slot:
+        self.held.append(x)
+        slot = self.slots[id(x)] = Slot(name)
+        self.layouts[slot] = Layout(x.shape, x.dtype, x.device)
+        return slot
 
     def _lift(
         self, func: Any, args: Any, kwargs: dict[str, Any]

@@ -13,7 +13,7 @@ from gradsweep.tasks.gradients.moments import SKETCH, Accumulator, Moments, pool
 def summarise(gradients, sizes, chunk, first=0):
     accumulator = Accumulator(sizes, first)
     for part in gradients.split(chunk, 1):
-        accumulator.add(part.clone())
+        accumulator.add(part)
     return accumulator.moments()
 
 
