@@ -90,7 +90,8 @@ def roll_block(
     found = find_cotangents(simulation, draws, max(count, 2), wanted)
     tape = found.tape[:count]
     replay = Replay(simulation.actor, tape, pieces)
-    replay.record(len(found.channels), simulation.compiles)
+    scan = simulation.scan(draws[0])
+    replay.record(len(found.channels), simulation.compiles, scan.step.policy if scan else None)
     moments, kept = _summarise(replay, found.channels, block * simulation.block)
     loss = tape.loss.cpu().numpy()
     facts = Facts(

@@ -104,7 +104,7 @@ def _add_total_propagation(
     precision = torch.finfo(simulation.actor.dtype).eps ** 0.5
     results = []
     for piece in pieces:
-        rollout = piece.rollout or simulation.simulate(piece.draw)
+        rollout = piece.rollout or simulation.simulate(piece.draw, backward=True)
         found.replays &= rollout.loss.allclose(piece.tape.loss, precision, 0, equal_nan=True)
         own = tuple(x[piece.draw.rows] for x in score)
         results.append(total_propagation(rollout, own, piece.tape.alive, count))

@@ -145,7 +145,7 @@ def _sketch(gradients: Tensor) -> Tensor:
     total = gradients.new_zeros(*gradients.shape[:2], width)
     for slab, sign in zip(gradients.split(width, 2), signs.split(width), strict=True):
         total[..., : len(sign)].addcmul_(slab, sign)
-    return total.unflatten(2, (-1, SKETCH)).sum(2)
+    return total.view(*gradients.shape[:2], -1, SKETCH).sum(2)
 
 
 @lru_cache(maxsize=2)

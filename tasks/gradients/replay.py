@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..fallback import Attempt, UnsupportedError
+from ..kernels.step import Recording
 from ..rollouts.actor import Actor
 from ..rollouts.families import Head
 from ..rollouts.graphs import pull_back
@@ -42,13 +43,15 @@ class Replay:
         self.tiles: Tiles | None = None
         self.vectorized = True
 
-    def record(self, channels: int, compile: bool) -> None:
+    def record(self, channels: int, compile: bool, step: Recording | None) -> None:
         """Prepare the fastest route, if the policy allows it."""
         if not _remembers(self.tape):
             steps = self.tape.alive.shape[1]
             rows = self.rows if compile else min(self._size() * steps, self.rows // steps * steps)
             with Attempt():
-                self.tiles = Tiles(self.actor, self.tape, rows or self.rows, channels, compile)
+                self.tiles = Tiles(
+                    self.actor, self.tape, rows or self.rows, channels, compile, step
+                )
 
     @property
     def compile_failure(self) -> str:
@@ -61,7 +64,10 @@ class Replay:
     @torch.no_grad()
     def heads(self) -> Head:
         """The heads that the policy's present parameters give."""
-        parts = [_over_time(self.actor, self.tape[rows]) for rows in self.chunks()]
+        size = self.rows if _remembers(self.tape) else max(self.rows // self.tape.alive.shape[1], 1)
+        parts = [
+            _over_time(self.actor, self.tape[k : k + size]) for k in range(0, len(self.tape), size)
+        ]
         return tuple(torch.cat(column) for column in zip(*parts, strict=True))
 
     def gradients(self, rows: slice, cotangents: Sequence[Head], out: Tensor) -> None:

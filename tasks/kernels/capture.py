@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_leaves
 
 from ..fallback import Attempt
 from ..rollouts.trees import each, tensors
@@ -41,26 +41,31 @@ class _Graph:
         # A rehearsal sets up the stream's libraries, and finds what would break a capture halfway.
         torch.cuda.synchronize()
         with torch.cuda.stream(stream), _never_waiting():
-            function(*own)
+            rehearsed = function(*own)
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             results = function(*own)
-        self.arguments, self.results, self.graph = own, results, graph
+        graph.replay()
+        pairs = zip(tensors(results), tensors(rehearsed), strict=True)
+        if torch.stack([a.isclose(b, equal_nan=True).all() for a, b in pairs]).all():
+            self.arguments, self.results, self.graph = own, results, graph
 
 
 # Each graph holds on to the memory of its whole loop.
-GRAPHS = Recent[_Graph](4)
+GRAPHS = Recent[_Graph](6)
 
 
 def captured(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function`, whose work must depend only on its arguments' layout."""
-    found = tensors(arguments)
-    # A graph would fix the value of a tensor on the host.
-    if not all(x.is_cuda for x in found):
+    first = tensors(arguments[0])[0]
+    if not first.is_cuda:
         return function(*arguments)
-    leaves, nest = tree_flatten(arguments)
+    leaves = tree_leaves(arguments)
+    # A graph would skip a callback, and fix the value of a tensor on the host.
+    if any(callable(x) or (isinstance(x, Tensor) and not x.is_cuda) for x in leaves):
+        return function(*arguments)
     layout = tuple((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves)
-    with torch.cuda.device(found[0].device):
-        graph = GRAPHS.get((function, repr(nest), layout, threading.get_ident()), _Graph)
+    with torch.cuda.device(first.device):
+        graph = GRAPHS.get((function, layout, threading.get_ident()), _Graph)
         return graph.run(function, arguments)
 
 

@@ -8,10 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .program import Operation, Program, aten
+from .program import Operation, Program, Slot, aten
 
 # BLAS is several times slower on a result with this few columns than on its transpose.
 NARROW = 8
+
+
+def _tanh_backward_(gradient: Tensor, output: Tensor) -> Tensor:
+    return aten.tanh_backward.grad_input(gradient, output, grad_input=gradient)  # type: ignore[no-any-return]
+
+
 _IN_PLACE = {
     getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)
     for overload, names in {
@@ -19,8 +25,9 @@ _IN_PLACE = {
         "default": ("neg", "tanh", "addcmul", "addmm"),
     }.items()
     for name in names
-}
-_NEW = {*_IN_PLACE, aten.mm.default, aten.tanh_backward.default}
+} | {aten.tanh_backward.default: _tanh_backward_}
+_WHERE = (aten.where.self, aten.where.ScalarOther)
+_NEW = {*_IN_PLACE, aten.mm.default, aten.select_backward.default}
 
 
 def uncompiled(program: Program) -> Callable[..., Any]:
@@ -50,19 +57,34 @@ def _in_place(program: Program) -> Iterator[Operation]:
 
 
 def _for_a_cpu(program: Program, operation: Operation) -> Operation:
-    if operation.func not in (aten.mm.default, aten.where.self, aten.where.ScalarOther):
+    func, args, _, slot = operation
+    if not isinstance(slot, Slot) or (result := program.layouts[slot]).device.type != "cpu":
         return operation
-    result = program.layouts[operation.results]
-    if result.device.type != "cpu":
-        return operation
-    if operation.func is aten.mm.default:
-        return operation._replace(func=transposed) if 1 < result.shape[1] <= NARROW else operation
-    whole = program.layouts[operation.args[1]] == result
-    return operation._replace(func=unless_all) if whole else operation
+    narrow = len(result.shape) == 2 and 1 < result.shape[1] <= NARROW
+    if func is aten.mm.default and narrow:
+        return operation._replace(func=transposed)
+    if func is aten.stack.default and narrow and args[1:] in ([1], [-1]):
+        return operation._replace(func=by_columns, args=args[:1])
+    if func is aten.select_backward.default and narrow and args[2] in (1, -1):
+        return operation._replace(func=one_column, args=[args[0], result.shape[1], args[3]])
+    if func in _WHERE and program.layouts[args[1]] == result:
+        return operation._replace(func=unless_all)
+    return operation
+
+
+def by_columns(columns: list[Tensor]) -> Tensor:
+    """Each column stays contiguous, as the next step's arithmetic wants it."""
+    return torch.stack(columns).t()
+
+
+def one_column(column: Tensor, count: int, index: int) -> Tensor:
+    columns = column.new_zeros(count, len(column))
+    columns[index] = column
+    return columns.t()
 
 
 def transposed(a: Tensor, b: Tensor) -> Tensor:
-    return (b.T @ a.T).T
+    return torch.mm(b.t(), a.t()).t()
 
 
 def unless_all(mask: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:

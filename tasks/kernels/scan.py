@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,19 +12,18 @@ from ..fallback import UnsupportedError
 from ..rollouts.families import Head
 from ..rollouts.randomness import Draw
 from ..rollouts.step import Moment
-from ..rollouts.tape import Mix, Tape
+from ..rollouts.tape import Mix, Tape, costs_of
 from ..rollouts.trees import Tree, refilled, tensors
 from ..taylor.mode import Taylor, moving
 from ..taylor.rules import jet_of
 from .capture import captured
 from .kernel import Group
-from .loops import Inputs, Loops, Outputs
+from .loops import History, Inputs, Kept, Loops
 from .recent import Recent
 from .step import RecordedStep
 
 if TYPE_CHECKING:
     from ..rollouts.simulation import Simulation
-
 
 LOOPS = Recent[Loops](32)
 
@@ -38,20 +38,16 @@ class Scan:
         self.start = simulation.start(draw)
         self.step = RecordedStep(simulation.stepper, self.start, earlier)
         self.loops = LOOPS.get((self.step.key, compile), lambda: Loops(self.step, compile))
-        for recording, program in zip(self.step.recordings, self.loops.programs, strict=True):
-            recording.require_replay(program)
-
-    @property
-    def failure(self) -> str:
-        return self.loops.failure
+        if self.step.is_new:
+            for recording, program in zip(self.step.recordings, self.loops.programs, strict=True):
+                recording.require_replay(program)
 
     def roll(self, noisy: bool, backward: bool) -> "Scanned":
         now, memory = self.start.begin(self.actor)
-        inputs = self._inputs(now, memory)
-        if not noisy:
-            inputs = inputs._replace(noise=torch.zeros_like(inputs.noise))
-        outputs, gradients = self._run(self.loops.values, inputs, backward)
-        return Scanned(self._tape(outputs, now, memory), self.loops, inputs, gradients)
+        inputs = self._inputs(now, memory, noisy)
+        rollout = Scanned(self, memory, inputs, *self.run(self.loops.forward, inputs, backward))
+        self.simulation.steps_taken += inputs.noise.shape[:2].numel()
+        return rollout
 
     def differentiate(self, direction: Sequence[Tensor]) -> tuple["Scanned", Group]:
         """Also each loss's first and second derivative along the direction."""
@@ -59,68 +55,79 @@ class Scan:
         with moving(weights, [(part, None) for part in direction]), Taylor():
             now, memory = self.start.begin(self.actor)
             moved = [[jet_of(x)[order] for x in tensors(memory)] for order in range(2)]
-        inputs = self._inputs(now, memory)
-        outputs, derivatives = self._run(self.loops.jets, inputs, direction, moved)
-        return Scanned(self._tape(outputs, now, memory), self.loops, inputs), derivatives
+        inputs = self._inputs(now, memory, noisy=True)
+        history, rewards = self.run(self.loops.jets, inputs, direction, moved)
+        rollout = Scanned(self, memory, inputs, history, [])
+        self.simulation.steps_taken += inputs.noise.shape[:2].numel()
+        return rollout, [x if x is None else rollout.costs_of(x).sum(1) for x in rewards]
 
     @torch.no_grad()
-    def _run(self, loop: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, loop: Callable[..., Any], *arguments: Any) -> Any:
         return captured(loop, *arguments) if self.compile else loop(*arguments)
 
-    def _inputs(self, now: Moment, memory: Tree) -> Inputs:
-        step, weights = self.step, self.actor.weights.values()
+    def _inputs(self, now: Moment, memory: Tree, noisy: bool) -> Inputs:
+        policy, *simulators = (recording.constants for recording in self.step.recordings)
         return Inputs(
             [x.detach() for x in tensors(now)],
             [x.detach() for x in tensors(memory)],
-            self.start.noise,
-            self.simulation.weights,
-            [*map(Tensor.detach, weights), *step.policy.constants],
-            step.simulator.constants,
-            step.last.constants,
-        )
-
-    def _tape(self, outputs: Outputs, now: Moment, memory: Tree) -> Tape:
-        self.simulation.steps_taken += outputs.alive.numel()
-        return Tape(
-            self.step.family,
-            refilled(now.observation, outputs.observations),
-            refilled(memory, outputs.memories),
-            tuple(outputs.heads),
-            outputs.samples,
-            self.start.noise.transpose(0, 1),
-            outputs.alive,
-            outputs.costs,
-            any(x.requires_grad for x in tensors(memory)),
+            self.start.noise if noisy else torch.zeros_like(self.start.noise),
+            [*map(Tensor.detach, self.actor.weights.values()), *policy],
+            simulators,
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scanned:
-    """A `Rollout` that has no graph. Another backward pass runs the steps again."""
+    """A `Rollout` with no autograd graph."""
 
-    recorded: Tape
-    loops: Loops
+    scan: Scan
+    first_memory: Tree
     inputs: Inputs
-    gradients: Group = ()
+    history: History
+    kept: Kept
     custom_backward = False
 
-    @property
+    @cached_property
     def costs(self) -> Tensor:
-        return self.recorded.costs
+        return self.costs_of(self.history.outcome[1])
 
-    @property
+    @cached_property
     def loss(self) -> Tensor:
-        return self.recorded.loss
+        return self.costs.sum(1)
+
+    def costs_of(self, rewards: Tensor) -> Tensor:
+        return costs_of(rewards.T, self.history.seen[-1].T, self.scan.simulation.weights)
 
     def tape(self) -> Tape:
-        return self.recorded
+        (*observations, alive), memories, heads, (samples, _) = map(_by_trajectory, self.history)
+        return Tape(
+            self.scan.step.family,
+            refilled(self.scan.start.observation, observations),
+            refilled(self.first_memory, memories),
+            heads,
+            samples,
+            self.scan.start.noise.transpose(0, 1),
+            alive,
+            self.costs,
+            any(x.requires_grad for x in tensors(self.first_memory)),
+        )
 
-    @torch.no_grad()
     def head_gradients(self, *, keep_graph: bool = False, mix: Mix | None = None) -> Head | None:
-        found = self.gradients
-        if mix or not found:
-            found = self.loops.values(self.inputs, True, mix)[1]
+        scan, history = self.scan, self.history
+        factors = torch.where(history.seen[-1], scan.simulation.weights[:, None], 0.0)
+        found = scan.run(
+            scan.loops.backward,
+            self.inputs,
+            history,
+            self.kept,
+            factors.to(history.outcome[1]),
+            mix,
+        )
         if all(x is None for x in found):
             return None
-        pairs = zip(found, self.recorded.heads, strict=True)
-        return tuple(torch.zeros_like(head) if x is None else x for x, head in pairs)
+        pairs = zip(found, history.head, strict=True)
+        return _by_trajectory([torch.zeros_like(head) if x is None else x for x, head in pairs])
+
+
+def _by_trajectory(by_step: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(x.transpose(0, 1) for x in by_step)

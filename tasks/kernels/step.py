@@ -1,6 +1,6 @@
 """The policy's and the simulator's half of a step, recorded from the user's code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -62,34 +62,39 @@ class RecordedStep:
     """
 
     def __init__(self, stepper: Stepper, start: Start, earlier: "RecordedStep | None") -> None:
-        self.stepper, actor = stepper, stepper.actor
-        now, memory = start.begin(actor)
-        watch = Watch(stepper.world.env, *actor.policy.modules())
-        if earlier is None:
-            # One plain step first, for code that fills a cache when it is first called.
-            watch.follow(
-                lambda: self._advance(now, self._decide(now.observation, memory)[0], start.noise[0])
-            )
-        before = watch.marks(), global_state(actor.device)
-
-        self.policy, self.simulator = first = self._record(now, memory, start.noise[0])
-        head, memory = self.policy.result
-        now = self.simulator.result[0]
-        self.last = self.simulator
-        if stepper.value is not None:
-            self.last = Recording(
-                partial(self._advance, valued=True), (now, head, start.noise[1]), []
-            )
-        if not self.last.sources.isdisjoint(map(id, actor.weights.values())):
+        self.stepper, self.noise = stepper, start.noise
+        first = start.begin(stepper.actor)
+        if earlier:
+            self._record_all(*first)
+        self.is_new = not earlier or earlier.key != self.key
+        if self.is_new:
+            self._record_with_checks(*first)
+        if not self.recordings[-1].sources.isdisjoint(map(id, stepper.actor.weights.values())):
             raise UnsupportedError("the simulator or the value function reads the policy's weights")
-        self.recordings = list(dict.fromkeys([*first, self.last]))
-        self.key = tuple(x.program.key for x in self.recordings)
-        known = earlier is not None and earlier.key == self.key
-        second = () if known else self._record(now, memory, start.noise[1])
+
+    def _record_with_checks(self, now: Moment, memory: Tree) -> None:
+        actor = self.stepper.actor
+        watch = Watch(self.stepper.world.env, *actor.policy.modules())
+        # One plain step first, for code that fills a cache when it is first called.
+        watch.follow(
+            lambda: self._advance(now, self._decide(now.observation, memory)[0], self.noise[0])
+        )
+        before = watch.marks(), global_state(actor.device)
+        self._record_all(now, memory)
+        second = self._record(self.simulator.result[0], self.policy.result[1], self.noise[1])
         if (watch.marks(), global_state(actor.device)) != before:
             raise UnsupportedError("a step changes Python state or draws random numbers")
-        if not all(map(Recording.same_as, first, second)):
+        if not all(map(Recording.same_as, self.recordings, second)):
             raise UnsupportedError("the first two steps run different operations")
+
+    def _record_all(self, now: Moment, memory: Tree) -> None:
+        self.policy, self.simulator = self._record(now, memory, self.noise[0])
+        self.recordings = [self.policy, self.simulator]
+        # A terminal value gives the last step a program of its own.
+        if self.stepper.value is not None:
+            arguments = now, self.policy.result[0], self.noise[0]
+            self.recordings.append(Recording(partial(self._advance, valued=True), arguments, []))
+        self.key: Hashable = tuple(recording.program.key for recording in self.recordings)
 
     def _record(self, now: Moment, memory: Tree, noise: Tensor) -> tuple[Recording, Recording]:
         weights = list(self.stepper.actor.weights.values())

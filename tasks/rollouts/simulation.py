@@ -149,7 +149,10 @@ class Simulation:
 
     @property
     def compile_failure(self) -> str:
-        failures = [self._unrecorded, *(scan.failure for scan in self._scans.values() if scan)]
+        failures = [
+            self._unrecorded,
+            *(scan.loops.failure for scan in self._scans.values() if scan),
+        ]
         return next(filter(None, failures), "") if self.compiles else ""
 
     def _compiles(self, draw: Draw) -> bool:

@@ -64,6 +64,7 @@ def test_a_hand_written_backward_in_the_policy_is_followed():
 
 
 def test_per_trajectory_copies_alone_equal_the_loop(monkeypatch):
+    monkeypatch.delattr(replay, "Tiles")
     monkeypatch.setattr(replay.Recorder, "watch", lambda self, copies: None)
     monkeypatch.delattr(Replay, "_one_by_one")
     assert_equals_loop(Springs(), shared_weight())

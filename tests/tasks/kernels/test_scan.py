@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from numerics import DEVICE, Springs, analyze, assert_equals_loop, perceptron
-from odd_policies import POLICIES
+from odd_policies import POLICIES, two_layers
 
 from gradsweep.tasks.environments import Hopper
 from gradsweep.tasks.gradients import tiles
@@ -112,7 +112,7 @@ def test_a_value_function_that_shares_the_policys_weights_is_not_recorded(compil
 
 
 def test_a_recording_that_cannot_run_falls_back_with_one_warning(compilations, monkeypatch):
-    monkeypatch.setattr(scan.Loops, "_backward", lambda *_: 1 / 0)
+    monkeypatch.setattr(scan.Loops, "forward", lambda *_: 1 / 0)
     assert_agree(Springs(), perceptron(), 1e-9, "ZeroDivisionError", curvature=["pathwise"])
 
 
@@ -223,6 +223,13 @@ def filled_by_columns(env, action):
 )
 def test_code_that_cannot_be_recorded_falls_back_with_one_warning(compilations, change, failure):
     assert_agree(Wrapped(change), perceptron(), 1e-9, failure)
+
+
+def test_a_policys_numbers_are_not_carried_to_the_next_analysis():
+    """The change is too small for the replay's own check to see."""
+    for gain in (1.0, 1 + 1e-8):
+        torch.manual_seed(0)
+        assert_equals_loop(Springs(), two_layers(lambda m, x, gain=gain: m.b(gain * m.a(x))))
 
 
 def test_a_counter_inside_a_wrapper_is_noticed(compilations):
