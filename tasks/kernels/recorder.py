@@ -150,5 +150,5 @@ class _NoEscapes(TorchFunctionMode):
     ) -> Any:
         name = getattr(func, "__name__", "")
         if name in _ESCAPES:
-            raise UnsupportedError(f"it calls Tensor.{name}")
+            raise UnsupportedError(f"it calls {name}")
         return func(*args, **(kwargs or {}))

@@ -46,6 +46,9 @@ class Scan:
         now, memory = self.start.begin(self.actor)
         inputs = self._inputs(now, memory, noisy)
         rollout = Scanned(self, memory, inputs, *self.run(self.loops.forward, inputs, backward))
+        # Now, while a failure can still send the whole rollout to the user's code.
+        if backward:
+            rollout.gradients = rollout.adjoint(None)
         self.simulation.steps_taken += inputs.noise.shape[:2].numel()
         return rollout
 
@@ -85,6 +88,7 @@ class Scanned:
     inputs: Inputs
     history: History
     kept: Kept
+    gradients: Head | None = None
     custom_backward = False
 
     @cached_property
@@ -113,6 +117,9 @@ class Scanned:
         )
 
     def head_gradients(self, *, keep_graph: bool = False, mix: Mix | None = None) -> Head | None:
+        return self.adjoint(mix) if mix else self.gradients
+
+    def adjoint(self, mix: Mix | None) -> Head | None:
         scan, history = self.scan, self.history
         factors = torch.where(history.seen[-1], scan.simulation.weights[:, None], 0.0)
         found = scan.run(

@@ -4,22 +4,18 @@ import ctypes
 import math
 from functools import partial
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from numerics import DEVICE, Springs, analyze, assert_equals_loop, perceptron
 from odd_policies import POLICIES, two_layers
+from recordings import SMALL, Wrapped, assert_agree
 
 from gradsweep.tasks.environments import Hopper
-from gradsweep.tasks.gradients import tiles
 from gradsweep.tasks.kernels import capture, inductor, kernel, scan
 from gradsweep.tasks.policies import MLP, OpenLoop
 from gradsweep.tasks.rollouts import simulation
-
-SMALL = {"horizon": 6, "trajectories": 16, "keep_gradients": True}
-COMPARED = ("trajectory_loss", "score_gradients", "pathwise_gradients", "gradient", "variance")
 
 
 class Rough(Springs):
@@ -28,42 +24,6 @@ class Rough(Springs):
     def transition(self, state, action):
         state, reward, done = super().transition(state, action)
         return state, reward + ((state[:, 1] < 1) + 0 * action[:, 0]).sqrt(), done
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    """Stands in for Inductor, which takes seconds a kernel, and lists what it is given."""
-    modules = []
-    monkeypatch.setattr(kernel, "compiled", lambda module, _: modules.append(module) or module)
-    scan.LOOPS.clear()
-    tiles.KERNELS.clear()
-    yield modules
-    scan.LOOPS.clear()
-    tiles.KERNELS.clear()
-
-
-def assert_agree(env, policy, tolerance, failure="", **settings):
-    with mock.patch.object(simulation, "SHORTEST_RECORDED", math.inf):
-        plain = analyze(env, policy, compile=False, **SMALL | settings)
-    for compile in (False, True):
-        fused = analyze(env, policy, compile=compile, **SMALL | settings)
-        assert_same(fused, plain, tolerance, failure if compile else "")
-    return fused
-
-
-def assert_same(fused, plain, tolerance, failure):
-    extra = set(fused.warnings.item().splitlines()) - set(plain.warnings.item().splitlines())
-    assert len(extra) == bool(failure)
-    assert all(failure in line for line in extra)
-    np.testing.assert_array_equal(fused.nonfinite, plain.nonfinite)
-    for name in COMPARED:
-        size = np.nanmax(np.abs(plain[name]))
-        np.testing.assert_allclose(
-            fused[name], plain[name], tolerance, tolerance * size, err_msg=name
-        )
-    np.testing.assert_allclose(
-        fused.curvature_by_method[0], plain.curvature_by_method[0], tolerance
-    )
 
 
 def test_inductor_agrees_with_episode_ends_and_nonfinite_trajectories():
@@ -111,8 +71,9 @@ def test_a_value_function_that_shares_the_policys_weights_is_not_recorded(compil
     assert_agree(Springs(), policy, 1e-9, "policy's weights", value=lambda x: policy(x)[:, 0])
 
 
-def test_a_recording_that_cannot_run_falls_back_with_one_warning(compilations, monkeypatch):
-    monkeypatch.setattr(scan.Loops, "forward", lambda *_: 1 / 0)
+@pytest.mark.parametrize("loop", ["forward", "backward"])
+def test_a_recording_that_cannot_run_falls_back_with_one_warning(compilations, monkeypatch, loop):
+    monkeypatch.setattr(scan.Loops, loop, lambda *_: 1 / 0)
     assert_agree(Springs(), perceptron(), 1e-9, "ZeroDivisionError", curvature=["pathwise"])
 
 
@@ -141,19 +102,6 @@ def test_settings_and_weights_do_not_recompile_but_code_does(compilations):
     assert len(compilations) == count
     assert_agree(Springs(), perceptron(torch.nn.Sigmoid), 1e-9)
     assert len(compilations) > count
-
-
-class Wrapped(Springs):
-    def __init__(self, change):
-        super().__init__()
-        self.change, self.steps = change, 0
-
-    def init(self, n, generator):
-        self.steps = 0
-        return super().init(n, generator)
-
-    def transition(self, state, action):
-        return super().transition(state, self.change(self, action))
 
 
 def kick_at_step_four(env, action):
