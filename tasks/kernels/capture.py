@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,9 @@ from ..rollouts.trees import each, tensors
 from .recent import Recent
 
 # Capturing costs about as much as this many plain calls.
-PATIENCE = 2
+PATIENCE = 3
+# A graph holds on to the memory of its whole loop, and a large loop does not wait for launches.
+LARGEST_SHARE = 1 / 32
 
 
 class _Graph:
@@ -25,12 +27,13 @@ class _Graph:
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def run(self, function: Callable[..., Any], arguments: Any) -> Any:
-        self.calls += 1
-        if self.calls == PATIENCE + 1:
-            with Attempt():
-                self._capture(function, arguments)
         if self.graph is None:
-            return function(*arguments)
+            results = function(*arguments)
+            self.calls += 1
+            if self.calls == PATIENCE and _small((arguments, results)):
+                with Attempt(), suppress(torch.OutOfMemoryError):
+                    self._capture(function, arguments)
+            return results
         torch._foreach_copy_(tensors(self.arguments), tensors(arguments))
         self.graph.replay()
         return each(Tensor.clone, self.results)
@@ -50,7 +53,6 @@ class _Graph:
             self.arguments, self.results, self.graph = own, results, graph
 
 
-# Each graph holds on to the memory of its whole loop.
 GRAPHS = Recent[_Graph](6)
 
 
@@ -67,6 +69,10 @@ def captured(function: Callable[..., Any], *arguments: Any) -> Any:
     with torch.cuda.device(first.device):
         graph = GRAPHS.get((function, layout, threading.get_ident()), _Graph)
         return graph.run(function, arguments)
+
+
+def _small(tree: Any) -> bool:
+    return sum(x.nbytes for x in tensors(tree)) <= LARGEST_SHARE * torch.cuda.mem_get_info()[1]
 
 
 @cache

@@ -164,6 +164,8 @@ def assert_equals_loop(env, policy, compile=False, **settings):
     for name, values in zip(names, expected, strict=True):
         np.testing.assert_allclose(result[name], values, rtol=1e-9, atol=1e-9, err_msg=name)
     shape = {k: x for k, x in settings.items() if k not in ("baseline", "reward_to_go")}
-    expected = loop_curvature(env, policy, result.direction, **shape)
+    # cuDNN's recurrent layers have no second derivative.
+    with torch.backends.cudnn.flags(enabled=False):
+        expected = loop_curvature(env, policy, result.direction, **shape)
     np.testing.assert_allclose([result.slope, result.curvature], expected, rtol=1e-8, atol=1e-9)
     return result

@@ -36,7 +36,7 @@ def assert_agree(env, policy, tolerance, failure="", **settings):
 
 def assert_same(fused, plain, tolerance, failure):
     extra = set(fused.warnings.item().splitlines()) - set(plain.warnings.item().splitlines())
-    assert len(extra) == bool(failure)
+    assert len(extra) == bool(failure), extra
     assert all(failure in line for line in extra)
     np.testing.assert_array_equal(fused.nonfinite, plain.nonfinite)
     for name in COMPARED:

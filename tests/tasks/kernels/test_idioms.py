@@ -46,7 +46,9 @@ RECORDED = {
     "orders": lambda a: a.sort(1).values * a.max(1, keepdim=True).values + a.cumprod(1),
     "reductions": lambda a: a.softmax(1) / a.norm(dim=1, keepdim=True),
     "einsum": lambda a: torch.einsum("ni,nj->nij", a, a.sin()).sum(2),
-    "checkpoint": lambda a: checkpoint(lambda x: x.sin() * x, a, use_reentrant=False),
+    "checkpoint": lambda a: checkpoint(
+        lambda x: x.sin() * x, a, use_reentrant=False, preserve_rng_state=False
+    ),
 }
 REFUSED = {
     "outside torch": written(lambda b: setattr(b, "data", b.data.round())),

@@ -80,13 +80,13 @@ def test_a_recording_that_cannot_run_falls_back_with_one_warning(compilations, m
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs GRADSWEEP_TEST_DEVICE=cuda")
 @pytest.mark.parametrize("waits", [False, True])
 def test_cuda_graphs_follow_new_weights_and_settings(compilations, waits):
-    def solved(env, action):
-        matrices = torch.diag_embed(2 + action.sin())
-        return torch.linalg.solve(matrices, action) if waits else action
+    def change(env, action):
+        """`matrix_exp` reads norms on the host."""
+        return torch.matrix_exp(torch.diag_embed(action.sin())).sum(1) if waits else action
 
     capture.GRAPHS.clear()
     for seed in range(capture.PATIENCE + 3):
-        env, policy = Wrapped(solved), perceptron()
+        env, policy = Wrapped(change), perceptron()
         env.limit, policy[0].bias.data = 1 + seed, policy[0].bias.data + seed / 4
         assert_agree(env, policy, 1e-8, seed=seed, sigma=0.2 + seed / 10, discount=1 - seed / 20)
     graphs = [x.graph is not None for x in capture.GRAPHS.values.values()]
