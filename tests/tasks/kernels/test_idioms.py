@@ -61,7 +61,11 @@ def test_an_idiom(name):
     env = Wrapped(lambda _, action: (RECORDED | REFUSED)[name](action))
     env.limit = 1.2
     tolerance = 1e-5 if name == "two precisions" else 1e-9
-    assert_agree(env, perceptron(), tolerance, name if name in REFUSED else "")
+    failure = name if name in REFUSED else ""
+    # In torch 2.11 a checkpoint goes through an autograd function of its own.
+    if name == "checkpoint" and hasattr(torch.utils.checkpoint, "_NoopSaveInputs"):
+        failure = "hand-written backward"
+    assert_agree(env, perceptron(), tolerance, failure)
 
 
 @pytest.mark.parametrize("name", ["Pendulum", "CartPole", "DoublePendulum", "Pushing", "BallWall"])
