@@ -1,12 +1,10 @@
 """From a cell to its environment, policy and value function."""
 
-import random
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -17,6 +15,7 @@ from ..workflow.files import File
 from ..workflow.grid import Cell
 from ..workflow.signatures import OFFERED, named_parameters
 from . import imports
+from .generators import seed_generators
 
 Locate = Callable[[File], str]
 
@@ -114,15 +113,6 @@ class Builder:
             _dtype_on_import[key] = torch.get_default_dtype()
         torch.set_default_dtype(_dtype_on_import.get(key, before))
         return found
-
-
-def seed_generators(seed: int) -> None:
-    if torch.accelerator.is_available():
-        torch.manual_seed(seed)
-    else:  # The same, without a millisecond spent on devices that are not there.
-        torch.default_generator.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
 
 
 def _device(name: str) -> str:

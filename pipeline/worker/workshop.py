@@ -1,7 +1,6 @@
 """What a worker keeps between tasks, and the clean state in which each task starts."""
 
 import gc
-import random
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from distributed import get_worker
 
@@ -22,7 +20,8 @@ from ..store.chunks import Position
 from ..store.records import check_array_size
 from ..workflow.files import File
 from ..workflow.sources import Source
-from .build import Builder, Built, seed_generators
+from .build import Builder, Built
+from .generators import generator_states, keep_dask_off_the_generators, seed_generators
 from .guard import Attempt, describe
 from .job import Job
 
@@ -63,6 +62,7 @@ class Workshop:
     def task(self, job: Job, name: str) -> Iterator[Attempt]:
         """Any error that the user's code raises inside becomes a `CellError`."""
         with self._turn, Attempt(job, name) as attempt, _clean_torch_state():
+            keep_dask_off_the_generators()
             if self._owner != (owner := (job.run.id, job.cell.needs.sources)):
                 self.forget()
                 self._owner = owner
@@ -131,8 +131,8 @@ class Workshop:
         else:
             self.forget(keep=KEPT_SIMULATORS - 1)
             seed_generators(seed)
-            before, env = _generator_states(), builder.env()
-            drew = _generator_states() != before
+            before, env = generator_states(), builder.env()
+            drew = generator_states() != before
             simulator = _Simulator(env, recipe, seed if drew else None, torch.get_default_dtype())
         self._simulators.append(simulator)
         return simulator
@@ -179,13 +179,6 @@ def _local_path(file: File, content: bytes) -> str:
             partial.write(content)
         Path(partial.name).replace(copy)
     return str(copy)
-
-
-def _generator_states() -> list[Any]:
-    numpy_state: Any = np.random.get_state()
-    gpu = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    states = [state.numpy().tobytes() for state in (torch.get_rng_state(), *gpu)]
-    return [states, numpy_state[1].tobytes(), numpy_state[2:], random.getstate()]
 
 
 @contextmanager

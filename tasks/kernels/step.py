@@ -11,7 +11,6 @@ from torch.utils._pytree import TreeSpec, tree_flatten
 from ..fallback import UnsupportedError
 from ..rollouts.families import Head
 from ..rollouts.graphs import has_custom_backward
-from ..rollouts.randomness import global_state
 from ..rollouts.step import Moment, Plan, Start, Stepper
 from ..rollouts.trees import Tree, refilled, tensors
 from .program import Program
@@ -74,15 +73,15 @@ class RecordedStep:
 
     def _record_with_checks(self, now: Moment, memory: Tree) -> None:
         actor = self.stepper.actor
-        watch = Watch(self.stepper.world.env, *actor.policy.modules())
+        watch = Watch(actor.device, self.stepper.world.env, *actor.policy.modules())
         # One plain step first, for code that fills a cache when it is first called.
         watch.follow(
             lambda: self._advance(now, self._decide(now.observation, memory)[0], self.noise[0])
         )
-        before = watch.marks(), global_state(actor.device)
+        before = watch.marks()
         self._record_all(now, memory)
         second = self._record(self.simulator.result[0], self.policy.result[1], self.noise[1])
-        if (watch.marks(), global_state(actor.device)) != before:
+        if watch.drew or watch.marks() != before:
             raise UnsupportedError("a step changes Python state or draws random numbers")
         if not all(map(Recording.same_as, self.recordings, second)):
             raise UnsupportedError("the first two steps run different operations")

@@ -1,11 +1,17 @@
-"""Notice Python state that a step changes, such as a counter, a delay line or a log."""
+"""Notice Python state that a step changes, such as a counter, a log or a random generator."""
 
+import gc
+import random
 import sys
 from collections import deque
 from collections.abc import Callable
 from itertools import count, islice
 from types import FrameType, ModuleType
 from typing import Any
+
+import torch
+
+from ..rollouts.randomness import array_state, global_state
 
 # How far to look into an object.
 DEEPEST, WIDEST = 3, 8
@@ -15,25 +21,35 @@ _TRUSTED = ("torch", "numpy", __name__.partition(".")[0])
 class Watch:
     """Over some objects, and over the globals and closures of all the code that `follow` runs."""
 
-    def __init__(self, *owners: Any) -> None:
-        self.owners = owners
+    def __init__(self, device: torch.device, *owners: Any) -> None:
+        self.device, self.owners = device, owners
         self.frames: list[FrameType] = []
+        self.drew = False
+        """From Python's `random`. Its state would not tell, since other threads draw from it."""
+        # A profiler written in C could not be put back.
+        self.blind = sys.getprofile() is not None
 
     def follow(self, function: Callable[[], Any]) -> None:
-        def note(frame: FrameType, event: str, _: Any) -> None:
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if event == "call" and package not in _TRUSTED:
-                self.frames.append(frame)
-
-        # A profiler written in C could not be put back.
-        if sys.getprofile() is not None:
+        if self.blind:
             function()
             return
-        sys.setprofile(note)
+        collects = gc.isenabled()
+        gc.disable()  # Its callbacks would pass for the step's own code.
+        sys.setprofile(self._note)
         try:
             function()
         finally:
             sys.setprofile(None)
+            if collects:
+                gc.enable()
+
+    def _note(self, frame: FrameType, event: str, called: Any) -> None:
+        if event == "c_call":
+            self.drew |= isinstance(getattr(called, "__self__", None), random.Random)
+        elif event == "call":
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package not in _TRUSTED:
+                self.frames.append(frame)
 
     def marks(self) -> list[Any]:
         """Equal between two calls if nothing that is watched changed in between."""
@@ -41,7 +57,8 @@ class Watch:
         for frame in self.frames:
             seen += map(frame.f_globals.get, frame.f_code.co_names)
             seen += map(frame.f_locals.get, (*frame.f_code.co_freevars, "self"))
-        return [_mark(x) for x in {id(x): x for x in seen}.values()]
+        generators = (global_state if self.blind else array_state)(self.device)
+        return [generators, *map(_mark, {id(x): x for x in seen}.values())]
 
 
 def _mark(x: Any, depth: int = DEEPEST) -> Any:

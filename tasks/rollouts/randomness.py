@@ -72,10 +72,14 @@ def seed_globals(seed: int, device: torch.device) -> None:
 
 def global_state(device: torch.device) -> object:
     """Equal between two calls only if no global generator was used in between."""
+    return array_state(device), random.getstate()
+
+
+def array_state(device: torch.device) -> object:
+    """Likewise for torch and NumPy alone, whose generators background threads leave alone."""
     cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else ()
     _, keys, *rest = np.random.get_state()
-    arrays = [np.asarray(x).tobytes() for x in (torch.get_rng_state(), cuda, keys)]
-    return arrays, rest, random.getstate()
+    return [np.asarray(x).tobytes() for x in (torch.get_rng_state(), cuda, keys)], rest
 
 
 @contextmanager

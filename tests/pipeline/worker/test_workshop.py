@@ -99,3 +99,26 @@ def test_a_result_too_large_to_store_fails_before_any_simulation(folder, one_wor
     run(line_study(folder, {"fault": "raise"}, **keys), folder / "store", one_worker)
     error = gradsweep.open_results(folder / "store").error.item()
     assert error.startswith("MemoryError: `score_gradients` takes 4.0 GB in this cell")
+
+
+BUSY = """
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dask.sizeof import sizeof
+from distributed.protocol.compression import byte_sample
+
+class Gusty(Line):
+    def transition(self, state, action):
+        if self.gain:  # What Dask's threads do to each message.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(sizeof, list(range(100))).result()
+                thread.submit(byte_sample, memoryview(bytes(1000)), 10, 5).result()
+        return state, -random.random() * action[:, 0], torch.zeros(len(state)).bool()
+"""
+
+
+def test_dasks_threads_do_not_shift_a_simulators_random_numbers(tmp_path, two_workers):
+    (tmp_path / "sim.py").write_text(SIM + BUSY)
+    study = line_study(tmp_path, {"name": "sim.py:Gusty"}, horizon=5, sweep={"env.gain": [0, 1]})
+    calm, busy = gains(run(study, tmp_path / "store", two_workers))
+    assert calm == busy > 0

@@ -1,9 +1,13 @@
 """Recorded and compiled steps give the numbers of the user's own code, or are not used."""
 
 import ctypes
+import gc
 import math
+import random
+import threading
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +17,7 @@ from odd_policies import POLICIES, two_layers
 from recordings import SMALL, Wrapped, assert_agree
 
 from gradsweep.tasks.environments import Hopper
-from gradsweep.tasks.kernels import capture, inductor, kernel, scan
+from gradsweep.tasks.kernels import capture, inductor, kernel, scan, step
 from gradsweep.tasks.policies import MLP, OpenLoop
 from gradsweep.tasks.rollouts import simulation
 
@@ -160,6 +164,7 @@ def filled_by_columns(env, action):
         (partial(written_behind_torchs_back, torch.empty), "not initialised"),
         (lambda env, a: a + torch.randn_like(a), "random"),
         (lambda env, a: a + np.random.rand(), "random"),
+        (lambda env, a: a if random.random() < 0.999 else -a, "random"),
         (lambda env, a: a if a.max() > 0 else -a, "reads a tensor's value"),
         (lambda env, a: a + torch.as_tensor(a.detach().cpu().numpy()).to(a), "numpy"),
         (lambda env, a: a + torch.no_grad()(torch.sin)(a), "without gradients"),
@@ -171,6 +176,27 @@ def filled_by_columns(env, action):
 )
 def test_code_that_cannot_be_recorded_falls_back_with_one_warning(compilations, change, failure):
     assert_agree(Wrapped(change), perceptron(), 1e-9, failure)
+
+
+def test_other_threads_and_the_collector_do_not_change_the_route(compilations, request):
+    """Else the last bits of a result would depend on what Dask does meanwhile."""
+    record = step.record
+
+    def busy(*arguments, **options):
+        thread = threading.Thread(target=random.random)
+        thread.start()
+        thread.join()
+        return record(*arguments, **options)
+
+    def count(*_):
+        collections.append(None)
+
+    collections, thresholds = [], gc.get_threshold()
+    request.addfinalizer(lambda: (gc.set_threshold(*thresholds), gc.callbacks.remove(count)))
+    gc.callbacks.append(count)
+    gc.set_threshold(1, 10**9)
+    with mock.patch.object(step, "record", busy):
+        assert_agree(Springs(), perceptron(), 1e-9)
 
 
 def test_a_policys_numbers_are_not_carried_to_the_next_analysis():
