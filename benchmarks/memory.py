@@ -7,7 +7,7 @@ import os
 import resource
 import warnings
 
-from speed import ENVIRONMENT, alone, timed
+from speed import ENVIRONMENT, process, timed
 
 # Trajectories, horizon, width and settings. The last policy has a million parameters.
 SIZES = [
@@ -28,17 +28,19 @@ def measure(trajectories, horizon, width, settings):
     env, policy = CartPole(), Case(trajectories, horizon, width).policy()
     gradsweep.analyze(env, policy, horizon=4, trajectories=4, **settings)
     shape = {"horizon": horizon, "trajectories": trajectories}
-    seconds, result = timed(lambda: gradsweep.analyze(env, policy, **shape, **settings))
+    seconds, result = timed(lambda: gradsweep.analyze(env, policy, **shape, **settings), "cpu")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return result.parameter_count.item(), seconds, peak
 
 
 def main():
     os.environ.update(ENVIRONMENT)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print("| Parameters | Trajectories | Horizon | Analysis | Seconds | Peak MB |")
     print("|--:|--:|--:|---|--:|--:|")
     for size in SIZES:
-        parameters, seconds, peak = alone(measure, *size)
+        with process() as call:
+            parameters, seconds, peak = call(measure, *size)
         kind = "score and pathwise" if size[3] else "default"
         print(f"| {parameters:,} | {size[0]:,} | {size[1]} | {kind} | {seconds:.1f} | {peak:.0f} |")
 
