@@ -14,7 +14,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from ..fallback import UnsupportedError
-from ..kernels.eager import NARROW
+from ..kernels.passes import NARROW
 from ..rollouts.actor import Actor
 from ..rollouts.families import Head
 from .recurrent import SPELLED_OUT

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .passes import NARROW
 from .program import Operation, Program, Slot, aten
-
-# BLAS is several times slower on a result with this few columns than on its transpose.
-NARROW = 8
 
 
 def _tanh_backward_(gradient: Tensor, output: Tensor) -> Tensor:
@@ -61,8 +59,6 @@ def _for_a_cpu(program: Program, operation: Operation) -> Operation:
     if not isinstance(slot, Slot) or (result := program.layouts[slot]).device.type != "cpu":
         return operation
     narrow = len(result.shape) == 2 and 1 < result.shape[1] <= NARROW
-    if func is aten.mm.default and narrow:
-        return operation._replace(func=transposed)
     if func is aten.stack.default and narrow and args[1:] in ([1], [-1]):
         return operation._replace(func=by_columns, args=args[:1])
     if func is aten.select_backward.default and narrow and args[2] in (1, -1):
@@ -81,10 +77,6 @@ def one_column(column: Tensor, count: int, index: int) -> Tensor:
     columns = column.new_zeros(count, len(column))
     columns[index] = column
     return columns.t()
-
-
-def transposed(a: Tensor, b: Tensor) -> Tensor:
-    return torch.mm(b.t(), a.t()).t()
 
 
 def unless_all(mask: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:

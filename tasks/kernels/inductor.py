@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .eager import NARROW, transposed
+from .passes import NARROW
 
 # tanh(x) / x as a ratio of polynomials in x², fitted to a relative error of 2e-8 up to the point
 # where tanh rounds to 1 in float32.
@@ -55,11 +55,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     """Spelled out where a side is short, so that it fuses with its neighbours."""
     if 0 < len(b) <= NARROW:
         return reduce(torch.add, (a[:, k, None] * b[k] for k in range(len(b))))
-    if b.shape[1] > NARROW:
-        return a @ b
-    if b.shape[1] > 1 and a.is_cpu:
-        return transposed(a, b)
-    return (a[:, None] * b.T).sum(2)
+    return a @ b if b.shape[1] > NARROW else (a[:, None] * b.T).sum(2)
 
 
 def _affine(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:

@@ -8,8 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from .program import Operation, Program, Slot, aten, renamed, slots_in
 
+# BLAS is several times slower on a result with this few columns than on its transpose.
+NARROW = 8
 _PASSING = (aten.detach, aten.alias, aten.reshape, aten.expand, aten.clone, aten._to_copy)
 _FILLS = {
     aten.zeros_like: aten.zeros.default,
@@ -20,7 +24,7 @@ _FILLS = {
 
 def simplified(program: Program) -> Program:
     program = program.between(program.arguments, program.outputs)
-    return program if program.mutates else _fused(_without_repeats(program))
+    return program if program.mutates else _fused(_narrow_by_rows(_without_repeats(program)))
 
 
 def hoisted(program: Program, varying: Sequence[Slot]) -> tuple[Program, Program]:
@@ -69,6 +73,36 @@ def _passed_on(func: Any, args: list[Any], ones: set[Slot]) -> Any:
     if func is aten.where.self and args[1] == args[2]:
         return args[1]
     return args[0] if func.overloadpacket in _PASSING else None
+
+
+def _narrow_by_rows(program: Program) -> Program:
+    """On a CPU, compute a product with few columns as its transpose."""
+    layouts, operations = dict(program.layouts), list[Operation]()
+
+    def emit(func: Any, args: list[Slot], *shape: int, **kwargs: Any) -> Slot:
+        slot = Slot(f"narrow{len(operations)}")
+        layouts[slot] = layouts[args[0]]._replace(shape=torch.Size(shape))
+        operations.append(Operation(func, args, kwargs, slot))
+        return slot
+
+    for operation in program.operations:
+        func, args, kwargs, result = operation
+        if func in (aten.mm.default, aten.addmm.default) and "beta" not in kwargs:
+            *added, a, b = args
+            (rows, inner), columns = layouts[a].shape, layouts[b].shape[1]
+            if layouts[a].device.type == "cpu" and 1 < columns <= NARROW < min(rows, inner):
+                left = [emit(aten.t.default, [b], columns, inner)]
+                # With both sides transposed, MKL is ten times slower on an Intel CPU.
+                dense = {"memory_format": torch.contiguous_format}
+                left = [emit(aten.clone.default, left, columns, inner, **dense)]
+                right = [emit(aten.t.default, [a], inner, rows)]
+                product = [emit(aten.mm.default, left + right, columns, rows)]
+                operation = Operation(aten.t.default, product, {}, result)
+                if added:
+                    product = [emit(aten.t.default, product, rows, columns)]
+                    operation = Operation(aten.add.Tensor, added + product, kwargs, result)
+        operations.append(operation)
+    return replace(program, operations=tuple(operations), layouts=layouts)
 
 
 def _fused(program: Program) -> Program:
