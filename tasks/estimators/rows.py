@@ -1,9 +1,9 @@
 """Everything that is reported for one estimator."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from .mixing import Mixture
 from .rules import UNBIASED, rule_for
 
 FEW = 5
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -30,21 +32,30 @@ class Row:
         return float(self.values.get(name, math.nan))
 
 
+def _once(method: Method) -> Method:
+    """`functools.cache` would keep the rollouts alive, for good or until the collector runs."""
+
+    def call(self: "Rows", *names: str) -> Any:
+        if (method, names) not in self.known:
+            self.known[method, names] = method(self, *names)
+        return self.known[method, names]
+
+    return cast(Method, call)
+
+
 class Rows:
     """Evaluates estimators on merged rollouts, sharing the work between them."""
 
     def __init__(self, rollouts: Rollouts, settings: Settings, precision: float) -> None:
         self.rollouts, self.settings, self.precision = rollouts, settings, precision
         self.channels = rollouts.channels
-        self.moments = cache(self._moments)
-        self.mixture = cache(self._mixture)
-        self.bias = cache(self._bias)
-        self.row = cache(self._row)
+        self.known: dict[Any, Any] = {}
         unbiased = [name for name in UNBIASED if name in self.channels and self.moments(name)]
         self.reference = min(unbiased, key=self._variance_of, default=None)
         """The unbiased channel with the least variance, against which bias is measured."""
 
-    def _row(self, name: str) -> Row:
+    @_once
+    def row(self, name: str) -> Row:
         rule = rule_for(name, self.rollouts.facts)
         if obstacle := rule.obstacle(self.rollouts.facts):
             return Row({"estimator_note": obstacle, "nonfinite": 0})
@@ -93,18 +104,21 @@ class Rows:
         i, j = (self.channels.index(name) for name in ("score", "pathwise"))
         return float(moments.spread.covariance[i, j])
 
-    def _moments(self, *names: str) -> Moments | None:
+    @_once
+    def moments(self, *names: str) -> Moments | None:
         if not set(names) <= set(self.channels):
             return None
         moments = pooled(self.rollouts.moments, [self.channels.index(name) for name in names])
         return moments if moments and moments.spread.count > 1 else None
 
-    def _mixture(self, base: str) -> Mixture:
+    @_once
+    def mixture(self, base: str) -> Mixture:
         moments = self.moments(*sorted({base, "score", "pathwise"}))
         assert moments is not None
         return Mixture(self.rollouts, moments, self.channels.index(base), self.settings.aobg_gamma)
 
-    def _bias(self, name: str) -> Bias | None:
+    @_once
+    def bias(self, name: str) -> Bias | None:
         if self.reference is None or self.rollouts.facts.no_pathwise:
             return None
         moments = self.moments(*sorted([name, self.reference]))

@@ -1,5 +1,6 @@
 """One draw's rollout by a recorded step, which stands in for the user's code."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,7 +35,9 @@ class Scan:
     ) -> None:
         if simulation.world.fixed_size:
             raise UnsupportedError("the environment is stateful")
-        self.simulation, self.actor, self.compile = simulation, simulation.actor, compile
+        # The simulation keeps its scans, and a cycle would keep their tensors.
+        self.simulation: Simulation = weakref.proxy(simulation)
+        self.actor, self.compile = simulation.actor, compile
         self.start = simulation.start(draw)
         self.step = RecordedStep(simulation.stepper, self.start, earlier)
         self.loops = LOOPS.get((self.step.key, compile), lambda: Loops(self.step, compile))

@@ -1,6 +1,7 @@
 """The policy's and the simulator's half of a step, recorded from the user's code."""
 
 from collections.abc import Callable, Hashable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -73,16 +74,16 @@ class RecordedStep:
 
     def _record_with_checks(self, now: Moment, memory: Tree) -> None:
         actor = self.stepper.actor
-        watch = Watch(actor.device, self.stepper.world.env, *actor.policy.modules())
-        # One plain step first, for code that fills a cache when it is first called.
-        watch.follow(
-            lambda: self._advance(now, self._decide(now.observation, memory)[0], self.noise[0])
-        )
-        before = watch.marks()
-        self._record_all(now, memory)
-        second = self._record(self.simulator.result[0], self.policy.result[1], self.noise[1])
-        if watch.drew or watch.marks() != before:
-            raise UnsupportedError("a step changes Python state or draws random numbers")
+        with closing(Watch(actor.device, self.stepper.world.env, *actor.policy.modules())) as watch:
+            # One plain step first, for code that fills a cache when it is first called.
+            watch.follow(
+                lambda: self._advance(now, self._decide(now.observation, memory)[0], self.noise[0])
+            )
+            before = watch.marks()
+            self._record_all(now, memory)
+            second = self._record(self.simulator.result[0], self.policy.result[1], self.noise[1])
+            if watch.drew or watch.marks() != before:
+                raise UnsupportedError("a step changes Python state or draws random numbers")
         if not all(map(Recording.same_as, self.recordings, second)):
             raise UnsupportedError("the first two steps run different operations")
 

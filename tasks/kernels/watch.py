@@ -29,6 +29,10 @@ class Watch:
         # A profiler written in C could not be put back.
         self.blind = sys.getprofile() is not None
 
+    def close(self) -> None:
+        """A frame holds its callers, and so all of an analysis would wait for the collector."""
+        self.frames.clear()
+
     def follow(self, function: Callable[[], Any]) -> None:
         if self.blind:
             function()

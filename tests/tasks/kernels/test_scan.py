@@ -17,6 +17,7 @@ from odd_policies import POLICIES, two_layers
 from recordings import SMALL, Wrapped, assert_agree
 
 from gradsweep.tasks.environments import Hopper
+from gradsweep.tasks.gradients.block import Rollouts
 from gradsweep.tasks.kernels import capture, inductor, kernel, scan, step
 from gradsweep.tasks.policies import MLP, OpenLoop
 from gradsweep.tasks.rollouts import simulation
@@ -197,6 +198,19 @@ def test_other_threads_and_the_collector_do_not_change_the_route(compilations, r
     gc.set_threshold(1, 10**9)
     with mock.patch.object(step, "record", busy):
         assert_agree(Springs(), perceptron(), 1e-9)
+
+
+@pytest.mark.parametrize("change", [filled_by_columns, kick_at_step_four])
+def test_an_analysis_is_freed_without_the_collector(compilations, request, change):
+    def alive():
+        return sum(type(x) in (Wrapped, Rollouts, scan.Scanned) for x in gc.get_objects())
+
+    analyze(Wrapped(change), perceptron(), **SMALL)  # torch's lazy imports keep their stack.
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    before = alive()
+    analyze(Wrapped(change), perceptron(), **SMALL)
+    assert alive() == before
 
 
 def test_a_policys_numbers_are_not_carried_to_the_next_analysis():
