@@ -15,7 +15,8 @@ from .curvature.trust import trusted, unresolved
 from .estimators.estimate import Estimate, channels_for, estimate
 from .gradients.block import Rollouts, roll_block
 from .results import GradsweepWarning, Result
-from .rollouts.simulation import Simulation, Value
+from .rollouts.simulation import Simulation
+from .rollouts.value import Value
 from .settings import METHODS, Settings
 from .stages import Analysis, run_stages
 

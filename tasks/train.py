@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .results import VARIABLES, GradsweepWarning, Result
-from .rollouts.simulation import Value
+from .rollouts.value import Value
 from .settings import Settings
 from .train_settings import TrainSettings
 from .training import NoGradientError, Training, Transform

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..adapters import adapt
-from ..rollouts.simulation import Value
+from ..rollouts.value import Value
 from ..settings import Settings
 from ..stages import run_stages
 from . import derivatives

@@ -17,9 +17,10 @@ from torch.distributions import Categorical
 from ..rollouts.actor import Decision
 from ..rollouts.families import Gaussian
 from ..rollouts.randomness import Draw, Purpose, Stream
-from ..rollouts.simulation import Simulation, Value
+from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Trace
 from ..rollouts.trees import Tree
+from ..rollouts.value import Value
 from ..settings import Settings
 
 

@@ -70,7 +70,7 @@ class RecordedStep:
         if self.is_new:
             self._record_with_checks(*first)
         if not self.recordings[-1].sources.isdisjoint(map(id, stepper.actor.weights.values())):
-            raise UnsupportedError("the simulator or the value function reads the policy's weights")
+            raise UnsupportedError("the simulator reads the policy's weights")
 
     def _record_with_checks(self, now: Moment, memory: Tree) -> None:
         actor = self.stepper.actor

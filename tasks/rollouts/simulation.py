@@ -16,9 +16,9 @@ from .actor import Actor, Decision
 from .families import Gaussian
 from .randomness import Draw, Purpose, Stream, global_state, seed_globals
 from .step import Plan, Start, Stepper
-from .step import Value as Value
 from .tape import Rollout, Tape, Trace
 from .trees import Tree, choose, each
+from .value import Value
 from .worlds import world_of
 
 Decide = Callable[[Tree, Tree, int], Decision]

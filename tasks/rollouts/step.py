@@ -1,6 +1,5 @@
 """The simulator's half of a step: from the policy's head to the next observation."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +10,8 @@ from .actor import Actor
 from .families import Family, Head
 from .randomness import Draw
 from .trees import Tree, choose, cut, each
+from .value import Held, Value
 from .worlds import Step, World
-
-Value = Callable[[Tree], Tensor]
 
 
 class Moment(NamedTuple):
@@ -55,6 +53,7 @@ class Stepper:
 
     def __init__(self, world: World, actor: Actor, value: Value | None) -> None:
         self.world, self.actor, self.value, self.settings = world, actor, value, actor.settings
+        self.held = Held(actor.weights.values())
         self.differentiable = bool(getattr(world.env, "differentiable", True))
 
     def advance(
@@ -95,6 +94,8 @@ class Stepper:
                     "observation; put that in info['obs_before_reset']"
                 )
         for mask, observation in ends:
-            value = self.value(each(lambda x, mask=mask: cut(mask, x), observation))
+            seen = each(lambda x, mask=mask: cut(mask, x), observation)
+            with self.held:
+                value = self.value(seen)
             reward = reward + settings.discount * torch.where(mask, value.reshape(mask.shape), 0.0)
         return reward

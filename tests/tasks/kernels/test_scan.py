@@ -71,9 +71,10 @@ def test_recorded_curvatures_equal_those_of_the_users_code(monkeypatch, settings
     np.testing.assert_allclose(recorded, curvatures(), rtol=1e-7)
 
 
-def test_a_value_function_that_shares_the_policys_weights_is_not_recorded(compilations):
+def test_a_simulator_that_reads_the_policys_weights_is_not_recorded(compilations):
     policy = perceptron()
-    assert_agree(Springs(), policy, 1e-9, "policy's weights", value=lambda x: policy(x)[:, 0])
+    env = Wrapped(lambda _, action: action * policy[0].bias[0])
+    assert_agree(env, policy, 1e-9, "policy's weights")
 
 
 @pytest.mark.parametrize("loop", ["forward", "backward"])

@@ -1,0 +1,29 @@
+"""A terminal value function, which stays fixed while the policy's parameters move."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from .trees import Tree
+
+Value = Callable[[Tree], Tensor]
+
+
+class Held(TorchFunctionMode):
+    """Inside it, these weights keep their present values and have no derivative.
+
+    The gradients hold a critic fixed, so the curvature must too if it shares the actor's trunk.
+    """
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.held = {id(p): p.detach() for p in weights}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = tree_map_only(Tensor, lambda x: self.held.get(id(x), x), (args, kwargs))
+        return func(*args, **(kwargs or {}))
