@@ -14,6 +14,7 @@ from ..rollouts.families import Head
 from ..rollouts.graphs import has_custom_backward
 from ..rollouts.step import Moment, Plan, Start, Stepper
 from ..rollouts.trees import Tree, refilled, tensors
+from ..taylor.mode import without_dynamo
 from .program import Program
 from .recorder import record
 from .watch import Watch
@@ -68,7 +69,8 @@ class RecordedStep:
             self._record_all(*first)
         self.is_new = not earlier or earlier.key != self.key
         if self.is_new:
-            self._record_with_checks(*first)
+            with without_dynamo():
+                self._record_with_checks(*first)
         if not self.recordings[-1].sources.isdisjoint(map(id, stepper.actor.weights.values())):
             raise UnsupportedError("the simulator reads the policy's weights")
 

@@ -1,7 +1,8 @@
 """Carry jets through every torch operation that runs inside `with Taylor():`."""
 
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,13 +14,30 @@ from ..fallback import UnsupportedError
 from .rules import CONSTANT, RULES, Jet, jet_of, set_jet
 
 
+def without_dynamo() -> AbstractContextManager[Any]:
+    """Run a user's `torch.compile` functions as they were written."""
+    imported = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if imported else nullcontext()
+
+
 class EagerMode(TorchDispatchMode):
+    """A mode that Dynamo leaves alone."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._undo = ExitStack()
+
+    def __enter__(self) -> Any:
+        self._undo.enter_context(without_dynamo())
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        with self._undo:
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # Shielding the mode from Dynamo would import it, which takes seconds.
+        # torch's own shield would import Dynamo, which takes seconds.
         return False
 
 

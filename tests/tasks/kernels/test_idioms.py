@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from numerics import DEVICE, Springs, perceptron
+from numerics import DEVICE, Springs, analyze, perceptron
 from odd_policies import POLICIES
-from recordings import Wrapped, assert_agree
+from recordings import SMALL, Wrapped, assert_agree
 from torch.utils.checkpoint import checkpoint
 
 from gradsweep.tasks import environments
@@ -66,6 +66,16 @@ def test_an_idiom(name):
     if name == "checkpoint" and hasattr(torch.utils.checkpoint, "_NoopSaveInputs"):
         failure = "hand-written backward"
     assert_agree(env, perceptron(), tolerance, failure)
+
+
+def test_a_step_under_torch_compile_is_recorded_as_it_was_written():
+    graphs, env, policy = [], Springs(), perceptron()
+    expected = analyze(env, policy, **SMALL)
+    env.transition = torch.compile(env.transition, backend=lambda g, _: graphs.append(g) or g)
+    assert analyze(env, policy, **SMALL).identical(expected)
+    assert not graphs
+    env.transition(torch.zeros(2, 3), torch.zeros(2, 2))
+    assert graphs
 
 
 @pytest.mark.parametrize("name", ["Pendulum", "CartPole", "DoublePendulum", "Pushing", "BallWall"])
