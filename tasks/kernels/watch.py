@@ -50,19 +50,28 @@ class Watch:
     def _note(self, frame: FrameType, event: str, called: Any) -> None:
         if event == "c_call":
             self.drew |= isinstance(getattr(called, "__self__", None), random.Random)
-        elif event == "call":
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in _TRUSTED:
-                self.frames.append(frame)
+        elif event == "call" and not _is_trusted(frame.f_globals):
+            self.frames.append(frame)
 
     def marks(self) -> list[Any]:
         """Equal between two calls if nothing that is watched changed in between."""
         seen = list(self.owners)
         for frame in self.frames:
-            seen += map(frame.f_globals.get, frame.f_code.co_names)
+            names = frame.f_code.co_names
+            seen += (found := list(map(frame.f_globals.get, names)))
+            seen += (vars(x).get(name) for x in found if _is_users_module(x) for name in names)
             seen += map(frame.f_locals.get, (*frame.f_code.co_freevars, "self"))
+            seen.append(type(frame.f_locals.get("self")))
         generators = (global_state if self.blind else array_state)(self.device)
         return [generators, *map(_mark, {id(x): x for x in seen}.values())]
+
+
+def _is_trusted(module: dict[str, Any]) -> bool:
+    return module.get("__name__", "").partition(".")[0] in _TRUSTED
+
+
+def _is_users_module(x: Any) -> bool:
+    return isinstance(x, ModuleType) and not _is_trusted(vars(x))
 
 
 def _mark(x: Any, depth: int = DEEPEST) -> Any:

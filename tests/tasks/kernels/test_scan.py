@@ -6,7 +6,7 @@ import math
 import random
 import threading
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -137,6 +137,23 @@ def logging_in_a_global(env, action):
     return action
 
 
+clock = ModuleType("clock")
+clock.steps = 0
+
+
+def counting_on_a_module(env, action):
+    clock.steps += 1
+    return action
+
+
+class CountingOnAClass:
+    steps = 0
+
+    def __call__(self, env, action):
+        type(self).steps += 1
+        return action
+
+
 def written_behind_torchs_back(factory, env, action):
     outside = factory(len(action), 1, dtype=torch.uint8)
     ctypes.memset(outside.untyped_storage().data_ptr(), 2, len(action))
@@ -163,6 +180,8 @@ def filled_by_columns(env, action):
         (kick_at_step_four, "Python state"),
         (counting_in_a_closure(), "Python state"),
         (logging_in_a_global, "Python state"),
+        (counting_on_a_module, "Python state"),
+        (CountingOnAClass(), "Python state"),
         (partial(written_behind_torchs_back, torch.empty), "not initialised"),
         (lambda env, a: a + torch.randn_like(a), "random"),
         (lambda env, a: a + np.random.rand(), "random"),
