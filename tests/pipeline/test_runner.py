@@ -17,7 +17,8 @@ from gradsweep.tasks.environments.pushing import Pushing
 from gradsweep.tasks.policies import MLP
 
 # Eighteen blocks, the last one short, so that the graph needs its `merge` stage.
-SETTINGS = {"horizon": 2, "trajectories": 70, "block": 4, "keep_gradients": True, "profile": 3}
+# Four steps are the fewest that are recorded.
+SETTINGS = {"horizon": 4, "trajectories": 70, "block": 4, "keep_gradients": True, "profile": 3}
 STUDY = SETTINGS | {
     "env": "pushing",
     "policy": {"name": "mlp", "hidden": [3]},
@@ -61,7 +62,7 @@ def test_plain_xarray_reads_the_store_without_a_warning(store):
     assert all(variable.attrs["long_name"] for variable in plain.data_vars.values())
     assert ours.score_gradients.chunks is not None
     assert ours.attrs["sweep_dimensions"] == ["env_stiffness", "seed"]
-    assert json.loads(ours.attrs["workflow"])["horizon"] == 2
+    assert json.loads(ours.attrs["workflow"])["horizon"] == 4
     assert json.loads(ours.attrs["versions"])["torch"] == torch.__version__
 
 
