@@ -85,23 +85,28 @@ def _narrow_by_rows(program: Program) -> Program:
         operations.append(Operation(func, args, kwargs, slot))
         return slot
 
-    for operation in program.operations:
+    def transposed(operation: Operation) -> Operation:
         func, args, kwargs, result = operation
-        if func in (aten.mm.default, aten.addmm.default) and "beta" not in kwargs:
-            *added, a, b = args
-            (rows, inner), columns = layouts[a].shape, layouts[b].shape[1]
-            if layouts[a].device.type == "cpu" and 1 < columns <= NARROW < min(rows, inner):
-                left = [emit(aten.t.default, [b], columns, inner)]
-                # With both sides transposed, MKL is ten times slower on an Intel CPU.
-                dense = {"memory_format": torch.contiguous_format}
-                left = [emit(aten.clone.default, left, columns, inner, **dense)]
-                right = [emit(aten.t.default, [a], inner, rows)]
-                product = [emit(aten.mm.default, left + right, columns, rows)]
-                operation = Operation(aten.t.default, product, {}, result)
-                if added:
-                    product = [emit(aten.t.default, product, rows, columns)]
-                    operation = Operation(aten.add.Tensor, added + product, kwargs, result)
-        operations.append(operation)
+        if func not in (aten.mm.default, aten.addmm.default) or "beta" in kwargs:
+            return operation
+        *added, a, b = args
+        (rows, inner), columns = layouts[a].shape, layouts[b].shape[1]
+        if layouts[a].device.type != "cpu" or not 1 < columns <= NARROW < min(rows, inner):
+            return operation
+        left = emit(aten.t.default, [b], columns, inner)
+        # With both sides transposed, MKL is ten times slower on an Intel CPU.
+        left = emit(
+            aten.clone.default, [left], columns, inner, memory_format=torch.contiguous_format
+        )
+        right = emit(aten.t.default, [a], inner, rows)
+        product = emit(aten.mm.default, [left, right], columns, rows)
+        if not added:
+            return Operation(aten.t.default, [product], {}, result)
+        product = emit(aten.t.default, [product], rows, columns)
+        return Operation(aten.add.Tensor, [*added, product], kwargs, result)
+
+    for operation in program.operations:
+        operations.append(transposed(operation))
     return replace(program, operations=tuple(operations), layouts=layouts)
 
 

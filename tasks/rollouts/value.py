@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
-from .trees import Tree
+from .trees import Tree, each
 
 Value = Callable[[Tree], Tensor]
 
@@ -25,5 +24,8 @@ class Held(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = tree_map_only(Tensor, lambda x: self.held.get(id(x), x), (args, kwargs))
+        args, kwargs = each(self._in_place_of, (args, kwargs))
         return func(*args, **(kwargs or {}))
+
+    def _in_place_of(self, x: Tensor) -> Tensor:
+        return self.held.get(id(x), x)
