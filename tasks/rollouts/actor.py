@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from ..settings import Settings
 from .backends import exact_arithmetic
 from .families import Family, Head, read_output
+from .preserve import preserved_modules
 from .randomness import preserved_globals
 from .trees import Tree, each, tensors
 
@@ -89,28 +90,20 @@ class Actor(nn.Module):
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Record gradients whatever the caller's mode is, and undo every side effect."""
-        buffers = [
-            (module, name, buffer, buffer.clone())
-            for module in self.policy.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-        ]
-        validated = Distribution._validate_args
-        # Validation would raise on one NaN trajectory, and wait for the GPU at every step.
-        Distribution.set_default_validate_args(False)
-        try:
-            with (
-                preserved_globals(self.device),
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                exact_arithmetic(self.policy) if self.device.type == "cuda" else nullcontext(),
-            ):
+        with (
+            preserved_globals(self.device),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            preserved_modules(self.policy),
+            exact_arithmetic(self.policy),
+        ):
+            validated = Distribution._validate_args
+            # Validation would raise on one NaN trajectory, and wait for the GPU at every step.
+            Distribution.set_default_validate_args(False)
+            try:
                 yield
-        finally:
-            Distribution.set_default_validate_args(validated)
-            for module, name, buffer, values in buffers:
-                setattr(module, name, buffer)
-                if not buffer.is_meta and not buffer.is_sparse and not buffer.equal(values):
-                    buffer.data.copy_(values)
+            finally:
+                Distribution.set_default_validate_args(validated)
 
     @staticmethod
     def _split(returned: Tree) -> tuple[Tree, Tree]:

@@ -1,6 +1,7 @@
 """A block's random numbers, which depend only on the seed, its index and their purpose."""
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +9,9 @@ from enum import IntEnum
 
 import numpy as np
 import torch
+
+TURN = threading.RLock()
+"""The global generators and torch's flags belong to the whole process, so threads take turns."""
 
 
 class Purpose(IntEnum):
@@ -84,10 +88,11 @@ def array_state(device: torch.device) -> object:
 
 @contextmanager
 def preserved_globals(device: torch.device) -> Iterator[None]:
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    """Take this thread's turn, and put the global generators back afterwards."""
+    with TURN, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        numpy_state, python_state = np.random.get_state(), random.getstate()
+        try:
             yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
