@@ -1,5 +1,7 @@
-"""Trying a fast route on a user's code, which can fail in any way, before taking a slower one."""
+"""How a fast route declines, so that a slower one takes over."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -7,13 +9,18 @@ import torch
 
 
 class UnsupportedError(Exception):
-    """This route cannot follow the code."""
+    """This route cannot follow the code. The text says why."""
+
+
+class FailedError(UnsupportedError):
+    """This route should have followed the code and did not, which the user is told."""
 
 
 class Attempt:
-    """Ends its `with` block on an error, and keeps the reason. Lack of memory is not caught."""
+    """Ends its `with` block if a route declines, and keeps the reason. Other errors go on."""
 
     failure = ""
+    unexpected = False
 
     def __enter__(self) -> Self:
         return self
@@ -21,10 +28,18 @@ class Attempt:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        if not isinstance(error, Exception) or isinstance(
-            error, torch.OutOfMemoryError | MemoryError
-        ):
-            return False
+        if isinstance(error, UnsupportedError):
+            self.failure, self.unexpected = str(error), isinstance(error, FailedError)
+        return isinstance(error, UnsupportedError)
+
+
+@contextmanager
+def refusals_as(kind: type[UnsupportedError], *others: type[Exception]) -> Iterator[None]:
+    """torch refuses an operation under a transform with a plain `RuntimeError`."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, *others) as error:
         line = str(error).strip().partition("\n")[0]
-        self.failure = line if kind is UnsupportedError else f"{type(error).__name__}: {line}"
-        return True
+        raise kind(f"{type(error).__name__}: {line}") from error

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..adapters import adapt
+from ..rollouts.randomness import TURN
 from ..rollouts.value import Value
 from ..settings import Settings
 from ..stages import run_stages
@@ -28,7 +29,8 @@ QUICK_HORIZON = 3
 
 def check(env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Any) -> Checks:
     """Test a simulator and a policy, and project the cost of `analyze` with the same arguments."""
-    return run_checks(env, policy, Settings.from_keywords(settings), value)
+    with TURN:
+        return run_checks(env, policy, Settings.from_keywords(settings), value)
 
 
 def run_checks(

@@ -93,11 +93,7 @@ class Independence:
         return Finding("reset", "passed", "an episode's end leaves the other trajectories alone")
 
     def _cannot_disturb(self) -> str:
-        if self.probe.rows < 2:
-            return "there is only one environment"
-        if not self.probe.gaussian and not self.probe.categorical:
-            return "needs a Gaussian or a categorical policy"
-        return ""
+        return "there is only one environment" if self.probe.rows < 2 else ""
 
     def _first_end(self) -> Tensor:
         return torch.minimum(self.base.lengths, self.disturbed.lengths).min()

@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Categorical
 
 from ..rollouts.actor import Decision
-from ..rollouts.families import Gaussian
-from ..rollouts.randomness import Draw, Purpose, Stream
+from ..rollouts.families import Gaussian, Head
+from ..rollouts.randomness import Draw, Purpose, Stream, preserved_globals
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Trace
-from ..rollouts.trees import Tree
+from ..rollouts.trees import Tree, choose
 from ..rollouts.value import Value
 from ..settings import Settings
 
@@ -48,13 +47,16 @@ class Probe:
         self.simulation = Simulation(env, policy, settings, value)
         self.rows: int = self.simulation.world.fixed_size or rows
         self._draw = Draw(settings.seed, 0, Purpose.CHECK, self.rows)
-        self.gaussian = self.categorical = False
+        self.gaussian = False
+        self.no_pathwise = ""
         self.epsilon = torch.finfo(self.simulation.actor.dtype).eps
 
     def shortened(self, horizon: int) -> "Probe":
         settings = self.settings.model_copy(update={"horizon": horizon})
         simulation = self.simulation
-        return Probe(self.env, simulation.actor.policy, settings, simulation.value, self.rows)
+        probe = Probe(self.env, simulation.actor.policy, settings, simulation.value, self.rows)
+        probe.simulation.actor.snapshots = simulation.actor.snapshots
+        return probe
 
     @cached_property
     def direction(self) -> Tensor:
@@ -125,15 +127,27 @@ class Probe:
                 before_step(step)
             family, head, memory = simulation.actor(observation, memory, rows)
             self.gaussian = isinstance(family.base, Gaussian)
-            self.categorical = getattr(family.base, "kind", None) is Categorical
-            if self.categorical:  # It takes no noise, so its logits move instead.
-                head = (head[0] + offset[step].reshape(head[0].shape),)
+            self.no_pathwise = family.base.no_pathwise
+            if not self.gaussian and isinstance(shift, Tensor):
+                family = replace(family, base=_Redrawn(family.base, shift != 0))  # type: ignore[arg-type]
             return family, head, memory
 
         trace = simulation.roll(replace(start, noise=noise), decide)
         if trace.rewards[0].is_floating_point():
             self.epsilon = max(self.epsilon, torch.finfo(trace.rewards[0].dtype).eps)
         return trace, noise
+
+
+class _Redrawn:
+    """A distribution that takes no noise is disturbed by a second draw in the `moved` rows."""
+
+    def __init__(self, base: Any, moved: Tensor) -> None:
+        self.base, self.moved = base, moved
+
+    def sample(self, head: Head, noise: Tensor) -> Tensor:
+        first = self.base.sample(head, noise)
+        with preserved_globals(first.device):
+            return choose(self.moved, self.base.draw(head), first)
 
 
 def _gradient(total: Tensor, noise: Tensor, create_graph: bool = False) -> Tensor | None:

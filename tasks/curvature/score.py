@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..gradients.replay import Replay
 from ..rollouts.actor import Actor
-from ..rollouts.families import Head
 from ..rollouts.tape import Tape
 
 PILOT_TRAJECTORIES = 8
@@ -23,10 +22,10 @@ def natural_step(actor: Actor, tape: Tape, direction: Tensor) -> float:
     size = math.hypot(*(p.detach().norm().item() for p in actor.weights.values()))
     longest = max(size, 1.0) / 3
     pilot, step = tape[:PILOT_TRAJECTORIES], longest / 10
-    base = _log_probs(pilot, pilot.heads)
+    base = Replay(actor, pilot).log_probs()
     for _ in range(8):
         with actor.shifted(step / 10 * direction):
-            change = _log_probs(pilot, Replay(actor, pilot).heads()) - base
+            change = Replay(actor, pilot).log_probs() - base
         moved = 10 * change.square().sum(1).nanmean().sqrt().item()
         if math.isnan(moved):
             break
@@ -48,15 +47,9 @@ def score_derivatives(
     sides = []
     for sign in (1, -1):
         with actor.shifted(sign * offset):
-            sides.append(_log_probs(tape, Replay(actor, tape).heads()))
+            sides.append(Replay(actor, tape).log_probs())
     first = (sides[0] - sides[1]) / (2 * step)
-    second = (sides[0] + sides[1] - 2 * _log_probs(tape, tape.heads)) / step**2
+    second = (sides[0] + sides[1] - 2 * Replay(actor, tape).log_probs()) / step**2
     # What each step adds to l'² + l''. Its mean is 0 given the past, so any baseline may be used.
     increments = first * (2 * first.cumsum(1) - first) + second
     return {"score_slope": (advantage * first).sum(1), "score": (advantage * increments).sum(1)}
-
-
-def _log_probs(tape: Tape, heads: Head) -> Tensor:
-    samples = tape.samples.double() if tape.samples.is_floating_point() else tape.samples
-    log_probs = tape.family.log_prob(tuple(part.double() for part in heads), samples)
-    return torch.where(tape.alive, log_probs.reshape(*tape.alive.shape, -1).sum(2), 0.0)

@@ -41,8 +41,10 @@ def estimate(
     rollouts: Rollouts, settings: Settings, sizes: list[int], precision: float
 ) -> Estimate:
     facts, source = rollouts.facts, Rows(rollouts, settings, precision)
-    applicable = [x for x in ESTIMATORS if x == "pathwise" or not RULES[x].obstacle(facts)]
-    names = list(settings.estimators or applicable)
+    applicable = [
+        x for x in ESTIMATORS if x in ("score", "pathwise") or not RULES[x].obstacle(facts)
+    ]
+    names = list(settings.estimators or applicable + ["hybrid"] * bool(facts.no_score))
     rows = {name: source.row(name) for name in names}
     values = _columns(list(rows.values()), sizes, settings) | _signal(list(rows.values()), settings)
 
@@ -58,6 +60,8 @@ def estimate(
         values[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
     if settings.keep_gradients and facts.no_pathwise and "pathwise" in names:
         values["pathwise_gradients"] = np.full((settings.trajectories, sum(sizes)), np.nan, "f4")
+    if facts.no_score and "score_gradients" in values:
+        values["score_gradients"] = np.full_like(values["score_gradients"], np.nan)
 
     warnings = _warnings(rows, rollouts, settings)
     return Estimate(names, values, _direction(source, settings), facts, warnings, rollouts.steps)
@@ -105,7 +109,8 @@ def _direction(source: Rows, settings: Settings) -> Array | None:
 
 
 def _warnings(rows: dict[str, Row], rollouts: Rollouts, settings: Settings) -> list[str]:
-    n, facts, found = settings.trajectories, rollouts.facts, []
+    n, facts = settings.trajectories, rollouts.facts
+    found = list(filter(None, [facts.no_score, facts.policy_warning]))
     if rollouts.loss.count < n:
         found.append(
             f"{n - rollouts.loss.count} of {n} trajectories have a non-finite loss and are left out"

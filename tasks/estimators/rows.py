@@ -51,6 +51,7 @@ class Rows:
         self.channels = rollouts.channels
         self.known: dict[Any, Any] = {}
         unbiased = [name for name in UNBIASED if name in self.channels and self.moments(name)]
+        unbiased = [] if rollouts.facts.no_score else unbiased
         self.reference = min(unbiased, key=self._variance_of, default=None)
         """The unbiased channel with the least variance, against which bias is measured."""
 
@@ -98,7 +99,8 @@ class Rows:
         return rule_for(name, self.rollouts.facts).channels <= set(self.channels)
 
     def covariance(self) -> float:
-        moments = None if self.rollouts.facts.no_pathwise else self.moments("pathwise", "score")
+        facts = self.rollouts.facts
+        moments = None if facts.no_pathwise or facts.no_score else self.moments("pathwise", "score")
         if moments is None:
             return math.nan
         i, j = (self.channels.index(name) for name in ("score", "pathwise"))

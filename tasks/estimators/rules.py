@@ -83,8 +83,8 @@ def hybrid(pair: Pair) -> float:
     return min(max(min_variance(pair) * shrinkage, 0.0), 1.0)
 
 
-def _needs_pathwise(facts: Facts) -> str:
-    return facts.no_pathwise
+def _needs_both(facts: Facts) -> str:
+    return facts.no_pathwise or facts.no_score
 
 
 def _needs_gaussian(facts: Facts) -> str:
@@ -97,14 +97,14 @@ def _needs_parameter_noise(facts: Facts) -> str:
 
 
 def _needs_replay(facts: Facts) -> str:
-    return facts.no_pathwise or ("" if facts.replays else "the simulator does not replay exactly")
+    return _needs_both(facts) or ("" if facts.replays else "the simulator does not replay exactly")
 
 
 @dataclass(frozen=True)
 class Estimator:
     channel: str
     weight: Callable[[Pair], float] | None = None
-    obstacle: Callable[[Facts], str] = _needs_pathwise
+    obstacle: Callable[[Facts], str] = _needs_both
     """Why it does not apply, or ""."""
 
     @property
@@ -115,8 +115,8 @@ class Estimator:
 UNBIASED = ("score", "score_cv")
 
 RULES = {
-    "score": Estimator("score", obstacle=lambda facts: ""),
-    "pathwise": Estimator("pathwise"),
+    "score": Estimator("score", obstacle=lambda facts: facts.no_score),
+    "pathwise": Estimator("pathwise", obstacle=lambda facts: facts.no_pathwise),
     "ivw": Estimator("score", ivw),
     "min_variance": Estimator("score", min_variance),
     "aobg": Estimator("score", aobg),
@@ -132,6 +132,8 @@ def rule_for(name: str, facts: Facts) -> Estimator:
     """`hybrid` always has a value, because it is the default direction."""
     if name == "hybrid" and facts.no_pathwise:
         return RULES["score"]
+    if name == "hybrid" and facts.no_score:
+        return RULES["pathwise"]
     if name == "hybrid" and not facts.gaussian:
         return Estimator("score", hybrid)
     return RULES[name]

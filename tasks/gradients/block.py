@@ -13,6 +13,7 @@ from ..rollouts.randomness import Purpose
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Tape
 from ..spread import Spread
+from .audit import unused_std, why_no_score
 from .cotangents import find_cotangents
 from .moments import Accumulator, Moments, Pattern
 from .replay import Replay
@@ -33,6 +34,9 @@ class Facts:
     parameter_noise: float | None
     """The noise's std, if noise on the actions is the same as noise on the parameters."""
     compile_failure: str
+    no_score: str = ""
+    """Why the score estimator would be biased, or ""."""
+    policy_warning: str = ""
 
     def merge(self, other: Self) -> Self:
         return type(self)(
@@ -43,6 +47,8 @@ class Facts:
             self.replays and other.replays,
             self.parameter_noise if self.parameter_noise == other.parameter_noise else None,
             self.compile_failure or other.compile_failure,
+            self.no_score or other.no_score,
+            self.policy_warning or other.policy_warning,
         )
 
     @property
@@ -102,6 +108,8 @@ def roll_block(
         found.replays,
         _parameter_noise(tape, found.channels, moments),
         simulation.compile_failure or replay.compile_failure,
+        "" if block else why_no_score(simulation.actor, tape),
+        "" if block else unused_std(simulation.actor, tape),
     )
     return Rollouts(
         tuple(found.channels),

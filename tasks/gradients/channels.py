@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..rollouts.families import Head
+from ..rollouts.families import Gaussian, Head
 from ..rollouts.tape import Rollout, Tape
 from ..rollouts.trees import choose
 from ..settings import Settings
@@ -43,7 +43,10 @@ def ivw_h(score: Head, pathwise: Head, tape: Tape) -> tuple[Head, float]:
     """Inverse-variance weights for each step and action dimension, and their mean."""
     mixed, weights = [], []
     for zeroth, first in zip(score, pathwise, strict=True):
-        weight = _inverse_variance(_variance(zeroth), _variance(first))
+        variances = [_variance(zeroth), _variance(first)]
+        if not isinstance(tape.family.base, Gaussian):  # Its entries cannot be mixed one by one.
+            variances = [x.sum(1, keepdim=True) for x in variances]
+        weight = _inverse_variance(*variances)
         mixed.append(_mix(weight, zeroth, first))
         weights.append(weight.reshape(len(weight), -1))
     return tuple(mixed), torch.cat(weights, 1)[tape.alive.any(0)].mean().item()

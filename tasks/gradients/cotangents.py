@@ -86,8 +86,8 @@ def _simulate(simulation: Simulation, draw: Draw, backward: bool, again: bool) -
 
 
 def _not_differentiable(simulation: Simulation, tape: Tape) -> str:
-    if not tape.family.base.reparameterized:
-        return "score only: the actions are discrete"
+    if reason := tape.family.base.no_pathwise:
+        return f"score only: {reason}"
     return "" if simulation.differentiable else "score only: the simulator is not differentiable"
 
 

@@ -8,15 +8,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch import Tensor
+from torch.func import vmap
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from ..fallback import UnsupportedError
+from ..fallback import UnsupportedError, refusals_as
 from ..kernels.passes import NARROW
 from ..rollouts.actor import Actor
 from ..rollouts.families import Head
+from ..rollouts.trees import each
 from .recurrent import SPELLED_OUT
 
 Layer = tuple[str, str | None]
@@ -40,12 +41,14 @@ class Call:
 class Recorder(TorchFunctionMode):
     """Runs linear layers on the shared weights as one matrix product, and notes each call.
 
-    Any other use of a weight reaches the example's own copy untouched.
+    Any other use of a weight gets the example's own copy. Weights are exchanged in the arguments
+    of each call, and never in the user's modules.
     """
 
     def __init__(self, actor: Actor) -> None:
         super().__init__()
-        self.scope = _Scope(actor.policy)
+        self.ids = {name: id(p) for name, p in actor.weights.items()}
+        self.copies: dict[int, Tensor] = {}
         self.weights = {name: p.detach().requires_grad_() for name, p in actor.weights.items()}
         self.calls: list[Call] = []
         self.names: dict[int, str] = {}
@@ -59,14 +62,13 @@ class Recorder(TorchFunctionMode):
         """Map `function` over the examples. It sees each as a batch of one, with its own copies."""
 
         def example(own: dict[str, Tensor], leaves: list[Tensor]) -> Any:
+            self.copies = {self.ids[name]: copy for name, copy in own.items()}
             self.watch(own)
-            named = {f"policy.{name}": copy for name, copy in own.items()}
             with self:
-                return functional_call(
-                    self.scope, named, partial(function, [x[None] for x in leaves])
-                )
+                return function([x[None] for x in leaves])
 
-        with warnings.catch_warnings():
+        # A policy that squeezes its batch of one fails on a shape.
+        with warnings.catch_warnings(), refusals_as(UnsupportedError, ValueError, IndexError):
             warnings.filterwarnings("ignore", "There is a performance drop")
             heads = vmap(example, randomness="different")(copies, inputs)
         if any(call.input._version != call.version for call in self.calls):
@@ -79,6 +81,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        args, kwargs = each(lambda x: self.copies.get(id(x), x), (args, kwargs))
         if func in SPELLED_OUT:
             with self:
                 return SPELLED_OUT[func](*args, **(kwargs or {}))
@@ -100,17 +103,6 @@ class Recorder(TorchFunctionMode):
         self.calls.append(Call((weight, bias), saved, saved._version, output))
         # A copy, which an in-place activation is free to overwrite.
         return output.view(*x.shape[:-1], -1).clone()
-
-
-class _Scope(nn.Module):
-    """Lets `functional_call` run any function while copies stand in for a policy's parameters."""
-
-    def __init__(self, policy: nn.Module) -> None:
-        super().__init__()
-        self.policy = policy
-
-    def forward(self, function: Callable[[], Any]) -> Any:
-        return function()
 
 
 class _Unbatched(torch.autograd.Function):

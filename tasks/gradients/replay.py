@@ -6,15 +6,15 @@ the shared weights, and their gradient is one contraction over time. So nothing 
 about a module, and each use of a weight takes the fastest path that is right for it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from ..fallback import Attempt, UnsupportedError
+from ..fallback import Attempt, UnsupportedError, refusals_as
 from ..kernels.step import Recording
 from ..rollouts.actor import Actor
-from ..rollouts.families import Head
+from ..rollouts.families import Family, Gaussian, Head
 from ..rollouts.graphs import pull_back
 from ..rollouts.tape import Tape, stack_steps
 from ..rollouts.trees import Tree, choose, each, refilled, tensors
@@ -62,24 +62,28 @@ class Replay:
         return (slice(first, min(first + size, count)) for first in range(0, count, size))
 
     @torch.no_grad()
-    def heads(self) -> Head:
-        """The heads that the policy's present parameters give."""
+    def log_probs(self) -> Tensor:
+        """Of the tape's samples under the policy's present parameters, in float64."""
         size = self.rows if _remembers(self.tape) else max(self.rows // self.tape.alive.shape[1], 1)
-        parts = [
-            _over_time(self.actor, self.tape[k : k + size]) for k in range(0, len(self.tape), size)
+        parts = [self.tape[k : k + size] for k in range(0, len(self.tape), size)]
+        found = [
+            _over_time(self.actor, x, (x.observations, x.memories, (x.samples,)), _log_prob)[0]
+            for x in parts
         ]
-        return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+        return torch.where(self.tape.alive, torch.cat(found), 0.0)
 
     def gradients(self, rows: slice, cotangents: Sequence[Head], out: Tensor) -> None:
         """Fill `out`, which is [channel, trajectory, parameter]."""
         tape, cotangents = self.tape[rows], [tuple(x[rows] for x in c) for c in cotangents]
         columns = dict(zip(self.actor.weights, out.split(self.actor.sizes, 2), strict=True))
         if self.tiles:
-            with Attempt():
-                return _require_same(self.tiles.gradients(tape, cotangents, columns), tape)
+            with Attempt(), refusals_as(UnsupportedError):
+                heads = self.tiles.gradients(tape, cotangents, columns)
+                if _agree(heads, tape):
+                    return None
             self.tiles = None
         if self.vectorized:
-            with Attempt():
+            with Attempt(), refusals_as(UnsupportedError):
                 return self._together(tape, cotangents, columns)
             self.vectorized = False
         return self._one_by_one(tape, cotangents, columns)
@@ -99,13 +103,14 @@ class Replay:
             name: p.detach().expand(len(tape), *p.shape).requires_grad_()
             for name, p in weights.items()
         }
-        recorder, inputs = Recorder(self.actor), (tape.observations, tape.memories)
+        recorder, inputs = Recorder(self.actor), tape.inputs
 
         def trajectory(leaves: list[Tensor]) -> Head:
-            return _over_time(self.actor, tape, *refilled(inputs, leaves))
+            return _over_time(self.actor, tape, refilled(inputs, leaves))
 
         heads = recorder.run(trajectory, copies, tensors(inputs))
-        _require_same(heads, tape)
+        if not _agree(heads, tape):
+            raise UnsupportedError("the policy gives other outputs under vmap")
         calls = recorder.calls
         layers, seen = [call.layer for call in calls], [call.input for call in calls]
         targets = [*weights.values(), *copies.values(), *(call.output for call in calls)]
@@ -125,14 +130,20 @@ class Replay:
         replayed = []
         for row in range(len(tape)):
             rows = slice(row, row + 1)
-            heads = _over_time(self.actor, tape[rows])
+            heads = _over_time(self.actor, tape, tape[rows].inputs)
             replayed.append(tuple(head.detach() for head in heads))
             for channel, cotangent in enumerate(cotangents):
                 own = tuple(part[rows] for part in cotangent)
                 found = pull_back(heads, own, list(self.actor.weights.values()))
                 for column, gradient in zip(out.values(), found, strict=True):
                     column[channel, row] = 0 if gradient is None else gradient.to_dense().flatten()
-        _require_same(tuple(torch.cat(part) for part in zip(*replayed, strict=True)), tape)
+        if not _agree(tuple(torch.cat(part) for part in zip(*replayed, strict=True)), tape):
+            raise ValueError(
+                "the policy's output for one observation changes with the rest of the batch, or "
+                "from call to call, so a trajectory has no gradient of its own; return a mean and "
+                "not a sample, remove batch statistics and dropout, freeze running averages, and "
+                "carry any memory through initial_state"
+            )
 
 
 def _remembers(tape: Tape) -> bool:
@@ -140,25 +151,36 @@ def _remembers(tape: Tape) -> bool:
     return any(x.is_floating_point() for x in tensors(tape.memories))
 
 
-def _over_time(actor: Actor, tape: Tape, *inputs: Tree) -> Head:
-    """Heads [trajectory, step, ...] for the tape's observations and memories, or for `inputs`."""
-    observations, memories = inputs or (tape.observations, tape.memories)
+def _head(family: Family, head: Head, *_: Tensor) -> Head:
+    return head
+
+
+def _log_prob(family: Family, head: Head, sample: Tensor) -> Head:
+    if isinstance(family.base, Gaussian):  # Differences of it are small, so every digit counts.
+        head, sample = tuple(part.double() for part in head), sample.double()
+    return (family.base.log_prob(head, sample).reshape(len(sample), -1).sum(1).double(),)
+
+
+def _over_time(actor: Actor, tape: Tape, inputs: Tree, read: Callable[..., Head] = _head) -> Head:
+    """What `read` makes of each step's distribution, as [trajectory, step, ...]."""
+    observations, memories, drawn = inputs
     rows, steps = len(tensors(observations)[0]), tape.alive.shape[1]
     if not _remembers(tape):
-        flat = each(lambda x: x.flatten(0, 1).clone(), (observations, memories))
-        _, head, _ = actor(*flat, rows * steps)
-        return tuple(part.unflatten(0, (rows, steps)) for part in head)
+        observations, memories, drawn = each(lambda x: x.flatten(0, 1).clone(), inputs)
+        family, head, _ = actor.forward(observations, memories, rows * steps, *drawn)
+        return tuple(part.unflatten(0, (rows, steps)) for part in read(family, head, *drawn))
     memory = (
         actor.initial_memory(rows) if tape.learned_memory else each(lambda x: x[:, 0], memories)
     )
-    heads = []
+    found = []
     for t in range(steps):
-        _, head, memory = actor(each(lambda x, t=t: x[:, t].clone(), observations), memory, rows)
-        heads.append(head)
-    return stack_steps(heads)  # type: ignore[no-any-return]
+        observation, sample = each(lambda x, t=t: x[:, t].clone(), (observations, drawn))
+        family, head, memory = actor.forward(observation, memory, rows, *sample)
+        found.append(read(family, head, *sample))
+    return stack_steps(found)  # type: ignore[no-any-return]
 
 
-def _require_same(heads: Head, tape: Tape) -> None:
+def _agree(heads: Head, tape: Tape) -> bool:
     """The replay batches rows differently, so it agrees only if the policy treats each alone."""
     differs = torch.zeros_like(tape.alive)
     for head, recorded in zip(heads, tape.heads, strict=True):
@@ -169,10 +191,4 @@ def _require_same(heads: Head, tape: Tape) -> None:
         )
         differs |= error > precision * (size[:, None] + 1e-2)
     # Chaos can make a few observations so large that rounding alone changes the head.
-    if (differs & tape.alive).sum() > 0.02 * tape.alive.sum():
-        raise ValueError(
-            "the policy's output for one observation changes with the rest of the batch, or from "
-            "call to call, so a trajectory has no gradient of its own; return a mean and not a "
-            "sample, remove batch statistics and dropout, freeze running averages, and carry any "
-            "memory through initial_state"
-        )
+    return bool((differs & tape.alive).sum() <= 0.02 * tape.alive.sum())

@@ -24,12 +24,12 @@ from .layers import Recorder
 
 class Rowwise:
     def __init__(self, actor: Actor, tape: Tape, rows: int) -> None:
-        inputs, recorder = (tape.observations, tape.memories), Recorder(actor)
+        inputs, recorder = tape.inputs, Recorder(actor)
         leaves = [x[:1, 0].expand(rows, *x.shape[2:]).contiguous() for x in tensors(inputs)]
 
         def row(own: list[Tensor]) -> Head:
-            observation, memory = refilled(inputs, map(Tensor.clone, own))
-            return actor.forward(observation, memory, 1)[1]
+            observation, memory, drawn = refilled(inputs, map(Tensor.clone, own))
+            return actor.forward(observation, memory, 1, *drawn)[1]
 
         def function() -> list[Tensor]:
             copies = {name: p.expand(rows, *p.shape) for name, p in recorder.weights.items()}

@@ -50,7 +50,7 @@ class Tiles:
     @torch.no_grad()
     def gradients(self, tape: Tape, cotangents: Sequence[Head], out: dict[str, Tensor]) -> Head:
         """Fill each parameter's [channel, trajectory, entry], and give the replayed heads."""
-        groups = [tensors((tape.observations, tape.memories)), *cotangents]
+        groups = [tensors(tape.inputs), *cotangents]
         steps = min(tape.alive.shape[1], self.rows)
         heads = tuple(map(torch.empty_like, tape.heads))
         for first in range(0, len(tape), self.rows // steps):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..fallback import Attempt
+from ..fallback import Attempt, UnsupportedError, refusals_as
 from ..rollouts.trees import each, tensors
 from .recent import Recent
 
@@ -31,7 +31,7 @@ class _Graph:
             results = function(*arguments)
             self.calls += 1
             if self.calls == PATIENCE and _small((arguments, results)):
-                with Attempt(), suppress(torch.OutOfMemoryError):
+                with Attempt(), suppress(torch.OutOfMemoryError), refusals_as(UnsupportedError):
                     self._capture(function, arguments)
             return results
         torch._foreach_copy_(tensors(self.arguments), tensors(arguments))

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from ..fallback import Attempt
+from ..fallback import Attempt, FailedError, refusals_as
 from .eager import uncompiled
 from .inductor import compiled
 from .passes import hoisted, simplified
@@ -43,7 +43,7 @@ class Kernel:
                 shared = variant.prelude(*_present(fixed), *variant.constants)
                 run = variant.eager
                 if self.compile and variant.settled and not self.failure:
-                    with Attempt() as attempt:
+                    with Attempt() as attempt, refusals_as(FailedError):
                         run, shared = variant.compile(present, shared)
                     self.failure = attempt.failure
                 bound[pattern] = run, shared, variant.groups

@@ -14,7 +14,7 @@ class Recent(Generic[Value]):
         self.size, self.values = size, OrderedDict[Hashable, Value]()
 
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        value = self.values[key] = self.values.pop(key, None) or make()
+        value = self.values[key] = self.values.pop(key) if key in self.values else make()
         if len(self.values) > self.size:
             self.values.popitem(last=False)
         return value

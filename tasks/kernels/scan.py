@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..fallback import UnsupportedError
+from ..fallback import FailedError, refusals_as
 from ..rollouts.families import Head
-from ..rollouts.randomness import Draw
-from ..rollouts.step import Moment
+from ..rollouts.step import Moment, Start
 from ..rollouts.tape import Mix, Tape, costs_of
 from ..rollouts.trees import Tree, refilled, tensors
 from ..taylor.mode import Taylor, moving
@@ -31,19 +30,12 @@ LOOPS = Recent[Loops](32)
 
 class Scan:
     def __init__(
-        self, simulation: "Simulation", draw: Draw, compile: bool, earlier: RecordedStep | None
+        self, simulation: "Simulation", start: Start, step: RecordedStep, compile: bool
     ) -> None:
-        if simulation.world.fixed_size:
-            raise UnsupportedError("the environment is stateful")
         # The simulation keeps its scans, and a cycle would keep their tensors.
         self.simulation: Simulation = weakref.proxy(simulation)
-        self.actor, self.compile = simulation.actor, compile
-        self.start = simulation.start(draw)
-        self.step = RecordedStep(simulation.stepper, self.start, earlier)
-        self.loops = LOOPS.get((self.step.key, compile), lambda: Loops(self.step, compile))
-        if self.step.is_new:
-            for recording, program in zip(self.step.recordings, self.loops.programs, strict=True):
-                recording.require_replay(program)
+        self.actor, self.start, self.step, self.compile = simulation.actor, start, step, compile
+        self.loops = LOOPS.get((step.key, compile), lambda: Loops(step, compile))
 
     def roll(self, noisy: bool, backward: bool) -> "Scanned":
         now, memory = self.start.begin(self.actor)
@@ -69,7 +61,8 @@ class Scan:
 
     @torch.no_grad()
     def run(self, loop: Callable[..., Any], *arguments: Any) -> Any:
-        return captured(loop, *arguments) if self.compile else loop(*arguments)
+        with refusals_as(FailedError):
+            return captured(loop, *arguments) if self.compile else loop(*arguments)
 
     def _inputs(self, now: Moment, memory: Tree, noisy: bool) -> Inputs:
         policy, *simulators = (recording.constants for recording in self.step.recordings)

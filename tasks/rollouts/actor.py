@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from itertools import count
 from contextlib import contextmanager
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +15,11 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from ..settings import Settings
 from .backends import exact_arithmetic
-from .families import Family, Head, read_output
-from .preserve import preserved_modules
+from .custom import tensors_in
+from .families import Family, Head
+from .graphs import with_autograd
+from .outputs import Reading, choose_reading, distribution_in, read_output
+from .preserve import Snapshots
 from .randomness import preserved_globals
 from .trees import Tree, each, tensors
 
@@ -36,15 +42,52 @@ class Actor(nn.Module):
             raise ValueError("the policy has no trainable parameter to take a gradient in")
         first = next(iter(self.weights.values()))
         self.device, self.dtype = first.device, first.dtype
+        if self.device.type not in ("cpu", "cuda", "meta"):
+            raise ValueError(
+                f"the policy is on {self.device.type!r}, but an analysis needs float64 and seeded "
+                "generators, which it has on a CPU and on CUDA; call policy.cpu()"
+            )
+        self.reading: Reading | None = None
+        self.snapshots = Snapshots()
         self.sizes = [p.numel() for p in self.weights.values()]
         _refuse_coupled_layers(policy)
 
-    def forward(self, observation: Tree, memory: Tree, rows: int) -> Decision:
-        if self.recurrent:
-            output, memory = self._split(self.policy(observation, memory))
-        else:
-            output = self.policy(observation)
-        return *read_output(output, rows, self.width, self.settings), memory
+    def forward(
+        self, observation: Tree, memory: Tree, rows: int, drawn: Tensor | None = None
+    ) -> Decision:
+        """A replay gives the samples that were `drawn`."""
+        assert self.reading is not None
+        output, memory = self._call(observation, memory)
+        return *read_output(output, rows, self.width, self.settings, self.reading, drawn), memory
+
+    @torch.enable_grad()
+    def inspect(self, observation: Tree, rows: int) -> None:
+        """Find out how to read the policy's output, from a batch of `rows` observations."""
+        if self.reading is not None:
+            return
+
+        def example(size: int) -> Any:
+            index = torch.arange(size, device=self.device) % rows
+            seen = each(lambda x: x.detach()[index] if x.ndim else x, observation)
+            # After the first step, a memory depends on the weights.
+            memory = each(
+                lambda x: x.detach().requires_grad_(x.is_floating_point()).clone(),
+                self.initial_memory(size),
+            )
+            return distribution_in(self._call(seen, memory)[0])
+
+        with preserved_globals(self.device):
+            if (first := example(rows)) is None:
+                self.reading = Reading()
+                return
+            taken = {size for _, x, _ in tensors_in(first) for size in x.shape}
+            size = next(size for size in count(7) if size not in taken)
+            self.reading = choose_reading(example(size), size, self.width, self.settings)
+
+    def _call(self, observation: Tree, memory: Tree) -> tuple[Any, Tree]:
+        if not self.recurrent:
+            return with_autograd(self.policy, observation), memory
+        return self._split(with_autograd(self.policy, observation, memory))
 
     def initial_memory(self, rows: int) -> Tree:
         memory = self.policy.initial_state(rows) if self.recurrent else ()  # type: ignore[operator]
@@ -94,9 +137,10 @@ class Actor(nn.Module):
             preserved_globals(self.device),
             torch.inference_mode(False),
             torch.enable_grad(),
-            preserved_modules(self.policy),
             exact_arithmetic(self.policy),
+            self.snapshots,
         ):
+            self.snapshots.take(self.policy)
             validated = Distribution._validate_args
             # Validation would raise on one NaN trajectory, and wait for the GPU at every step.
             Distribution.set_default_validate_args(False)

@@ -1,12 +1,26 @@
 """Looking into an autograd graph, and going back through it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
+
+from .trees import each
+
+
+def with_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the user's code with gradients on, since it may take forces by `autograd.grad`.
+
+    Where the caller wants no graph, none comes back.
+    """
+    if torch.is_grad_enabled():
+        return function(*arguments)
+    with torch.enable_grad():
+        results = function(*each(Tensor.detach, arguments))
+    return each(Tensor.detach, results)
 
 
 def pull_back(

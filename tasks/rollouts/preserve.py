@@ -1,7 +1,7 @@
 """Hand the caller's modules back as they were, whatever their `forward` did to them."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,46 +9,60 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils._python_dispatch import _disable_current_modes
 
 # Where `nn.Module` files the attributes that it manages.
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
-@contextmanager
-def preserved_modules(*modules: nn.Module) -> Iterator[None]:
-    """Undo assignments to the modules' attributes, and writes into their tensors and arrays."""
-    with ExitStack() as undo:
-        for module in {part for root in modules for part in root.modules()}:
-            _preserve(module, undo)
-        yield
+class Snapshots(ExitStack):
+    """On exit, undoes assignments to modules' attributes and writes into their tensors."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._taken: set[nn.Module] = set()
 
-@contextmanager
-def preserved_when_called() -> Iterator[None]:
-    """The same for every module that this thread calls, such as a critic inside a lambda."""
-    thread, seen = threading.get_ident(), set[nn.Module]()
-    with ExitStack() as undo:
+    def take(self, root: nn.Module) -> None:
+        for module in root.modules():
+            if module not in self._taken:
+                self._taken.add(module)
+                self.callback(self._taken.remove, module)
+                attributes = vars(module)
+                for table in (attributes, *(attributes[name] for name in _REGISTRIES)):
+                    self._take_table(table)
 
-        def before_call(module: nn.Module, _: Any) -> None:
-            if threading.get_ident() == thread and module not in seen:
-                seen.add(module)
-                _preserve(module, undo)
+    @contextmanager
+    def watching(self, function: Callable[..., Any]) -> Iterator[None]:
+        """Take every module that `function` calls, such as a critic inside a lambda."""
+        thread = threading.get_ident()
 
-        undo.enter_context(register_module_forward_pre_hook(before_call))
-        yield
+        def before_call(module: nn.Module, *_: Any) -> None:
+            if threading.get_ident() == thread and module not in self._taken:
+                with _disable_current_modes():  # A recording must not see the copies.
+                    self.take(module)
 
+        if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+            before_call(owner)
+        with register_module_forward_pre_hook(before_call):
+            yield
 
-def _preserve(module: nn.Module, undo: ExitStack) -> None:
-    attributes = vars(module)
-    for table in (attributes, *(attributes[name] for name in _REGISTRIES)):
+    def _take_table(self, table: Any) -> None:
         entries = dict(table.items())
         if isinstance(table, dict):  # TorchScript's tables are fixed.
-            undo.callback(_refill, table, entries)
+            self.callback(_refill, table, entries)
         for x in entries.values():
             if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_meta:
-                undo.callback(_rewrite, x, x.data, x.detach().clone())
+                self.callback(_rewrite, x, x.data, x.detach().clone())
             elif isinstance(x, np.ndarray) and x.flags.writeable:
-                undo.callback(np.copyto, x, x.copy())
+                self.callback(np.copyto, x, x.copy())
+
+
+@contextmanager
+def preserved_modules(*modules: nn.Module) -> Iterator[None]:
+    with Snapshots() as snapshots:
+        for module in modules:
+            snapshots.take(module)
+        yield
 
 
 def _refill(table: dict[str, Any], entries: dict[str, Any]) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..fallback import Attempt
+from ..fallback import Attempt, UnsupportedError
 from ..kernels.scan import Scan
+from ..kernels.trust import Verifier
 from ..settings import Settings
 from .actor import Actor, Decision
 from .families import Gaussian
@@ -43,7 +44,8 @@ class Simulation:
         self.differentiable = self.stepper.differentiable
         self.compiles = settings.compiles
         self._scans: dict[Draw, Scan | None] = {}
-        self._unrecorded = ""
+        self._declined, self._verifier = Attempt(), Verifier()
+        self._unused: Start | None = None
 
     def kept(self, block: int) -> int:
         """How many of a block's trajectories count."""
@@ -68,6 +70,7 @@ class Simulation:
         actor, world = self.actor, self.world
         seed_globals(draw.integer(Stream.GLOBAL_START), actor.device)
         state, observation = world.start(draw, actor)
+        actor.inspect(observation, draw.count)
         memory = None
         if self.settings.warmup:
             first_state, first_memory = each(Tensor.clone, state), actor.initial_memory(draw.count)
@@ -97,8 +100,15 @@ class Simulation:
         if scan := self.scan(draw):
             with Attempt() as attempt, self.actor.shifted(offset):
                 return scan.roll(noisy, backward)
-            self._scans[draw], self._unrecorded = None, attempt.failure
-        start = self.start(draw)
+            self._scans[draw], self._declined = None, attempt
+        # The user's code is not run twice where once will do, since it may keep count.
+        start, trace = self._unused, self._verifier.trace
+        self._unused = self._verifier.trace = None
+        if start is not None and start.draw == draw and trace and noisy and offset is None:
+            self.steps_taken += start.noise.shape[:2].numel()
+            return trace
+        if start is None or start.draw != draw or trace:
+            start = self.start(draw)
         with self.actor.shifted(offset):
             return self.roll(start, noisy=noisy)
 
@@ -114,15 +124,15 @@ class Simulation:
         masked = actor.device.type != "cpu"
 
         for t, noise in enumerate(start.noise):
-            family, head, next_memory = decide(now.observation, memory, rows)
-            trace.family = family
-            trace.observations.append(now.observation)
-            trace.memories.append(memory)
-            trace.heads.append(head)
-            trace.alive.append(now.alive)
             if self.world.fixed_size:
                 # Else one trajectory's reset would shift the random numbers of all the others.
                 seed_globals((seed + t + 1) % 2**32, actor.device)
+            family, head, next_memory = decide(now.observation, memory, rows)
+            trace.families.append(family)
+            trace.moments.append(now)
+            trace.memories.append(memory)
+            trace.heads.append(head)
+            trace.alive.append(now.alive)
             plan = Plan(family, noisy, masked, valued=t + 1 == horizon and self.value is not None)
             now, sample, reward = self.stepper.advance(plan, now, head, noise)
             trace.samples.append(sample)
@@ -138,22 +148,29 @@ class Simulation:
         Each draw is recorded anew, since `init` may leave tensors behind that the steps read.
         """
         if draw not in self._scans:
-            earlier = next((scan.step for scan in self._scans.values() if scan), None)
             self._scans = {x: scan for x, scan in self._scans.items() if x.whole == draw.whole}
             self._scans[draw] = None
-            if self.settings.horizon >= SHORTEST_RECORDED:
-                with Attempt() as attempt, torch.enable_grad():
-                    self._scans[draw] = Scan(self, draw, self._compiles(draw), earlier)
-                self._unrecorded = attempt.failure
+            if self.settings.horizon >= SHORTEST_RECORDED and not self._declined.failure:
+                with Attempt() as self._declined, torch.enable_grad():
+                    self._scans[draw] = self._record(draw)
         return self._scans[draw]
+
+    def _record(self, draw: Draw) -> Scan:
+        if self.world.fixed_size:
+            raise UnsupportedError("the environment is stateful")
+        start = self._unused = self.start(draw)
+        step = self._verifier.record(self, start)
+        self._unused = None
+        return Scan(self, start, step, self._compiles(draw))
 
     @property
     def compile_failure(self) -> str:
         failures = [
-            self._unrecorded,
+            self._declined.failure,
             *(scan.loops.failure for scan in self._scans.values() if scan),
         ]
-        return next(filter(None, failures), "") if self.compiles else ""
+        visible = self.compiles or self._declined.unexpected
+        return next(filter(None, failures), "") if visible else ""
 
     def _compiles(self, draw: Draw) -> bool:
         # A short last block would need kernels of its own, for one use.
@@ -191,8 +208,3 @@ def require_valid(tape: Tape) -> None:
                 f"the policy's std must be positive, found {std.nan_to_num().min().item():.3g}; "
                 "if this is a log-std, return its exp()"
             )
-    if tape.family.action(tape.samples[:, 0]).requires_grad:
-        raise ValueError(
-            "a transform of the policy's distribution is learned; move its location and scale "
-            "into the base distribution"
-        )

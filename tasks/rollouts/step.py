@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .actor import Actor
 from .families import Family, Head
+from .graphs import with_autograd
 from .randomness import Draw
 from .trees import Tree, choose, cut, each
 from .value import Held, Value
@@ -95,7 +96,7 @@ class Stepper:
                 )
         for mask, observation in ends:
             seen = each(lambda x, mask=mask: cut(mask, x), observation)
-            with self.held:
-                value = self.value(seen)
+            with self.actor.snapshots.watching(self.value), self.held:
+                value = with_autograd(self.value, seen)
             reward = reward + settings.discount * torch.where(mask, value.reshape(mask.shape), 0.0)
         return reward

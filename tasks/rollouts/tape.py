@@ -8,8 +8,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .custom import Reparameterized, ScoreOnly
 from .families import Family, Head
 from .graphs import has_custom_backward
+from .step import Moment
 from .trees import Tree, choose, each, tensors
 
 Mix = Callable[[int, int, Tensor], Tensor]
@@ -32,6 +34,8 @@ class Tape:
     """Discounted negative rewards in float64, and 0 after the end."""
     learned_memory: bool
     """Whether the policy's first memory depends on its parameters."""
+    own_score: Head = ()
+    """The score, where only each step's own distribution can give it."""
 
     def __len__(self) -> int:
         return len(self.alive)
@@ -39,13 +43,19 @@ class Tape:
     def __getitem__(self, rows: slice) -> "Tape":
         return self._combine(lambda x: x[rows])
 
+    @property
+    def inputs(self) -> Tree:
+        """What a replay of the policy needs. A score-only head is of the sample that was drawn."""
+        drawn = (self.samples,) if isinstance(self.family.base, ScoreOnly) else ()
+        return self.observations, self.memories, drawn
+
     @cached_property
     def loss(self) -> Tensor:
         return self.costs.sum(1)
 
     @cached_property
     def score(self) -> Head:
-        parts = self.family.base.score(self.heads, self.samples, self.noise)
+        parts = self.own_score or self.family.base.score(self.heads, self.samples, self.noise)
         return tuple(choose(self.alive, part, 0.0) for part in parts)
 
     @staticmethod
@@ -53,7 +63,16 @@ class Tape:
         return tapes[0]._combine(lambda *xs: torch.cat(xs), *tapes[1:]) if tapes[1:] else tapes[0]
 
     def _combine(self, function: Callable[..., Tensor], *others: "Tape") -> "Tape":
-        names = ("observations", "memories", "heads", "samples", "noise", "alive", "costs")
+        names: tuple[str, ...] = (
+            "observations",
+            "memories",
+            "heads",
+            "samples",
+            "noise",
+            "alive",
+            "costs",
+        )
+        names += ("own_score",)
         columns = {name: [getattr(tape, name) for tape in (self, *others)] for name in names}
         return replace(self, **{name: each(function, *trees) for name, trees in columns.items()})
 
@@ -83,13 +102,17 @@ class Trace:
     noise: Tensor
     weights: Tensor
     """The factor from each step's reward to its cost."""
-    family: Family = field(init=False)
-    observations: list[Tree] = field(default_factory=list)
+    families: list[Family] = field(default_factory=list)
+    moments: list[Moment] = field(default_factory=list)
     memories: list[Tree] = field(default_factory=list)
     heads: list[Head] = field(default_factory=list)
     samples: list[Tensor] = field(default_factory=list)
     alive: list[Tensor] = field(default_factory=list)
     rewards: list[Tensor] = field(default_factory=list)
+
+    @property
+    def family(self) -> Family:
+        return self.families[0]
 
     @property
     def costs(self) -> Tensor:
@@ -126,9 +149,11 @@ class Trace:
 
     @torch.no_grad()
     def tape(self) -> Tape:
+        steps = zip(self.families, self.heads, self.samples, self.noise, strict=True)
+        own = isinstance(self.family.base, Reparameterized)
         return Tape(
             self.family,
-            stack_steps(self.observations),
+            stack_steps([now.observation for now in self.moments]),
             stack_steps(self.memories),
             stack_steps(self.heads),
             stack_steps(self.samples),
@@ -136,6 +161,7 @@ class Trace:
             stack_steps(self.alive),
             self.costs.detach(),
             any(x.requires_grad for x in tensors(self.memories[0])),
+            stack_steps([family.base.score(*step) for family, *step in steps]) if own else (),
         )
 
 

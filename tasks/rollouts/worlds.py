@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .actor import Actor
+from .graphs import with_autograd
 from .randomness import Draw, Stream
 from .trees import Tree, choose, each
 
@@ -51,19 +52,19 @@ class PureWorld:
 
     def start(self, draw: Draw, actor: Actor) -> tuple[Tree, Tree]:
         generator = torch.Generator().manual_seed(draw.integer(Stream.START))
-        state = self.env.init(draw.size, generator)
+        state = with_autograd(self.env.init, draw.size, generator)
         state = actor.adopt(each(lambda x: (x[draw.rows] if x.ndim else x).detach().clone(), state))
-        return state, self.env.observe(state)
+        return state, with_autograd(self.env.observe, state)
 
     def step(self, state: Tree, action: Tensor, actor: Actor) -> Step:
-        state, reward, *ends = self.env.transition(state, action)
-        observation = self.env.observe(state)
+        state, reward, *ends = with_autograd(self.env.transition, state, action)
+        observation = with_autograd(self.env.observe, state)
         reward, done, timed_out = _outcome(reward, ends, len(action), actor)
         return Step(state, observation, reward, done, timed_out, observation)
 
     def restart_ended(self, step: Step, first: Tree) -> tuple[Tree, Tree]:
         state = each(lambda x, y: choose(step.done, y, x) if x.ndim else x, step.state, first)
-        return state, self.env.observe(state)
+        return state, with_autograd(self.env.observe, state)
 
     def begin_recording(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
         return state, observation
@@ -83,7 +84,8 @@ class StatefulWorld:
         if callable(getattr(self.env, "seed", None)):
             self.env.seed(seed)
         takes_seed = "seed" in inspect.signature(self.env.reset).parameters
-        observation = self.env.reset(seed=seed) if takes_seed else self.env.reset()
+        with torch.enable_grad():
+            observation = self.env.reset(seed=seed) if takes_seed else self.env.reset()
         if observation is None:
             raise TypeError("the environment's reset() must return an observation, found None")
         if isinstance(observation, tuple) and isinstance(observation[-1], Mapping):
@@ -93,7 +95,9 @@ class StatefulWorld:
     def step(self, state: Tree, action: Tensor, actor: Actor) -> Step:
         like = self._like if self._like is not None else action
         dtype = like.dtype if action.is_floating_point() else action.dtype
-        observation, reward, *ends, info = self.env.step(action.to(like.device, dtype, copy=True))
+        action = action.to(like.device, dtype, copy=True)
+        with torch.enable_grad():  # It may take forces by `autograd.grad`.
+            observation, reward, *ends, info = self.env.step(action)
         info = info if isinstance(info, Mapping) else {}
         reward, done, timed_out = _outcome(reward, ends, len(action), actor)
         if timed_out is None:
@@ -118,7 +122,8 @@ class StatefulWorld:
         if hasattr(self.env, "clear_grad"):
             self.env.clear_grad()
         if hasattr(self.env, "initialize_trajectory"):
-            fresh = self.env.initialize_trajectory()
+            with torch.enable_grad():
+                fresh = self.env.initialize_trajectory()
             observation = observation if fresh is None else self._receive(fresh, actor)
         return (), each(Tensor.detach, observation)
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..results import Result
+from ..rollouts.preserve import preserved_modules
 from ..rollouts.randomness import Draw, Purpose, Stream, preserved_globals, seed_globals
 from ..settings import Settings
 from ..spread import Spread
-from ..tools.contexts import autograd_on, restored
+from ..tools.contexts import autograd_on
 from .gradients import Sample, sample
 from .graphs import Graphs
 
@@ -76,7 +77,7 @@ class RoutingAnalysis:
         )
         graphs = self.env.draw(start) if self.env.fresh else self.env.graphs
         device = self.parameters[0].device
-        with autograd_on(), preserved_globals(device), restored(list(self.policy.buffers())):
+        with autograd_on(), preserved_globals(device), preserved_modules(self.policy):
             seed_globals(draw.integer(Stream.GLOBAL_STEPS), device)
             drawn = sample(self.env, graphs, self.policy, self.tours, self.settings.baseline, noise)
         return self._tally(graphs, drawn)

@@ -7,12 +7,12 @@ from numerics import Constant, Springs, analyze, assert_equals_loop, loop, perce
 from odd_policies import POLICIES, Recurrent, frozen_weight, shared_weight, two_layers
 from torch import nn
 
+from gradsweep.tasks.fallback import UnsupportedError
 from gradsweep.tasks.gradients import replay
 from gradsweep.tasks.gradients.replay import Replay
 from gradsweep.tasks.rollouts import simulation
 
 NEED_THE_SLOW_PATH = {
-    "weight reached by an alias",
     "inner vmap",
     "branch on a value",
     "no vmap rule",
@@ -22,7 +22,12 @@ NEED_WHOLE_TRAJECTORIES = {
     *(name for name in POLICIES if "GRU" in name or "LSTM" in name),
     *("weight also used bare", "convolution", "embedding", "weight norm"),
     "layer without gradient",
+    "weight reached by an alias",
 }
+
+
+def decline(*_):
+    raise UnsupportedError("turned off")
 
 
 @pytest.mark.parametrize("recorded", [True, False])
@@ -31,8 +36,8 @@ def test_equals_the_loop(name, recorded, monkeypatch):
     if name not in NEED_THE_SLOW_PATH:
         monkeypatch.delattr(Replay, "_one_by_one")
     if not recorded:
-        monkeypatch.delattr(simulation, "Scan")
-        monkeypatch.delattr(replay, "Tiles")
+        monkeypatch.setattr(simulation, "SHORTEST_RECORDED", np.inf)
+        monkeypatch.setattr(replay, "Tiles", decline)
     elif name not in NEED_WHOLE_TRAJECTORIES:
         monkeypatch.delattr(Replay, "_together")
     torch.manual_seed(1)
@@ -41,8 +46,8 @@ def test_equals_the_loop(name, recorded, monkeypatch):
 
 @pytest.mark.parametrize("name", ["plain", "shared weight", "free std", "LSTM cell, learned start"])
 def test_the_slow_path_equals_the_loop(name, monkeypatch):
-    monkeypatch.delattr(replay, "Tiles")
-    monkeypatch.delattr(Replay, "_together")
+    monkeypatch.setattr(replay, "Tiles", decline)
+    monkeypatch.setattr(Replay, "_together", decline)
     assert_equals_loop(Springs(limit=1.0), POLICIES[name]())
 
 
@@ -64,7 +69,7 @@ def test_a_hand_written_backward_in_the_policy_is_followed():
 
 
 def test_per_trajectory_copies_alone_equal_the_loop(monkeypatch):
-    monkeypatch.delattr(replay, "Tiles")
+    monkeypatch.setattr(replay, "Tiles", decline)
     monkeypatch.setattr(replay.Recorder, "watch", lambda self, copies: None)
     monkeypatch.delattr(Replay, "_one_by_one")
     assert_equals_loop(Springs(), shared_weight())

@@ -14,9 +14,10 @@ import pytest
 import torch
 from numerics import DEVICE, Springs, analyze, assert_equals_loop, perceptron
 from odd_policies import POLICIES, two_layers
-from recordings import SMALL, Wrapped, assert_agree
+from recordings import SMALL, Wrapped, assert_agree, assert_same
 
 from gradsweep.tasks.environments import Hopper
+from gradsweep.tasks.gradients import layers, tiles
 from gradsweep.tasks.gradients.block import Rollouts
 from gradsweep.tasks.kernels import capture, inductor, kernel, scan, step
 from gradsweep.tasks.policies import MLP, OpenLoop
@@ -67,7 +68,7 @@ def test_recorded_curvatures_equal_those_of_the_users_code(monkeypatch, settings
         return analyze(Springs(limit=1.0), perceptron(), **SMALL | settings).curvature_by_method
 
     recorded = curvatures()
-    monkeypatch.delattr(simulation, "Scan")
+    monkeypatch.setattr(simulation, "SHORTEST_RECORDED", math.inf)
     np.testing.assert_allclose(recorded, curvatures(), rtol=1e-7)
 
 
@@ -78,9 +79,28 @@ def test_a_simulator_that_reads_the_policys_weights_is_not_recorded(compilations
 
 
 @pytest.mark.parametrize("loop", ["forward", "backward"])
-def test_a_recording_that_cannot_run_falls_back_with_one_warning(compilations, monkeypatch, loop):
-    monkeypatch.setattr(scan.Loops, loop, lambda *_: 1 / 0)
-    assert_agree(Springs(), perceptron(), 1e-9, "ZeroDivisionError", curvature=["pathwise"])
+def test_a_recording_that_torch_refuses_falls_back_with_a_warning(compilations, monkeypatch, loop):
+    expected = analyze(Springs(), perceptron(), **SMALL)
+    monkeypatch.setattr(scan.Loops, loop, lambda *_: torch.ones(2) + torch.ones(3))
+    assert_same(analyze(Springs(), perceptron(), **SMALL), expected, 1e-9, "RuntimeError")
+
+
+@pytest.mark.parametrize("error", [AttributeError, KeyError, TypeError])
+@pytest.mark.parametrize(
+    "route",
+    [
+        (scan.Loops, "forward"),
+        (scan.Loops, "jets"),
+        (step, "record"),
+        (tiles.Tiles, "gradients"),
+        (layers.Recorder, "watch"),
+    ],
+)
+def test_a_bug_in_a_fast_route_is_not_swallowed(compilations, monkeypatch, route, error):
+    tiles.POLICIES.clear()
+    monkeypatch.setattr(*route, mock.Mock(side_effect=error("planted")))
+    with pytest.raises(error, match="planted"):
+        analyze(Springs(), perceptron(), **SMALL)
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs GRADSWEEP_TEST_DEVICE=cuda")
@@ -182,14 +202,14 @@ def filled_by_columns(env, action):
         (logging_in_a_global, "Python state"),
         (counting_on_a_module, "Python state"),
         (CountingOnAClass(), "Python state"),
-        (partial(written_behind_torchs_back, torch.empty), "not initialised"),
+        (lambda env, a: a + torch.empty_like(a).zero_(), "not initialised"),
         (lambda env, a: a + torch.randn_like(a), "random"),
         (lambda env, a: a + np.random.rand(), "random"),
         (lambda env, a: a if random.random() < 0.999 else -a, "random"),
         (lambda env, a: a if a.max() > 0 else -a, "reads a tensor's value"),
         (lambda env, a: a + torch.as_tensor(a.detach().cpu().numpy()).to(a), "numpy"),
         (lambda env, a: a + torch.no_grad()(torch.sin)(a), "without gradients"),
-        (partial(written_behind_torchs_back, torch.zeros), "outside torch"),
+        (partial(written_behind_torchs_back, torch.zeros), "could hide"),
         (lambda env, a: a.as_strided(a.shape, (2, 0)), "lies in memory"),
         (with_hook, "register_hook"),
         (filled_by_columns, ""),
@@ -252,8 +272,8 @@ def test_a_writing_simulator_equals_the_loop():
 
 
 def test_a_failing_compiler_falls_back_with_one_warning(compilations, monkeypatch):
-    monkeypatch.setattr(kernel, "compiled", lambda *_: 1 / 0)
-    assert_agree(Springs(), perceptron(), 1e-9, "ZeroDivisionError")
+    monkeypatch.setattr(kernel, "compiled", mock.Mock(side_effect=RuntimeError("no compiler")))
+    assert_agree(Springs(), perceptron(), 1e-9, "no compiler")
 
 
 def test_tensors_that_init_leaves_behind_are_not_carried_to_the_next_block(compilations):

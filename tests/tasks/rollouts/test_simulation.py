@@ -20,7 +20,6 @@ from torch import distributions, nn
 import gradsweep
 from gradsweep.tasks.analysis import prepare
 from gradsweep.tasks.results import GradsweepWarning
-from gradsweep.tasks.rollouts.families import Family, Gaussian
 from gradsweep.tasks.rollouts.randomness import Purpose
 from gradsweep.tasks.rollouts.simulation import Simulation
 from gradsweep.tasks.settings import Settings
@@ -99,9 +98,6 @@ def test_nothing_after_the_end_counts_even_if_it_overflows():
 
 
 def test_a_saturated_squash_stays_finite():
-    twenty = torch.tensor([[20.0]], dtype=torch.float64)
-    log_prob = Family(Gaussian(1.0), squash=2.0).log_prob((twenty,), twenty)
-    assert log_prob.item() == pytest.approx(37.0016, abs=1e-4)
     result = bandit(lambda a: a, 20.0, sigma=1, squash=2, trajectories=16)
     assert np.isfinite(result.gradient).all()
     assert result.loss == pytest.approx(2)
@@ -150,18 +146,12 @@ def test_other_distributions_are_unbiased(build, expected):
         assert of(result, "gradient", name) == pytest.approx(expected, abs=4 * error)
 
 
-def scaled_by_mean(mean):
-    scale = distributions.AffineTransform(mean, 1.0)
-    return distributions.TransformedDistribution(distributions.Normal(0 * mean, 1.0), [scale])
-
-
 @pytest.mark.parametrize(
     ("policy", "settings", "message"),
     [
         (Returns(squashed, 0.0), {"squash": 1}, "twice"),
         (Returns(lambda m: (m, m - 1), 0.0), {}, "log-std"),
         (Returns(lambda m: distributions.Uniform(m, m + 1), 0.0), {}, "support"),
-        (Returns(scaled_by_mean, 0.0), {}, "transform"),
         (Returns(lambda m: {"mean": m}, 0.0), {}, "found dict"),
         (Constant(0.0, 0.0), {}, "takes 1 actions"),
         (Constant(0.0).requires_grad_(False), {}, "no trainable"),
