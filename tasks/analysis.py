@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .adapters import adapt
+from .adapters import adapt, runs_own_analysis
 from .checks import quick_findings
 from .curvature.block import Samples, measure_block
 from .curvature.landscape import Hessian, hessian_values, profile
@@ -43,7 +43,7 @@ def prepare(
     env: Any, policy: nn.Module, settings: Settings, *, value: Value | None = None, pieces: int = 1
 ) -> Analysis:
     """The stages for one cell. `pieces` splits each block to save memory."""
-    if hasattr(env, "analysis"):
+    if runs_own_analysis(env):
         own: Analysis = env.analysis(policy, settings)
         return own
     return GradientAnalysis(adapt(env, settings), policy, settings, value, pieces)

@@ -6,14 +6,24 @@ from ..settings import Settings
 from .gymnasium_env import GymnasiumEnv
 from .torchrl_env import TorchRLEnv
 
-__all__ = ["GymnasiumEnv", "TorchRLEnv", "adapt"]
+__all__ = ["GymnasiumEnv", "TorchRLEnv", "adapt", "runs_own_analysis"]
+
+_TORCHRL = ("torchrl", "EnvBase")
+
+
+def runs_own_analysis(env: Any) -> bool:
+    """Whether it has an `analysis` method, as a routing problem does.
+
+    TorchRL's batched environments pass an unknown name on to their workers, so they are not asked.
+    """
+    return _TORCHRL not in _bases(env) and hasattr(env, "analysis")
 
 
 def adapt(env: Any, settings: Settings | None = None) -> Any:
     """Wrap a TorchRL or Gymnasium environment. Anything else is returned as it is."""
     settings = settings or Settings()
-    bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
-    if ("torchrl", "EnvBase") in bases:
+    bases = _bases(env)
+    if _TORCHRL in bases:
         return TorchRLEnv(env, min(settings.block, settings.trajectories))
     if hasattr(env, "num_actions"):
         # Some differentiable simulators inherit from Gymnasium and already follow our convention.
@@ -23,7 +33,8 @@ def adapt(env: Any, settings: Settings | None = None) -> Any:
         if settings.warmup and env.resets_late:
             raise ValueError(
                 "warmup needs a vector environment that resets in the step that ends an episode; "
-                "make it with autoreset_mode='SameStep'"
+                "make it with gymnasium.make_vec(id, num_envs, vectorization_mode='sync', "
+                "vector_kwargs={'autoreset_mode': 'SameStep'})"
             )
     elif ("gymnasium", "Env") in bases:
         raise TypeError(
@@ -31,3 +42,7 @@ def adapt(env: Any, settings: Settings | None = None) -> Any:
             "or `env: {name: gymnasium, id: ...}` in a workflow"
         )
     return env
+
+
+def _bases(env: Any) -> set[tuple[str, str]]:
+    return {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}

@@ -33,7 +33,9 @@ class GymnasiumEnv:
             self.num_actions = math.prod(self._actions.shape)
         else:
             raise ValueError(f"actions must be a Box or Discrete, found {self._actions}")
-        mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        # `metadata` can be one dict for all environments of a class, with the last one's mode.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         self.resets_late = mode is AutoresetMode.NEXT_STEP
         self._resets_by_hand = mode is AutoresetMode.DISABLED
 

@@ -11,6 +11,8 @@ from ..policies import MASK, Observation
 
 Key = str | tuple[str, ...]
 
+_ONE_REWARD = "sum the rewards into one team reward, in the environment or in a Transform"
+
 
 class TorchRLEnv:
     """Adapts a single-agent TorchRL environment.
@@ -34,7 +36,14 @@ class TorchRLEnv:
         if len(env.action_keys) != 1 or len(env.reward_keys) != 1:
             raise ValueError(
                 "a TorchRL environment needs one action and one reward, "
-                f"found {env.action_keys} and {env.reward_keys}"
+                f"found {env.action_keys} and {env.reward_keys}; with several agents, join "
+                f"their actions in one entry and {_ONE_REWARD}"
+            )
+        rewards = env.full_reward_spec[env.reward_key].shape[len(env.batch_size) :].numel()
+        if rewards != 1:
+            raise ValueError(
+                f"a TorchRL environment needs one reward a step, but {env.reward_key} holds "
+                f"{rewards}, as with one for each agent; {_ONE_REWARD}"
             )
         self.env = env
         self.num_envs: int = env.batch_size[0] if env.batch_size else num_envs

@@ -1,7 +1,8 @@
 """The curvature stage: one block of fresh trajectories, measured along the direction."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Self
 
 import numpy as np
@@ -16,8 +17,9 @@ from ..rollouts.randomness import Draw, Purpose
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Tape
 from ..spread import Array
-from .differences import differences
+from .differences import differences, shared_rounding
 from .pathwise import differentiate
+from .precision import Precision, precision_of, watched_rollout
 from .score import natural_step, score_derivatives
 
 
@@ -31,6 +33,7 @@ class Samples:
     """Why the simulator gave no second derivative."""
     steps: int = 0
     compile_failure: str = ""
+    precision: Precision = field(default_factory=Precision)
 
     def __getitem__(self, name: str) -> Array:
         return self.columns.get(name, np.full(self.count, np.nan))
@@ -45,6 +48,7 @@ class Samples:
             self.failure or other.failure,
             self.steps + other.steps,
             self.compile_failure or other.compile_failure,
+            self.precision.merge(other.precision),
         )
 
 
@@ -58,11 +62,17 @@ def measure_block(
 ) -> Samples:
     actor, steps, count = simulation.actor, simulation.steps_taken, simulation.kept(block)
     draws = simulation.pieces(simulation.draw(block, Purpose.CURVATURE), pieces)
+    precision, tapes = _precision(simulation, block, draws, set(methods) != {"pathwise"})
+    methods = [method for method in methods if not precision.objection(method)]
     columns: dict[str, Tensor] = {}
     failure, rollouts = "", [None] * len(draws)
     if "pathwise" in methods and not facts.no_pathwise:
+        # Where no differences will check the second derivative, its symmetry must.
+        guard = None if "finite_difference" in methods or facts.custom_backward else precision.loss
         with Attempt() as attempt:
-            found = [differentiate(simulation, x, direction, facts.custom_backward) for x in draws]
+            found = [
+                differentiate(simulation, x, direction, facts.custom_backward, guard) for x in draws
+            ]
             parts, rollouts = zip(*found, strict=True)  # type: ignore[assignment]
             columns["pathwise"] = torch.cat([part.curvature for part in parts])
             columns["pathwise_slope"] = torch.cat([part.slope for part in parts])
@@ -72,19 +82,34 @@ def measure_block(
     with_differences = "finite_difference" in methods or (facts.custom_backward and bool(columns))
     if with_differences or "score" in methods:
         pairs = zip(rollouts, draws, strict=True)
-        tape = Tape.join([x.tape() if x else record(simulation, [draw]) for x, draw in pairs])
+        tape = Tape.join(tapes or [x.tape() if x else record(simulation, [y]) for x, y in pairs])
         scale = natural_step(actor, tape, direction)
         if with_differences:
-            columns |= differences(simulation, draws, tape, direction, scale)
+            columns |= differences(simulation, draws, tape, direction, scale, precision.loss)
         if "score" in methods:
             baseline = zero_noise_costs(simulation, draws, len(tape))
             advantage = advantages(tape.costs, baseline, simulation.settings)
             columns |= score_derivatives(actor, tape, advantage, direction, scale)
+        if precision.policy != actor.dtype:
+            columns |= shared_rounding(actor, tape, columns, scale, precision.policy)
 
     arrays = {name: x[:count].detach().double().cpu().numpy() for name, x in columns.items()}
-    return Samples(
-        arrays, count, failure, simulation.steps_taken - steps, simulation.compile_failure
-    )
+    steps = simulation.steps_taken - steps
+    return Samples(arrays, count, failure, steps, simulation.compile_failure, precision)
+
+
+def _precision(
+    simulation: Simulation, block: int, draws: list[Draw], wants_tapes: bool
+) -> tuple[Precision, list[Tape]]:
+    """Also the block's tapes, if they are wanted and watching the user's code gives them anyway."""
+    if wants_tapes and not simulation.scan(draws[0]):
+        watched = [watched_rollout(simulation, draw) for draw in draws]
+        with torch.no_grad():
+            tapes = [trace.tape() for _, trace in watched]
+        return reduce(Precision.merge, (found for found, _ in watched)), tapes
+    if block == 0:
+        return precision_of(simulation, draws[0]), []
+    return Precision(simulation.actor.dtype, simulation.actor.dtype), []
 
 
 @torch.no_grad()

@@ -5,9 +5,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ..rollouts.actor import Actor
 from ..rollouts.randomness import Draw
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Tape
+from .score import STEP
 
 # In units of the natural step. Each neighbouring pair gives one extrapolated value.
 STEPS = (0.9, 0.3, 0.1)
@@ -20,7 +22,12 @@ def losses_at(simulation: Simulation, draws: list[Draw], offset: Tensor) -> Tens
 
 
 def differences(
-    simulation: Simulation, draws: list[Draw], tape: Tape, direction: Tensor, scale: float
+    simulation: Simulation,
+    draws: list[Draw],
+    tape: Tape,
+    direction: Tensor,
+    scale: float,
+    dtype: torch.dtype,
 ) -> dict[str, Tensor]:
     """For each level: the slope, the curvature, and the size of the curvature's rounding error.
 
@@ -33,7 +40,7 @@ def differences(
         slope, curvature = (ahead - behind) / (2 * step), (ahead + behind - 2 * tape.loss) / step**2
         found.append((step, torch.stack([slope, curvature])))
 
-    rounding = torch.finfo(simulation.actor.dtype).eps * tape.costs.abs().sum(1)
+    rounding = torch.finfo(dtype).eps * tape.costs.abs().sum(1)
     lengths = tape.alive.sum(1)
     step_cost = tape.costs.abs().sum(1) / lengths
     columns = {"length": lengths, "jump": step_cost / found[0][0] ** 2}
@@ -43,3 +50,20 @@ def differences(
         columns |= {level: curvature, f"{level}_slope": slope}
         columns[f"{level}_rounding"] = 4 * rounding / short**2
     return columns
+
+
+def shared_rounding(
+    actor: Actor, tape: Tape, columns: dict[str, Tensor], scale: float, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """How far each difference may be off if the policy rounds its parameters to `dtype`.
+
+    All trajectories share that error, so their standard error does not show it.
+    """
+    largest = max(p.detach().abs().max().item() for p in actor.weights.values() if p.numel())
+    steps = dict(zip(LEVELS, STEPS[1:], strict=True)) | {"score": STEP}
+    shared = {}
+    for name, step in steps.items():
+        if name in columns:
+            change = torch.finfo(dtype).eps * largest * columns[f"{name}_slope"].nanmean().abs()
+            shared[f"{name}_shared"] = (2 * change / (step * scale) ** 2).expand(len(tape))
+    return shared

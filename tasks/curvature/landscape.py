@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..fallback import UnsupportedError
 from ..rollouts.families import Gaussian
 from ..rollouts.randomness import Purpose
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Trace
 from ..spread import Array
+from ..tools.unfused import ASYMMETRIC, asymmetric, unfused
 from .block import record
 from .differences import losses_at
-from .pathwise import along, derivative
+from .pathwise import along, derivative, differentiating_twice, flat
+from .precision import Precision, precision_of
 from .score import natural_step
 from .trust import Mean
 
@@ -58,6 +62,14 @@ class Hessian:
     def __init__(self, simulation: Simulation, pieces: int) -> None:
         self.simulation, self.pieces = simulation, pieces
         self.actor, self.size = simulation.actor, sum(simulation.actor.sizes)
+        self._mixing = np.random.default_rng(0)
+        self._earlier = torch.zeros(2, self.size, dtype=torch.float64, device="cpu")
+        """A random combination of the vectors so far, and its product."""
+
+    @cached_property
+    def precision(self) -> Precision:
+        draw = self.simulation.draw(0, Purpose.HESSIAN)
+        return precision_of(self.simulation, self.simulation.pieces(draw, self.pieces)[0])
 
     def eigenvalues(self, count: int) -> Array:
         from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
@@ -90,9 +102,13 @@ class Hessian:
         parts = list(self.actor.unflatten(torch.tensor(vector.ravel())).values())
         total = np.zeros(self.size)
         for _, loss in self._losses():
-            products = derivative(along(loss, weights, parts), weights)
-            total += torch.cat([x.flatten() for x in products]).double().cpu().numpy()
-        return _finite(total)
+            with differentiating_twice():
+                total += flat(along(loss, weights, parts), weights).double().cpu().numpy()
+        pair = torch.from_numpy(np.stack([vector.ravel(), _finite(total)]))
+        if asymmetric(self._earlier[0], self._earlier[1], pair[0], pair[1], self.precision.loss):
+            raise UntrustedError(ASYMMETRIC)
+        self._earlier += self._mixing.normal() * pair
+        return total
 
     def in_first_action(self) -> Array:
         """With the policy's feedback on later steps, and before any squash."""
@@ -102,17 +118,24 @@ class Hessian:
             if not isinstance(trace.family.base, Gaussian):
                 raise UntrustedError("it needs Gaussian actions")
             mean = trace.heads[0][0]
-            gradient = derivative(loss, [mean], create_graph=True)[0].flatten(1).sum(0)
-            rows = [derivative(entry, [mean], retain_graph=True)[0].sum(0) for entry in gradient]
+            with differentiating_twice():
+                gradient = derivative(loss, [mean], create_graph=True)[0].flatten(1).sum(0)
+                rows = [derivative(x, [mean], retain_graph=True)[0].sum(0) for x in gradient]
             total += torch.stack(rows).flatten(1).double().cpu().numpy()
-        return _finite(total)
+        matrix = torch.from_numpy(_finite(total))
+        u, v = torch.from_numpy(self._mixing.normal(size=(2, width)))
+        if asymmetric(u, matrix @ u, v, matrix @ v, self.precision.loss):
+            raise UntrustedError(ASYMMETRIC)
+        return total
 
     def _losses(self) -> Iterator[tuple[Trace, Tensor]]:
         """Each piece's share of the mean loss."""
         simulation = self.simulation
         for block in range(simulation.blocks):
             for draw in simulation.pieces(simulation.draw(block, Purpose.HESSIAN), self.pieces):
-                trace = simulation.roll(simulation.start(draw))
+                start = simulation.start(draw)
+                with unfused():
+                    trace = simulation.roll(start)
                 kept = trace.loss[: max(simulation.kept(block) - draw.first, 0)]
                 yield trace, kept.sum() / simulation.settings.trajectories
 
@@ -134,7 +157,7 @@ def hessian_values(hessian: Hessian, objection: str) -> tuple[dict[str, Any], li
     if settings.action_hessian:
         values["action_hessian"] = np.full((width, width), np.nan)
     try:
-        if objection and values:
+        if values and (objection := objection or hessian.precision.objection("pathwise")):
             raise UntrustedError(objection)
         if settings.eigenvalues:
             values["hessian_eigenvalues"] = hessian.eigenvalues(settings.eigenvalues)
@@ -143,6 +166,6 @@ def hessian_values(hessian: Hessian, objection: str) -> tuple[dict[str, Any], li
             values["hessian_trace"], values["hessian_trace_se"] = trace.value, trace.se
         if settings.action_hessian:
             values["action_hessian"] = hessian.in_first_action()
-    except UntrustedError as error:
+    except (UntrustedError, UnsupportedError) as error:
         return values, [f"the Hessian is unresolved: {error}"]
     return values, []

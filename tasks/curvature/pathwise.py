@@ -1,5 +1,7 @@
 """Each trajectory's first and second derivative along a direction, by automatic differentiation."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +13,7 @@ from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Rollout
 from ..taylor.mode import Taylor, moving
 from ..taylor.rules import jet_of
+from ..tools.unfused import ASYMMETRIC, asymmetric, unfused
 
 
 @dataclass(frozen=True)
@@ -20,14 +23,21 @@ class Derivatives:
 
 
 def differentiate(
-    simulation: Simulation, draw: Draw, direction: Tensor, custom_backward: bool
+    simulation: Simulation,
+    draw: Draw,
+    direction: Tensor,
+    custom_backward: bool,
+    guard: torch.dtype | None = None,
 ) -> tuple[Derivatives, Rollout | None]:
-    """Also the rollout, if it left no graph behind."""
+    """Also the rollout, if it left no graph behind.
+
+    With `guard`, a double backward must be symmetric to the precision of that type.
+    """
     # Only autograd knows of a hand-written backward. A stateful simulator could keep a jet.
     if not custom_backward and not simulation.world.fixed_size:
         with Attempt():
             return _forward(simulation, draw, direction)
-    return _reverse(simulation, draw, direction), None
+    return _reverse(simulation, draw, direction, guard), None
 
 
 def _forward(simulation: Simulation, draw: Draw, direction: Tensor) -> tuple[Derivatives, Rollout]:
@@ -47,14 +57,47 @@ def _forward(simulation: Simulation, draw: Draw, direction: Tensor) -> tuple[Der
     return Derivatives(slope, torch.zeros_like(slope) if curvature is None else curvature), rollout
 
 
-def _reverse(simulation: Simulation, draw: Draw, direction: Tensor) -> Derivatives:
+def _reverse(
+    simulation: Simulation, draw: Draw, direction: Tensor, guard: torch.dtype | None
+) -> Derivatives:
     """Plain autograd. A weighted sum's derivatives are linear in the weights, one a trajectory."""
-    loss = simulation.roll(simulation.start(draw)).loss
-    weights, parts = list(simulation.actor.weights.values()), simulation.actor.unflatten(direction)
+    actor, start = simulation.actor, simulation.start(draw)
+    with unfused():
+        loss = simulation.roll(start).loss
+    weights, parts = list(actor.weights.values()), list(actor.unflatten(direction).values())
     share = torch.ones_like(loss, requires_grad=True)
-    slope = along((share * loss).sum(), weights, list(parts.values()))
-    curvature = along(slope, weights, list(parts.values()))
-    return Derivatives(*(derivative(x, [share], retain_graph=True)[0] for x in (slope, curvature)))
+    with differentiating_twice():
+        slope = along((share * loss).sum(), weights, parts)
+        curvature = along(slope, weights, parts)
+        if guard is not None:
+            other = torch.randn(direction.shape, generator=torch.Generator().manual_seed(0))
+            other = other.to(direction)
+            across = along(loss.sum(), weights, list(actor.unflatten(other).values()))
+            if asymmetric(direction, flat(slope, weights), other, flat(across, weights), guard):
+                raise UnsupportedError(ASYMMETRIC)
+        found = [derivative(x, [share], retain_graph=True)[0] for x in (slope, curvature)]
+    return Derivatives(*found)
+
+
+@contextmanager
+def differentiating_twice() -> Iterator[None]:
+    """The gradient has worked, so an error here means a backward that has no derivative.
+
+    A hand-written one can say so with any exception. The result's note quotes it.
+    """
+    try:
+        yield
+    except (UnsupportedError, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        line = str(error).strip().partition("\n")[0]
+        raise UnsupportedError(f"{type(error).__name__}: {line}") from error
+
+
+def flat(output: Tensor, inputs: list[Tensor]) -> Tensor:
+    """The gradient as one vector. The graph is kept."""
+    gradients = derivative(output, inputs, retain_graph=True)
+    return torch.cat([x.to_dense().flatten() for x in gradients])
 
 
 def along(output: Tensor, inputs: list[Tensor], direction: list[Tensor]) -> Tensor:

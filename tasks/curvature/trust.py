@@ -59,7 +59,13 @@ def trusted(samples: Samples, methods: Sequence[str], facts: Facts) -> dict[str,
         "finite_difference": lambda: _finite_difference(samples),
         "score": lambda: _score(samples),
     }
-    candidates = {name: judge() for name, judge in judges.items() if name in methods}
+    candidates = {
+        name: _unless_rounded(name, judge(), samples)
+        for name, judge in judges.items()
+        if name in methods
+    }
+    # A score that rounding has spoilt contradicts nothing.
+    score = samples["score"] if "score" in candidates and candidates["score"].shown else np.nan
     means = {name: candidate.mean(samples) for name, candidate in candidates.items()}
     values: dict[str, Any] = {
         "curvature_by_method": [means[name].value for name in methods],
@@ -71,7 +77,7 @@ def trusted(samples: Samples, methods: Sequence[str], facts: Facts) -> dict[str,
         objection = candidate.objection
         if not objection and not math.isfinite(mean.se):
             objection = "not finite"
-        if not objection and Mean.of(samples["score"] - column).beyond(
+        if not objection and Mean.of(score - column).beyond(
             CONTRADICTS, TOLERANCE * abs(mean.value)
         ):
             objection = "score contradicts it"
@@ -107,6 +113,13 @@ def _report(method: str, note: str, curvature: Mean, slope: Mean) -> dict[str, A
         "step_size": step,
         "step_gain": gain,
     }
+
+
+def _unless_rounded(method: str, candidate: Candidate, samples: Samples) -> Candidate:
+    objection, mean = samples.precision.objection(method), candidate.mean(samples)
+    if Mean.of(samples[f"{candidate.column}_shared"]).value > TOLERANCE * abs(mean.value) + mean.se:
+        objection = "the policy computes partly in float32, whose rounding swamps the differences"
+    return Candidate(candidate.column, objection, shown=False) if objection else candidate
 
 
 def _rounding(samples: Samples, level: str) -> float:

@@ -1,14 +1,13 @@
 """The sizes that a policy needs to know about an environment, pure or stateful."""
 
 import math
-import random
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..adapters import adapt
+from ..adapters import adapt, runs_own_analysis
+from ..rollouts.randomness import preserved_globals
 
 
 def action_size(env: Any) -> int:
@@ -29,15 +28,10 @@ def observation_size(env: Any) -> int | dict[str, int]:
     It is measured, because simulators are known to declare a wrong `num_obs`. A stateful
     environment is reset to do so. The global generators are left as they were.
     """
-    if hasattr(env, "analysis"):  # It runs its own analysis, and has no observations to measure.
+    if runs_own_analysis(env):  # It has no observations to measure.
         return int(env.observation_size)
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            observation = _first_observation(adapt(env))
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+    with preserved_globals(torch.device("cpu")):
+        observation = _first_observation(adapt(env))
     if isinstance(observation, Mapping):
         return {key: math.prod(part.shape[1:]) for key, part in observation.items()}
     return math.prod(observation.shape[1:])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..tools.contexts import Replay, replayer
+from .secant import Secant
 
 _GROWTH = 1.5
 # In standard errors: chance alone should almost never cost a step.
@@ -52,7 +52,7 @@ class CurvatureSGD(torch.optim.Optimizer):
         """Step on the parameters' `.grad`.
 
         `curvature` is v'Hv for the unit gradient v, and `noise` is the variance of the gradient
-        estimate, summed over its entries. Without `curvature`, a `closure` is called a second time
+        estimate, summed over its entries. Without `curvature`, a `closure` is called twice more
         to measure it; without either, the last one is used again. `loss` and its standard error
         let it take back a bad step. It returns the closure's value.
         """
@@ -60,9 +60,9 @@ class CurvatureSGD(torch.optim.Optimizer):
         if noise < 0:
             raise ValueError(f"noise is a variance and must be at least 0, found {noise}")
         every = [p for group in self.param_groups for p in group["params"]]
-        replay = replayer(every[0].device)
+        secant = Secant(closure, every) if closure is not None and curvature is None else None
         with torch.enable_grad():
-            value = None if closure is None else closure()
+            value = secant.first_call() if secant else None if closure is None else closure()
         shared = self.state[every[0]]
         if self._took_back(shared, None if loss is None else (float(loss), float(loss_se))):
             return value
@@ -74,8 +74,8 @@ class CurvatureSGD(torch.optim.Optimizer):
             shared.pop("loss", None)
             return value
         unit = {p: (grad.double() / norm).to(grad) for p, grad in grads.items()}
-        if curvature is None and closure is not None:
-            curvature = _secant(closure, replay, unit, norm)
+        if secant:
+            curvature = secant.curvature(unit)
         if curvature is not None:
             shared["curvature"] = float(curvature)
         slope = norm / (1 + noise / norm / norm) if math.isfinite(noise) else norm
@@ -136,31 +136,3 @@ def _norm(tensors: Iterable[Tensor]) -> float:
 
 def _dot(first: Iterable[Tensor], second: Iterable[Tensor]) -> float:
     return sum(float((a.double() * b).sum()) for a, b in zip(first, second, strict=True))
-
-
-def _probe_length(parameters: Iterable[Tensor]) -> float:
-    """Short, yet long enough that the change in the gradient stands clear of rounding."""
-    return max(
-        float(torch.finfo(p.dtype).eps ** (1 / 3)) * max(1.0, _norm([p.detach()]))
-        for p in parameters
-    )
-
-
-def _secant(
-    closure: Callable[[], Any], replay: Replay, unit: dict[Tensor, Tensor], slope: float
-) -> float:
-    """How fast the slope falls on the way downhill, with the same random numbers."""
-    length = _probe_length(unit)
-    kept = {p: (p.detach().clone(), p.grad) for p in unit}
-    try:
-        for p, direction in unit.items():
-            p.detach().sub_(direction, alpha=length)
-            p.grad = None
-        with replay(), torch.enable_grad():
-            closure()
-        grads = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in unit)
-        return (slope - _dot(grads, unit.values())) / length
-    finally:
-        for p, (value, grad) in kept.items():
-            p.detach().copy_(value)
-            p.grad = grad

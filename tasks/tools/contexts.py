@@ -1,28 +1,49 @@
 """Ways to run a user's function again without a trace of it."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from ..rollouts.backends import exact_arithmetic
+from ..rollouts.preserve import preserved_modules, preserved_when_called
+from ..rollouts.randomness import preserved_globals
 
 Replay = Callable[[], AbstractContextManager[None]]
 
 
 def replayer(device: torch.device) -> Replay:
-    """Makes contexts in which torch draws the random numbers that it would draw now."""
-    devices = [device] if device.type == "cuda" else []
-    on_cpu, on_devices = torch.get_rng_state(), [torch.cuda.get_rng_state(d) for d in devices]
+    """Makes contexts in which the global generators draw the numbers that they would draw now."""
+    on_cpu, in_numpy, in_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
 
     @contextmanager
     def replay() -> Iterator[None]:
-        with torch.random.fork_rng(devices):
+        with preserved_globals(device):
             torch.set_rng_state(on_cpu)
-            for state in on_devices:
-                torch.cuda.set_rng_state(state, device)
+            np.random.set_state(in_numpy)
+            random.setstate(in_python)
+            if on_gpu is not None:
+                torch.cuda.set_rng_state(on_gpu, device)
             yield
 
     return replay
+
+
+@contextmanager
+def isolated(device: torch.device, module: nn.Module | None = None) -> Iterator[None]:
+    """Record gradients in full precision, and undo side effects on modules and generators."""
+    with (
+        preserved_globals(device),
+        autograd_on(),
+        preserved_modules(*([] if module is None else [module])),
+        preserved_when_called(),
+        exact_arithmetic(module),
+    ):
+        yield
 
 
 @contextmanager

@@ -9,14 +9,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .contexts import autograd_on, restored
+from .contexts import autograd_on, isolated
 from .second_order import SecondOrder
 
 
 def hessian(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """The second derivatives of the scalar `fn(x)`, with shape `x.shape + x.shape`."""
-    with autograd_on():
-        leaf = _leaf(x)
+    leaf = _leaf(x)
+    with isolated(leaf.device):
         second = SecondOrder(lambda: _scalar(fn(leaf.clone())), [leaf], "x")
         return second.unit_products(leaf.numel(), copies=1).reshape(x.shape + x.shape)
 
@@ -27,8 +27,8 @@ def batch_hessian(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     It takes one backward pass of the batch for each entry of a sample, whatever n is. That needs
     samples that do not affect each other, and it raises if they do.
     """
-    with autograd_on():
-        leaf = _leaf(x)
+    leaf = _leaf(x)
+    with isolated(leaf.device):
         if leaf.ndim == 0:
             raise ValueError("x must have the samples first, found a scalar")
         n, shape = len(leaf), leaf.shape[1:]
@@ -50,14 +50,14 @@ def hvp(fn: Callable[[Any], Tensor], module: nn.Module, vector: Tensor | ArrayLi
     """The Hessian of the scalar `fn(module)` in the module's parameters, times `vector`.
 
     `vector` is flat, over the trainable parameters in `named_parameters()` order, like a result's
-    `direction`. Several vectors `[k, parameters]` share one forward pass. The module, its buffers
-    and its `.grad` are left as they were.
+    `direction`. Several vectors `[k, parameters]` share one forward pass. The module, its `.grad`
+    and the global generators are left as they were.
     """
     leaves = [p for p in module.parameters() if p.requires_grad]
     size = sum(p.numel() for p in leaves)
     if not size:
         raise ValueError("the module has no trainable parameters")
-    with autograd_on(), restored(list(module.buffers())):
+    with isolated(leaves[0].device, module):
         vectors = vector if isinstance(vector, Tensor) else torch.tensor(np.asarray(vector))
         if vectors.ndim not in (1, 2) or vectors.shape[-1] != size:
             raise ValueError(
@@ -79,7 +79,7 @@ def _require_independent(second: SecondOrder, n: int) -> None:
     found = second.products(probe, weighted).reshape(n, -1)
     expected = second.products(probe).reshape(n, -1) * weights[:, None].to(found)
     finite = found.isfinite() & expected.isfinite()
-    tolerance = math.sqrt(torch.finfo(found.dtype).eps) * expected[finite].norm()
+    tolerance = math.sqrt(torch.finfo(second.dtype).eps) * expected[finite].norm()
     if (found - expected)[finite].norm() > tolerance:
         raise ValueError(
             "fn's samples affect each other, as with BatchNorm in training mode or a mean over "
@@ -91,7 +91,8 @@ def _leaf(x: Tensor) -> Tensor:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"x must be a real floating-point tensor, found {found}")
-    return x.detach().clone().requires_grad_()
+    with autograd_on():
+        return x.detach().clone().requires_grad_()
 
 
 def _scalar(value: Any) -> Tensor:

@@ -1,11 +1,12 @@
 """Hessian-vector products by differentiating the gradient once more, in reverse mode.
 
-That needs no forward-mode or vmap rule. But a custom backward that cannot be differentiated often
-gives zeros with no error, so where one is in the graph a product is first compared with
-differences of the gradient.
+That needs no forward-mode or vmap rule. But a double backward can be wrong with no error. So every
+Hessian must be finite and symmetric, a custom backward must agree with differences of the gradient,
+and on the kink of a norm the Hessian must be the limit of those nearby.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,8 +14,14 @@ from torch import Tensor
 
 from ..rollouts.graphs import has_custom_backward
 from .contexts import replayer, restored
+from .precision import KinkWatch, coarsest, too_coarse
+from .unfused import ASYMMETRIC, asymmetric, unfused
 
 _ROWS_AT_ONCE = 64
+_AT_ZERO = (
+    "fn takes a norm, abs or sqrt at exactly 0, where autograd has no second derivative; "
+    "write x.square().sum() for a squared norm, or add a small constant under the root"
+)
 
 
 class SecondOrder:
@@ -23,7 +30,14 @@ class SecondOrder:
     def __init__(self, evaluate: Callable[[], Tensor], leaves: Sequence[Tensor], name: str) -> None:
         self.evaluate, self.leaves = evaluate, leaves
         self.replay = replayer(leaves[0].device)
-        self.value = evaluate()
+        with self.replay(), unfused(), KinkWatch(leaves) as watch:
+            self.value = evaluate()
+        self.dtype = watch.dtype
+        if too_coarse(self.dtype) and self.dtype != coarsest(*(x.dtype for x in leaves)):
+            raise ValueError(
+                f"fn computes partly in {too_coarse(self.dtype)}, which is too coarse for second "
+                "derivatives; remove its autocast or its casts"
+            )
         grads = self.value.requires_grad and _grad(self.value.sum(), leaves, create_graph=True)
         if not grads or all(grad is None for grad in grads):
             raise ValueError(
@@ -33,6 +47,9 @@ class SecondOrder:
         self.gradient = _flat(grads, leaves)
         if has_custom_backward([self.value]):
             self._compare_with_differences()
+        self._require_symmetric()
+        if watch.on_kink:
+            self._require_continuous()
 
     def weighted_gradient(self, weights: Tensor) -> Tensor:
         return _flat(_grad(weights @ self.value, self.leaves, create_graph=True), self.leaves)
@@ -41,7 +58,14 @@ class SecondOrder:
         gradient = self.gradient if gradient is None else gradient
         if not gradient.requires_grad or not len(vectors):  # The function is linear.
             return torch.zeros_like(vectors.to(gradient))
-        return flat_products(gradient, self.leaves, vectors)
+        found = flat_products(gradient, self.leaves, vectors)
+        if not found.isfinite().all() and vectors.isfinite().all():
+            if not self.value.isfinite().all():
+                raise ValueError("fn's value is NaN or infinite, so it has no second derivative")
+            raise ValueError(
+                f"the second derivative is NaN or infinite: either it overflows, or {_AT_ZERO}"
+            )
+        return found
 
     def unit_products(self, size: int, copies: int) -> Tensor:
         """Products with each unit vector of `size` entries, repeated `copies` times."""
@@ -49,17 +73,35 @@ class SecondOrder:
         units = (torch.arange(size) == chunk[:, None] for chunk in rows)
         return torch.cat([self.products(unit.repeat(1, copies)) for unit in units])
 
-    def probe(self) -> Tensor:
+    def probe(self, seed: int = 0) -> Tensor:
         """A fixed generic direction, with each entry on the scale of its coordinate."""
         point = _flat(self.leaves, self.leaves).detach()
-        noise = torch.randn(point.shape, generator=torch.Generator().manual_seed(0))
+        noise = torch.randn(point.shape, generator=torch.Generator().manual_seed(seed))
         return noise.to(point) * point.abs().clamp(min=1)
+
+    def _require_symmetric(self) -> None:
+        u, v = self.probe(0), self.probe(1)
+        hu, hv = (self.products(x[None])[0] for x in (u, v))
+        if asymmetric(u, hu, v, hv, self.dtype):
+            raise ValueError(f"{ASYMMETRIC}; write that part of fn in plain torch operations")
+
+    def _require_continuous(self) -> None:
+        """abs(x) ** 2 is smooth at 0, but autograd's second derivative there is 0 and not 2."""
+        probe, eps = self.probe(), torch.finfo(self.dtype).eps
+        product, gaps = self.products(probe[None]), []
+        for step in (4 * eps, 64 * eps):
+            with self._shifted(step * probe):
+                grads = _grad(self.evaluate().sum(), self.leaves, create_graph=True)
+                nearby = self.products(probe[None], _flat(grads, self.leaves))
+            gaps.append(float((nearby - product).norm()))
+        if gaps[0] > max(eps ** (1 / 3) * float(product.norm()), 0.75 * gaps[1]):
+            raise ValueError(_AT_ZERO)
 
     def _compare_with_differences(self) -> None:
         probe = self.probe()
         product = self.products(probe[None])[0]
-        finite = product.isfinite() & self.gradient.isfinite()
-        eps = torch.finfo(probe.dtype).eps
+        finite = self.gradient.isfinite()
+        eps = torch.finfo(self.dtype).eps
         rounding = 4 * eps ** (2 / 3) * float(self.gradient.detach()[finite].norm())
         # A step can be too long for a fast function or too short for a noisy one: any may agree.
         for step in (eps ** (1 / 3) * factor for factor in (1, 0.1, 10, 0.01, 100)):
@@ -75,11 +117,16 @@ class SecondOrder:
         )
 
     def _gradient_at(self, offset: Tensor) -> Tensor:
-        with restored(self.leaves), self.replay():  # Dropout must draw the same masks.
+        with self._shifted(offset):
+            return _flat(_grad(self.evaluate().sum(), self.leaves), self.leaves)
+
+    @contextmanager
+    def _shifted(self, offset: Tensor) -> Iterator[None]:
+        with restored(self.leaves), self.replay(), unfused():  # Dropout must draw the same masks.
             pieces = offset.split([leaf.numel() for leaf in self.leaves])
             for leaf, piece in zip(self.leaves, pieces, strict=True):
                 leaf.data.add_(piece.reshape(leaf.shape))
-            return _flat(_grad(self.evaluate().sum(), self.leaves), self.leaves)
+            yield
 
 
 def flat_products(output: Tensor, leaves: Sequence[Tensor], cotangents: Tensor) -> Tensor:

@@ -1,0 +1,68 @@
+"""The precision in which a rollout runs, which can be below that of the policy's parameters."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+
+from ..rollouts.actor import Decision
+from ..rollouts.randomness import Draw
+from ..rollouts.simulation import Simulation
+from ..rollouts.tape import Trace
+from ..rollouts.trees import Tree
+from ..tools.precision import PrecisionWatch, coarsest, too_coarse
+
+# The second step is the first whose state depends on the parameters.
+_STEPS_OF_A_RECORDING = 2
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The coarsest types on the way from the parameters to the policy's output, and to the loss."""
+
+    policy: torch.dtype = torch.float64
+    loss: torch.dtype = torch.float64
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(coarsest(self.policy, other.policy), coarsest(self.loss, other.loss))
+
+    def objection(self, method: str) -> str:
+        """Why rounding rules out a curvature method, or ""."""
+        if name := too_coarse(self.policy):
+            return f"the policy computes in {name}, which is too coarse; run it in float32"
+        if method != "score" and (name := too_coarse(self.loss)):
+            return (
+                f"the simulator or the value function computes in {name}, which is too coarse; "
+                "run it in float32"
+            )
+        return ""
+
+
+@torch.no_grad()
+def watched_rollout(
+    simulation: Simulation, draw: Draw, steps: int | None = None
+) -> tuple[Precision, Trace]:
+    """Run the user's code for the first `steps` steps, or for all."""
+    actor, start = simulation.actor, simulation.start(draw)
+    watch = PrecisionWatch(actor.weights.values())
+    in_policy = set(watch.dtypes)
+
+    def decide(observation: Tree, memory: Tree, rows: int) -> Decision:
+        elsewhere, watch.dtypes = watch.dtypes, in_policy
+        decision = actor.forward(observation, memory, rows)
+        watch.dtypes = elsewhere
+        return decision
+
+    with watch:
+        trace = simulation.roll(replace(start, noise=start.noise[:steps]), decide)
+    return Precision(coarsest(*in_policy), coarsest(watch.dtype, *in_policy)), trace
+
+
+def precision_of(simulation: Simulation, draw: Draw) -> Precision:
+    """A recorded rollout does the same at every step, so its first steps are enough."""
+    taken, steps = simulation.steps_taken, None
+    if simulation.scan(draw):
+        draw, steps = replace(draw, first=0, last=2), _STEPS_OF_A_RECORDING
+    precision, _ = watched_rollout(simulation, draw, steps)
+    simulation.steps_taken = taken
+    return precision
