@@ -27,6 +27,7 @@ class TorchRLEnv:
         self, env: Any, num_envs: int = 256, *, keys: Sequence[Key] | str | None = None
     ) -> None:
         from torchrl.data import Categorical, OneHot
+        from torchrl.envs import ParallelEnv, TransformedEnv
 
         if len(env.batch_size) > 1 or (env.batch_locked and not env.batch_size):
             raise ValueError(
@@ -59,6 +60,10 @@ class TorchRLEnv:
             self.num_actions = math.prod(self._action_shape[1:])
         else:
             raise ValueError(f"actions must be continuous or one choice, found {self._spec}")
+        while isinstance(env, TransformedEnv):
+            env = env.base_env
+        if isinstance(env, ParallelEnv):  # No graph comes back from another process.
+            self.differentiable = False
         self._data: Any = None
 
     def seed(self, seed: int) -> None:

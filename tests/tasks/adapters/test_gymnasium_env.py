@@ -108,3 +108,22 @@ def test_near_seeds_share_no_episode():
 def test_a_single_environment_is_refused_with_a_way_out():
     with pytest.raises(TypeError, match="make_vec"):
         gradsweep.analyze(Counter(), constant(0.0))
+
+
+def test_the_hint_on_warmup_works_on_cartpole():
+    policy, settings = CategoricalMLP(4, 2, []), {"horizon": 2, "trajectories": 4, "warmup": 2}
+    with pytest.raises(ValueError, match="make it with") as refusal:
+        gradsweep.analyze(gymnasium.make_vec("CartPole-v1", 4), policy, **settings)
+    hint = str(refusal.value).partition("make it with ")[2]
+    env = eval(hint, {"gymnasium": gymnasium, "id": "CartPole-v1", "num_envs": 4})
+    assert gradsweep.analyze(env, policy, **settings).loss == -2
+
+
+def test_each_environment_keeps_its_own_autoreset_mode():
+    late, at_once = (
+        gymnasium.make_vec("CartPole-v1", 2, "sync", {"autoreset_mode": mode})
+        for mode in ("NextStep", "SameStep")
+    )
+    wrapped = gymnasium.vector.VectorWrapper(late)
+    found = [GymnasiumEnv(env).resets_late for env in (late, wrapped, at_once)]
+    assert found == [True, True, False]
