@@ -20,7 +20,7 @@ from .generators import seed_generators
 Locate = Callable[[File], str]
 
 # A module that sets the default dtype does so once, but every cell that uses it must see that.
-_dtype_on_import: dict[tuple[str, bytes], torch.dtype] = {}
+_dtype_on_import: dict[tuple[str, int], torch.dtype] = {}
 
 
 class Built(NamedTuple):
@@ -43,7 +43,7 @@ class Builder:
         self.cell, self.locate = cell, locate
         self.device = _device(cell.device)
         self.dtype = getattr(torch, cell.dtype) if cell.dtype else None
-        imports.install(cell.needs.sources)
+        imports.install(cell.needs)
         self.found = {role: self._find(factory.target) for role, factory in cell.factories.items()}
 
     def env(self) -> Any:
@@ -104,11 +104,11 @@ class Builder:
 
     def _find(self, target: str) -> Callable[..., Any]:
         module = target.partition(":")[0]
-        source = self.cell.needs.sources.get(module)
-        key, before = (module, source.content if source else b""), torch.get_default_dtype()
+        before = torch.get_default_dtype()
         if module not in sys.modules:
             seed_generators(0)  # What a module draws on import must be the same on every worker.
         found = imports.find(target)
+        key = (module, imports.version())
         if torch.get_default_dtype() != before:
             _dtype_on_import[key] = torch.get_default_dtype()
         torch.set_default_dtype(_dtype_on_import.get(key, before))

@@ -1,5 +1,6 @@
 """Resolves a cell's names and paths against the workflow's folder, and hashes what they name."""
 
+import glob
 import hashlib
 import os
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 
 from ...tasks.catalog import ENVIRONMENTS, POLICIES
 from ..errors import InputError, RunError, suggestion
-from .sources import Source, file_sources, module_sources
+from .sources import Code, Source, file_code, module_code
 
 MAX_FILE_BYTES = 2**30
 
@@ -46,11 +47,18 @@ class Needs:
 
     sources: dict[str, Source] = field(default_factory=dict)
     files: list[File] = field(default_factory=list)
+    # Digests of what does not travel: installed modules by name, and the key `files` by path.
+    installed: dict[str, str] = field(default_factory=dict)
+    listed: dict[str, str] = field(default_factory=dict)
 
 
 def file_digest(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_filled(path: str | Path) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) > 0
 
 
 class Folder:
@@ -60,7 +68,9 @@ class Folder:
         self.path = path
         # None marks a path with nothing in it yet, such as a log that a factory writes.
         self.hashes: dict[str, str | None] = {}
-        self._modules: dict[str, tuple[str, dict[str, Source]]] = {}
+        self.file_sets: dict[str, list[str]] = {}
+        self.listed: dict[str, str] = {}
+        self._modules: dict[str, tuple[str, Needs]] = {}
         self._texts: dict[tuple[str, bool], str | File] = {}
 
     def factory(self, role: str, component: dict[str, Any], needs: Needs) -> Factory:
@@ -85,29 +95,53 @@ class Folder:
             self._texts[text, True] = found
         return found
 
+    def watch(self, pattern: str) -> None:
+        """Hash the files that an entry of the key `files` stands for."""
+        text = os.path.expanduser(pattern)
+        if os.path.exists(self.path / text):
+            text = glob.escape(text) + "/**" * os.path.isdir(self.path / text)
+        found = glob.glob(text, root_dir=self.path, recursive=True)
+        paths = {Path(name).as_posix(): self._absolute(name) for name in sorted(found)}
+        names = [n for n, path in paths.items() if path.is_file() and "__pycache__" not in n]
+        if not names:
+            raise InputError(f"no file in {self.path} matches {pattern!r}")
+        self.file_sets[f"files: {pattern}"] = names
+        for name in names:
+            self.hashes[name] = self.listed[str(paths[name])] = self._digest(paths[name])
+
     def _target(self, name: str, needs: Needs) -> str:
         where, _, attribute = name.rpartition(":")
         if where not in self._modules:
             self._modules[where] = self._module(where)
-        module, sources = self._modules[where]
-        for key, source in sources.items():
+        module, own = self._modules[where]
+        needs.installed |= own.installed
+        for key, source in own.sources.items():
             if (other := needs.sources.setdefault(key, source)).path != source.path:
                 raise InputError(f"{other.path} and {source.path} are both {key!r}; rename one")
         return f"{module}:{attribute.strip()}"
 
-    def _module(self, where: str) -> tuple[str, dict[str, Source]]:
+    def _module(self, where: str) -> tuple[str, Needs]:
         if where.endswith(".py"):
-            module, sources = file_sources(self._absolute(where), self.path)
+            module, code = file_code(self._absolute(where), self.path)
         elif where == "__main__":
             raise InputError("workers cannot import __main__; move the factory to its own file")
         elif all(part.isidentifier() for part in where.split(".")):
-            module, sources = where, module_sources(where, [self.path])
+            module, code = where, module_code(where, self.path)
         else:
             raise InputError(f"{where!r} is neither a .py file nor a module's name")
-        for source in sources.values():
-            name = source.path if os.path.isabs(where) else os.path.relpath(source.path, self.path)
-            self.hashes[Path(name).as_posix()] = hashlib.sha256(source.content).hexdigest()
-        return module, sources
+        digests = self._code_digests(code, os.path.isabs(where))
+        self.hashes |= digests
+        self.file_sets[where] = sorted(digests)
+        return module, Needs(code.travelling, installed={n: digests[n] for n in code.installed})
+
+    def _code_digests(self, code: Code, absolute: bool) -> dict[str, str]:
+        digests = {}
+        for module, source in (code.travelling | code.installed).items():
+            if module not in code.elsewhere:
+                path = source.path if absolute else os.path.relpath(source.path, self.path)
+                module = Path(path).as_posix()
+            digests[module] = hashlib.sha256(source.content).hexdigest()
+        return digests
 
     def _argument(self, value: Any, built_in: bool, needs: Needs) -> Any:
         if isinstance(value, dict):
@@ -129,19 +163,24 @@ class Folder:
             return text
         path = self._absolute(text)
         if os.path.isabs(text) and not is_input:
-            filled = os.path.isfile(path) and path.stat().st_size
-            self.hashes[text] = self._digest(path) if filled else None
+            self.hashes[text] = self._digest(path) if is_filled(path) else None
             return text
         if os.path.isfile(path):
             return self._travelling(text)
-        return str(path) if os.path.isdir(path) else text
+        if os.path.isdir(path):
+            return str(path)
+        self.hashes[text] = None
+        return text
 
     def _travelling(self, text: str) -> File:
         path = self._absolute(text)
         if not os.path.isfile(path):
             raise InputError(f"there is no file {path}")
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of 1 GiB for a file that travels")
+            raise InputError(
+                f"{path} is larger than 1 GiB, the limit for files sent to workers; let your "
+                "factory read it from an absolute path"
+            )
         file = File(str(path), self._digest(path))
         self.hashes[text] = file.digest
         return file

@@ -73,7 +73,8 @@ class Workflow:
         return validated(CellSpec, data)
 
     def cell_at(self, point: Mapping[str, Any]) -> Cell:
-        spec, needs, factories, checkpoint = self.spec(point), Needs(), {}, None
+        spec, factories, checkpoint = self.spec(point), {}, None
+        needs = Needs(listed=self.folder.listed)
         for role, component in components(spec).items():
             with located(role):
                 factories[role] = self.folder.factory(role, component, needs)

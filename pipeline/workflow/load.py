@@ -61,11 +61,11 @@ def _plain(value: Any, key: str, depth: int = 0) -> Any:
     """A dict from Python as the same data that a file would give."""
     if depth > MAX_DEPTH:
         raise InputError(f"nesting is deeper than the limit of {MAX_DEPTH}")
-    if hasattr(value, "tolist"):
+    if not isinstance(value, Mapping | Sequence) and hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
         return {str(k): _plain(v, f"{key}.{k}".lstrip("."), depth + 1) for k, v in value.items()}
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [_plain(item, key, depth + 1) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -99,8 +99,10 @@ def _workflow(data: dict[str, Any], path: Path | None) -> Workflow:
     pattern = given.get("path") if isinstance(given, dict) else given
     if isinstance(pattern, str) and is_pattern(pattern, folder) and "checkpoint.path" not in sweep:
         sweep = sweep if "checkpoint" in sweep else {"checkpoint": pattern} | sweep
-    axes = [_axis(key, values, folder) for key, values in sweep.items()]
-    check_cell_count(axes)
+    axes: list[Axis] = []
+    for key, values in sweep.items():
+        axes.append(_axis(key, values, folder))
+        check_cell_count(axes, complete=len(axes) == len(sweep))
     dimensions: dict[str, Axis] = {}
     for axis in axes:
         if (other := dimensions.setdefault(axis.dimension, axis)) is not axis:
@@ -108,6 +110,9 @@ def _workflow(data: dict[str, Any], path: Path | None) -> Workflow:
     name = header.name or (path.stem if path else "")
     workflow = Workflow(name, header.timeout, base, axes, Folder(folder))
     workflow.spec({})
+    with located("files"):
+        for pattern in [header.files] if isinstance(header.files, str) else header.files:
+            workflow.folder.watch(pattern)
     return replace(workflow, axes=[_checked(axis, workflow) for axis in axes])
 
 

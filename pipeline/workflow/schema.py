@@ -60,6 +60,7 @@ class Header(BaseModel):
 
     name: str | None = Field(None, description="Title of the study")
     timeout: Real | None = Field(None, gt=0, le=1e9, description="Seconds that one task may take")
+    files: list[str] | str = Field([], description="Further files that must not change")
     sweep: dict[str, Any] | None = Field(None, description="Axes, each a key and its values")
 
 

@@ -32,7 +32,7 @@ def is_number_as_text(value: Any) -> bool:
 
 def check_factories(cell: Cell, folder: Folder, remote: bool) -> None:
     """With `remote` workers, a factory may need packages that only they have."""
-    imports.install(cell.needs.sources)
+    imports.install(cell.needs)
     for role, factory in cell.factories.items():
         with located(role):
             try:
@@ -70,8 +70,8 @@ def _check_arguments(role: str, factory: Callable[..., Any], given: dict[str, An
 
 
 def _hash_installed(target: str, cell: Cell, folder: Folder) -> None:
-    """An installed module does not travel, but a change to its file still shows."""
+    """A compiled module has no Python file to find, but a change to it must show too."""
     module = target.partition(":")[0]
     ours = ":" not in target or module.startswith("gradsweep.")
     if not ours and module not in cell.needs.sources and (path := imports.location(module)):
-        folder.hashes[module] = file_digest(path)
+        folder.hashes.setdefault(module, file_digest(path))

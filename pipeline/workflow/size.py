@@ -18,10 +18,11 @@ STEP_BYTES = 256
 _SAME_KERNELS = {"seed", "horizon", "trajectories", "sigma", "discount", "checkpoint", "train"}
 
 
-def check_cell_count(axes: list[Axis]) -> None:
+def check_cell_count(axes: list[Axis], complete: bool = True) -> None:
     cells = math.prod(len(axis.values) for axis in axes)
     if cells > MAX_CELLS:
-        raise InputError(f"sweep: has {cells:,} cells; the limit is {MAX_CELLS:,}")
+        count = f"{cells:,}" if complete else f"at least {cells:,}"
+        raise InputError(f"sweep: has {count} cells; the limit is {MAX_CELLS:,}")
 
 
 def check_memory(workflow: Workflow) -> None:

@@ -1,16 +1,19 @@
 """Finds the user's Python files, so that they can be hashed and sent to the workers.
 
-A named file travels with every module that it imports from its own folder or the workflow's.
+A named file travels with every module that it imports from its own folder, the workflow's or the
+current one. The user's installed modules stay where they are, and are only hashed.
 """
 
 import ast
+import importlib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ..errors import InputError, suggestion
+from .installed import InstalledModules, is_reserved, module_files
 
 
 @dataclass(frozen=True)
@@ -19,59 +22,96 @@ class Source:
     content: bytes
 
 
-def file_sources(path: Path, folder: Path) -> tuple[str, dict[str, Source]]:
+@dataclass
+class Code:
+    """The modules that one factory needs, by name. `roots` are searched before Python's path."""
+
+    roots: list[Path]
+    travelling: dict[str, Source] = field(default_factory=dict)
+    installed: dict[str, Source] = field(default_factory=dict)
+    # The modules that were found outside `roots`, so that no path from there identifies them.
+    elsewhere: set[str] = field(default_factory=set)
+    # Packages whose folder has a name that Python cannot import.
+    aliases: dict[str, Path] = field(default_factory=dict)
+    finder: InstalledModules = field(default_factory=InstalledModules)
+
+    def collect(self, name: str) -> None:
+        """Add a module, if it is the user's, with its packages and all that they import."""
+        waiting = [name]
+        while waiting:
+            name = waiting.pop()
+            if name in self.travelling or name in self.installed or is_reserved(name):
+                continue
+            files, kind = self._find(name)
+            for module in files.keys() - kind.keys():
+                kind[module] = _read(files[module])
+                waiting += _imports(module, kind[module], strict=kind is self.travelling)
+
+    def _find(self, name: str) -> tuple[dict[str, Path], dict[str, Source]]:
+        top = name.partition(".")[0]
+        for place in [self.aliases[top]] if top in self.aliases else [r / top for r in self.roots]:
+            if files := module_files(name, place):
+                return files, self.travelling
+        if self.finder.has(top):
+            files, kind = self.finder.files(name) if self.finder.is_own(top) else {}, self.installed
+        else:
+            files, kind = module_files(name, Path.cwd() / top), self.travelling
+        self.elsewhere.update(files)
+        return files, kind
+
+
+def file_code(path: Path, folder: Path) -> tuple[str, Code]:
     """The name under which workers import the file at `path`, and the modules that it needs."""
     if not path.is_file():
         nearby = [file.name for file in path.parent.glob("*.py")]
         hint = f"; {suggestion(path.name, nearby)}" if nearby else ""
         raise InputError(f"there is no file {path}{hint}")
-    source = _read(path)
-    root, name = path.parent, path.stem
+    importlib.invalidate_caches()
+    source, top, name = _read(path), path.parent, path.stem
     if any(isinstance(node, ast.ImportFrom) and node.level for node in ast.walk(_parse(source))):
-        name = f"{root.name}.{name}"
-        root = root.parent
-        while (root / "__init__.py").is_file():
-            root, name = root.parent, f"{root.name}.{name}"
-        return name, module_sources(name, [root, folder])
-    if not name.isidentifier() or _is_installed(name, path):
-        name = "_user_" + name.replace(".", "_")
-    sources = {name: source}
-    for imported in _imports(name, source):
-        if imported.partition(".")[0] != path.stem:
-            _collect(imported, [root, folder], sources)
-    return name, sources
+        name = name.replace(".", "_")
+        while (top.parent / "__init__.py").is_file() and "." not in top.name:
+            top, name = top.parent, f"{top.name}.{name}"
+        package = _alias(top.name) if "." in top.name or is_reserved(top.name) else top.name
+        code, name = Code([top.parent, folder], aliases={package: top}), f"{package}.{name}"
+        packages = [name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1)]
+        files = {name: path} | {p: path.parents[i] / "__init__.py" for i, p in enumerate(packages)}
+    else:
+        name = _alias(name) if not name.isidentifier() or _is_installed(name, path) else name
+        code, files = Code([top, folder]), {name: path}
+    code.travelling |= {module: _read(file) for module, file in files.items()}
+    for module in files:
+        for imported in _imports(module, code.travelling[module], strict=True):
+            if code.aliases or imported.partition(".")[0] != path.stem:
+                code.collect(imported)
+    return name, code
 
 
-def module_sources(name: str, roots: list[Path]) -> dict[str, Source]:
-    """The modules under `roots` that importing `name` needs; none if it is only installed."""
-    sources: dict[str, Source] = {}
-    _collect(name, roots, sources)
-    return sources
+def module_code(name: str, folder: Path) -> Code:
+    """The modules that importing `name` needs. Of a library, only the named module counts."""
+    importlib.invalidate_caches()
+    code = Code([folder])
+    code.collect(name)
+    if not code.travelling and not code.installed and (file := code.finder.files(name).get(name)):
+        code.installed[name] = _read(file)
+        code.elsewhere.add(name)
+    return code
 
 
-def _collect(name: str, roots: list[Path], sources: dict[str, Source]) -> None:
-    parts = name.split(".")
-    if name in sources or parts[0] in sys.stdlib_module_names or parts[0] == "gradsweep":
-        return
-    for root in roots:
-        stem = root.joinpath(*parts)
-        for path in (stem / "__init__.py", stem.with_name(f"{parts[-1]}.py")):
-            if path.is_file():
-                found = {name: path}
-                for depth in range(1, len(parts)):
-                    found[".".join(parts[:depth])] = root.joinpath(*parts[:depth], "__init__.py")
-                new = {key: _read(file) for key, file in found.items() if key not in sources}
-                sources |= new
-                for module, source in new.items():
-                    for imported in _imports(module, source):
-                        _collect(imported, roots, sources)
-                return
+def _alias(name: str) -> str:
+    return "_user_" + name.replace(".", "_")
 
 
-def _imports(name: str, source: Source) -> Iterator[str]:
+def _imports(name: str, source: Source, strict: bool) -> Iterator[str]:
     """Every module that the source might import, inside functions too."""
     package = name.split(".") if source.path.endswith("__init__.py") else name.split(".")[:-1]
-    for node in ast.walk(_parse(source)):
+    try:
+        tree = _parse(source)
+    except InputError:
+        if strict:
+            raise
+        return  # An installed package may hold a broken file that is never imported.
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

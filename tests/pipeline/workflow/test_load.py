@@ -1,3 +1,4 @@
+from collections import UserDict, UserList
 from pathlib import Path
 
 import numpy as np
@@ -176,3 +177,20 @@ def test_every_key_is_documented():
     page = (Path(__file__).parents[3] / "docs" / "workflows.md").read_text()
     for model in (CellSpec, Header, Checkpoint):
         assert [key for key in model.model_fields if f"`{key}`" not in page] == []
+
+
+def test_a_sweep_is_refused_at_the_axis_that_makes_it_too_large():
+    sweep = {f"env.a{k}": {"linear": [0, 1], "points": 100_000} for k in range(2000)}
+    with pytest.raises(InputError, match="at least 10,000,000,000 cells; the limit"):
+        load_workflow(TINY | {"sweep": sweep})
+
+
+def test_hydras_containers_are_neither_dicts_nor_lists():
+    class Config(UserDict):
+        def __getattr__(self, name):
+            return None
+
+    study = Config(TINY | {"policy": Config(name="mlp", hidden=UserList([3]))})
+    workflow = load_workflow(study | {"sweep": Config(seed=UserList([0, 1]))})
+    assert axes(workflow) == {"seed": [0, 1]}
+    assert type(workflow.cell(0).factories["policy"].arguments["hidden"]) is list
