@@ -18,8 +18,9 @@ from .workflow.axes import coordinate
 def open_results(store: Location) -> xarray.Dataset:
     """A sweep's results, with the sweep's dimensions in front of those that `analyze` gives.
 
-    A cell whose `status` is not "done" holds NaN and empty text. Variables along `parameter` or
-    `trajectory` are read on demand; the others are in memory.
+    A cell whose `status` is not "done" holds NaN and empty text, but for the iterations that a
+    failed training completed. Variables along `parameter` or `trajectory` are read on demand; the
+    others are in memory.
     """
     opened = Store(store)
     manifest = read_manifest(opened)
@@ -32,6 +33,8 @@ def _from_root(store: Store, manifest: Manifest) -> xarray.Dataset | None:
     options = store.for_zarr
     try:
         root = xarray.open_zarr(options.pop("store"), chunks=None, consolidated=True, **options)
+        if manifest.arrays is not None:
+            root = root.drop_vars(set(root.variables) - set(manifest.arrays))
         bulky = [name for name in BULKY if name in root]
         rank = {name: index for index, name in enumerate(["status", "error", *VARIABLES])}
         names = sorted(map(str, root.data_vars), key=lambda name: rank.get(name, len(rank)))
@@ -41,10 +44,10 @@ def _from_root(store: Store, manifest: Manifest) -> xarray.Dataset | None:
                 for name in names
             },
             {name: _loaded(root, str(name)) for name in root.coords},
-            root.attrs,
+            manifest.attrs(),
         )
         dataset = with_bulky(dataset, bulky, store, manifest)
-    except (OSError, RuntimeError, ValueError, KeyError):
+    except (OSError, RuntimeError, ValueError, KeyError, TypeError):
         return None
     return dataset if checksum(dataset) == manifest.root_checksum else None
 

@@ -43,6 +43,13 @@ def in_memory(dataset: xr.Dataset) -> xr.Dataset:
     A store appends new axis values at the end, so its own order says nothing.
     """
     small = dataset[small_variables(dataset)].compute()
+    if ITERATION in small.dims and "status" in small:
+        # The last iteration of a failed training must not be ranked as its outcome.
+        done = small["status"] == "done"
+        rows = {name: array for name, array in small.data_vars.items() if ITERATION in array.dims}
+        small = small.assign(
+            {name: a.where(done, np.nan if is_numeric(a) else "") for name, a in rows.items()}
+        )
     for axis in sweep_axes(small):
         if is_numeric(small[axis]) and (np.diff(small[axis].values) < 0).any():
             small = small.sortby(axis)

@@ -23,6 +23,7 @@ def status(
     opened = Store(store)
     present = sorted(opened.positions(RECORD)) if read_manifest(opened) else []
     manifest = read_manifest(opened)  # Again: a run may have grown the axes before the listing.
+    present = list(filter(manifest.contains, present))
     done = 0
     failures: dict[str, list[str]] = defaultdict(list)
     for position, record in zip(present, read_records(opened, present), strict=True):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import warnings
 from typing import Any
 
@@ -10,48 +11,71 @@ import xarray
 import zarr
 from zarr.codecs import ZstdCodec
 
-from ...tasks.results import VARIABLES
+from ...tasks.results import GradsweepWarning
+from ..workflow.files import is_filled
 from .chunks import LEVEL, Store
 from .dataset import cell_chunks, checksum, from_records
 from .manifest import Manifest, write_manifest
+from .nodes import Metadata, write_node
+from .root import added_nodes, clear_arrays, consolidate, written_arrays
+
+
+class _Outlet(dict[str, Any]):
+    """What Zarr writes to. It shows Zarr nothing of the user's, and writes through the `Store`."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.arrays: dict[str, Metadata] = {}
+
+    def __setitem__(self, key: str, buffer: Any) -> None:
+        name, _, rest = key.partition("/")
+        if rest == "zarr.json":
+            self.arrays[name] = write_node(self.store, name, json.loads(buffer.to_bytes()))
+        elif rest:
+            self.store.write(key, buffer.to_bytes())
+            return
+        super().__setitem__(key, buffer)
 
 
 def aggregate(store: Store, manifest: Manifest) -> xarray.Dataset:
     """Safe to kill: `status` goes first and comes back last, and the manifest commits the rest."""
     dataset = from_records(store, manifest)
-    encoding = {name: _encoding(v, manifest) for name, v in dataset.variables.items()}
-
-    def write(part: xarray.Dataset) -> None:
-        part.to_zarr(
-            **store.for_zarr,
-            mode="a",
-            zarr_format=3,
-            consolidated=False,
-            encoding={name: encoding[name] for name in part.variables},
+    with store.access():
+        old = written_arrays(store, manifest)
+        taken = [name for name in added_nodes(store, old) if name in dataset.variables]
+        root = dataset.drop_vars(taken)
+        new = sorted(map(str, root.variables))
+        ours = sorted({*old, *new})
+        write_manifest(store, manifest.model_copy(update={"arrays": ours}))
+        consolidate(store, manifest, {}, ours)
+        clear_arrays(store, old, rewritten=set(new) - {"status"})
+        consolidate(store, manifest, _write_arrays(store, manifest, root), new)
+    empty = [name for name, digest in manifest.hashes.items() if not digest and os.path.isabs(name)]
+    unwritten = [path for path in empty if not is_filled(path)]
+    ending = {"arrays": new, "unwritten": unwritten, "root_checksum": checksum(dataset)}
+    write_manifest(store, manifest.model_copy(update=ending))
+    if taken:
+        message = (
+            f"{store.url} holds your own {', '.join(taken)}, so only gradsweep.open_results shows "
+            "the results of that name. Rename yours to let xarray.open_zarr show them too"
         )
-
-    # Zarr warns that bytes and consolidated metadata are extensions of its format.
-    quiet = warnings.catch_warnings(action="ignore", category=zarr.errors.ZarrUserWarning)
-    with store.access(), quiet, dask.config.set(scheduler="synchronous"):
-        warnings.simplefilter("ignore", zarr.errors.UnstableSpecificationWarning)
-        clear_root(store, manifest)
-        write(dataset.drop_vars("status"))
-        write(dataset[["status"]].drop_vars(dataset["status"].coords))
-        zarr.consolidate_metadata(
-            zarr.open_group(**store.for_zarr, use_consolidated=False).store_path
-        )
-    write_manifest(store, manifest.model_copy(update={"root_checksum": checksum(dataset)}))
+        warnings.warn(message, GradsweepWarning, stacklevel=2)
     return dataset
 
 
-def clear_root(store: Store, manifest: Manifest) -> None:
-    """Remove the root's arrays. Anything else that a user keeps in the folder stays."""
-    empty = {"kind": "inline", "must_understand": False, "metadata": {}}
-    group = {"zarr_format": 3, "node_type": "group", "attributes": manifest.attrs()}
-    store.write("zarr.json", json.dumps(group | {"consolidated_metadata": empty}).encode())
-    for name in sorted(set(store.names()) - {"cells"}, key=lambda name: name != "status"):
-        if name in VARIABLES or store.read(f"{name}/zarr.json") is not None:
-            store.delete_folder(name)
+def _write_arrays(store: Store, manifest: Manifest, root: xarray.Dataset) -> dict[str, Metadata]:
+    outlet, root = _Outlet(store), root.copy()
+    for variable in root.variables.values():
+        variable.encoding = _encoding(variable, manifest)
+    last = xarray.Dataset({name: root.variables[name] for name in root if name == "status"})
+    # Zarr warns that text arrays are an extension of its format.
+    quiet = warnings.catch_warnings(action="ignore", category=zarr.errors.ZarrUserWarning)
+    with quiet, dask.config.set(scheduler="synchronous"):
+        warnings.simplefilter("ignore", zarr.errors.UnstableSpecificationWarning)
+        for part in (root.drop_vars(last), last):
+            target: Any = zarr.storage.MemoryStore(outlet)
+            part.to_zarr(store=target, mode="a", zarr_format=3, consolidated=False)
+    return outlet.arrays
 
 
 def _encoding(variable: xarray.Variable, manifest: Manifest) -> dict[str, Any]:

@@ -22,6 +22,7 @@ Position = tuple[int, ...]
 Location = str | os.PathLike[str]
 
 RUN_FOLDER = "cells/run"
+TOKEN = f"{RUN_FOLDER}/token"
 LEVEL = 1
 
 
@@ -30,7 +31,10 @@ class DamagedChunk(RunError):
 
 
 class Store:
-    def __init__(self, location: Location) -> None:
+    """While `writer` is a run's id, each write and deletion checks that the run holds the store."""
+
+    def __init__(self, location: Location, writer: str | None = None) -> None:
+        self.writer = writer
         self.url = os.fspath(location).removeprefix("file://")
         self.local = "://" not in self.url
         if not self.url:
@@ -45,8 +49,8 @@ class Store:
             raise InputError(f"{self.url}: {error}") from None
         self.root = root.rstrip("/")
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Store, (self.url,)
+    def __reduce__(self) -> tuple[type, tuple[str, str | None]]:
+        return Store, (self.url, self.writer)
 
     @property
     def for_zarr(self) -> dict[str, Any]:
@@ -60,8 +64,9 @@ class Store:
             return bytes(self.fs.cat_file(f"{self.root}/{key}"))
         return None
 
-    def write(self, key: str, content: bytes) -> None:
-        """All of the content or none of it."""
+    def write(self, key: str, content: bytes, durable: bool = False) -> None:
+        """All of the content or none of it. If `durable`, that also holds after a power cut."""
+        self._require_lease()
         path = f"{self.root}/{key}"
         with self.access():
             if not self.local:
@@ -70,9 +75,20 @@ class Store:
             partial = Path(self.root, RUN_FOLDER, f"{uuid.uuid4().hex}.partial")
             try:
                 partial.write_bytes(content)
+                if durable:
+                    with partial.open("r+b") as file:
+                        os.fsync(file)
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
+
+    def _require_lease(self) -> None:
+        if self.writer is not None and self.read(TOKEN) != self.writer.encode():
+            raise RunError(
+                f"this process does not see this run in {self.url} any more, so it has stopped "
+                "writing. Another run has taken the store over, or the store was moved"
+            )
 
     @contextlib.contextmanager
     def access(self, verb: str = "write to") -> Iterator[None]:
@@ -87,15 +103,22 @@ class Store:
             raise RunError(f"cannot {verb} {self.url}: {cause}") from error
 
     def delete(self, key: str) -> None:
+        self._require_lease()
         with self.access(), contextlib.suppress(FileNotFoundError):
             self.fs.rm_file(f"{self.root}/{key}")
 
-    def delete_folder(self, key: str) -> None:
-        for path in self.fs.find(f"{self.root}/{key}"):
-            self.fs.rm_file(path)
+    def prune(self, array: str) -> None:
+        """Remove an array's folders of chunks, and then its own, where they are empty."""
         if self.local:
-            for folder, _, _ in os.walk(f"{self.root}/{key}", topdown=False):
-                os.rmdir(folder)
+            chunks = [found[0] for found in os.walk(f"{self.root}/{array}/c", topdown=False)]
+            for folder in [*chunks, f"{self.root}/{array}"]:
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
+
+    def keys(self, folder: str) -> list[str]:
+        """Every file under a folder, by its path from there."""
+        path = f"{self.root}/{folder}"
+        return [found[len(path) + 1 :] for found in self.fs.find(path)]
 
     def names(self, folder: str = "") -> list[str]:
         path = f"{self.root}/{folder}".rstrip("/")
@@ -123,6 +146,9 @@ class Store:
     def put(self, array: str, position: Position, content: bytes) -> None:
         element = VLenBytes().encode(np.array([content], dtype=object))
         self.write(_key(array, position), Zstd(LEVEL, checksum=True).encode(element))
+
+    def remove(self, array: str, position: Position) -> None:
+        self.delete(_key(array, position))
 
 
 def _key(array: str, position: Position) -> str:

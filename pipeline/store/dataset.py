@@ -74,16 +74,16 @@ def with_bulky(
     dataset: xarray.Dataset, names: list[str], store: Store, manifest: Manifest
 ) -> xarray.Dataset:
     """Back these variables lazily by `cells/`, where a later run changes and moves nothing."""
-    done, replaced = dataset["status"].values == "done", {}
+    ended, replaced = dataset["status"].values != "pending", {}
     for name in names:
         variable = dataset[name].variable
-        dims, shape = tuple(map(str, variable.dims[done.ndim :])), variable.shape[done.ndim :]
+        dims, shape = tuple(map(str, variable.dims[ended.ndim :])), variable.shape[ended.ndim :]
         labels = {dim: dataset[dim].values.tolist() for dim in dims if dim in dataset.coords}
         orders = [axis.order for axis in manifest.axes]
         reader = _BulkyReader(
-            store, name, orders, done, dims, labels, variable.shape, variable.dtype
+            store, name, orders, ended, dims, labels, variable.shape, variable.dtype
         )
-        cells = cell_chunks(done.shape, math.prod(shape) * variable.dtype.itemsize, CHUNK_CELLS)
+        cells = cell_chunks(ended.shape, math.prod(shape) * variable.dtype.itemsize, CHUNK_CELLS)
         meta = np.empty((0,) * variable.ndim, variable.dtype)
         data = dask.array.from_array(reader, (*cells, *shape), name=False, fancy=False, meta=meta)
         replaced[name] = xarray.Variable(variable.dims, data, variable.attrs)
@@ -119,7 +119,7 @@ class _BulkyReader:
     store: Store
     name: str
     orders: list[list[int]]
-    done: np.ndarray
+    ended: np.ndarray
     dims: tuple[str, ...]
     labels: Labels
     shape: tuple[int, ...]
@@ -130,12 +130,12 @@ class _BulkyReader:
         return len(self.shape)
 
     def __getitem__(self, index: tuple[int | slice, ...]) -> np.ndarray:
-        axes = self.done.ndim
-        chosen = np.arange(self.done.size).reshape(self.done.shape)[index[:axes]]
+        axes = self.ended.ndim
+        chosen = np.arange(self.ended.size).reshape(self.ended.shape)[index[:axes]]
         block = np.full(chosen.shape + self.shape[axes:], np.nan, self.dtype)
         for target, number in np.ndenumerate(chosen):
-            cell = np.unravel_index(number, self.done.shape)
-            if not self.done[cell]:
+            cell = np.unravel_index(number, self.ended.shape)
+            if not self.ended[cell]:
                 continue
             position = tuple(order[i] for order, i in zip(self.orders, cell, strict=True))
             record = read_record(self.store, position)

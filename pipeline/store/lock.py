@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import threading
 import time
@@ -13,36 +14,41 @@ import psutil
 from filelock import FileLock, Timeout
 
 from ..errors import InputError, RunError
-from .chunks import RUN_FOLDER, Store
+from .chunks import RUN_FOLDER, TOKEN, Store
 
 LEASE_SECONDS = 60.0
 
 _LOCK = f"{RUN_FOLDER}/lock"
-_TOKEN = f"{RUN_FOLDER}/token"
 
 
 @contextmanager
 def exclusive(store: Store, run: str) -> Iterator[None]:
-    """Hold the store for the run with this id."""
+    """Hold the store for the run with this id. Once another run has it, `store` refuses writes."""
     with _file_lock(store) if store.local else _lease(store, run):
-        _clear(store)
-        store.write(_TOKEN, run.encode())
+        store.writer = None
+        earlier = store.read(TOKEN)
+        store.write(TOKEN, run.encode())
+        store.writer = run
         try:
+            _clear(store, (earlier or run.encode()).decode(errors="replace"))
             yield
         finally:
             with suppress(OSError, RunError):
-                if is_current(store, run):
-                    _clear(store)
+                _clear(store, run)
+                store.delete(TOKEN)
+                store.writer = None
 
 
 def is_current(store: Store, run: str) -> bool:
     """False for the tasks of an earlier run, and for a worker that sees another store."""
-    return store.read(_TOKEN) == run.encode()
+    return store.read(TOKEN) == run.encode()
 
 
-def _clear(store: Store) -> None:
-    for name in set(store.names(RUN_FOLDER)) - {"lock", "zarr.json"}:
-        store.delete(f"{RUN_FOLDER}/{name}")
+def _clear(store: Store, run: str) -> None:
+    """Delete a run's scratch files."""
+    for name in store.names(RUN_FOLDER):
+        if name.startswith(f"{run}.") or re.fullmatch(r"[0-9a-f]{32}\.partial", name):
+            store.delete(f"{RUN_FOLDER}/{name}")
 
 
 def _busy(store: Store, detail: str = "") -> InputError:
@@ -78,7 +84,7 @@ def _lease(store: Store, run: str) -> Iterator[None]:
         gone = holder["host"] == host and not psutil.pid_exists(holder["pid"])
         if not gone and time.time() - holder["time"] < LEASE_SECONDS:
             raise _busy(store, f" from {holder['host']}, or did so in the last minute")
-        store.delete(_LOCK)
+        Store(store.url).delete(_LOCK)
     try:
         store.fs.pipe_file(f"{store.root}/{_LOCK}", claim(), mode="create")
     except FileExistsError:
@@ -100,6 +106,6 @@ def _lease(store: Store, run: str) -> Iterator[None]:
     finally:
         stop.set()
         renewing.join()
-        with suppress(RunError):
-            if store.read(_TOKEN) in (None, run.encode()):
+        if store.writer is None:  # Otherwise the run has lost the store, and the lock with it.
+            with suppress(RunError):
                 store.delete(_LOCK)

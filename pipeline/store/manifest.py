@@ -2,19 +2,37 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from itertools import product
+from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+import numpy as np
+from pydantic import BaseModel
 
+from ...tasks.results import VARIABLES
 from ..errors import InputError, RunError
+from ..workflow.axes import Axis
+from ..workflow.files import Folder
+from ..workflow.grid import Workflow
+from ..workflow.size import repays_compiling
 from .chunks import RUN_FOLDER, Position, Store
+from .nodes import Metadata, group, members_of, read_node, write_node
 
 FORMAT_VERSION = 1
+CHECKPOINT_OPTIONS = "checkpoint options"
 
-_KEY = "cells/zarr.json"
+
+class _Names(list[str]):
+    """A list of names that netCDF 3, which has no lists of text, saves as one text."""
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Any, keywords: Any
+    ) -> Any:
+        if function is np.atleast_1d:  # How xarray prepares an attribute for netCDF 3.
+            return np.frombuffer(" ".join(self).encode(), "c")
+        return function(*(list(self) if item is self else item for item in arguments), **keywords)
 
 
 class StoredAxis(BaseModel):
@@ -36,6 +54,12 @@ class Manifest(BaseModel):
     compile: bool
     versions: dict[str, str]
     hashes: dict[str, str | None]
+    # The names in `hashes` that belong to each factory's module and to each entry of `files`.
+    file_sets: dict[str, list[str]] = {}
+    # The absolute paths that were still empty when the last run ended.
+    unwritten: list[str] = []
+    # The arrays that gradsweep wrote in the root. Release 0.1.0 kept no list.
+    arrays: list[str] | None = None
     # Of the root variables, or None while they may lag behind `cells/`.
     root_checksum: int | None = None
 
@@ -47,11 +71,14 @@ class Manifest(BaseModel):
         """Every cell, in the order of the root variables."""
         return product(*(axis.order for axis in self.axes))
 
+    def contains(self, position: Position) -> bool:
+        return len(position) == len(self.axes) and all(map(int.__lt__, position, self.shape))
+
     def attrs(self) -> dict[str, Any]:
         return {
             "format_version": self.format_version,
             "name": self.name,
-            "sweep_dimensions": [axis.dimension for axis in self.axes],
+            "sweep_dimensions": _Names(axis.dimension for axis in self.axes),
             "workflow": json.dumps(self.workflow),
             "versions": json.dumps(self.versions),
             "hashes": json.dumps({name: digest for name, digest in self.hashes.items() if digest}),
@@ -64,8 +91,52 @@ def versions() -> dict[str, str]:
 
 
 def deciding(found: dict[str, str]) -> dict[str, str]:
-    """The versions that decide the numbers. A CPU and a CUDA build of one torch count as equal."""
+    """The versions that all workers must share. CPU and CUDA builds of one torch count as equal."""
     return {package: found[package].partition("+")[0] for package in ("gradsweep", "torch")}
+
+
+def describe(workflow: Workflow, packages: dict[str, str]) -> Manifest:
+    """The manifest of a new store."""
+    spec = workflow.spec({})
+    swept = [axis.key for axis in workflow.axes]
+    settings = spec.model_dump()
+    if "checkpoint" in swept:
+        # Whatever the first checkpoint is, the axis leaves these options as the workflow has them.
+        given = workflow.base.get("checkpoint")
+        settings[CHECKPOINT_OPTIONS] = given | {"path": None} if isinstance(given, dict) else None
+    sweep = {axis.key: axis.values for axis in workflow.axes}
+    return Manifest(
+        name=workflow.name,
+        workflow={"name": workflow.name, **workflow.base, "sweep": sweep},
+        fixed={
+            key: value
+            for key, value in flattened(settings)
+            if not any(f"{key}.".startswith(f"{axis}.") for axis in swept)
+        },
+        axes=[
+            StoredAxis(
+                key=axis.key,
+                dimension=axis.dimension,
+                values=axis.values,
+                order=list(range(len(axis.values))),
+            )
+            for axis in workflow.axes
+        ],
+        trains=spec.train is not None,
+        compile=repays_compiling(workflow),
+        versions=packages,
+        hashes=workflow.folder.hashes,
+        file_sets=workflow.folder.file_sets,
+        arrays=[],
+    )
+
+
+def flattened(data: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in data.items():
+        if isinstance(value, dict) and value:
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def find_manifest(store: Store) -> Manifest | None:
@@ -74,13 +145,18 @@ def find_manifest(store: Store) -> Manifest | None:
         raise InputError(f"{store.url} is a file; a store is a folder")
     try:
         with store.access("read"):
-            content = store.read(_KEY)
-            foreign = content is None and not _is_unused(store)
+            manifest = _parsed(store, read_node(store, "cells")) or _recovered(store)
+            if manifest or _is_unused(store):
+                return manifest
+            damaged = bool(store.names("cells/record"))
     except RunError as error:
         raise InputError(str(error)) from None
-    if foreign:
-        raise InputError(f"{store.url} exists and is not a gradsweep store; name another path")
-    return None if content is None else _parsed(store, content)
+    if damaged:
+        raise InputError(
+            f"{store.url} has lost its manifest, cells/zarr.json, and the copy in zarr.json; "
+            "restore either file, or name another store"
+        )
+    raise InputError(f"{store.url} exists and is not a gradsweep store; name another path")
 
 
 def read_manifest(store: Store) -> Manifest:
@@ -90,10 +166,13 @@ def read_manifest(store: Store) -> Manifest:
 
 
 def write_manifest(store: Store, manifest: Manifest) -> None:
+    """To `cells/`, and before that as a spare copy into the root's consolidated metadata."""
     # As text, because a workflow may hold infinities, which Zarr's JSON may not.
-    attributes = {"format_version": FORMAT_VERSION, "manifest": json.dumps(manifest.model_dump())}
-    group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-    store.write(_KEY, json.dumps(group, indent=2).encode())
+    ours = {"format_version": FORMAT_VERSION, "manifest": json.dumps(manifest.model_dump())}
+    attributes = read_node(store, "cells").get("attributes", {}) | ours
+    members = members_of(read_node(store)) | {"cells": group(attributes, {})}
+    write_node(store, "", group({}, members), durable=True)
+    write_node(store, "cells", group(attributes), durable=True)
 
 
 def _is_unused(store: Store) -> bool:
@@ -102,16 +181,32 @@ def _is_unused(store: Store) -> bool:
     return not visible or (visible == {top} and set(store.names(top)) <= {run})
 
 
-def _parsed(store: Store, content: bytes) -> Manifest:
-    try:
-        attributes = json.loads(content)["attributes"]
-        found = attributes["format_version"]
-        if found == FORMAT_VERSION:
-            return Manifest.model_validate(json.loads(attributes["manifest"]))
-    except (ValueError, KeyError, TypeError, ValidationError):
+def _parsed(store: Store, cells: Metadata) -> Manifest | None:
+    attributes = cells.get("attributes", {})
+    if (found := attributes.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(
-            f"{store.url} is not a gradsweep store, or its {_KEY} is damaged"
-        ) from None
-    raise InputError(
-        f"{store.url} has format {found}, and this version reads {FORMAT_VERSION}; upgrade"
+            f"{store.url} has format {found}, and this version reads {FORMAT_VERSION}; upgrade"
+        )
+    try:
+        return Manifest.model_validate(json.loads(attributes.get("manifest", "")))
+    except ValueError:
+        return None
+
+
+def _recovered(store: Store) -> Manifest | None:
+    """From the root. It may lack the axis values that a killed run of release 0.1.0 added."""
+    root = read_node(store)
+    if copy := _parsed(store, members_of(root).get("cells", {})):
+        return copy
+    # Until that release first built the root, its attributes list the values by position.
+    attributes, names = root.get("attributes", {}), set(store.names())
+    if "sweep_dimensions" not in attributes or "cells" not in names:
+        return None
+    if names & {"status", "error", *VARIABLES, *attributes["sweep_dimensions"]}:
+        return None
+    base = json.loads(attributes["workflow"])
+    name, axes = base.pop("name"), [Axis(*item) for item in base.pop("sweep").items()]
+    manifest = describe(
+        Workflow(name, None, base, axes, Folder(Path())), json.loads(attributes["versions"])
     )
+    return manifest.model_copy(update={"hashes": json.loads(attributes["hashes"])})

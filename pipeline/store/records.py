@@ -1,4 +1,4 @@
-"""One cell in the store: its bulky arrays, and then one record, whose presence means done."""
+"""One cell in the store: its bulky arrays, and then one record, whose presence means ended."""
 
 import io
 import json
@@ -31,7 +31,8 @@ class Record(TypedDict):
     arrays: NotRequired[dict[str, Layout]]
 
 
-def write_result(store: Store, position: Position, result: Result) -> None:
+def write_result(store: Store, position: Position, result: Result, error: str = "") -> None:
+    """With an `error`, the result is the iterations that a failed training completed."""
     values: dict[str, Any] = {}
     arrays: dict[str, Layout] = {}
     for name, value in result.values.items():
@@ -47,11 +48,19 @@ def write_result(store: Store, position: Position, result: Result) -> None:
         store.put(name, position, buffer.getvalue())
         arrays[name] = {"shape": list(array.shape), "dtype": array.dtype.name}
     labels = {dim: list(map(str, names)) for dim, names in result.labels.items()}
-    _put(store, position, {"status": "done", "labels": labels, "values": values, "arrays": arrays})
+    record: Record = {"status": "done", "labels": labels, "values": values, "arrays": arrays}
+    _put(store, position, record | {"status": "failed", "error": error} if error else record)
 
 
 def write_failure(store: Store, position: Position, error: str) -> None:
-    _put(store, position, {"status": "failed", "error": error})
+    """A training keeps the iterations that its worker recorded, or else those of its last save."""
+    found = read_record(store, position)
+    record: Record = found if found and found["status"] == "failed" else {"status": "failed"}
+    saved = read_training(store, position)
+    if saved and len(saved[1].values["loss"]) > len(record.get("values", {}).get("loss", ())):
+        write_result(store, position, saved[1], error)
+    else:
+        _put(store, position, record | {"error": error})
 
 
 def _put(store: Store, position: Position, record: Record) -> None:

@@ -7,7 +7,7 @@ from ...tasks.training import Training
 from ..store.records import read_training, write_result, write_training
 from ..store.table import Table
 from . import imports
-from .guard import Attempt, require_current
+from .guard import Attempt, describe, require_current
 from .job import Job
 from .workshop import in_pieces, workshop
 
@@ -22,8 +22,14 @@ def train_spell(job: Job, files: Mapping[str, bytes], attempt: Attempt) -> None:
         history.put(slice(training.iteration), saved[1])
     pieces, until = 1, time.monotonic() + run.save_seconds
     while not training.finished:
-        with attempt.deadline():
-            result, pieces = in_pieces(training.step, pieces, job.cell.settings.block)
+        completed = training.iteration
+        try:
+            with attempt.deadline():
+                result, pieces = in_pieces(training.step, pieces, job.cell.settings.block)
+        except BaseException as error:
+            # The state is not saved, since the optimizer may have stopped halfway through a step.
+            write_result(run.store, job.position, history.result(completed), describe(error))
+            raise
         history.put(training.iteration - 1, result)
         if time.monotonic() >= until:
             break

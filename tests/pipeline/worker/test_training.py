@@ -7,8 +7,13 @@ from sweeps import SIM, TINY, line_study, run
 
 import gradsweep
 from gradsweep.pipeline import runner
+from gradsweep.pipeline.answers.axes import at_end, in_memory
 from gradsweep.pipeline.errors import InputError
+from gradsweep.pipeline.store.chunks import Store
+from gradsweep.pipeline.store.lock import exclusive
+from gradsweep.pipeline.store.records import read_record, write_failure, write_training
 from gradsweep.pipeline.worker.job import Run
+from gradsweep.tasks.results import Result
 
 PLUG_INS = """
 def descent(parameters, table):
@@ -76,3 +81,39 @@ def test_training_resumes_from_its_last_save(tmp_path, one_worker, monkeypatch):
     result = run(study, tmp_path / "store", one_worker)
     np.testing.assert_allclose(result.loss, [0, -1, -2, -3], atol=1e-3)
     assert 3 * len(log.read_text().split()) == 4 * steps_of_three
+
+
+DIVERGING = """
+class Cliff(Line):
+    def transition(self, state, action):
+        state, reward, done = super().transition(state, action)
+        return state, reward * (1 if action.mean() > -1.5 else torch.nan), done
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "reason"), [("Cliff", 2, "at iteration 2"), ("Tired", 3, "too far")]
+)
+def test_a_failed_training_keeps_its_rows(tmp_path, one_worker, name, rows, reason):
+    (tmp_path / "sim.py").write_text(SIM + PLUG_INS + DIVERGING)
+    train = {"iterations": 4, "estimator": "pathwise", "optimizer": "sgd"}
+    env, sweep = {"name": f"sim.py:{name}", "gate": "shut"}, {"train.optimizer.lr": [0.1, 1]}
+    study = line_study(tmp_path, env, sigma=1e-4, train=train, sweep=sweep)
+    result = run(study, tmp_path / "store", one_worker)
+    assert result.status.values.tolist() == ["done", "failed"]
+    assert reason in result.error.values[1].splitlines()[0]
+    padding = [np.nan] * (4 - rows)
+    np.testing.assert_allclose(result.loss[1], [0, -1, -2][:rows] + padding, atol=1e-3)
+    np.testing.assert_array_equal(result.gradient[1].squeeze(), [1] * rows + padding)
+    xarray.testing.assert_identical(xarray.open_zarr(tmp_path / "store"), result)
+    np.testing.assert_allclose(at_end(in_memory(result)).loss, [-0.3, np.nan], atol=1e-3)
+
+
+def test_a_training_whose_worker_died_keeps_the_rows_of_its_last_save(tmp_path):
+    store = Store(tmp_path)
+    with exclusive(store, "run"):
+        write_training(store, (), b"", Result({"loss": [3.0, 2.0]}))
+        write_failure(store, (), "WorkerDied")
+    record = read_record(store, ())
+    assert (record["status"], record["error"]) == ("failed", "WorkerDied")
+    assert record["values"] == {"loss": [3, 2]}
