@@ -2,6 +2,7 @@
 
 import io
 import sys
+from contextlib import nullcontext
 
 import typer
 
@@ -13,6 +14,7 @@ from .commands.run import run
 from .commands.status import status
 from .commands.summary import summary
 from .errors import InputError, RunError
+from .signals import exit_on_signal
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -35,7 +37,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A title must not crash an ASCII terminal.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="gradsweep")
+        with exit_on_signal() if sys.argv[1:2] == ["run"] else nullcontext():
+            app(prog_name="gradsweep")
     except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -2,11 +2,12 @@
 
 import faulthandler
 import logging
+import multiprocessing
 import os
-import signal
 import socket
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,12 +19,19 @@ from distributed import Client, Nanny, Scheduler, SpecCluster
 from distributed.core import Status
 from distributed.utils import silence_logging_cmgr
 
+from . import signals
 from .errors import InputError, RunError
 from .store.lock import is_current
 from .store.manifest import deciding, versions
 from .worker.job import Run
+from .worker.reaper import start_reaper
 
 LOOPBACK = "127.0.0.1"
+
+_NO_GPU = (
+    "no GPU that torch can use. If it has one, update its driver or install a build of torch for "
+    "that driver's CUDA version; otherwise use `device: cpu`"
+)
 
 _CONFIG = {
     # Simulators and torch.compile may start processes of their own.
@@ -46,23 +54,39 @@ class LocalOptions:
     dashboard: str = f"{LOOPBACK}:8787"
 
 
+@dataclass(frozen=True)
+class _Report:
+    """What a worker of someone else's cluster says about itself."""
+
+    versions: dict[str, str]
+    gpus: list[str]
+    host: str
+    pid: int
+    daemonic: bool
+
+
 def visible_gpus() -> list[str]:
-    """The entries that `CUDA_VISIBLE_DEVICES` needs to pick each GPU of this process."""
+    """The entries that `CUDA_VISIBLE_DEVICES` needs to pick each usable GPU of this process."""
     import torch
 
-    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (
-        [name.strip() for name in listed.split(",")][:count]
-        if listed
-        else [*map(str, range(count))]
-    )
+    # `device_count` also counts GPUs whose driver is too old for torch.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = listed.split(",") if listed else map(str, range(count))
+    return [name.strip() for name in names][:count]
+
+
+def describe_devices(gpus: list[str | None]) -> str:
+    """`gpus` has one entry per worker: its GPU, or None."""
+    places = Counter(f"GPU {gpu}" if gpu else "the CPU" for gpu in gpus)
+    return "Workers: " + ", ".join(f"{count} on {place}" for place, count in places.items())
 
 
 def worker_gpus(devices: set[str], options: LocalOptions, tasks: int) -> list[str | None]:
     """One entry per worker to start: its GPU, or None. More workers than `tasks` would idle."""
     gpus = visible_gpus() if devices != {"cpu"} else []
     if "cuda" in devices and not gpus:
-        raise InputError("device: is cuda, but torch sees no GPU on this machine; use auto or cpu")
+        raise InputError(f"device: is cuda, but this machine has {_NO_GPU}")
     count = options.workers or min(len(gpus) * options.workers_per_gpu or CPU_COUNT, tasks)
     return [gpus[index % len(gpus)] if gpus else None for index in range(count)]
 
@@ -89,7 +113,7 @@ def local_cluster(gpus: list[str | None], dashboard: str) -> Iterator[Client]:
     options = {"host": LOOPBACK, "port": 0, "dashboard": True, "dashboard_address": dashboard}
     scheduler = {"cls": Scheduler, "options": options}
     with dask.config.set(_CONFIG), _environment_restored(), _main_hidden():
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), signals.blocked_while_spawning():
             warnings.filterwarnings("ignore", "Port .* is already in use")
             try:
                 cluster = SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
@@ -100,8 +124,9 @@ def local_cluster(gpus: list[str | None], dashboard: str) -> Iterator[Client]:
 
 
 def dask_setup(worker: Any) -> None:
-    """Dask calls this in each new local worker. Ctrl-C is the coordinator's to handle."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """Dask calls this in each new local worker."""
+    start_reaper()
+    signals.unblock_in_worker()
     faulthandler.enable(file=2, all_threads=False)  # A segfault then prints where it happened.
 
 
@@ -150,20 +175,37 @@ def connected(address: str) -> Iterator[Client]:
         yield client
 
 
-def check_workers(client: Client, run: Run, devices: set[str]) -> None:
-    """Workers that join later check their versions and the store in each task."""
-    for address, report in _ask(client, _report, "cuda" in devices).items():
-        if report["versions"] != run.versions:
-            raise InputError(f"worker {address} has {report['versions']}; it needs {run.versions}")
-        if "cuda" in devices and not report["gpu"]:
-            raise InputError(f"device: is cuda, but worker {address} has no GPU")
-        if run.timeout and report["process"] == _process():
+def check_workers(client: Client, run: Run, devices: set[str]) -> list[str | None]:
+    """Each worker's GPU, or None. Those that join later check their versions in each task."""
+    reports: dict[str, _Report] = _ask(client, _report, devices != {"cpu"})
+    for address, report in reports.items():
+        if report.versions != run.versions:
+            raise InputError(f"worker {address} has {report.versions}; it needs {run.versions}")
+        if "cuda" in devices and not report.gpus:
+            raise InputError(f"device: is cuda, but worker {address} has {_NO_GPU}")
+        if run.timeout and (report.host, report.pid) == (socket.gethostname(), os.getpid()):
             raise InputError("timeout: ends a worker's process, and these workers share yours")
+    for advice in _advice(client, list(reports.values())):
+        warnings.warn(advice, stacklevel=2)
+    return [f"{r.gpus[0]} of {r.host}" if r.gpus else None for r in reports.values()]
+
+
+def _advice(client: Client, reports: list[_Report]) -> Iterator[str]:
     if any(threads > 1 for threads in client.nthreads().values()):
-        message = (
-            "torch is not thread-safe, so each worker runs one task at a time; use --nthreads 1"
+        yield "torch is not thread-safe, so each worker runs one task at a time; use --nthreads 1"
+    if any(report.daemonic for report in reports):
+        yield (
+            "the workers are daemonic processes, in which a simulator cannot use multiprocessing; "
+            "if yours does, start them with DASK_DISTRIBUTED__WORKER__DAEMON=False"
         )
-        warnings.warn(message, stacklevel=2)
+    for host in sorted({report.host for report in reports}):
+        seen = [report.gpus for report in reports if report.host == host and report.gpus]
+        used = {gpus[0] for gpus in seen}  # A worker computes on the first GPU that it sees.
+        if len(used) < len(seen) and (idle := set().union(*seen) - used):
+            yield (
+                f"workers on {host} share a GPU and leave GPU {', '.join(sorted(idle))} idle; "
+                "start each worker with its own CUDA_VISIBLE_DEVICES"
+            )
 
 
 def check_shared_store(client: Client, run: Run) -> None:
@@ -199,10 +241,6 @@ def _ask(client: Client, function: Callable[..., Any], *arguments: Any) -> dict[
     }
 
 
-def _report(needs_gpu: bool) -> dict[str, Any]:
-    gpu = needs_gpu and bool(visible_gpus())
-    return {"versions": deciding(versions()), "gpu": gpu, "process": _process()}
-
-
-def _process() -> tuple[str, int]:
-    return socket.gethostname(), os.getpid()
+def _report(wants_gpu: bool) -> _Report:
+    gpus, daemonic = visible_gpus() if wants_gpu else [], multiprocessing.current_process().daemon
+    return _Report(deciding(versions()), gpus, socket.gethostname(), os.getpid(), daemonic)

@@ -1,6 +1,5 @@
 """A run from start to end: hold the store, compute the cells that it lacks, aggregate."""
 
-import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +13,17 @@ from ..tasks.results import GradsweepWarning
 from . import accessor  # noqa: F401 - registers `dataset.gradsweep`
 from . import cluster as clusters
 from .errors import RunError
+from .process_state import preserved_process_state
 from .progress import Display
 from .scheduling import Feeder
+from .signals import deferred_stop
 from .store.aggregate import aggregate
 from .store.chunks import Location, Position, Store
 from .store.growth import lay_out, placed_points, planned_manifest
 from .store.lock import exclusive
 from .store.manifest import Manifest, deciding
 from .store.records import RECORD, read_records
+from .watch import Watcher
 from .worker.job import Job, Run
 from .workflow.grid import Workflow
 from .workflow.load import WorkflowLike, load_workflow
@@ -40,15 +42,17 @@ def run(
 
     `workflow` is a path, a shipped name or a dict, and `overrides` are "key=value" texts. Without
     a `client`, a local cluster of `workers` processes runs the cells. A cell that fails is recorded
-    in `status` and `error`, with a warning, and is tried again by the next run.
+    in `status` and `error`, with a warning, and is tried again by the next run. Ctrl-C or
+    SIGTERM aggregates the finished cells and then raises KeyboardInterrupt.
     """
     if client is not None and workers is not None:
         raise ValueError("`workers` sizes a local cluster; give it or `client`, not both")
     if workers is not None and workers < 1:
         raise ValueError(f"workers must be at least 1, found {workers}")
-    loaded = load_workflow(workflow, overrides, remote=client is not None)
     target = client or clusters.LocalOptions(workers)
-    dataset, failed = run_workflow(loaded, Store(store), target, Display(quiet=not progress))
+    with preserved_process_state():
+        loaded = load_workflow(workflow, overrides, remote=client is not None)
+        dataset, failed = run_workflow(loaded, Store(store), target, Display(quiet=not progress))
     if failed:
         message = f"{failed} of {len(loaded)} cells failed; the `error` variable says why"
         warnings.warn(message, GradsweepWarning, stacklevel=2)
@@ -66,16 +70,17 @@ def run_workflow(
         uuid.uuid4().hex[:8], store, len(workflow), workflow.timeout, deciding(manifest.versions)
     )
     if isinstance(target, Client):
-        clusters.check_workers(target, this, devices)
+        if gpus := clusters.check_workers(target, this, devices):
+            display.say(clusters.describe_devices(gpus))
     else:
         clusters.worker_gpus(devices, target, 1)
-    with exclusive(store, this.id):
+    with deferred_stop() as stop_if_asked, exclusive(store, this.id):
         if isinstance(target, Client):
             clusters.check_shared_store(target, this)
         manifest = planned_manifest(store, workflow)
         lay_out(store, manifest)
         try:
-            failed = _compute(workflow, manifest, this, target, display)
+            failed = _compute(workflow, manifest, this, target, display, stop_if_asked)
         except (KeyboardInterrupt, RunError):
             display.say("Stopping, and aggregating the finished cells")
             with suppress(RunError):
@@ -95,6 +100,7 @@ def _compute(
     this: Run,
     target: Client | clusters.LocalOptions,
     display: Display,
+    stop_if_asked: Callable[[], None],
 ) -> int:
     status = _statuses(this.store)
     done = sum(status.get(place) == "done" for place, _ in placed_points(manifest, workflow))
@@ -102,6 +108,7 @@ def _compute(
         display.say(f"{done:,} of {len(workflow):,} cells are already done")
     if done == len(workflow):
         return 0
+    stop_if_asked()
     with ExitStack() as stack:
         if isinstance(target, Client):
             client = target
@@ -109,12 +116,18 @@ def _compute(
             blocks = -(-max(workflow.values("trajectories")) // min(workflow.values("block")))
             tasks = (len(workflow) - done) * (1 if manifest.trains else blocks)
             gpus = clusters.worker_gpus(set(workflow.values("device")), target, tasks)
+            display.say(clusters.describe_devices(gpus))
             client = stack.enter_context(clusters.local_cluster(gpus, target.dashboard))
         if client.dashboard_link:
             display.say(f"Dashboard: {client.dashboard_link}")
         stack.enter_context(display.counting(done, len(workflow)))
         stack.enter_context(span("gradsweep", workflow.name or this.id))
-        watch = _watcher(client, client is not target, display)
+        watcher = Watcher(client, client is not target, display)
+
+        def watch() -> int:
+            stop_if_asked()
+            return watcher.workers()
+
         Feeder(client, display.cell_ended).run(_jobs(workflow, manifest, this, status), watch)
         clusters.release_simulators(client, this)
     return display.failures
@@ -138,23 +151,3 @@ def _jobs(
                     settings = cell.settings.model_copy(update={"compile": manifest.compile})
                     cell = replace(cell, settings=settings)
                 yield Job(this, position, cell)
-
-
-def _watcher(client: Client, local: bool, display: Display) -> Callable[[], int]:
-    """Counts the workers, at most once a second, since they may join and leave."""
-    workers, asked = -1, 0.0
-
-    def watch() -> int:
-        nonlocal workers, asked
-        if time.monotonic() - asked > 1:
-            if local:
-                clusters.replace_lost_workers(client)
-            try:
-                before, workers, asked = workers, len(client.nthreads()), time.monotonic()
-            except Exception as error:
-                raise RunError(f"the scheduler was lost: {error}") from None
-            if before and not workers and not local:
-                display.say("Waiting for workers")
-        return workers
-
-    return watch

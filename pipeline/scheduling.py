@@ -1,5 +1,7 @@
 """Feeds cells to the cluster a few at a time, so that the client's memory stays flat."""
 
+from __future__ import annotations  # Older releases of Dask cannot subscript `Future`.
+
 import queue
 import warnings
 from collections.abc import Callable, Iterator
@@ -53,7 +55,7 @@ class Feeder:
                 if not self._flights:
                     return
                 try:
-                    self._settle(self._ended.get(timeout=1))
+                    self._settle(self._ended.get(timeout=0.2))
                 except queue.Empty:
                     continue
         finally:

@@ -1,10 +1,12 @@
 import re
+import warnings
 from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
 from ..errors import InputError
+from ..signals import STOPPED, STOPPED_STATUS
 
 
 def run(
@@ -36,8 +38,11 @@ def run(
         raise InputError(f"{given[0]} is for a local cluster; give it or --scheduler, not both")
     if workers and workers_per_gpu:
         raise InputError("give --workers or --workers-per-gpu, not both")
-    if dashboard and not re.fullmatch(r".+:\d{1,5}", dashboard):
-        raise InputError(f"--dashboard needs HOST:PORT, as in 127.0.0.1:8787; found {dashboard}")
+    if dashboard is not None and not _is_address(dashboard):
+        raise InputError(
+            "--dashboard needs HOST:PORT with a port from 0 to 65535, as in 127.0.0.1:8787; "
+            f"found {dashboard}"
+        )
 
     from ..workflow.load import load_workflow
 
@@ -52,12 +57,19 @@ def run(
     display = Display(quiet=False)
     options = LocalOptions(workers, workers_per_gpu or 1, dashboard or LocalOptions.dashboard)
     try:
-        with connected(scheduler) if scheduler else nullcontext(options) as target:
+        cluster = connected(scheduler) if scheduler else nullcontext(options)
+        with warnings.catch_warnings(), cluster as target:
+            warnings.showwarning = lambda message, *_, **__: display.say(f"warning: {message}")
             dataset, failed = run_workflow(loaded, Store(store), target, display)
     except KeyboardInterrupt:
-        display.say("Stopped. Finished cells are kept, and the same command resumes")
-        raise typer.Exit(130) from None
+        display.say(STOPPED)
+        raise typer.Exit(STOPPED_STATUS) from None
     print_summary(dataset)
     if failed:
         display.say(f"{failed:,} of {len(loaded):,} cells failed. `gradsweep status` shows why")
         raise typer.Exit(1)
+
+
+def _is_address(text: str) -> bool:
+    match = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", text)
+    return match is not None and int(match[2]) <= 65535

@@ -24,6 +24,7 @@ from .build import Builder, Built
 from .generators import generator_states, keep_dask_off_the_generators, seed_generators
 from .guard import Attempt, describe
 from .job import Job
+from .reaper import start_reaper
 
 Output = TypeVar("Output")
 
@@ -62,19 +63,26 @@ class Workshop:
     def task(self, job: Job, name: str) -> Iterator[Attempt]:
         """Any error that the user's code raises inside becomes a `CellError`."""
         with self._turn, Attempt(job, name) as attempt, _clean_torch_state():
+            if get_worker().nanny:
+                start_reaper()
             keep_dask_off_the_generators()
             if self._owner != (owner := (job.run.id, job.cell.needs.sources)):
                 self.forget()
                 self._owner = owner
             try:
                 yield attempt
-            except RunError:
+            except (RunError, CellError):
                 raise
-            except (Exception, SystemExit) as error:
+            except BaseException as error:  # Dask would end the worker on a KeyboardInterrupt.
+                attempt.retry_if_exhausted(error)
                 self.forget()  # A simulator that has raised may be in any state.
                 if _gpu_is_lost():
                     attempt.die(describe(error))
-                raise CellError(describe(error)) from None
+                failure = CellError(describe(error))
+                try:
+                    raise failure from None
+                finally:  # Dask would send it along, and only this worker may know its class.
+                    failure.__context__ = None
 
     def release(self, run: str) -> None:
         """Free what a run has left, unless a task is at work."""
@@ -85,7 +93,7 @@ class Workshop:
 
     def forget(self, keep: int = 0) -> None:
         while len(self._simulators) > keep:
-            with suppress(Exception):
+            with suppress(BaseException):
                 self._simulators.pop(0).env.close()
 
     def stage(
@@ -105,7 +113,10 @@ class Workshop:
     def build(self, job: Job, files: Mapping[str, bytes]) -> tuple[Builder, Built]:
         builder = Builder(job.cell, lambda file: _local_path(file, files[file.digest]))
         built = builder.around(self._simulator(builder).env)
-        _check_result_size(job, built)
+        try:
+            _check_result_size(job, built)
+        except MemoryError as error:  # A fresh worker would not help.
+            raise CellError(describe(error)) from None
         return builder, built
 
     def _prepared(self, job: Job, files: Mapping[str, bytes]) -> _Prepared:

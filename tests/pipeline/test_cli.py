@@ -62,6 +62,9 @@ def test_run_and_status_report_failed_cells(tmp_path, two_workers, gradsweep_com
         (["--workers", "0"], "--workers"),
         (["--workers", "1", "--scheduler", "tcp://127.0.0.1:1"], "give it or --scheduler"),
         (["--dashboard", "nonsense"], "--dashboard needs HOST:PORT"),
+        (["--dashboard", "127.0.0.1:99999"], "a port from 0 to 65535"),
+        (["--dashboard", "[::1]:65536"], "a port from 0 to 65535"),
+        (["--dashboard", "http://127.0.0.1:8787"], "--dashboard needs HOST:PORT"),
         (["--scheduler", "nonsense://127.0.0.1:1"], "no Dask scheduler answers"),
     ],
 )

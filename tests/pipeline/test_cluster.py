@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import urllib.request
+import warnings
 from contextlib import ExitStack
 
 import dask
@@ -15,14 +16,14 @@ from distributed import Client
 from sweeps import SIM, TINY, command, gains, line_study, run, wait_for
 
 import gradsweep
-from gradsweep.pipeline import cluster
+from gradsweep.pipeline import cluster, watch
 from gradsweep.pipeline.cluster import (
     LocalOptions,
     local_cluster,
     replace_lost_workers,
     worker_gpus,
 )
-from gradsweep.pipeline.errors import InputError
+from gradsweep.pipeline.errors import InputError, RunError
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -39,8 +40,53 @@ HAS_GPU = torch.cuda.is_available()
 )
 def test_workers_are_dealt_to_the_visible_gpus(monkeypatch, visible, devices, options, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     assert worker_gpus(devices, LocalOptions(**options), tasks=100) == expected
+
+
+def test_a_gpu_whose_driver_is_too_old_is_not_used(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(cluster, "CPU_COUNT", 4)
+    gpus = worker_gpus({"auto"}, LocalOptions(), tasks=100)
+    assert cluster.describe_devices(gpus) == "Workers: 4 on the CPU"
+    with pytest.raises(InputError, match=r"no GPU that torch can use.*update its driver"):
+        worker_gpus({"cuda"}, LocalOptions(), tasks=100)
+
+
+@pytest.mark.parametrize(
+    ("workers", "advice"),
+    [
+        ([("a", "01", False), ("a", "01", False)], ["on a share a GPU and leave GPU 1 idle"]),
+        ([("a", "012", False), ("a", "1", False), ("a", "1", False)], ["leave GPU 2 idle"]),
+        ([("a", "01", False), ("b", "01", False)], []),
+        ([("a", "01", False), ("a", "10", False), ("a", "01", False)], []),
+        ([("a", "0", False), ("a", "0", False)], []),
+        ([("a", "", True)], ["DASK_DISTRIBUTED__WORKER__DAEMON=False"]),
+    ],
+)
+def test_advice_on_someone_elses_workers(one_worker, workers, advice):
+    reports = [cluster._Report({}, list(gpus), host, 1, daemon) for host, gpus, daemon in workers]
+    for expected, found in zip(advice, cluster._advice(one_worker, reports), strict=True):
+        assert expected in found
+
+
+def test_a_paused_worker_is_reported_and_the_run_does_not_wait_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "PAUSED_SECONDS", 0)
+    monkeypatch.setattr(watch, "STALLED_SECONDS", 0)
+    addresses = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    size = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": "20MB"}
+    config = {"distributed.worker.memory.terminate": False, "distributed.worker.daemon": True}
+    with dask.config.set(config):
+        client = Client(host="127.0.0.1", set_as_default=False, **size, **addresses)
+    with client, warnings.catch_warnings(record=True, action="always") as warned:
+        wait_for(lambda: not client.cluster.scheduler.running)
+        with pytest.raises(RunError, match=r"every worker has been paused.*--memory-limit"):
+            run(TINY | {"device": "cpu"}, tmp_path / "store", client)
+    messages = "".join(str(warning.message) for warning in warned)
+    assert ("is paused" in messages, "are daemonic" in messages) == (True, True)
+    assert gradsweep.open_results(tmp_path / "store").status == "pending"
 
 
 def test_no_more_workers_start_than_there_are_tasks():
