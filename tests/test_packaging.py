@@ -20,6 +20,15 @@ def test_pyproject_lists_every_package():
     )
 
 
+def test_the_lowest_pins_are_the_declared_bounds():
+    """`.ci/lowest` runs the tests at these pins, with the same torch as every other test."""
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    bounds = [line.replace(">=", "==") for line in declared if not line.startswith("torch>=")]
+    constraints = (ROOT / ".ci/constraints.txt").read_text().splitlines()
+    torch = [line for line in constraints if line.startswith("torch==")]
+    assert sorted((ROOT / ".ci/lowest.txt").read_text().split()) == sorted(bounds + torch)
+
+
 def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for top in SHIPPED:
