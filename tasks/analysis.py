@@ -15,6 +15,7 @@ from .curvature.trust import trusted, unresolved
 from .estimators.estimate import Estimate, channels_for, estimate
 from .gradients.block import Rollouts, roll_block
 from .results import GradsweepWarning, Result
+from .rollouts.randomness import TURN
 from .rollouts.simulation import Simulation
 from .rollouts.value import Value
 from .settings import METHODS, Settings
@@ -33,7 +34,8 @@ def analyze(
     keywords are the fields of `Settings`: `horizon`, `trajectories`, `sigma`, `seed` and so on.
     The policy, its gradients and the global random state are left as they were.
     """
-    result = run_stages(prepare(env, policy, Settings.from_keywords(settings), value=value))
+    with TURN:
+        result = run_stages(prepare(env, policy, Settings.from_keywords(settings), value=value))
     for line in str(result.values.get("warnings", "")).splitlines():
         warnings.warn(line, GradsweepWarning, stacklevel=2)
     return result.to_dataset()

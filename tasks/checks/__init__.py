@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..adapters import adapt
+from ..adapters import adapt, runs_own_analysis
 from ..rollouts.randomness import TURN
 from ..rollouts.value import Value
 from ..settings import Settings
@@ -38,7 +38,7 @@ def run_checks(
 ) -> Checks:
     from ..analysis import prepare  # It imports this package for the quick checks.
 
-    if hasattr(env, "analysis"):
+    if runs_own_analysis(env):
         return Checks((Finding("all", "skipped", "this environment runs an analysis of its own"),))
 
     def analyse(smaller: Settings) -> object:

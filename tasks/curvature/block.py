@@ -86,7 +86,7 @@ def measure_block(
         scale = natural_step(actor, tape, direction)
         if with_differences:
             columns |= differences(simulation, draws, tape, direction, scale, precision.loss)
-        if "score" in methods:
+        if "score" in methods and not facts.no_score:
             baseline = zero_noise_costs(simulation, draws, len(tape))
             advantage = advantages(tape.costs, baseline, simulation.settings)
             columns |= score_derivatives(actor, tape, advantage, direction, scale)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..fallback import Attempt, UnsupportedError
+from ..fallback import Attempt, UnsupportedError, refusals_as
 from ..rollouts.randomness import Draw
 from ..rollouts.simulation import Simulation
 from ..rollouts.tape import Rollout
@@ -49,7 +49,8 @@ def _forward(simulation: Simulation, draw: Draw, direction: Tensor) -> tuple[Der
         rollout, (slope, curvature) = scan.differentiate(parts)
     else:
         start = simulation.start(draw)
-        with moving(list(actor.weights.values()), [(part, None) for part in parts]), Taylor():
+        jets = [(part, None) for part in parts]
+        with moving(list(actor.weights.values()), jets), refusals_as(UnsupportedError), Taylor():
             rollout = simulation.roll(start)
             slope, curvature = jet_of(rollout.loss)
     if slope is None:

@@ -57,7 +57,7 @@ def trusted(samples: Samples, methods: Sequence[str], facts: Facts) -> dict[str,
     judges: dict[str, Callable[[], Candidate]] = {
         "pathwise": lambda: _pathwise(samples, "finite_difference" in methods, facts),
         "finite_difference": lambda: _finite_difference(samples),
-        "score": lambda: _score(samples),
+        "score": lambda: _score(samples, facts),
     }
     candidates = {
         name: _unless_rounded(name, judge(), samples)
@@ -181,7 +181,9 @@ def _finite_difference(samples: Samples) -> Candidate:
     return Candidate(level, support="converged", extra_se=unseen)
 
 
-def _score(samples: Samples) -> Candidate:
+def _score(samples: Samples, facts: Facts) -> Candidate:
+    if facts.no_score:
+        return Candidate("score", facts.no_score, shown=False)
     if Mean.of(samples["score"]).beyond(SIGNIFICANT):
         return Candidate("score", support="unbiased, and clear of its noise")
     return Candidate("score", "within its own noise; use more trajectories")

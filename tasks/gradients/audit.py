@@ -70,7 +70,8 @@ def why_no_score(actor: Actor, tape: Tape) -> str:
     fault = _fault(here, near, lambda x: x.rsample())
     if not fault and (other := _fault(here, near, lambda x: x.sample())):
         raise ValueError(
-            f"sample and rsample of the policy's {name} give different actions, and in sample {other}"
+            f"sample and rsample of the policy's {name} give different actions, "
+            f"and in sample {other}"
         )
     return fault and f"score would be biased for the policy's {name}: {fault}"
 

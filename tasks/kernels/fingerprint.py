@@ -32,8 +32,9 @@ from ..fallback import UnsupportedError
 
 # Their code keeps no state of its own, apart from the random generators.
 _STATELESS = frozenset(
-    "abc builtins cmath collections contextlib copy copyreg dataclasses enum functools itertools "
-    "math numbers numpy operator torch types typing warnings".split()
+    {"abc", "builtins", "cmath", "collections", "contextlib", "copy", "copyreg", "dataclasses"}
+    | {"enum", "functools", "itertools", "math", "numbers", "numpy", "operator", "torch"}
+    | {"types", "typing", "warnings"}
 )
 _OURS = __name__.rpartition(".kernels")[0]
 _READS_THE_WORLD = frozenset({"open", "exec", "globals", "__import__"})

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from itertools import count
 from contextlib import contextmanager
-
+from itertools import count
 from typing import Any
 
 import torch

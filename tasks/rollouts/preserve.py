@@ -32,8 +32,8 @@ class Snapshots(ExitStack):
                     self._take_table(table)
 
     @contextmanager
-    def watching(self, function: Callable[..., Any]) -> Iterator[None]:
-        """Take every module that `function` calls, such as a critic inside a lambda."""
+    def watching(self, function: Callable[..., Any] | None = None) -> Iterator[None]:
+        """Take every module that is called inside, such as a critic inside a lambda."""
         thread = threading.get_ident()
 
         def before_call(module: nn.Module, *_: Any) -> None:

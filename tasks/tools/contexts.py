@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..rollouts.backends import exact_arithmetic
-from ..rollouts.preserve import preserved_modules, preserved_when_called
+from ..rollouts.preserve import Snapshots
 from ..rollouts.randomness import preserved_globals
 
 Replay = Callable[[], AbstractContextManager[None]]
@@ -39,10 +39,12 @@ def isolated(device: torch.device, module: nn.Module | None = None) -> Iterator[
     with (
         preserved_globals(device),
         autograd_on(),
-        preserved_modules(*([] if module is None else [module])),
-        preserved_when_called(),
+        Snapshots() as snapshots,
+        snapshots.watching(),
         exact_arithmetic(module),
     ):
+        if module is not None:
+            snapshots.take(module)
         yield
 
 

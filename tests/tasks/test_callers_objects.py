@@ -124,7 +124,8 @@ def test_threads_that_share_a_policy_get_the_numbers_that_they_get_in_turn(env, 
         return gradsweep.analyze(env, policy, horizon=5, trajectories=16, block=8, seed=seed)
 
     in_turn = list(map(run, range(4)))
-    request.addfinalizer(lambda interval=sys.getswitchinterval(): sys.setswitchinterval(interval))
+    interval = sys.getswitchinterval()
+    request.addfinalizer(lambda: sys.setswitchinterval(interval))
     sys.setswitchinterval(1e-4)
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(run, range(4)))
