@@ -20,7 +20,7 @@ from scipy.stats import norm
 import gradsweep
 from gradsweep.tasks import environments as envs
 from gradsweep.tasks.policies import MLP, Linear, OpenLoop
-from gradsweep.tasks.settings import ESTIMATORS
+from gradsweep.tasks.spec.settings import ESTIMATORS
 
 TRUTH_STEPS = 2**23
 TRUTH_SEED = 10**6

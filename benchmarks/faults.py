@@ -27,7 +27,7 @@ COORDINATOR_SHARE = 0.3
 
 
 def start(workflow, store):
-    main = "from gradsweep.pipeline.cli import main; main()"
+    main = "from gradsweep.pipeline.cli.app import main; main()"
     options = ["--store", store, "--workers", "2", "--dashboard", "127.0.0.1:0"]
     return psutil.Popen(
         [sys.executable, "-c", main, "run", workflow, *options],

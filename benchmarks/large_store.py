@@ -16,16 +16,16 @@ import time
 
 import numpy as np
 
+from gradsweep.pipeline.execution.worker.build import build
 from gradsweep.pipeline.store.aggregate import aggregate
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.growth import lay_out, planned_manifest
 from gradsweep.pipeline.store.lock import exclusive
 from gradsweep.pipeline.store.records import write_result
-from gradsweep.pipeline.worker.build import build
 from gradsweep.pipeline.workflow.load import load_workflow
-from gradsweep.tasks.analysis import prepare
-from gradsweep.tasks.results import VARIABLES, Result
-from gradsweep.tasks.stages import run_stages
+from gradsweep.tasks.api.analysis import prepare
+from gradsweep.tasks.spec.results import VARIABLES, Result
+from gradsweep.tasks.spec.stages import run_stages
 
 READ = """
 import sys, time

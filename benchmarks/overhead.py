@@ -52,10 +52,10 @@ def sweep(cells):
 def loop_seconds_per_cell(cells):
     import torch
 
-    from gradsweep.pipeline.worker.build import build
+    from gradsweep.pipeline.execution.worker.build import build
     from gradsweep.pipeline.workflow.load import load_workflow
-    from gradsweep.tasks.analysis import prepare
-    from gradsweep.tasks.stages import run_stages
+    from gradsweep.tasks.api.analysis import prepare
+    from gradsweep.tasks.spec.stages import run_stages
 
     torch.set_num_threads(1)
     first, *rest = load_workflow(workflow(cells) | {"compile": False}).cells()

@@ -12,7 +12,7 @@ import time
 import xarray
 
 import gradsweep
-from gradsweep.pipeline.cluster import local_cluster
+from gradsweep.pipeline.execution.cluster import local_cluster
 
 CELL = {"env": "cartpole", "policy": "mlp", "horizon": 32, "block": 256, "compile": False}
 CASES = {

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import gradsweep
-from gradsweep.tasks.rollouts.randomness import Draw, Purpose, Stream
+from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
 
 SIGMA = 0.3
 
@@ -37,7 +37,7 @@ class Case:
     def draws(self):
         """The starts [n, 4] and noise [step, n, 1] that `analyze` draws: gradient, curvature."""
         for purpose in (Purpose.GRADIENT, Purpose.CURVATURE):
-            draw = Draw(0, 0, purpose, self.trajectories)
+            draw = BatchKey(0, 0, purpose, self.trajectories)
             generator = torch.Generator().manual_seed(draw.integer(Stream.START))
             noise = draw.normal(Stream.ACTIONS, self.horizon, 1).float()
             state = CartPole().init(self.trajectories, generator)

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from gradsweep.tasks import environments as envs
-from gradsweep.tasks.analysis import prepare
+from gradsweep.tasks.api.analysis import prepare
+from gradsweep.tasks.api.training import NoGradientError, Training
 from gradsweep.tasks.policies import MLP, OpenLoop
-from gradsweep.tasks.settings import Settings
-from gradsweep.tasks.stages import run_stages
-from gradsweep.tasks.train_settings import TrainSettings
-from gradsweep.tasks.training import NoGradientError, Training
+from gradsweep.tasks.spec.settings import Settings
+from gradsweep.tasks.spec.stages import run_stages
+from gradsweep.tasks.spec.train_settings import TrainSettings
 
 SEEDS = range(100, 105)
 TRAJECTORIES = 64

@@ -19,7 +19,7 @@ from .policies import (
     feature_count,
     features,
 )
-from .settings import Real
+from .spec.settings import Real
 
 MAIN_KEY = "obs"  # mineral's key for an observation that is a plain tensor
 _MOMENT_NAMES = (("running_mean", "running_var"), ("mean", "var"))

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, validate_call
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
-from .settings import Real, Whole
+from .spec.settings import Real, Whole
 
 Observation = Tensor | Mapping[str, Tensor]
 Size = Annotated[Whole, Field(ge=1)]

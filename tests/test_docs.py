@@ -11,8 +11,8 @@ import docs_page
 import pytest
 from markdown_it import MarkdownIt
 
-from gradsweep.tasks.results import VARIABLES
-from gradsweep.tasks.settings import Settings
+from gradsweep.tasks.spec.results import VARIABLES
+from gradsweep.tasks.spec.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,8 +6,8 @@ from numbers import Real
 import pytest
 
 import gradsweep
-from gradsweep.pipeline.cluster import local_cluster
-from gradsweep.pipeline.summary import print_summary
+from gradsweep.pipeline.analysis.summary import print_summary
+from gradsweep.pipeline.execution.cluster import local_cluster
 from gradsweep.pipeline.workflow.load import load_workflow, shipped
 
 SMALL = {"trajectories": 32, "block": 16, "seed": 0, "compile": False}

@@ -9,11 +9,11 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ...tasks.results import VARIABLES
-from ..answers.axes import ITERATION, at_end, is_numeric, measured, setting_axes
-from ..answers.contest import Contest
-from ..answers.regions import positions
-from ..answers.wording import plain
+from ...tasks.spec.results import VARIABLES
+from ..analysis.axes import ITERATION, at_end, is_numeric, measured, setting_axes
+from ..analysis.contest import Contest
+from ..analysis.regions import positions
+from ..analysis.wording import plain
 from . import plots
 from .plots.slices import coverage, ranked_axes
 from .plots.training import line_axes

@@ -10,11 +10,11 @@ from typing import Any
 import xarray as xr
 from jinja2 import Environment, StrictUndefined
 
-from ..answers.axes import ITERATION, SEED, at_end, has_status, in_memory, sweep_axes
-from ..answers.findings import findings
-from ..answers.sentences import answers, progress
-from ..answers.wording import counted, label, listed, plain
-from ..summary import caption, columns
+from ..analysis.axes import ITERATION, SEED, at_end, has_status, in_memory, sweep_axes
+from ..analysis.findings import findings
+from ..analysis.sentences import answers, progress
+from ..analysis.summary import caption, columns
+from ..analysis.wording import counted, label, listed, plain
 from .drawing import data_url
 from .gallery import Gallery
 from .plots import COLORS

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from ..answers.axes import ITERATION
-from ..answers.regions import coordinates
-from ..answers.wording import label, listed, plain, where
+from ..analysis.axes import ITERATION
+from ..analysis.regions import coordinates
+from ..analysis.wording import label, listed, plain, where
 
 _NUMBER = re.compile(r"-?\d[\d.,]*(e[-+]?\d+)?")
 

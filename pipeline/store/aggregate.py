@@ -11,7 +11,7 @@ import xarray
 import zarr
 from zarr.codecs import ZstdCodec
 
-from ...tasks.results import GradsweepWarning
+from ...tasks.spec.errors import GradsweepWarning
 from ..workflow.files import is_filled
 from .chunks import LEVEL, Store
 from .dataset import cell_chunks, checksum, from_records

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from ...tasks.train_settings import TrainSettings
+from ...tasks.spec.train_settings import TrainSettings
 from ..workflow.axes import identity, label
 from ..workflow.schema import CellSpec, Checkpoint
 from .manifest import CHECKPOINT_OPTIONS, Manifest, deciding, flattened

@@ -9,7 +9,7 @@ import dask.array
 import numpy as np
 import xarray
 
-from ...tasks.results import VARIABLES, Result
+from ...tasks.spec.results import VARIABLES, Result
 from ..workflow.axes import coordinate
 from .chunks import DamagedChunk, Store
 from .manifest import Manifest

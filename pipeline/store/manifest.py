@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from ...tasks.results import VARIABLES
+from ...tasks.spec.results import VARIABLES
 from ..errors import InputError, RunError
 from ..workflow.axes import Axis
 from ..workflow.files import Folder

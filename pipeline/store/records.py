@@ -10,7 +10,7 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from ...tasks.results import VARIABLES, Result
+from ...tasks.spec.results import VARIABLES, Result
 from .chunks import DamagedChunk, Position, Store
 
 RECORD, TRAINING = "record", "training"

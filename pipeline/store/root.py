@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from ...tasks.results import VARIABLES
+from ...tasks.spec.results import VARIABLES
 from .chunks import LEVEL, Store
 from .dataset import checksum, from_records
 from .manifest import Manifest

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...tasks.results import VARIABLES, Result
+from ...tasks.spec.results import VARIABLES, Result
 
 Labels = Mapping[str, Sequence[str]]
 

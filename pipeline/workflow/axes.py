@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...tasks.results import VARIABLES
+from ...tasks.spec.results import VARIABLES
 from ..errors import InputError, suggestion
 
 MAX_AXIS_VALUES = 100_000

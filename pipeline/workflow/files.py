@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...tasks.catalog import ENVIRONMENTS, POLICIES
+from ...tasks.spec.catalog import ENVIRONMENTS, POLICIES
 from ..errors import InputError, RunError, suggestion
 from .sources import Code, Source, file_code, module_code
 

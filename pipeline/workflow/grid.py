@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from ...tasks.settings import Settings
-from ...tasks.train_settings import TrainSettings
+from ...tasks.spec.settings import Settings
+from ...tasks.spec.train_settings import TrainSettings
 from ..errors import InputError, located
 from .axes import Axis, label
 from .files import Factory, File, Folder, Needs

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, located, suggestion
-from ..worker import imports
+from . import imports
 from .axes import Axis, expand, identity, is_pattern, label
 from .files import Folder
 from .grid import Cell, Workflow, with_value

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
-from ...tasks.settings import Real, Settings
-from ...tasks.train_settings import TrainSettings
+from ...tasks.spec.settings import Real, Settings
+from ...tasks.spec.train_settings import TrainSettings
 from ..errors import InputError, suggestion
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import InputError, located, suggestion
-from ..worker import imports
+from . import imports
 from .files import Folder, file_digest
 from .grid import Cell
 

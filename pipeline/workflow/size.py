@@ -3,7 +3,7 @@
 import math
 from statistics import fmean
 
-from ...tasks.settings import STEPS_THAT_REPAY_COMPILING
+from ...tasks.spec.settings import STEPS_THAT_REPAY_COMPILING
 from ..errors import InputError
 from .axes import Axis
 from .grid import Workflow

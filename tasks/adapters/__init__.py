@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..settings import Settings
+from ..spec.settings import Settings
 from .gymnasium_env import GymnasiumEnv
 from .torchrl_env import TorchRLEnv
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..fallback import Attempt
-from ..gradients.block import Facts
-from ..gradients.channels import advantages
-from ..gradients.cotangents import zero_noise_costs
-from ..rollouts.randomness import Draw, Purpose
-from ..rollouts.simulation import Simulation
-from ..rollouts.tape import Tape
-from ..spread import Array
+from ..backends.simulator import Simulation
+from ..core.declining import Attempt
+from ..core.randomness import BatchKey, Purpose
+from ..core.trajectories import Trajectories
+from ..estimators.batch import zero_noise_costs
+from ..estimators.block import Capabilities
+from ..estimators.score import advantages
+from ..stats.covariance import Array
 from .differences import differences, shared_rounding
 from .pathwise import differentiate
 from .precision import Precision, precision_of, watched_rollout
@@ -57,21 +57,26 @@ def measure_block(
     block: int,
     direction: Tensor,
     methods: Collection[str],
-    facts: Facts,
-    pieces: int = 1,
+    capabilities: Capabilities,
+    microbatches: int = 1,
 ) -> Samples:
     actor, steps, count = simulation.actor, simulation.steps_taken, simulation.kept(block)
-    draws = simulation.pieces(simulation.draw(block, Purpose.CURVATURE), pieces)
-    precision, tapes = _precision(simulation, block, draws, set(methods) != {"pathwise"})
-    methods = [method for method in methods if not precision.objection(method)]
+    keys = simulation.microbatches(simulation.key(block, Purpose.CURVATURE), microbatches)
+    precision, batches = _precision(simulation, block, keys, set(methods) != {"pathwise"})
+    methods = [method for method in methods if not precision.skip_reason(method)]
     columns: dict[str, Tensor] = {}
-    failure, rollouts = "", [None] * len(draws)
-    if "pathwise" in methods and not facts.no_pathwise:
+    failure, rollouts = "", [None] * len(keys)
+    if "pathwise" in methods and not capabilities.no_pathwise:
         # Where no differences will check the second derivative, its symmetry must.
-        guard = None if "finite_difference" in methods or facts.custom_backward else precision.loss
+        guard = (
+            None
+            if "finite_difference" in methods or capabilities.custom_backward
+            else precision.loss
+        )
         with Attempt() as attempt:
             found = [
-                differentiate(simulation, x, direction, facts.custom_backward, guard) for x in draws
+                differentiate(simulation, x, direction, capabilities.custom_backward, guard)
+                for x in keys
             ]
             parts, rollouts = zip(*found, strict=True)  # type: ignore[assignment]
             columns["pathwise"] = torch.cat([part.curvature for part in parts])
@@ -79,19 +84,23 @@ def measure_block(
         failure = attempt.failure
 
     # A hand-written backward is checked even if no one asked.
-    with_differences = "finite_difference" in methods or (facts.custom_backward and bool(columns))
+    with_differences = "finite_difference" in methods or (
+        capabilities.custom_backward and bool(columns)
+    )
     if with_differences or "score" in methods:
-        pairs = zip(rollouts, draws, strict=True)
-        tape = Tape.join(tapes or [x.tape() if x else record(simulation, [y]) for x, y in pairs])
-        scale = natural_step(actor, tape, direction)
+        pairs = zip(rollouts, keys, strict=True)
+        trajectories = Trajectories.join(
+            batches or [x.trajectories() if x else record(simulation, [y]) for x, y in pairs]
+        )
+        scale = natural_step(actor, trajectories, direction)
         if with_differences:
-            columns |= differences(simulation, draws, tape, direction, scale, precision.loss)
-        if "score" in methods and not facts.no_score:
-            baseline = zero_noise_costs(simulation, draws, len(tape))
-            advantage = advantages(tape.costs, baseline, simulation.settings)
-            columns |= score_derivatives(actor, tape, advantage, direction, scale)
+            columns |= differences(simulation, keys, trajectories, direction, scale, precision.loss)
+        if "score" in methods and not capabilities.no_score:
+            baseline = zero_noise_costs(simulation, keys, len(trajectories))
+            advantage = advantages(trajectories.costs, baseline, simulation.settings)
+            columns |= score_derivatives(actor, trajectories, advantage, direction, scale)
         if precision.policy != actor.dtype:
-            columns |= shared_rounding(actor, tape, columns, scale, precision.policy)
+            columns |= shared_rounding(actor, trajectories, columns, scale, precision.policy)
 
     arrays = {name: x[:count].detach().double().cpu().numpy() for name, x in columns.items()}
     steps = simulation.steps_taken - steps
@@ -99,19 +108,19 @@ def measure_block(
 
 
 def _precision(
-    simulation: Simulation, block: int, draws: list[Draw], wants_tapes: bool
-) -> tuple[Precision, list[Tape]]:
+    simulation: Simulation, block: int, keys: list[BatchKey], wants_tapes: bool
+) -> tuple[Precision, list[Trajectories]]:
     """Also the block's tapes, if they are wanted and watching the user's code gives them anyway."""
-    if wants_tapes and not simulation.scan(draws[0]):
-        watched = [watched_rollout(simulation, draw) for draw in draws]
+    if wants_tapes and not simulation.scan(keys[0]):
+        watched = [watched_rollout(simulation, key) for key in keys]
         with torch.no_grad():
-            tapes = [trace.tape() for _, trace in watched]
-        return reduce(Precision.merge, (found for found, _ in watched)), tapes
+            batches = [trace.trajectories() for _, trace in watched]
+        return reduce(Precision.merge, (found for found, _ in watched)), batches
     if block == 0:
-        return precision_of(simulation, draws[0]), []
+        return precision_of(simulation, keys[0]), []
     return Precision(simulation.actor.dtype, simulation.actor.dtype), []
 
 
 @torch.no_grad()
-def record(simulation: Simulation, draws: list[Draw]) -> Tape:
-    return Tape.join([simulation.simulate(draw).tape() for draw in draws])
+def record(simulation: Simulation, keys: list[BatchKey]) -> Trajectories:
+    return Trajectories.join([simulation.simulate(key).trajectories() for key in keys])

@@ -5,10 +5,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..rollouts.actor import Actor
-from ..rollouts.randomness import Draw
-from ..rollouts.simulation import Simulation
-from ..rollouts.tape import Tape
+from ..backends.simulator import Simulation
+from ..core.actor import Actor
+from ..core.randomness import BatchKey
+from ..core.trajectories import Trajectories
 from .score import STEP
 
 # In units of the natural step. Each neighbouring pair gives one extrapolated value.
@@ -17,14 +17,14 @@ LEVELS = ("coarse", "fine")
 
 
 @torch.no_grad()
-def losses_at(simulation: Simulation, draws: list[Draw], offset: Tensor) -> Tensor:
-    return torch.cat([simulation.simulate(draw, offset=offset).loss for draw in draws])
+def losses_at(simulation: Simulation, keys: list[BatchKey], offset: Tensor) -> Tensor:
+    return torch.cat([simulation.simulate(key, offset=offset).loss for key in keys])
 
 
 def differences(
     simulation: Simulation,
-    draws: list[Draw],
-    tape: Tape,
+    keys: list[BatchKey],
+    trajectories: Trajectories,
     direction: Tensor,
     scale: float,
     dtype: torch.dtype,
@@ -36,13 +36,16 @@ def differences(
     found = []
     for size in STEPS:
         offset, step = simulation.actor.representable(direction, size * scale)
-        ahead, behind = (losses_at(simulation, draws, sign * offset) for sign in (1, -1))
-        slope, curvature = (ahead - behind) / (2 * step), (ahead + behind - 2 * tape.loss) / step**2
+        ahead, behind = (losses_at(simulation, keys, sign * offset) for sign in (1, -1))
+        slope, curvature = (
+            (ahead - behind) / (2 * step),
+            (ahead + behind - 2 * trajectories.loss) / step**2,
+        )
         found.append((step, torch.stack([slope, curvature])))
 
-    rounding = torch.finfo(dtype).eps * tape.costs.abs().sum(1)
-    lengths = tape.alive.sum(1)
-    step_cost = tape.costs.abs().sum(1) / lengths
+    rounding = torch.finfo(dtype).eps * trajectories.costs.abs().sum(1)
+    lengths = trajectories.alive.sum(1)
+    step_cost = trajectories.costs.abs().sum(1) / lengths
     columns = {"length": lengths, "jump": step_cost / found[0][0] ** 2}
     for level, ((long, far), (short, near)) in zip(LEVELS, pairwise(found), strict=True):
         # Richardson's extrapolation cancels the error that goes with the step's square.
@@ -53,7 +56,11 @@ def differences(
 
 
 def shared_rounding(
-    actor: Actor, tape: Tape, columns: dict[str, Tensor], scale: float, dtype: torch.dtype
+    actor: Actor,
+    trajectories: Trajectories,
+    columns: dict[str, Tensor],
+    scale: float,
+    dtype: torch.dtype,
 ) -> dict[str, Tensor]:
     """How far each difference may be off if the policy rounds its parameters to `dtype`.
 
@@ -65,5 +72,5 @@ def shared_rounding(
     for name, step in steps.items():
         if name in columns:
             change = torch.finfo(dtype).eps * largest * columns[f"{name}_slope"].nanmean().abs()
-            shared[f"{name}_shared"] = (2 * change / (step * scale) ** 2).expand(len(tape))
+            shared[f"{name}_shared"] = (2 * change / (step * scale) ** 2).expand(len(trajectories))
     return shared

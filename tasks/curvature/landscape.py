@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..fallback import UnsupportedError
-from ..rollouts.families import Gaussian
-from ..rollouts.randomness import Purpose
-from ..rollouts.simulation import Simulation
-from ..rollouts.tape import Trace
-from ..spread import Array
+from ..backends.simulator import Simulation
+from ..core.distributions import Gaussian
+from ..core.randomness import Purpose
+from ..core.trajectories import AutogradRollout
+from ..spec.errors import UnsupportedError
+from ..stats.covariance import Array
 from ..tools.unfused import ASYMMETRIC, asymmetric, unfused
 from .block import record
 from .differences import losses_at
@@ -30,10 +30,12 @@ class UntrustedError(Exception):
     """The second derivative cannot be relied on."""
 
 
-def profile(simulation: Simulation, direction: Tensor, step: float, pieces: int) -> dict[str, Any]:
+def profile(
+    simulation: Simulation, direction: Tensor, step: float, microbatches: int
+) -> dict[str, Any]:
     """The mean loss on shared noise, from half a step back to well past the predicted minimum."""
     blocks = [
-        simulation.pieces(simulation.draw(block, Purpose.PROFILE), pieces)
+        simulation.microbatches(simulation.key(block, Purpose.PROFILE), microbatches)
         for block in range(simulation.blocks)
     ]
     if not math.isfinite(step) or step == 0:
@@ -42,7 +44,7 @@ def profile(simulation: Simulation, direction: Tensor, step: float, pieces: int)
     offsets = (max(round((points - 1) / 6), 1) - np.arange(points)) * (3 * step / (points - 1))
 
     def losses(offset: float) -> Array:
-        parts = [losses_at(simulation, draws, offset * direction) for draws in blocks]
+        parts = [losses_at(simulation, keys, offset * direction) for keys in blocks]
         return torch.cat(parts)[: simulation.settings.trajectories].cpu().numpy()
 
     offsets = np.sort(offsets)
@@ -59,8 +61,8 @@ def profile(simulation: Simulation, direction: Tensor, step: float, pieces: int)
 class Hessian:
     """The pathwise Hessian of the mean loss. Each product simulates the same trajectories anew."""
 
-    def __init__(self, simulation: Simulation, pieces: int) -> None:
-        self.simulation, self.pieces = simulation, pieces
+    def __init__(self, simulation: Simulation, microbatches: int) -> None:
+        self.simulation, self.microbatches = simulation, microbatches
         self.actor, self.size = simulation.actor, sum(simulation.actor.sizes)
         self._mixing = np.random.default_rng(0)
         self._earlier = torch.zeros(2, self.size, dtype=torch.float64, device="cpu")
@@ -68,8 +70,10 @@ class Hessian:
 
     @cached_property
     def precision(self) -> Precision:
-        draw = self.simulation.draw(0, Purpose.HESSIAN)
-        return precision_of(self.simulation, self.simulation.pieces(draw, self.pieces)[0])
+        key = self.simulation.key(0, Purpose.HESSIAN)
+        return precision_of(
+            self.simulation, self.simulation.microbatches(key, self.microbatches)[0]
+        )
 
     def eigenvalues(self, count: int) -> Array:
         from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
@@ -112,10 +116,10 @@ class Hessian:
 
     def in_first_action(self) -> Array:
         """With the policy's feedback on later steps, and before any squash."""
-        width = self.simulation.world.width
+        width = self.simulation.adapter.width
         total = np.zeros((width, width))
         for trace, loss in self._losses():
-            if not isinstance(trace.family.base, Gaussian):
+            if not isinstance(trace.distribution.base, Gaussian):
                 raise UntrustedError("it needs Gaussian actions")
             mean = trace.heads[0][0]
             with differentiating_twice():
@@ -128,15 +132,17 @@ class Hessian:
             raise UntrustedError(ASYMMETRIC)
         return total
 
-    def _losses(self) -> Iterator[tuple[Trace, Tensor]]:
+    def _losses(self) -> Iterator[tuple[AutogradRollout, Tensor]]:
         """Each piece's share of the mean loss."""
         simulation = self.simulation
         for block in range(simulation.blocks):
-            for draw in simulation.pieces(simulation.draw(block, Purpose.HESSIAN), self.pieces):
-                start = simulation.start(draw)
+            for key in simulation.microbatches(
+                simulation.key(block, Purpose.HESSIAN), self.microbatches
+            ):
+                start = simulation.start(key)
                 with unfused():
                     trace = simulation.roll(start)
-                kept = trace.loss[: max(simulation.kept(block) - draw.first, 0)]
+                kept = trace.loss[: max(simulation.kept(block) - key.first, 0)]
                 yield trace, kept.sum() / simulation.settings.trajectories
 
 
@@ -146,9 +152,9 @@ def _finite(x: Array) -> Array:
     return x
 
 
-def hessian_values(hessian: Hessian, objection: str) -> tuple[dict[str, Any], list[str]]:
+def hessian_values(hessian: Hessian, skip_reason: str) -> tuple[dict[str, Any], list[str]]:
     """The Hessian's variables that the settings ask for, and warnings for those left NaN."""
-    settings, width = hessian.simulation.settings, hessian.simulation.world.width
+    settings, width = hessian.simulation.settings, hessian.simulation.adapter.width
     values: dict[str, Any] = {}
     if settings.eigenvalues:
         values["hessian_eigenvalues"] = np.full(settings.eigenvalues, np.nan)
@@ -157,8 +163,8 @@ def hessian_values(hessian: Hessian, objection: str) -> tuple[dict[str, Any], li
     if settings.action_hessian:
         values["action_hessian"] = np.full((width, width), np.nan)
     try:
-        if values and (objection := objection or hessian.precision.objection("pathwise")):
-            raise UntrustedError(objection)
+        if values and (skip_reason := skip_reason or hessian.precision.skip_reason("pathwise")):
+            raise UntrustedError(skip_reason)
         if settings.eigenvalues:
             values["hessian_eigenvalues"] = hessian.eigenvalues(settings.eigenvalues)
         if settings.trace_probes:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..fallback import Attempt, UnsupportedError, refusals_as
-from ..rollouts.randomness import Draw
-from ..rollouts.simulation import Simulation
-from ..rollouts.tape import Rollout
-from ..taylor.mode import Taylor, moving
-from ..taylor.rules import jet_of
+from ..backends.simulator import Simulation
+from ..compiler.jet_rules import jet_of
+from ..compiler.jets import Taylor, moving
+from ..core.declining import Attempt, refusals_as
+from ..core.randomness import BatchKey
+from ..core.trajectories import Rollout
+from ..spec.errors import UnsupportedError
 from ..tools.unfused import ASYMMETRIC, asymmetric, unfused
 
 
@@ -24,7 +25,7 @@ class Derivatives:
 
 def differentiate(
     simulation: Simulation,
-    draw: Draw,
+    key: BatchKey,
     direction: Tensor,
     custom_backward: bool,
     guard: torch.dtype | None = None,
@@ -34,21 +35,23 @@ def differentiate(
     With `guard`, a double backward must be symmetric to the precision of that type.
     """
     # Only autograd knows of a hand-written backward. A stateful simulator could keep a jet.
-    if not custom_backward and not simulation.world.fixed_size:
+    if not custom_backward and not simulation.adapter.fixed_size:
         with Attempt():
-            return _forward(simulation, draw, direction)
-    return _reverse(simulation, draw, direction, guard), None
+            return _forward(simulation, key, direction)
+    return _reverse(simulation, key, direction, guard), None
 
 
-def _forward(simulation: Simulation, draw: Draw, direction: Tensor) -> tuple[Derivatives, Rollout]:
+def _forward(
+    simulation: Simulation, key: BatchKey, direction: Tensor
+) -> tuple[Derivatives, Rollout]:
     actor = simulation.actor
     parts = list(actor.unflatten(direction).values())
     rollout: Rollout
     # A recorded jet is several times faster than following the user's code, even uncompiled.
-    if scan := simulation.scan(draw):
+    if scan := simulation.scan(key):
         rollout, (slope, curvature) = scan.differentiate(parts)
     else:
-        start = simulation.start(draw)
+        start = simulation.start(key)
         jets = [(part, None) for part in parts]
         with moving(list(actor.weights.values()), jets), refusals_as(UnsupportedError), Taylor():
             rollout = simulation.roll(start)
@@ -59,10 +62,10 @@ def _forward(simulation: Simulation, draw: Draw, direction: Tensor) -> tuple[Der
 
 
 def _reverse(
-    simulation: Simulation, draw: Draw, direction: Tensor, guard: torch.dtype | None
+    simulation: Simulation, key: BatchKey, direction: Tensor, guard: torch.dtype | None
 ) -> Derivatives:
     """Plain autograd. A weighted sum's derivatives are linear in the weights, one a trajectory."""
-    actor, start = simulation.actor, simulation.start(draw)
+    actor, start = simulation.actor, simulation.start(key)
     with unfused():
         loss = simulation.roll(start).loss
     weights, parts = list(actor.weights.values()), list(actor.unflatten(direction).values())

@@ -5,11 +5,11 @@ from typing import Self
 
 import torch
 
-from ..rollouts.actor import Decision
-from ..rollouts.randomness import Draw
-from ..rollouts.simulation import Simulation
-from ..rollouts.tape import Trace
-from ..rollouts.trees import Tree
+from ..backends.simulator import Simulation
+from ..core.actor import Decision
+from ..core.randomness import BatchKey
+from ..core.trajectories import AutogradRollout
+from ..core.trees import Tree
 from ..tools.precision import PrecisionWatch, coarsest, too_coarse
 
 # The second step is the first whose state depends on the parameters.
@@ -26,7 +26,7 @@ class Precision:
     def merge(self, other: Self) -> Self:
         return type(self)(coarsest(self.policy, other.policy), coarsest(self.loss, other.loss))
 
-    def objection(self, method: str) -> str:
+    def skip_reason(self, method: str) -> str:
         """Why rounding rules out a curvature method, or ""."""
         if name := too_coarse(self.policy):
             return f"the policy computes in {name}, which is too coarse; run it in float32"
@@ -40,10 +40,10 @@ class Precision:
 
 @torch.no_grad()
 def watched_rollout(
-    simulation: Simulation, draw: Draw, steps: int | None = None
-) -> tuple[Precision, Trace]:
+    simulation: Simulation, key: BatchKey, steps: int | None = None
+) -> tuple[Precision, AutogradRollout]:
     """Run the user's code for the first `steps` steps, or for all."""
-    actor, start = simulation.actor, simulation.start(draw)
+    actor, start = simulation.actor, simulation.start(key)
     watch = PrecisionWatch(actor.weights.values())
     in_policy = set(watch.dtypes)
 
@@ -58,11 +58,11 @@ def watched_rollout(
     return Precision(coarsest(*in_policy), coarsest(watch.dtype, *in_policy)), trace
 
 
-def precision_of(simulation: Simulation, draw: Draw) -> Precision:
+def precision_of(simulation: Simulation, key: BatchKey) -> Precision:
     """A recorded rollout does the same at every step, so its first steps are enough."""
     taken, steps = simulation.steps_taken, None
-    if simulation.scan(draw):
-        draw, steps = replace(draw, first=0, last=2), _STEPS_OF_A_RECORDING
-    precision, _ = watched_rollout(simulation, draw, steps)
+    if simulation.scan(key):
+        key, steps = replace(key, first=0, last=2), _STEPS_OF_A_RECORDING
+    precision, _ = watched_rollout(simulation, key, steps)
     simulation.steps_taken = taken
     return precision

@@ -4,23 +4,23 @@ import math
 
 from torch import Tensor
 
-from ..gradients.replay import Replay
-from ..rollouts.actor import Actor
-from ..rollouts.tape import Tape
+from ..core.actor import Actor
+from ..core.trajectories import Trajectories
+from ..per_sample.replay import Replay
 
 PILOT_TRAJECTORIES = 8
 # In units of `natural_step`. The truncation error is about a twelfth of its square.
 STEP = 0.05
 
 
-def natural_step(actor: Actor, tape: Tape, direction: Tensor) -> float:
+def natural_step(actor: Actor, trajectories: Trajectories, direction: Tensor) -> float:
     """The distance along the direction that moves a trajectory's actions by one std in all.
 
     The noise smooths the mean loss over this distance, whatever the simulator does.
     """
     size = math.hypot(*(p.detach().norm().item() for p in actor.weights.values()))
     longest = max(size, 1.0) / 3
-    pilot, step = tape[:PILOT_TRAJECTORIES], longest / 10
+    pilot, step = trajectories[:PILOT_TRAJECTORIES], longest / 10
     base = Replay(actor, pilot).log_probs()
     for _ in range(8):
         with actor.shifted(step / 10 * direction):
@@ -35,7 +35,7 @@ def natural_step(actor: Actor, tape: Tape, direction: Tensor) -> float:
 
 
 def score_derivatives(
-    actor: Actor, tape: Tape, advantage: Tensor, direction: Tensor, scale: float
+    actor: Actor, trajectories: Trajectories, advantage: Tensor, direction: Tensor, scale: float
 ) -> dict[str, Tensor]:
     """Each trajectory's estimate of the slope and the curvature.
 
@@ -46,9 +46,9 @@ def score_derivatives(
     sides = []
     for sign in (1, -1):
         with actor.shifted(sign * offset):
-            sides.append(Replay(actor, tape).log_probs())
+            sides.append(Replay(actor, trajectories).log_probs())
     first = (sides[0] - sides[1]) / (2 * step)
-    second = (sides[0] + sides[1] - 2 * Replay(actor, tape).log_probs()) / step**2
+    second = (sides[0] + sides[1] - 2 * Replay(actor, trajectories).log_probs()) / step**2
     # What each step adds to l'² + l''. Its mean is 0 given the past, so any baseline may be used.
     increments = first * (2 * first.cumsum(1) - first) + second
     return {"score_slope": (advantage * first).sum(1), "score": (advantage * increments).sum(1)}

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..gradients.block import Facts
-from ..spread import Array
+from ..estimators.block import Capabilities
+from ..stats.covariance import Array
 from .block import Samples
 
 UNRESOLVED = "unresolved"
@@ -39,7 +39,7 @@ class Mean:
 @dataclass(frozen=True)
 class Candidate:
     column: str
-    objection: str = ""
+    skip_reason: str = ""
     """Why it cannot be trusted, or ""."""
     support: str = ""
     shown: bool = True
@@ -52,12 +52,12 @@ class Candidate:
 
 
 @np.errstate(all="ignore")
-def trusted(samples: Samples, methods: Sequence[str], facts: Facts) -> dict[str, Any]:
+def trusted(samples: Samples, methods: Sequence[str], capabilities: Capabilities) -> dict[str, Any]:
     """The first of pathwise, finite differences and score that nothing speaks against."""
     judges: dict[str, Callable[[], Candidate]] = {
-        "pathwise": lambda: _pathwise(samples, "finite_difference" in methods, facts),
+        "pathwise": lambda: _pathwise(samples, "finite_difference" in methods, capabilities),
         "finite_difference": lambda: _finite_difference(samples),
-        "score": lambda: _score(samples, facts),
+        "score": lambda: _score(samples, capabilities),
     }
     candidates = {
         name: _unless_rounded(name, judge(), samples)
@@ -74,15 +74,15 @@ def trusted(samples: Samples, methods: Sequence[str], facts: Facts) -> dict[str,
     notes = []
     for name, candidate in candidates.items():
         column, mean = samples[candidate.column], means[name]
-        objection = candidate.objection
-        if not objection and not math.isfinite(mean.se):
-            objection = "not finite"
-        if not objection and Mean.of(score - column).beyond(
+        skip_reason = candidate.skip_reason
+        if not skip_reason and not math.isfinite(mean.se):
+            skip_reason = "not finite"
+        if not skip_reason and Mean.of(score - column).beyond(
             CONTRADICTS, TOLERANCE * abs(mean.value)
         ):
-            objection = "score contradicts it"
-        if objection:
-            notes.append(f"{name}: {objection}")
+            skip_reason = "score contradicts it"
+        if skip_reason:
+            notes.append(f"{name}: {skip_reason}")
             continue
         lost = int((~np.isfinite(column)).sum())
         left_out = f", with {lost} non-finite trajectories left out" if lost else ""
@@ -116,10 +116,10 @@ def _report(method: str, note: str, curvature: Mean, slope: Mean) -> dict[str, A
 
 
 def _unless_rounded(method: str, candidate: Candidate, samples: Samples) -> Candidate:
-    objection, mean = samples.precision.objection(method), candidate.mean(samples)
+    skip_reason, mean = samples.precision.skip_reason(method), candidate.mean(samples)
     if Mean.of(samples[f"{candidate.column}_shared"]).value > TOLERANCE * abs(mean.value) + mean.se:
-        objection = "the policy computes partly in float32, whose rounding swamps the differences"
-    return Candidate(candidate.column, objection, shown=False) if objection else candidate
+        skip_reason = "the policy computes partly in float32, whose rounding swamps the differences"
+    return Candidate(candidate.column, skip_reason, shown=False) if skip_reason else candidate
 
 
 def _rounding(samples: Samples, level: str) -> float:
@@ -137,9 +137,12 @@ def _unseen_jumps(samples: Samples) -> float:
     return 3 * Mean.of(samples["jump"]).value / samples.count if varied else 0.0
 
 
-def _pathwise(samples: Samples, checked: bool, facts: Facts) -> Candidate:
-    if facts.no_pathwise or samples.failure:
-        reason = facts.no_pathwise or f"the simulator has no second derivative ({samples.failure})"
+def _pathwise(samples: Samples, checked: bool, capabilities: Capabilities) -> Candidate:
+    if capabilities.no_pathwise or samples.failure:
+        reason = (
+            capabilities.no_pathwise
+            or f"the simulator has no second derivative ({samples.failure})"
+        )
         return Candidate("pathwise", reason, shown=False)
     column, mean = samples["pathwise"], Mean.of(samples["pathwise"])
     if not math.isfinite(mean.se):
@@ -147,7 +150,7 @@ def _pathwise(samples: Samples, checked: bool, facts: Facts) -> Candidate:
     tolerance = TOLERANCE * abs(mean.value) + mean.se
     level = "coarse" if _rounding(samples, "fine") > tolerance else "fine"
     error = samples[level] - column
-    if facts.custom_backward:
+    if capabilities.custom_backward:
         # Kinks and jumps upset a few trajectories, and a wrong double backward most of them.
         allowed = TOLERANCE * np.abs(samples[level]) + samples[f"{level}_rounding"]
         if np.mean(np.abs(error) > allowed, where=np.isfinite(error)) > 0.5:
@@ -181,9 +184,9 @@ def _finite_difference(samples: Samples) -> Candidate:
     return Candidate(level, support="converged", extra_se=unseen)
 
 
-def _score(samples: Samples, facts: Facts) -> Candidate:
-    if facts.no_score:
-        return Candidate("score", facts.no_score, shown=False)
+def _score(samples: Samples, capabilities: Capabilities) -> Candidate:
+    if capabilities.no_score:
+        return Candidate("score", capabilities.no_score, shown=False)
     if Mean.of(samples["score"]).beyond(SIGNIFICANT):
         return Candidate("score", support="unbiased, and clear of its noise")
     return Candidate("score", "within its own noise; use more trajectories")

@@ -11,7 +11,7 @@ import torch
 from pydantic import ConfigDict, Field
 from torch import Tensor
 
-from ..settings import Real
+from ..spec.settings import Real
 
 CHECKED = ConfigDict(extra="forbid", allow_inf_nan=False)
 Positive = Annotated[Real, Field(gt=0)]

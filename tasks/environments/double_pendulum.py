@@ -4,7 +4,7 @@ import torch
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from ..settings import Real
+from ..spec.settings import Real
 from .base import CHECKED, GRAVITY, NonNegative, Positive, Step, endless
 
 

@@ -8,7 +8,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from ..policies import Linear, OpenLoop
-from ..settings import Whole
+from ..spec.settings import Whole
 from .base import CHECKED, NonNegative, Positive, Step, endless
 
 VELOCITY_COST = 0.1

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..adapters import adapt, runs_own_analysis
-from ..rollouts.randomness import preserved_globals
+from ..core.randomness import preserved_globals
 
 
 def action_size(env: Any) -> int:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..gradients.block import Facts, Rollouts
-from ..results import VARIABLES
-from ..settings import ESTIMATORS, Settings
-from ..spread import Array
+from ..spec.results import VARIABLES
+from ..spec.settings import ESTIMATORS, Settings
+from ..stats.covariance import Array
+from ..stats.verdict import decide, upper
+from .block import Capabilities, GradientStats
 from .rows import Row, Rows
 from .rules import RULES
-from .verdict import decide, upper
 
 # The tail of fewer trajectories than this says nothing.
 FEWEST_FOR_TAILS = 64
@@ -24,7 +24,7 @@ class Estimate:
     values: dict[str, Any]
     direction: Array | None
     """A unit vector, or None if the gradient is zero or not finite."""
-    facts: Facts
+    capabilities: Capabilities
     warnings: list[str]
     steps: int
 
@@ -38,13 +38,15 @@ def channels_for(settings: Settings, with_direction: bool) -> set[str]:
 
 @np.errstate(all="ignore")
 def estimate(
-    rollouts: Rollouts, settings: Settings, sizes: list[int], precision: float
+    rollouts: GradientStats, settings: Settings, sizes: list[int], precision: float
 ) -> Estimate:
-    facts, source = rollouts.facts, Rows(rollouts, settings, precision)
+    capabilities, source = rollouts.capabilities, Rows(rollouts, settings, precision)
     applicable = [
-        x for x in ESTIMATORS if x in ("score", "pathwise") or not RULES[x].obstacle(facts)
+        x
+        for x in ESTIMATORS
+        if x in ("score", "pathwise") or not RULES[x].skip_reason(capabilities)
     ]
-    names = list(settings.estimators or applicable + ["hybrid"] * bool(facts.no_score))
+    names = list(settings.estimators or applicable + ["hybrid"] * bool(capabilities.no_score))
     rows = {name: source.row(name) for name in names}
     values = _columns(list(rows.values()), sizes, settings) | _signal(list(rows.values()), settings)
 
@@ -54,17 +56,21 @@ def estimate(
     values["covariance"] = source.covariance()
     for name in ("pvalue", "squared", "detectable"):
         values[f"bias_{name}"] = getattr(bias, name, math.nan)
-    values["recommended"], values["verdict"] = decide(rows, bias, loss.count, facts.no_pathwise)
+    values["recommended"], values["verdict"] = decide(
+        rows, bias, loss.count, capabilities.no_pathwise
+    )
     for name in rollouts.kept[0] if rollouts.kept else ():
         parts = [block[name] for block in rollouts.kept]
         values[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    if settings.keep_gradients and facts.no_pathwise and "pathwise" in names:
+    if settings.keep_gradients and capabilities.no_pathwise and "pathwise" in names:
         values["pathwise_gradients"] = np.full((settings.trajectories, sum(sizes)), np.nan, "f4")
-    if facts.no_score and "score_gradients" in values:
+    if capabilities.no_score and "score_gradients" in values:
         values["score_gradients"] = np.full_like(values["score_gradients"], np.nan)
 
     warnings = _warnings(rows, rollouts, settings)
-    return Estimate(names, values, _direction(source, settings), facts, warnings, rollouts.steps)
+    return Estimate(
+        names, values, _direction(source, settings), capabilities, warnings, rollouts.steps
+    )
 
 
 def _columns(rows: list[Row], sizes: list[int], settings: Settings) -> dict[str, Any]:
@@ -108,9 +114,9 @@ def _direction(source: Rows, settings: Settings) -> Array | None:
     return unit
 
 
-def _warnings(rows: dict[str, Row], rollouts: Rollouts, settings: Settings) -> list[str]:
-    n, facts = settings.trajectories, rollouts.facts
-    found = list(filter(None, [facts.no_score, facts.policy_warning]))
+def _warnings(rows: dict[str, Row], rollouts: GradientStats, settings: Settings) -> list[str]:
+    n, capabilities = settings.trajectories, rollouts.capabilities
+    found = list(filter(None, [capabilities.no_score, capabilities.policy_warning]))
     if rollouts.loss.count < n:
         found.append(
             f"{n - rollouts.loss.count} of {n} trajectories have a non-finite loss and are left out"
@@ -122,8 +128,12 @@ def _warnings(rows: dict[str, Row], rollouts: Rollouts, settings: Settings) -> l
             f"up to {max(lost.values())} of {n} trajectories have a non-finite gradient and are "
             f"left out of {', '.join(lost)}, which may bias the rest"
         )
-    if facts.no_pathwise and not facts.not_differentiable and "pathwise" in rollouts.channels:
-        found.append(f"pathwise is {facts.no_pathwise}")
+    if (
+        capabilities.no_pathwise
+        and not capabilities.not_differentiable
+        and "pathwise" in rollouts.channels
+    ):
+        found.append(f"pathwise is {capabilities.no_pathwise}")
     for name in ("score", "pathwise"):
         if name in rows and rows[name].few_share > 0.5 and n >= FEWEST_FOR_TAILS:
             found.append(

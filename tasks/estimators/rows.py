@@ -7,12 +7,12 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ..gradients.block import Rollouts
-from ..gradients.moments import Moments, pooled
-from ..settings import Settings
-from ..spread import Array
-from .bias import Bias, measure_bias
-from .mixing import Mixture
+from ..per_sample.accumulator import Moments, pooled
+from ..spec.settings import Settings
+from ..stats.bias import Bias, measure_bias
+from ..stats.covariance import Array
+from ..stats.mixing import Mixture
+from .block import GradientStats
 from .rules import UNBIASED, rule_for
 
 FEW = 5
@@ -46,20 +46,20 @@ def _once(method: Method) -> Method:
 class Rows:
     """Evaluates estimators on merged rollouts, sharing the work between them."""
 
-    def __init__(self, rollouts: Rollouts, settings: Settings, precision: float) -> None:
+    def __init__(self, rollouts: GradientStats, settings: Settings, precision: float) -> None:
         self.rollouts, self.settings, self.precision = rollouts, settings, precision
         self.channels = rollouts.channels
         self.known: dict[Any, Any] = {}
         unbiased = [name for name in UNBIASED if name in self.channels and self.moments(name)]
-        unbiased = [] if rollouts.facts.no_score else unbiased
+        unbiased = [] if rollouts.capabilities.no_score else unbiased
         self.reference = min(unbiased, key=self._variance_of, default=None)
         """The unbiased channel with the least variance, against which bias is measured."""
 
     @_once
     def row(self, name: str) -> Row:
-        rule = rule_for(name, self.rollouts.facts)
-        if obstacle := rule.obstacle(self.rollouts.facts):
-            return Row({"estimator_note": obstacle, "nonfinite": 0})
+        rule = rule_for(name, self.rollouts.capabilities)
+        if skip_reason := rule.skip_reason(self.rollouts.capabilities):
+            return Row({"estimator_note": skip_reason, "nonfinite": 0})
         moments = self.moments(*sorted(rule.channels))
         if moments is None:
             note = "fewer than 2 trajectories have a finite gradient"
@@ -96,11 +96,15 @@ class Rows:
         return Row(values, few_share)
 
     def computed(self, name: str) -> bool:
-        return rule_for(name, self.rollouts.facts).channels <= set(self.channels)
+        return rule_for(name, self.rollouts.capabilities).channels <= set(self.channels)
 
     def covariance(self) -> float:
-        facts = self.rollouts.facts
-        moments = None if facts.no_pathwise or facts.no_score else self.moments("pathwise", "score")
+        capabilities = self.rollouts.capabilities
+        moments = (
+            None
+            if capabilities.no_pathwise or capabilities.no_score
+            else self.moments("pathwise", "score")
+        )
         if moments is None:
             return math.nan
         i, j = (self.channels.index(name) for name in ("score", "pathwise"))
@@ -121,7 +125,7 @@ class Rows:
 
     @_once
     def bias(self, name: str) -> Bias | None:
-        if self.reference is None or self.rollouts.facts.no_pathwise:
+        if self.reference is None or self.rollouts.capabilities.no_pathwise:
             return None
         moments = self.moments(*sorted([name, self.reference]))
         if moments is None:

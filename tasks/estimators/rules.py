@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..gradients.block import Facts
+from .block import Capabilities
 
 AOBG_FAILURE_PROBABILITY = 0.05
 DDCG_SLACK = 0.3
@@ -83,28 +83,32 @@ def hybrid(pair: Pair) -> float:
     return min(max(min_variance(pair) * shrinkage, 0.0), 1.0)
 
 
-def _needs_both(facts: Facts) -> str:
-    return facts.no_pathwise or facts.no_score
+def _needs_both(capabilities: Capabilities) -> str:
+    return capabilities.no_pathwise or capabilities.no_score
 
 
-def _needs_gaussian(facts: Facts) -> str:
-    return facts.no_pathwise or ("" if facts.gaussian else "needs Gaussian action noise")
+def _needs_gaussian(capabilities: Capabilities) -> str:
+    return capabilities.no_pathwise or (
+        "" if capabilities.gaussian else "needs Gaussian action noise"
+    )
 
 
-def _needs_parameter_noise(facts: Facts) -> str:
+def _needs_parameter_noise(capabilities: Capabilities) -> str:
     stated_for = "stated for noise on the parameters: needs an open-loop policy with one std"
-    return facts.no_pathwise or ("" if facts.parameter_noise else stated_for)
+    return capabilities.no_pathwise or ("" if capabilities.parameter_noise else stated_for)
 
 
-def _needs_replay(facts: Facts) -> str:
-    return _needs_both(facts) or ("" if facts.replays else "the simulator does not replay exactly")
+def _needs_replay(capabilities: Capabilities) -> str:
+    return _needs_both(capabilities) or (
+        "" if capabilities.replays else "the simulator does not replay exactly"
+    )
 
 
 @dataclass(frozen=True)
 class Estimator:
     channel: str
     weight: Callable[[Pair], float] | None = None
-    obstacle: Callable[[Facts], str] = _needs_both
+    skip_reason: Callable[[Capabilities], str] = _needs_both
     """Why it does not apply, or ""."""
 
     @property
@@ -115,25 +119,25 @@ class Estimator:
 UNBIASED = ("score", "score_cv")
 
 RULES = {
-    "score": Estimator("score", obstacle=lambda facts: facts.no_score),
-    "pathwise": Estimator("pathwise", obstacle=lambda facts: facts.no_pathwise),
+    "score": Estimator("score", skip_reason=lambda capabilities: capabilities.no_score),
+    "pathwise": Estimator("pathwise", skip_reason=lambda capabilities: capabilities.no_pathwise),
     "ivw": Estimator("score", ivw),
     "min_variance": Estimator("score", min_variance),
     "aobg": Estimator("score", aobg),
     "ddcg": Estimator("score", ddcg, _needs_parameter_noise),
-    "total_propagation": Estimator("total_propagation", obstacle=_needs_replay),
+    "total_propagation": Estimator("total_propagation", skip_reason=_needs_replay),
     "ivw_h": Estimator("ivw_h"),
-    "score_cv": Estimator("score_cv", obstacle=_needs_gaussian),
+    "score_cv": Estimator("score_cv", skip_reason=_needs_gaussian),
     "hybrid": Estimator("score_cv", hybrid),
 }
 
 
-def rule_for(name: str, facts: Facts) -> Estimator:
+def rule_for(name: str, capabilities: Capabilities) -> Estimator:
     """`hybrid` always has a value, because it is the default direction."""
-    if name == "hybrid" and facts.no_pathwise:
+    if name == "hybrid" and capabilities.no_pathwise:
         return RULES["score"]
-    if name == "hybrid" and facts.no_score:
+    if name == "hybrid" and capabilities.no_score:
         return RULES["pathwise"]
-    if name == "hybrid" and not facts.gaussian:
+    if name == "hybrid" and not capabilities.gaussian:
         return Estimator("score", hybrid)
     return RULES[name]

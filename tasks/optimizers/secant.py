@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..results import GradsweepWarning
-from ..rollouts.backends import full_float32
+from ..core.flags import full_float32
+from ..spec.errors import GradsweepWarning
 from ..tools.contexts import replayer, restored
 from ..tools.precision import PrecisionWatch, too_coarse
 

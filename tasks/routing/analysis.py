@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..results import Result
-from ..rollouts.preserve import preserved_modules
-from ..rollouts.randomness import Draw, Purpose, Stream, preserved_globals, seed_globals
-from ..settings import Settings
-from ..spread import Spread
+from ..core.randomness import BatchKey, Purpose, Stream, preserved_globals, seed_globals
+from ..core.snapshots import preserved_modules
+from ..spec.results import Result
+from ..spec.settings import Settings
+from ..stats.covariance import RunningCovariance
 from ..tools.contexts import autograd_on
 from .gradients import Sample, sample
 from .graphs import Graphs
@@ -25,19 +25,19 @@ _USED = {"trajectories", "block", "seed", "baseline", "clip", "keep_gradients"}
 _MOOT = {"estimators", "curvature", "direction", "compile", "check"}
 
 
-def _spread(samples: Tensor) -> Spread:
+def _spread(samples: Tensor) -> RunningCovariance:
     """Of the rows of `[count, size]`, or of scalars `[count]`."""
     rows = samples.double().reshape(len(samples), math.prod(samples.shape[1:])).numpy()
     mean = rows.sum(0) / max(len(rows), 1)
     square = np.square(rows - mean).sum()
-    return Spread(len(rows), mean[None], square.reshape(1, 1, 1), (0, len(mean)))
+    return RunningCovariance(len(rows), mean[None], square.reshape(1, 1, 1), (0, len(mean)))
 
 
-def _mean(spread: Spread) -> float:
+def _mean(spread: RunningCovariance) -> float:
     return float(spread.mean[0, 0]) if spread.count else math.nan
 
 
-def _variance(spread: Spread) -> float:
+def _variance(spread: RunningCovariance) -> float:
     return float(spread.covariance[0, 0])
 
 
@@ -45,7 +45,7 @@ def _variance(spread: Spread) -> float:
 class Tally:
     """Blocks of tours, summed up. Each of `spreads` is over tours or over instances."""
 
-    spreads: dict[str, Spread]
+    spreads: dict[str, RunningCovariance]
     greedy_tour: np.ndarray
     kept: tuple[tuple[np.ndarray, np.ndarray], ...]
 
@@ -70,7 +70,7 @@ class RoutingAnalysis:
         self.tours = max(2, math.ceil(settings.trajectories / self.blocks / env.graphs.instances))
 
     def rollout(self, block: int) -> Tally:
-        draw = Draw(self.settings.seed, block, Purpose.GRADIENT, self.tours)
+        draw = BatchKey(self.settings.seed, block, Purpose.GRADIENT, self.tours)
         start, noise = (
             torch.Generator().manual_seed(draw.integer(stream))
             for stream in (Stream.START, Stream.ACTIONS)

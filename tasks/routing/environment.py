@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import nn
 
 from ..policies import Size, checked
-from ..settings import Real, Settings, Whole
+from ..spec.settings import Real, Settings, Whole
 from .analysis import RoutingAnalysis
 from .graphs import Graphs, random_graphs
 from .policies import EdgeScores

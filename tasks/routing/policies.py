@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..policies import Size, checked
-from ..settings import Real
+from ..spec.settings import Real
 
 
 class EdgeScores(nn.Module):

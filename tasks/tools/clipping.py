@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from ..core.torch_private import is_under_vmap
 from .arguments import replace_tensors
 
 Arguments = ParamSpec("Arguments")
@@ -56,7 +57,7 @@ def clip_gradients(
 
 def _live(tensor: Tensor) -> bool:
     # Inside vmap a tensor hides whether it requires a gradient.
-    batched = torch._C._functorch.is_batchedtensor(tensor) and tensor.is_floating_point()
+    batched = is_under_vmap(tensor) and tensor.is_floating_point()
     return torch.is_grad_enabled() and (tensor.requires_grad or batched)
 
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..rollouts.backends import exact_arithmetic
-from ..rollouts.preserve import Snapshots
-from ..rollouts.randomness import preserved_globals
+from ..core.flags import exact_arithmetic
+from ..core.randomness import preserved_globals
+from ..core.snapshots import Snapshots
 
-Replay = Callable[[], AbstractContextManager[None]]
+Rewind = Callable[[], AbstractContextManager[None]]
 
 
-def replayer(device: torch.device) -> Replay:
+def replayer(device: torch.device) -> Rewind:
     """Makes contexts in which the global generators draw the numbers that they would draw now."""
     on_cpu, in_numpy, in_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
     on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..taylor.mode import EagerMode
-from ..taylor.rules import CONSTANT
+from ..compiler.jet_rules import CONSTANT
+from ..compiler.jets import EagerMode
+from ..core.torch_private import writes_in_place
 
 # Each has a kink where its value is 0, which a later square can smooth unbeknown to autograd.
 _MAGNITUDES = frozenset({"abs", "norm", "linalg_vector_norm", "hypot", "std", "dist"})
@@ -53,7 +54,7 @@ class PrecisionWatch(EagerMode):
             if moves:
                 self._moving.add(_address(x))
                 self.note(name, x)
-            elif not func._schema.is_mutable:  # It may reuse the memory of a value that is gone.
+            elif not writes_in_place(func):  # It may reuse the memory of a value that is gone.
                 self._moving.discard(_address(x))
         return output
 

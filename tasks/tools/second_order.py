@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rollouts.graphs import has_custom_backward
+from ..core.autograd import has_custom_backward
 from .contexts import replayer, restored
 from .precision import KinkWatch, coarsest, too_coarse
 from .unfused import ASYMMETRIC, asymmetric, unfused
@@ -123,8 +123,8 @@ class SecondOrder:
     @contextmanager
     def _shifted(self, offset: Tensor) -> Iterator[None]:
         with restored(self.leaves), self.replay(), unfused():  # Dropout must draw the same masks.
-            pieces = offset.split([leaf.numel() for leaf in self.leaves])
-            for leaf, piece in zip(self.leaves, pieces, strict=True):
+            parts = offset.split([leaf.numel() for leaf in self.leaves])
+            for leaf, piece in zip(self.leaves, parts, strict=True):
                 leaf.data.add_(piece.reshape(leaf.shape))
             yield
 
@@ -142,11 +142,11 @@ def flat_products(output: Tensor, leaves: Sequence[Tensor], cotangents: Tensor) 
 
 
 def _flat(grads: Sequence[Tensor | None], leaves: Sequence[Tensor], *batch: int) -> Tensor:
-    pieces = [
+    parts = [
         leaf.new_zeros(*batch, leaf.numel()) if g is None else g.reshape(*batch, leaf.numel())
         for g, leaf in zip(grads, leaves, strict=True)
     ]
-    return torch.cat(pieces, dim=-1)
+    return torch.cat(parts, dim=-1)
 
 
 def _grad(output: Tensor, leaves: Sequence[Tensor], **options: Any) -> tuple[Tensor | None, ...]:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..taylor.mode import without_dynamo
+from ..compiler.jets import without_dynamo
+from ..core.torch_private import FUSED_WEIGHT_NORM
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -33,7 +34,7 @@ def _pdist(input: Tensor, p: float = 2.0) -> Tensor:
 
 
 _PLAIN: dict[Any, Callable[..., Tensor]] = {
-    torch._weight_norm: _weight_norm,  # Both of torch's weight_norm functions call it.
+    FUSED_WEIGHT_NORM: _weight_norm,  # Both of torch's weight_norm functions call it.
     functional.hardsigmoid: _hardsigmoid,
     torch.cdist: _cdist,
     torch.pdist: _pdist,

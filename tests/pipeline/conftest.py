@@ -1,7 +1,7 @@
 import pytest
 from distributed import Client
 
-from gradsweep.pipeline.cluster import local_cluster
+from gradsweep.pipeline.execution.cluster import local_cluster
 
 
 @pytest.fixture(scope="session")

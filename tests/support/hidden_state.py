@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numerics import DEVICE, Springs, flat_gradient
 
-from gradsweep.tasks.rollouts.randomness import Draw, Purpose, Stream
+from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
 
 TICKS = collections.Counter()
 
@@ -164,7 +164,7 @@ def batch_loop(env, policy, *, horizon, trajectories, block, sigma=0.3):
     """Losses, score gradients with no baseline, and pathwise gradients. Each block runs once."""
     found = []
     for number, first in enumerate(range(0, trajectories, block)):
-        draw = Draw(0, number, Purpose.GRADIENT, min(block, trajectories - first))
+        draw = BatchKey(0, number, Purpose.GRADIENT, min(block, trajectories - first))
         generator = torch.Generator().manual_seed(draw.integer(Stream.START))
         state, costs, log_probs = env.init(draw.size, generator).to(DEVICE), [], []
         for noise in draw.normal(Stream.ACTIONS, horizon, env.action_size).to(DEVICE):

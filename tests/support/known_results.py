@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from gradsweep.tasks.results import VARIABLES
+from gradsweep.tasks.spec.results import VARIABLES
 
 TRAJECTORIES = 100
 ESTIMATORS = ["score", "pathwise", "hybrid"]

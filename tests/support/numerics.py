@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributions import Distribution
 
 import gradsweep
-from gradsweep.tasks.results import GradsweepWarning
-from gradsweep.tasks.rollouts.randomness import Draw, Purpose, Stream
+from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
+from gradsweep.tasks.spec.errors import GradsweepWarning
 
 DEVICE = os.environ.get("GRADSWEEP_TEST_DEVICE", "cpu")
 
@@ -93,7 +93,7 @@ def perceptron(activation=nn.Tanh, width=5):
 
 def trajectories(env, policy, *, horizon, trajectories, purpose, sigma=0.3, discount=1.0, seed=0):
     """One at a time, on gradsweep's noise: (costs, log-probabilities of the fixed actions)."""
-    draw = Draw(seed, 0, purpose, trajectories)
+    draw = BatchKey(seed, 0, purpose, trajectories)
     starts = env.init(trajectories, torch.Generator().manual_seed(draw.integer(Stream.START)))
     noise = draw.normal(Stream.ACTIONS, horizon, env.action_size).to(DEVICE)
     for row in range(trajectories):

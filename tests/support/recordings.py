@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 from numerics import Springs, analyze
 
-from gradsweep.tasks.rollouts import simulation
+from gradsweep.tasks.backends import simulator as simulation
 
 SMALL = {"horizon": 6, "trajectories": 16, "keep_gradients": True}
 COMPARED = ("trajectory_loss", "score_gradients", "pathwise_gradients", "gradient", "variance")

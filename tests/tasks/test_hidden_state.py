@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from numerics import DEVICE, Springs, analyze, assert_equals_loop, perceptron
 from torch import nn
 
-from gradsweep.tasks.fallback import UnsupportedError
-from gradsweep.tasks.gradients import replay
-from gradsweep.tasks.kernels import kernel, trust
-from gradsweep.tasks.rollouts import simulation
+from gradsweep.tasks.backends import simulator as simulation
+from gradsweep.tasks.compiler import kernel
+from gradsweep.tasks.per_sample import replay
+from gradsweep.tasks.spec.errors import UnsupportedError
 
 PLAIN = {"baseline": "none", "reward_to_go": False, "estimators": ["score", "pathwise"]}
 KEPT = ("trajectory_loss", "score_gradients", "pathwise_gradients")

@@ -15,7 +15,7 @@ from gradsweep import Normalized
 from gradsweep.tasks.actors import MineralActor
 from gradsweep.tasks.policies import MLP, OpenLoop
 
-pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.tasks.results.GradsweepWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 
 
 class Recurrent(nn.Module):

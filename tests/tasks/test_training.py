@@ -5,14 +5,14 @@ import pytest
 import torch
 
 import gradsweep
+from gradsweep.tasks.api.training import Training, iteration_seed
 from gradsweep.tasks.environments import LQR, Pivot
 from gradsweep.tasks.environments.balance import Balance
 from gradsweep.tasks.optimizers import find_optimizer
 from gradsweep.tasks.policies import CategoricalMLP, Linear, OpenLoop
-from gradsweep.tasks.results import GradsweepWarning
-from gradsweep.tasks.settings import Settings
-from gradsweep.tasks.train_settings import TrainSettings
-from gradsweep.tasks.training import Training, iteration_seed
+from gradsweep.tasks.spec.errors import GradsweepWarning
+from gradsweep.tasks.spec.settings import Settings
+from gradsweep.tasks.spec.train_settings import TrainSettings
 
 SMALL = {"horizon": 4, "trajectories": 16, "estimators": ["pathwise"], "check": False}
 TORCH_OPTIMIZERS = [

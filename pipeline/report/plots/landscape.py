@@ -4,8 +4,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ...answers.axes import SEED
-from ...answers.wording import where
+from ...analysis.axes import SEED
+from ...analysis.wording import where
 from .slices import section
 from .style import INK, canvas, finish, plain_numbers
 

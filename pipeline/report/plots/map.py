@@ -5,10 +5,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 
-from ...answers.axes import SEED, estimator_names, has_status
-from ...answers.contest import IF_UNBIASED, Contest
-from ...answers.findings import INCONCLUSIVE, recommendation
-from ...answers.wording import number, require_one_of
+from ...analysis.axes import SEED, estimator_names, has_status
+from ...analysis.contest import IF_UNBIASED, Contest
+from ...analysis.findings import INCONCLUSIVE, recommendation
+from ...analysis.wording import number, require_one_of
 from .slices import chosen_axis, ranked_axes, section
 from .style import COLORS, INK, canvas, finish, name_ticks
 

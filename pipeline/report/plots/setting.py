@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ...answers.axes import estimator_names, measured
-from ...answers.seeds import median
+from ...analysis.axes import estimator_names, measured
+from ...analysis.seeds import median
 from .slices import band, chosen_estimators, section
 from .style import INK, canvas, finish, fit_scale, look, name_ticks, shade
 

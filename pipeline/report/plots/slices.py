@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import xarray as xr
 
-from ...answers.axes import (
+from ...analysis.axes import (
     ITERATION,
     SEED,
     at_end,
@@ -15,10 +15,10 @@ from ...answers.axes import (
     measured,
     setting_axes,
 )
-from ...answers.contest import Contest
-from ...answers.regions import extreme
-from ...answers.seeds import median, over_seeds
-from ...answers.wording import require_one_of, where
+from ...analysis.contest import Contest
+from ...analysis.regions import extreme
+from ...analysis.seeds import median, over_seeds
+from ...analysis.wording import require_one_of, where
 
 _MAIN = ("score", "pathwise", "hybrid")
 

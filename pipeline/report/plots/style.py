@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from ...answers.axes import is_geometric, is_numeric
-from ...answers.wording import label, number, plain
+from ...analysis.axes import is_geometric, is_numeric
+from ...analysis.wording import label, number, plain
 
 # From the colour-blind-safe palettes of Okabe and Ito and of Paul Tol. Markers differ as well.
 _LOOKS = {

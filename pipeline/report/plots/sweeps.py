@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ...answers.axes import ITERATION, SEED, curvature_tried, is_numeric
-from ...answers.contest import lower_end
-from ...answers.seeds import majority
+from ...analysis.axes import ITERATION, SEED, curvature_tried, is_numeric
+from ...analysis.contest import lower_end
+from ...analysis.seeds import majority
 from .slices import band, chosen_axis, chosen_estimators, section
 from .style import canvas, finish, fit_scale, lay_out, literal, look, shade
 

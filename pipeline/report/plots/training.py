@@ -4,9 +4,9 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ...answers.axes import ITERATION, SEED, setting_axes
-from ...answers.regions import coordinates, positions
-from ...answers.wording import where
+from ...analysis.axes import ITERATION, SEED, setting_axes
+from ...analysis.regions import coordinates, positions
+from ...analysis.wording import where
 from .slices import band, coverage, ranked_axes, section
 from .style import COLORS, INK, canvas, finish, fit_scale, literal, plain_numbers
 from .sweeps import line

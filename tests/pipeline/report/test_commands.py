@@ -8,12 +8,12 @@ import pytest
 from typer.testing import CliRunner
 
 import gradsweep
-from gradsweep.pipeline.cli import app
+from gradsweep.pipeline.cli.app import app
 from gradsweep.pipeline.errors import InputError
 
 WITHOUT_TORCH = """
 import sys
-from gradsweep.pipeline.cli import app
+from gradsweep.pipeline.cli.app import app
 
 for command in (["status"], ["summary", "--csv", "out/table.csv"], ["report"]):
     app([*command, sys.argv[1]], standalone_mode=False)

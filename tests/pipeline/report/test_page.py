@@ -11,7 +11,7 @@ import xarray as xr
 from known_results import known_results, stiffness_sweep
 
 from gradsweep import write_report
-from gradsweep.pipeline.answers.axes import in_memory
+from gradsweep.pipeline.analysis.axes import in_memory
 from gradsweep.pipeline.report.gallery import Gallery
 from gradsweep.pipeline.report.page import render
 from gradsweep.pipeline.report.troubles import troubles

@@ -7,8 +7,8 @@ import pytest
 from sweeps import gains, line_study, run
 
 import gradsweep
-from gradsweep.pipeline import runner
 from gradsweep.pipeline.errors import RunError
+from gradsweep.pipeline.execution import runner
 from gradsweep.pipeline.store import aggregate
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.lock import exclusive

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradsweep.pipeline.store.table import Table
-from gradsweep.tasks.results import Result
+from gradsweep.tasks.spec.results import Result
 
 NAMES = ["score", "pathwise", "ivw", "hybrid"]
 rows = st.tuples(st.lists(st.sampled_from(NAMES), min_size=1, unique=True), st.integers(1, 3))

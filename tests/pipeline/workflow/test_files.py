@@ -5,7 +5,7 @@ import pytest
 from sweeps import SIM, TINY, line_study, save
 
 from gradsweep.pipeline.errors import InputError, RunError
-from gradsweep.pipeline.worker.build import build
+from gradsweep.pipeline.execution.worker.build import build
 from gradsweep.pipeline.workflow.files import File
 from gradsweep.pipeline.workflow.load import load_workflow
 

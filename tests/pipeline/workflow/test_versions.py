@@ -7,8 +7,8 @@ import pytest
 from sweeps import QUICK, SIM, gains, line_study, run, save
 
 from gradsweep.pipeline.errors import InputError, RunError
-from gradsweep.pipeline.worker import imports
-from gradsweep.pipeline.worker.build import build
+from gradsweep.pipeline.execution.worker.build import build
+from gradsweep.pipeline.workflow import imports
 from gradsweep.pipeline.workflow.files import Needs
 from gradsweep.pipeline.workflow.load import load_workflow
 

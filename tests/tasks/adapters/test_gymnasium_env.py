@@ -10,7 +10,7 @@ from gradsweep.tasks.policies import MLP, CategoricalMLP, Linear
 gymnasium = pytest.importorskip("gymnasium")
 from gymnasium import spaces  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.tasks.results.GradsweepWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 MODES = ["NextStep", "SameStep", "Disabled"]
 
 

@@ -11,7 +11,7 @@ pytest.importorskip("torchrl")
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, StepCounter, TransformedEnv
 
-pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.tasks.results.GradsweepWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 
 
 class Target(EnvBase):

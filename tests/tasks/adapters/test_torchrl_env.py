@@ -12,7 +12,7 @@ from torchrl.data import Binary, Categorical, Composite, OneHot, Unbounded
 from torchrl.envs import EnvBase, PendulumEnv, StepCounter, TransformedEnv
 from torchrl_pendulum import RecordedPendulum, pendulum_loops
 
-pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.tasks.results.GradsweepWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 
 
 def test_the_pendulum_runs_as_it_is_and_equals_the_loop():

@@ -12,7 +12,7 @@ import gradsweep
 from gradsweep.tasks.environments import Pendulum, observation_size
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore::gradsweep.tasks.results.GradsweepWarning"),
+    pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning"),
     pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
 ]
 HESSIAN = {"eigenvalues": 1, "trace_probes": 64, "action_hessian": True}

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from gradsweep.tasks.environments import LQR
 from gradsweep.tasks.policies import Linear, OpenLoop
-from gradsweep.tasks.settings import METHODS
+from gradsweep.tasks.spec.settings import METHODS
 
 
 def first_order_cube(wrap):
@@ -88,12 +88,12 @@ def test_score_sees_a_kink_in_the_policy():
         def forward(self, observation):
             return (self.mean + observation).relu()
 
-    class Spread(Bandit):
+    class RunningCovariance(Bandit):
         def init(self, n, generator):
             return -torch.rand(n, 1, generator=generator)
 
     settings = {"horizon": 1, "trajectories": 2**16, "block": 2**16, "direction": [1]}
-    result = analyze(Spread(lambda a: a), Hinge(0.5), **settings)
+    result = analyze(RunningCovariance(lambda a: a), Hinge(0.5), **settings)
     value, error = by_method(result, "score")
     assert abs(value - 1) < 4 * error < 0.5
 

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsweep.tasks import environments
-from gradsweep.tasks.catalog import ENVIRONMENTS, OPTIMIZERS, POLICIES
 from gradsweep.tasks.environments import Heaviside, Pushing, action_size, observation_size
+from gradsweep.tasks.spec.catalog import ENVIRONMENTS, OPTIMIZERS, POLICIES
 
 CLASSES = [getattr(environments, name) for name in environments.__all__ if name[0].isupper()]
 CONTINUOUS = [kind for kind in CLASSES if getattr(kind, "differentiable", True)]

@@ -9,7 +9,7 @@ import gradsweep
 from gradsweep.tasks.environments import BallWall, DoublePendulum, Heaviside, Pivot, Pushing
 from gradsweep.tasks.policies import OpenLoop
 
-pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.tasks.results.GradsweepWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 BOTH = {"estimators": ["score", "pathwise"], "curvature": [], "check": False}
 AS_PUBLISHED = {"baseline": "zero_noise", "reward_to_go": False, **BOTH}
 

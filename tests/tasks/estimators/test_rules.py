@@ -7,10 +7,10 @@ import torch
 from numerics import Bandit, Constant, Springs, analyze, bandit, loop, of, perceptron
 from scipy.stats import norm
 
+from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
 from gradsweep.tasks.environments import LQR, Pendulum
 from gradsweep.tasks.estimators import rules
 from gradsweep.tasks.policies import MLP, Linear, OpenLoop
-from gradsweep.tasks.rollouts.randomness import Draw, Purpose, Stream
 
 MANY = {"trajectories": 2**18, "block": 2**16, "curvature": []}
 PAIR = rules.Pair(
@@ -105,7 +105,7 @@ def test_total_propagation_sends_the_mix_backward():
 
     settings = {"horizon": 2, "trajectories": 9, "sigma": 1, "baseline": "none"}
     result = analyze(Echo(None), Doubles(0.5), **settings)
-    e0, e1 = Draw(0, 0, Purpose.GRADIENT, 9).normal(Stream.ACTIONS, 2, 1)[..., 0].numpy()
+    e0, e1 = BatchKey(0, 0, Purpose.GRADIENT, 9).normal(Stream.ACTIONS, 2, 1)[..., 0].numpy()
     a0 = 0.5 + e0
     a1 = 0.5 + 2 * a0 + e1
 

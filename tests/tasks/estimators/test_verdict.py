@@ -6,8 +6,8 @@ import torch
 from numerics import Springs, analyze, bandit, of, perceptron
 from scipy.stats import norm
 
-from gradsweep.tasks.estimators.bias import measure_bias
-from gradsweep.tasks.gradients.moments import Accumulator, pooled
+from gradsweep.tasks.per_sample.accumulator import Accumulator, pooled
+from gradsweep.tasks.stats.bias import measure_bias
 
 PLAIN = {"estimators": ["score", "pathwise"], "curvature": []}
 

@@ -7,11 +7,11 @@ import torch
 from tsplib_files import OPTIMA, instance
 
 import gradsweep
-from gradsweep.tasks.results import GradsweepWarning
-from gradsweep.tasks.rollouts.randomness import Draw, Purpose, Stream
+from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
 from gradsweep.tasks.routing import EdgeNetwork, EdgeScores, Graphs, Routing, sinkhorn
 from gradsweep.tasks.routing.tours import decode
-from gradsweep.tasks.settings import Settings
+from gradsweep.tasks.spec.errors import GradsweepWarning
+from gradsweep.tasks.spec.settings import Settings
 
 
 def policy_for(env, network=False):
@@ -30,7 +30,7 @@ def loop(env, policy, count, baseline):
         "instance": torch.arange(graphs.instances),
     }
     log_p = sinkhorn(policy(observation), graphs.edges)[0]
-    seed = Draw(0, 0, Purpose.GRADIENT, count).integer(Stream.ACTIONS)
+    seed = BatchKey(0, 0, Purpose.GRADIENT, count).integer(Stream.ACTIONS)
     tours, valid = decode(log_p.expand(count, *log_p.shape), torch.Generator().manual_seed(seed))
     losses = graphs.loss(graphs.length(tours))
     baselines = {

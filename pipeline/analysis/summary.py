@@ -1,0 +1,166 @@
+"""The table that `gradsweep summary` prints and `gradsweep run` ends with: one row per setting."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from rich.cells import cell_len
+from rich.console import Console, JustifyMethod
+from rich.table import Table
+from rich.text import Text
+
+from .axes import ITERATION, SEED, at_end, in_memory, is_numeric, measured
+from .bias import LEVEL
+from .contest import IF_UNBIASED
+from .findings import findings
+from .regions import positions
+from .seeds import median
+from .sentences import progress, tours
+from .training import training
+from .winner import crossovers, winner
+from .wording import counted, label, listed, number, plain
+
+_MOST_ROWS = 40
+_GAP = 2
+_LONGEST_LABEL = 24
+_STYLES = {"pathwise": "yellow", "score": "cyan", "found": "bold red", "unclear": "dim"}
+
+
+@dataclass(frozen=True)
+class Column:
+    """In a narrow terminal, the columns with the highest `rank` go first. Axes have rank 0."""
+
+    header: str
+    cells: list[str]
+    numeric: bool
+    rank: int
+
+    @property
+    def width(self) -> int:
+        longest = min(max(map(cell_len, self.cells)), _LONGEST_LABEL)
+        return max(longest, *map(cell_len, self.header.split("\n")))
+
+
+def print_summary(dataset: xr.Dataset, console: Console | None = None) -> None:
+    """Print medians over seeds, with as many columns as the terminal has room for."""
+    console = console or Console()
+    history = in_memory(dataset)
+    final = at_end(history)
+    found = findings(final)
+    name = plain(str(dataset.attrs.get("name") or ""))
+    console.print(Text.assemble((f"{name}: " if name else "", "bold"), progress(history)))
+    if not found["seeds"].any():
+        return
+    every = columns(history, found, _MOST_ROWS)
+    shown = _fitting(every, console.width)
+    console.print("", _table(shown), "")
+    contest = list(crossovers(final, found["lead"]))
+    if not contest and found["lead"].count():
+        contest = list(winner(final, found))
+    for sentence in [*training(history), *tours(final), *contest]:
+        console.print(Text(sentence))
+    notes = caption(history, found, _MOST_ROWS)
+    if hidden := [column.header.replace("\n", " ") for column in every if column not in shown]:
+        notes.append(f"A wider terminal also shows {listed(hidden)}.")
+    if "warnings" in history and (warned := _warned(history)):
+        notes.append(f"The report lists the warnings of {counted(warned, 'cell')}.")
+    if notes:
+        console.print(Text(" ".join(notes), style="dim"))
+
+
+def columns(history: xr.Dataset, found: xr.Dataset, most: int) -> list[Column]:
+    """The axes, then every value that some row has."""
+    seeds = found["seeds"]
+    rows = _rows(seeds, most)
+
+    def column(
+        header: str, rank: int, array: xr.DataArray, write: Callable[[Any], str] = _number
+    ) -> Column:
+        values = array.broadcast_like(seeds).transpose(*seeds.dims).values
+        cells = [write(values[tuple(row.values())]) or "-" for row in rows]
+        return Column(header, cells, is_numeric(array), rank)
+
+    lead, pvalue = found["lead"], found["bias_pvalue"]
+    lower = xr.where(lead == 1, "pathwise", xr.where(lead == -1, "score", "unclear"))
+    lower = xr.where(lead == IF_UNBIASED, "pathwise*", lower)
+    bias = xr.where(found["biased"], "found", xr.where(pvalue < LEVEL, "suspect", "not seen"))
+    # Infinity stands for a curvature that was measured but could not be trusted.
+    curvature = found["curvature"].fillna(xr.where(found["curvature_tried"], np.inf, np.nan))
+    table = [column(_header(str(axis)), 0, found[axis], label) for axis in seeds.dims]
+    if (seeds < history.sizes[SEED]).any():
+        table.append(column("seeds\ndone", 4, seeds, lambda n: f"{n}/{history.sizes[SEED]}"))
+    if ITERATION in history.dims:
+        first = median(measured(history.isel({ITERATION: 0}, drop=True), "loss"))
+        table += [column("first\nloss", 2, first), column("last\nloss", 1, found["loss"])]
+    else:
+        table.append(column("loss", 9, found["loss"]))
+    table += [
+        column("score\nvariance", 3, found["score_variance"]),
+        column("pathwise\nvariance", 3, found["pathwise_variance"]),
+        column("lower\nerror", 1, lower.where(lead.notnull(), ""), str),
+        column("pathwise\nbias", 5, bias.where(pvalue.notnull(), ""), str),
+        column("use", 7, found["recommended"], str),
+        column("curvature", 6, curvature, lambda c: "unresolved" if c == np.inf else _number(c)),
+        column("step", 8, found["step_size"]),
+    ]
+    return [column for column in table if column.rank == 0 or set(column.cells) != {"-"}]
+
+
+def caption(history: xr.Dataset, found: xr.Dataset, most: int) -> list[str]:
+    notes = [f"Medians over {history.sizes[SEED]} seeds."] if history.sizes[SEED] > 1 else []
+    if (found["lead"] == IF_UNBIASED).any():
+        notes.insert(0, "* If it is unbiased.")
+    if ITERATION in history.dims:
+        notes.append("Each value is the last that training measured.")
+    if (shown := len(_rows(found["seeds"], most))) < (total := found["seeds"].size):
+        notes.append(f"{shown} of {total:,} settings are shown; `summary --csv` writes all.")
+    return notes
+
+
+def _rows(seeds: xr.DataArray, most: int) -> list[dict[str, int]]:
+    """Every setting, or an even sample of those that have results."""
+    chosen = np.full(seeds.size, seeds.size <= most)
+    if len(finished := np.flatnonzero(seeds.values)):
+        chosen[finished[np.linspace(0, len(finished) - 1, most).astype(int)]] = True
+    return list(positions(seeds.copy(data=chosen.reshape(seeds.shape))))
+
+
+def _number(value: float) -> str:
+    return "" if np.isnan(value) else number(value)
+
+
+def _header(axis: str) -> str:
+    return plain(axis).replace("_", "_\n", 1)
+
+
+def _warned(history: xr.Dataset) -> int:
+    warned = history["warnings"] != ""
+    return int((warned.any(ITERATION) if ITERATION in warned.dims else warned).sum())
+
+
+def _fitting(every: list[Column], width: int) -> list[Column]:
+    """The axes and the verdict always stay. Columns of one rank come or go together."""
+    ranks = {0, 1}
+    for rank in sorted({column.rank for column in every} - ranks):
+        wanted = [column for column in every if column.rank in ranks | {rank}]
+        if sum(column.width + _GAP for column in wanted) - _GAP <= width:
+            ranks.add(rank)
+    return [column for column in every if column.rank in ranks]
+
+
+def _table(shown: list[Column]) -> Table:
+    table = Table(box=None, padding=(0, _GAP // 2), pad_edge=False)
+    for column in shown:
+        justify: JustifyMethod = "right" if column.numeric else "left"
+        table.add_column(
+            Text(column.header), justify=justify, overflow="fold", max_width=column.width
+        )
+    for row in zip(*(column.cells for column in shown), strict=True):
+        styles = (
+            _STYLES.get(cell.rstrip("*"), "") if c.rank else ""
+            for c, cell in zip(shown, row, strict=True)
+        )
+        table.add_row(*map(Text, row, styles))
+    return table

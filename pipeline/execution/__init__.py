@@ -1,0 +1,1 @@
+"""Running a workflow: the Dask graph, its scheduling, workers and clusters."""

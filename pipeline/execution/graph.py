@@ -1,0 +1,127 @@
+"""One cell's Dask graph, and the function behind each of its tasks.
+
+    rollout (per block) -> merge -> estimate -> curvature (per block) -> merge -> write
+
+Only a worker knows how many blocks there are, because a stateful simulator sets its own size. So
+each task takes its share of them and returns their summaries unmerged. These are then merged left
+to right, as `analyze` does, and the bits do not depend on how the work was divided.
+
+The scheduler unpickles these functions, so they import torch only when they run.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any, TypeVar
+
+from dask.task_spec import List, Task, TaskRef
+
+from ...tasks.spec.results import Result
+from ...tasks.spec.stages import Analysis, run_stages
+from ...tasks.spec.stages import merge as merge_summaries
+from ..store.records import write_result
+from .worker.guard import require_current
+from .worker.job import Job, Parcel
+
+Key = tuple[str | int, ...]
+Files = Mapping[str, bytes]
+Output = TypeVar("Output")
+
+# Summaries that one task merges: enough to keep up with the rollouts, few enough to fit in memory.
+FAN_IN = 16
+# In a sweep of many such small cells, a task for each stage would cost more than the stages.
+MANY_CELLS, FEW_STEPS = 200, 2048
+
+
+def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dict[Key, Task], Key]:
+    """The graph and its last key. `files` maps digests to futures of the files' contents."""
+    graph: dict[Key, Task] = {}
+    settings = job.cell.settings
+    sent = Task(None, dict, List(*(List(name, TaskRef(file.key)) for name, file in files.items())))
+
+    def add(function: Callable[..., Any], number: int, *arguments: int | Key) -> Key:
+        # A key that is alive on the cluster would return its old result or error.
+        key: Key = (function.__name__, job.run.id, submission, *job.position, number)
+        references = (TaskRef(item) if isinstance(item, tuple) else item for item in arguments)
+        graph[key] = Task(key, function, job, sent, *references)
+        return key
+
+    def folded(parts: list[Key]) -> list[Key]:
+        while len(parts) > FAN_IN:
+            parts[:FAN_IN] = [add(merge, len(graph), len(graph), *parts[:FAN_IN])]
+        return parts
+
+    if job.cell.train:
+        return graph, add(train, 0)
+    count = -(-settings.trajectories // settings.block)
+    small = count == 1 and settings.trajectories * settings.horizon <= FEW_STEPS
+    if small and job.run.cells >= MANY_CELLS:
+        return graph, add(all_stages, 0)
+    estimated = add(estimate, 0, *folded([add(rollout, k, k, count) for k in range(count)]))
+    count = 1 if settings.curvature == () else count
+    curvatures = folded([add(curvature, k, k, count, estimated) for k in range(count)])
+    return graph, add(write, 0, estimated, *curvatures)
+
+
+def rollout(job: Job, files: Files, part: int, parts: int) -> Parcel:
+    def work(analysis: Analysis) -> Parcel:
+        return Parcel([analysis.rollout(k) for k in _share(analysis.blocks, part, parts)])
+
+    return _stage(job, files, f"rollout {part}", work)
+
+
+def merge(job: Job, files: Files, number: int, *parts: Parcel) -> Parcel:
+    return _stage(job, files, f"merge {number}", lambda _: Parcel(_merged(parts)))
+
+
+def estimate(job: Job, files: Files, *parts: Parcel) -> Parcel:
+    return _stage(job, files, "estimate", lambda a: Parcel(a.estimate(_merged(parts)[0])))
+
+
+def curvature(job: Job, files: Files, part: int, parts: int, estimated: Parcel) -> Parcel:
+    def work(analysis: Analysis) -> Parcel:
+        blocks = _share(analysis.curvature_blocks, part, parts)
+        return Parcel([analysis.curvature(estimated.open(), k) for k in blocks])
+
+    return _stage(job, files, f"curvature {part}", work)
+
+
+def write(job: Job, files: Files, estimated: Parcel, *parts: Parcel) -> None:
+    def work(analysis: Analysis) -> None:
+        _write(job, analysis.finish(estimated.open(), next(iter(_merged(parts)), None)))
+
+    _stage(job, files, "write", work)
+
+
+def all_stages(job: Job, files: Files) -> None:
+    _stage(job, files, "the cell", lambda analysis: _write(job, run_stages(analysis)))
+
+
+def train(job: Job, files: Files) -> None:
+    """Iterations follow one another, so a spell of them is one task, submitted until the end."""
+    from .worker.training import train_spell
+    from .worker.workshop import workshop
+
+    with workshop.task(job, "training") as attempt:
+        train_spell(job, files, attempt)
+
+
+def _stage(job: Job, files: Files, name: str, work: Callable[[Analysis], Output]) -> Output:
+    from .worker.workshop import workshop
+
+    with workshop.task(job, name) as attempt, attempt.deadline():
+        return workshop.stage(job, files, work)
+
+
+def _write(job: Job, result: Result) -> None:
+    require_current(job.run)
+    write_result(job.run.store, job.position, result)
+
+
+def _share(blocks: int, part: int, parts: int) -> range:
+    return range(part * blocks // parts, (part + 1) * blocks // parts)
+
+
+def _merged(parts: tuple[Parcel, ...]) -> list[Any]:
+    """One summary in a list, or none if no part had a block."""
+    summaries = [summary for part in parts for summary in part.open()]
+    return [reduce(merge_summaries, summaries)] if summaries else []

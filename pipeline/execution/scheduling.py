@@ -1,0 +1,111 @@
+"""Feeds cells to the cluster a few at a time, so that the client's memory stays flat."""
+
+from __future__ import annotations  # Older releases of Dask cannot subscript `Future`.
+
+import queue
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+from distributed import Client, Future, KilledWorker
+
+from ..errors import CellError, RunError
+from ..store.records import read_record, write_failure
+from ..workflow.files import File
+from .graph import cell_graph
+from .worker.guard import describe
+from .worker.job import Job
+
+CELLS_PER_WORKER = 8
+# Dask gives up on a task that was queued on several dying workers. Past this, nothing can run.
+MAX_KILLS_IN_A_ROW = 100
+
+
+@dataclass
+class _Flight:
+    job: Job
+    priority: int
+    files: dict[str, Future[Any]]
+    submissions: int = 0
+
+
+class Feeder:
+    """`on_end` hears of each cell that ends, with its error if it failed."""
+
+    def __init__(self, client: Client, on_end: Callable[[Job, str | None], None]) -> None:
+        self.client, self.on_end = client, on_end
+        self._flights: dict[Future[Any], _Flight] = {}
+        self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        self._files: WeakValueDictionary[str, Future[Any]] = WeakValueDictionary()
+        self._kills, self._workers = 0, 1
+
+    def run(self, jobs: Iterator[Job], watch: Callable[[], int]) -> None:
+        """`watch` is called between events, and returns the number of workers."""
+        priorities = count(0, -1)
+        try:
+            while True:
+                self._workers = max(watch(), 1)
+                room = CELLS_PER_WORKER * self._workers
+                while len(self._flights) < room and (job := next(jobs, None)):
+                    files = {file.digest: self._sent(file) for file in job.cell.needs.files}
+                    self._submit(_Flight(job, next(priorities), files))
+                if not self._flights:
+                    return
+                try:
+                    self._settle(self._ended.get(timeout=0.2))
+                except queue.Empty:
+                    continue
+        finally:
+            for future in self._flights:
+                future.release()
+
+    def _submit(self, flight: _Flight) -> None:
+        graph, last = cell_graph(flight.job, flight.files, flight.submissions)
+        flight.submissions += 1
+        future = self.client.get(graph, last, sync=False, priority=flight.priority)
+        self._flights[future] = flight
+        future.add_done_callback(self._ended.put)
+
+    def _sent(self, file: File) -> Future[Any]:
+        """A task rather than scattered data, which would be lost with the worker that held it."""
+        if (future := self._files.get(file.digest)) is None:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")
+                future = self.client.submit(bytes, file.read(), key=("file", file.digest))
+            self._files[file.digest] = future
+        return future
+
+    def _settle(self, future: Future[Any]) -> None:
+        if future.status == "cancelled" or self.client.status != "running":
+            raise RunError("the scheduler was lost, or the run was cancelled on it")
+        error = future.exception() if future.status == "error" else None
+        if isinstance(error, RunError):
+            raise error
+        flight = self._flights.pop(future)
+        self._kills = self._kills + 1 if isinstance(error, KilledWorker) else 0
+        if self._kills > MAX_KILLS_IN_A_ROW * self._workers:
+            raise RunError(f"workers keep dying before they can run a cell: {error}")
+        if isinstance(error, KilledWorker):  # The tasks' own notes decide who is to blame.
+            self._submit(flight)
+        elif error is not None:
+            self._fail(flight.job, str(error) if isinstance(error, CellError) else describe(error))
+        elif flight.job.cell.train and not self._trained(flight.job):
+            self._submit(flight)
+        else:
+            self.on_end(flight.job, None)
+        future.release()
+
+    def _trained(self, job: Job) -> bool:
+        """The store is asked, since a task's return value can be lost with its worker."""
+        record = read_record(job.run.store, job.position)
+        return record is not None and record["status"] == "done"
+
+    def _fail(self, job: Job, error: str) -> None:
+        write_failure(job.run.store, job.position, error)
+        # The dashboard's events page plots the topic "all", labelled by each event's action.
+        event = {"action": f"failed: {job.cell.label}", "error": error.partition("\n")[0]}
+        self.client.log_event(["gradsweep", "all"], event)
+        self.on_end(job, error)

@@ -1,0 +1,121 @@
+"""From a cell to its environment, policy and value function."""
+
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ....tasks.checkpoints import load_checkpoint
+from ....tasks.environments import action_size, observation_size
+from ....tasks.spec.settings import Settings
+from ...workflow import imports
+from ...workflow.files import File
+from ...workflow.grid import Cell
+from ...workflow.signatures import OFFERED, named_parameters
+from .generators import seed_generators
+
+Locate = Callable[[File], str]
+
+# A module that sets the default dtype does so once, but every cell that uses it must see that.
+_dtype_on_import: dict[tuple[str, int], torch.dtype] = {}
+
+
+class Built(NamedTuple):
+    env: Any
+    policy: nn.Module
+    value: Any
+    settings: Settings
+
+
+def build(cell: Cell) -> Built:
+    """Build a cell in this process, as a worker would."""
+    builder = Builder(cell, lambda file: file.path)
+    return builder.around(builder.env())
+
+
+class Builder:
+    """`locate` gives a path on this machine at which a file of the workflow can be read."""
+
+    def __init__(self, cell: Cell, locate: Locate) -> None:
+        self.cell, self.locate = cell, locate
+        self.device = _device(cell.device)
+        self.dtype = getattr(torch, cell.dtype) if cell.dtype else None
+        imports.install(cell.needs)
+        self.found = {role: self._find(factory.target) for role, factory in cell.factories.items()}
+
+    def env(self) -> Any:
+        return self._call("env", None)
+
+    def around(self, env: Any) -> Built:
+        policy = self._placed(self._call("policy", env))
+        if not isinstance(policy, nn.Module):
+            raise TypeError(f"the policy's factory must return a Module, found {type(policy)}")
+        if self.cell.checkpoint:
+            policy = self._placed(self._loaded(policy, self.locate(self.cell.checkpoint)))
+        value = self._placed(self._call("value", env)) if "value" in self.found else None
+        return Built(env, policy, value, self.cell.settings)
+
+    def arguments(self, role: str, env: Any = None) -> dict[str, Any]:
+        """The workflow's arguments, and those on offer that the factory's signature names."""
+        settings = self.cell.settings
+        offers: dict[str, Callable[[], Any]] = {
+            "num_envs": lambda: getattr(
+                env, "num_envs", min(settings.block, settings.trajectories)
+            ),
+            "horizon": lambda: settings.horizon,
+            "device": lambda: self.device,
+            "dtype": lambda: self.dtype or torch.get_default_dtype(),
+            "observation_size": lambda: observation_size(env),
+            "action_size": lambda: action_size(env),
+        }
+        arguments: dict[str, Any] = self._located(self.cell.factories[role].arguments)
+        for name, parameter in (named_parameters(self.found[role]) or {}).items():
+            keeps_default = (
+                name == "dtype" and not self.dtype and parameter.default is not parameter.empty
+            )
+            if name in OFFERED.get(role, ()) and name not in arguments and not keeps_default:
+                arguments[name] = offers[name]()
+        return arguments
+
+    def _call(self, role: str, env: Any) -> Any:
+        arguments = self.arguments(role, env)
+        seed_generators(self.cell.settings.seed)
+        return self.found[role](**arguments)
+
+    def _loaded(self, policy: nn.Module, path: str) -> nn.Module:
+        if loader := self.found.get("checkpoint.loader"):
+            loaded = loader(policy, path)
+            return loaded if isinstance(loaded, nn.Module) else policy
+        return load_checkpoint(policy, Path(path).read_bytes(), unpickle=self.cell.unpickle)
+
+    def _placed(self, module: Any) -> Any:
+        return module.to(self.device, self.dtype) if isinstance(module, nn.Module) else module
+
+    def _located(self, value: Any) -> Any:
+        """Always a copy, since a factory may change the lists that it is given."""
+        if isinstance(value, Mapping):
+            return {key: self._located(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._located(item) for item in value]
+        return self.locate(value) if isinstance(value, File) else value
+
+    def _find(self, target: str) -> Callable[..., Any]:
+        module = target.partition(":")[0]
+        before = torch.get_default_dtype()
+        if module not in sys.modules:
+            seed_generators(0)  # What a module draws on import must be the same on every worker.
+        found = imports.find(target)
+        key = (module, imports.version())
+        if torch.get_default_dtype() != before:
+            _dtype_on_import[key] = torch.get_default_dtype()
+        torch.set_default_dtype(_dtype_on_import.get(key, before))
+        return found
+
+
+def _device(name: str) -> str:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("`device` is cuda, and this worker has no GPU")
+    return name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,0 +1,47 @@
+"""What every task of one cell is told, and what passes from one task to the next."""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+from ...store.chunks import Position, Store
+from ...workflow.grid import Cell
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    store: Store
+    cells: int
+    timeout: float | None
+    versions: dict[str, str]
+    # How long a cell trains before it saves its state.
+    save_seconds: float = 30.0
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Run
+    position: Position
+    cell: Cell
+
+    def __dask_tokenize__(self) -> tuple[str, Position]:
+        """Spares Dask from hashing the whole cell, which costs more than a small task."""
+        return self.run.id, self.position
+
+
+class Parcel:
+    """A stage's output. After a transfer it is unpickled only by the task that opens it.
+
+    It may hold the user's classes. If Dask unpickled it, on a worker that has not imported them
+    yet, the worker would die.
+    """
+
+    def __init__(self, content: Any, packed: bytes | None = None) -> None:
+        self._content, self._packed = content, packed
+
+    def open(self) -> Any:
+        return self._content if self._packed is None else pickle.loads(self._packed)
+
+    def __reduce__(self) -> tuple[type, tuple[None, bytes]]:
+        return Parcel, (None, self._packed or pickle.dumps(self._content))

@@ -1,0 +1,81 @@
+"""Reading a store, also while a run is writing to it. `open_results` never imports torch."""
+
+import io
+from typing import Any
+
+import xarray
+
+from ...tasks.spec.results import VARIABLES
+from ..analysis import accessor  # noqa: F401 - registers `dataset.gradsweep`
+from ..errors import InputError
+from ..workflow.axes import coordinate
+from .chunks import Location, Store
+from .dataset import checksum, from_records, with_bulky
+from .manifest import Manifest, read_manifest
+from .records import BULKY, read_training
+
+
+def open_results(store: Location) -> xarray.Dataset:
+    """A sweep's results, with the sweep's dimensions in front of those that `analyze` gives.
+
+    A cell whose `status` is not "done" holds NaN and empty text, but for the iterations that a
+    failed training completed. Variables along `parameter` or `trajectory` are read on demand; the
+    others are in memory.
+    """
+    opened = Store(store)
+    manifest = read_manifest(opened)
+    dataset = _from_root(opened, manifest) if manifest.root_checksum is not None else None
+    return from_records(opened, read_manifest(opened)) if dataset is None else dataset
+
+
+def _from_root(store: Store, manifest: Manifest) -> xarray.Dataset | None:
+    """The quick way. None if the root is damaged, or a run began to rebuild it meanwhile."""
+    options = store.for_zarr
+    try:
+        root = xarray.open_zarr(options.pop("store"), chunks=None, consolidated=True, **options)
+        if manifest.arrays is not None:
+            root = root.drop_vars(set(root.variables) - set(manifest.arrays))
+        bulky = [name for name in BULKY if name in root]
+        rank = {name: index for index, name in enumerate(["status", "error", *VARIABLES])}
+        names = sorted(map(str, root.data_vars), key=lambda name: rank.get(name, len(rank)))
+        dataset = xarray.Dataset(
+            {
+                name: root.variables[name] if name in bulky else _loaded(root, name)
+                for name in names
+            },
+            {name: _loaded(root, str(name)) for name in root.coords},
+            manifest.attrs(),
+        )
+        dataset = with_bulky(dataset, bulky, store, manifest)
+    except (OSError, RuntimeError, ValueError, KeyError, TypeError):
+        return None
+    return dataset if checksum(dataset) == manifest.root_checksum else None
+
+
+def _loaded(root: xarray.Dataset, name: str) -> xarray.Variable:
+    """Text becomes Python strings, which more of xarray and pandas can handle than NumPy's."""
+    variable = root.variables[name]
+    values = variable.values
+    values = values.astype(object) if values.dtype.kind == "T" else values
+    return xarray.Variable(variable.dims, values, variable.attrs)
+
+
+def trained_policy(store: Location, **coordinates: Any) -> dict[str, Any]:
+    """The state dict of the policy that one cell has trained, given a value on each dimension."""
+    import torch
+
+    opened = Store(store)
+    axes = read_manifest(opened).axes
+    if set(coordinates) != (needed := {axis.dimension for axis in axes}):
+        raise InputError(f"needs a value for each of {sorted(needed)}, found {sorted(coordinates)}")
+    position = []
+    for axis in axes:
+        values, value = coordinate(axis.values).tolist(), coordinates[axis.dimension]
+        if value not in values:
+            raise InputError(f"{axis.dimension} must be one of {values}, found {value!r}")
+        position.append(values.index(value))
+    saved = read_training(opened, tuple(position))
+    if saved is None:
+        raise InputError(f"{opened.url} holds no training state for this cell")
+    state = torch.load(io.BytesIO(saved[0]), map_location="cpu", weights_only=True)
+    return dict(state["policy"])

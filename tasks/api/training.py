@@ -1,0 +1,217 @@
+"""Training: analyse the policy, step on one estimator's gradient, repeat.
+
+An iteration depends only on the settings, its number and the state before it. So a run that is
+saved and resumed, in any process, gives the same numbers as one that never stopped.
+"""
+
+import io
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..core.randomness import preserved_globals, seed_globals
+from ..optimizers import CurvatureSGD, find_optimizer
+from ..optimizers.updates import apply_gradient, build_optimizer, require_one_evaluation
+from ..spec.results import Result
+from ..spec.settings import Settings
+from ..spec.stages import run_stages
+from ..spec.train_settings import TrainSettings
+from .analysis import prepare
+
+Loader = Callable[[str], Callable[..., Any]]
+Transform = Callable[[Tensor], Tensor]
+
+_NO_SECOND_ORDER = {
+    "curvature": (),
+    "profile": 0,
+    "eigenvalues": 0,
+    "trace_probes": 0,
+    "action_hessian": False,
+}
+_SECOND_ORDER = ("curvature", "slope", "step_", "direction")
+
+
+class NoGradientError(ValueError):
+    """The estimator to step on has no finite value."""
+
+
+def iteration_seed(seed: int, iteration: int) -> int:
+    """Fresh noise for each iteration, which with `seed + iteration` two seeds would share."""
+    state = np.random.SeedSequence(seed, spawn_key=(iteration,)).generate_state(1, np.uint64)
+    return int(state[0]) >> 1
+
+
+def _no_loader(name: str) -> Callable[..., Any]:
+    raise ValueError(f"only a workflow can name {name!r}; in Python, pass the object itself")
+
+
+def _arguments(component: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in component.items() if key != "name"}
+
+
+class Training:
+    """A policy that is being optimised in place.
+
+    `load` turns a `file.py:factory` name in `train` into the factory. A ready `optimizer` or
+    `transform` takes the place of the one that `train` names.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: nn.Module,
+        settings: Settings,
+        train: TrainSettings,
+        *,
+        value: Any = None,
+        load: Loader = _no_loader,
+        optimizer: Optimizer | None = None,
+        transform: Transform | None = None,
+    ) -> None:
+        self.env, self.policy, self.value, self.train = env, policy, value, train
+        self.iteration = 0
+        self.parameters = [p for p in policy.parameters() if p.requires_grad]
+        if not self.parameters:
+            raise ValueError("the policy has no trainable parameters")
+        if optimizer is None:
+            name = train.optimizer["name"]
+            factory = load(name) if ":" in name else find_optimizer(name)
+            optimizer = build_optimizer(factory, self.parameters, _arguments(train.optimizer))
+        require_one_evaluation(optimizer)
+        if transform is None and train.transform is not None:
+            transform = load(train.transform["name"])(**_arguments(train.transform))
+        self.optimizer, self.transform = optimizer, transform
+        listed = settings.estimators or ("hybrid",)
+        self.estimator = train.estimator or ("hybrid" if "hybrid" in listed else listed[0])
+        self.settings = self._fitted(settings)
+
+    @property
+    def finished(self) -> bool:
+        return self.iteration >= self.train.iterations
+
+    def step(self, microbatches: int = 1) -> Result:
+        """Analyse the policy as it is, then update it. A failed analysis changes nothing."""
+        seed = iteration_seed(self.settings.seed, self.iteration)
+        check = self.settings.check and self.iteration == 0
+        settings = self.settings.model_copy(update={"seed": seed, "check": check})
+        device, before = self.parameters[0].device, _flat(self.parameters)
+        with preserved_globals(device):
+            seed_globals(seed % 2**32, device)  # For a user's transform or optimizer.
+            result, gradient, guidance = self._measure(settings, microbatches)
+            loss = float(result.values["loss"])
+            apply_gradient(self.optimizer, self.parameters, gradient, loss, guidance)
+        self.iteration += 1
+        moved = float((_flat(self.parameters) - before).norm())
+        return Result({**result.values, "update_norm": moved}, result.labels)
+
+    def state(self) -> bytes:
+        """All that `restore` needs. `torch.load(..., weights_only=True)` reads it."""
+        state = {name: part.state_dict() for name, part in self._stateful().items()}
+        buffer = io.BytesIO()
+        torch.save({"iteration": self.iteration, **state}, buffer)
+        return buffer.getvalue()
+
+    def restore(self, content: bytes) -> None:
+        state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        for name, part in self._stateful().items():
+            part.load_state_dict(state[name])
+        self.iteration = state["iteration"]
+
+    def _stateful(self) -> dict[str, Any]:
+        parts = {"policy": self.policy, "optimizer": self.optimizer, "transform": self.transform}
+        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+
+    def _measure(
+        self, settings: Settings, microbatches: int
+    ) -> tuple[Result, Tensor, dict[str, float]]:
+        """The analysis, the gradient to step on, and the keywords of the optimizer's step."""
+        guided = isinstance(self.optimizer, CurvatureSGD)
+        due = self.iteration % self.train.curvature_every == 0
+        # A clipped or transformed gradient points elsewhere, so its curvature takes a second pass.
+        redirected = guided and (settings.clip is not None or self.transform is not None)
+        result = self._analyze(settings, microbatches, with_curvature=due and not redirected)
+        estimate, noise = self._estimate(result)
+        undo = self.state() if due and redirected else None
+        gradient = estimate if self.transform is None else _transformed(self.transform, estimate)
+        if not guided:
+            return result, gradient, {}
+        if self.transform is not None and gradient.any():
+            # The step's length needs the true slope, so a transform sets only the direction.
+            gradient = gradient * (gradient @ estimate) / (gradient @ gradient)
+            noise *= float(gradient.norm() / estimate.norm()) ** 2
+        if undo is not None and gradient.any():
+            along = settings.model_copy(update={"direction": tuple(gradient.tolist())})
+            try:
+                second = self._analyze(along, microbatches, with_curvature=True)
+            except BaseException:
+                self.restore(undo)
+                raise
+            steps = result.values["simulator_steps"] + second.values["simulator_steps"]
+            result = Result({**second.values, "simulator_steps": steps}, second.labels)
+        measured = {"curvature": result.values.get("curvature", math.nan)} if due else {}
+        seen = {name: result.values[name] for name in ("loss", "loss_se")}
+        return result, gradient, {"noise": noise, **measured, **seen}
+
+    def _analyze(self, settings: Settings, microbatches: int, with_curvature: bool) -> Result:
+        if not with_curvature:
+            settings = settings.model_copy(update=_NO_SECOND_ORDER)
+        analysis = prepare(
+            self.env, self.policy, settings, value=self.value, microbatches=microbatches
+        )
+        result = run_stages(analysis)
+        if with_curvature:
+            return result
+        # Absent, because "unresolved" would say that it had been tried.
+        values = {k: v for k, v in result.values.items() if not k.startswith(_SECOND_ORDER)}
+        return Result(values, result.labels)
+
+    def _estimate(self, result: Result) -> tuple[Tensor, float]:
+        """The chosen estimator's gradient, and the variance of that estimate."""
+        names, name, values = list(result.labels["estimator"]), self.estimator, result.values
+        if name == "hybrid" and name not in names:  # With no pathwise gradient it is `score`.
+            name = "score"
+        if name not in names:
+            raise ValueError(f"cannot train on {name}: here only {', '.join(names)} are measured")
+        row, prefix = names.index(name), "" if self.settings.clip is None else "clipped_"
+        gradient = torch.tensor(np.asarray(values[f"{prefix}gradient"][row]), dtype=torch.float64)
+        if not gradient.isfinite().all():
+            note = values["estimator_note"][row] if "estimator_note" in values else ""
+            remedy = "; training has diverged, so take shorter steps" if self.iteration else ""
+            cause = f" ({note})" if note else ""
+            raise NoGradientError(
+                f"{name} has no finite gradient at iteration {self.iteration}{cause}{remedy}"
+            )
+        return gradient, float(values[f"{prefix}variance"][row] / values["trajectory_count"])
+
+    def _fitted(self, settings: Settings) -> Settings:
+        """Settings that measure the chosen estimator, and by default the curvature along it."""
+        changes: dict[str, Any] = {}
+        if settings.estimators is not None and self.estimator not in settings.estimators:
+            changes["estimators"] = (*settings.estimators, self.estimator)
+        if settings.direction == "hybrid":
+            changes["direction"] = self.estimator
+        elif settings.direction != self.estimator and isinstance(self.optimizer, CurvatureSGD):
+            raise ValueError(
+                f"curvature_sgd needs the curvature along the {self.estimator} gradient that it "
+                "steps on; leave `direction` out, or name another optimizer"
+            )
+        return settings.model_copy(update=changes)
+
+
+def _flat(parameters: list[nn.Parameter]) -> Tensor:
+    return torch.cat([p.detach().to("cpu", torch.float64).flatten() for p in parameters])
+
+
+def _transformed(transform: Transform, gradient: Tensor) -> Tensor:
+    changed = transform(gradient.clone())
+    if not isinstance(changed, Tensor) or changed.shape != gradient.shape:
+        found = list(changed.shape) if isinstance(changed, Tensor) else type(changed).__name__
+        raise ValueError(f"a transform must return a tensor [{len(gradient)}], found {found}")
+    if not changed.isfinite().all():
+        raise ValueError("the transform returned a NaN or infinite gradient")
+    return changed.detach().to(gradient)

@@ -1,0 +1,1 @@
+"""A recorded step, looped over the horizon by torch operations or by Inductor's kernels."""

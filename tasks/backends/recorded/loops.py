@@ -1,0 +1,117 @@
+"""The three loops over a recorded step: values, their adjoint, and jets.
+
+They take and give only flat groups of tensors, so all cells with the same programs share them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...compiler.kernel import Function, Group, Kernel
+from ...core.trajectories import Mix
+from ...core.trees import tensors
+from ..recording.step import RecordedStep
+from .columns import Columns
+from .step_functions import StepFunctions
+
+
+class Inputs(NamedTuple):
+    now: Sequence[Tensor]
+    """The state, the observation and whether each trajectory is alive."""
+    memory: Sequence[Tensor]
+    noise: Tensor
+    policy: Sequence[Tensor]
+    """The weights, and then the constants of the policy's program."""
+    simulators: Sequence[Sequence[Tensor]]
+    """The constants of each simulator's program."""
+
+
+class History(NamedTuple):
+    """Every tensor is [step, trajectory, ...]."""
+
+    seen: Sequence[Tensor]
+    """The observation, and whether the step counts."""
+    memory: Sequence[Tensor]
+    params: Sequence[Tensor]
+    outcome: Sequence[Tensor]
+    """The sample and the reward."""
+
+
+Kept = list[tuple[Group, ...]]
+"""For each step: the state, and what the policy and the simulator saved for the adjoint."""
+
+
+class Loops:
+    def __init__(self, step: RecordedStep, compile: bool) -> None:
+        self.programs = [recording.program for recording in step.recordings]
+        self.states = len(tensors(step.simulator.result[0].state))
+        functions = [StepFunctions(step, simulator, compile) for simulator in self.programs[1:]]
+        # A second simulator's program is for the last step alone, and would not repay compiling.
+        pairs = list(zip(functions, (compile, False), strict=False))
+        self.value = [Kernel(x.value, fused, carried=2) for x, fused in pairs]
+        self.adjoint = [Kernel(x.adjoint, fused, carried=3) for x, fused in pairs]
+        self.jet = [Kernel(x.jet, fused, carried=6) for x, fused in pairs]
+
+    @property
+    def failure(self) -> str:
+        return self.value[0].failure or self.adjoint[0].failure or self.jet[0].failure
+
+    def forward(self, inputs: Inputs, keep: bool) -> tuple[History, Kept]:
+        now: Group = inputs.now
+        memory: Group = inputs.memory
+        columns, kept = Columns(len(inputs.noise)), []
+        for t, step in enumerate(_steps(self.value, inputs)):
+            following, remembered, params, outcome, *saved = step(now, memory, [inputs.noise[t]])
+            columns.write(t, now[self.states :], memory, params, outcome)
+            if keep:
+                kept.append((now[: self.states], *saved))
+            now, memory = following, remembered
+        return History(*columns.whole), kept
+
+    def backward(
+        self, inputs: Inputs, history: History, kept: Kept, factors: Tensor, mix: Mix | None
+    ) -> Group:
+        """The heads' cotangents, from the rewards' `factors`."""
+        steps, columns = _steps(self.adjoint, inputs), Columns(len(kept))
+        now: Group = [None] * len(inputs.now)
+        memory: Group = [None] * len(inputs.memory)
+        params: Group = [None] * len(history.params)
+        for t in reversed(range(len(kept))):
+            # Nothing comes back from beyond the last step, so its own values can stand there.
+            after = min(t + 1, len(kept) - 1)
+            later = [x[after] for x in (*history.seen[:-1], *history.memory)]
+            here = [*kept[t][0], *(x[t] for x in (*history.seen, *history.params))]
+            now, memory, params = steps[t](
+                now,
+                memory,
+                params,
+                later,
+                kept[after][1],
+                here,
+                kept[t][2],
+                [inputs.noise[t], factors[t]],
+            )
+            if mix:
+                params = [x if x is None else mix(t, k, x) for k, x in enumerate(params)]
+            columns.write(t, params)
+        return columns.whole[0]
+
+    def jets(
+        self, inputs: Inputs, direction: Sequence[Tensor], memory: Sequence[Group]
+    ) -> tuple[History, Group]:
+        """Also the rewards' two derivatives, from the weights' first and the memory's two."""
+        still = [None] * len(inputs.now)
+        carry: Sequence[Group] = [inputs.now, still, still, inputs.memory, *memory]
+        columns = Columns(len(inputs.noise))
+        for t, step in enumerate(_steps(self.jet, inputs, direction)):
+            *following, params, outcome, rewards = step(*carry, [inputs.noise[t]])
+            columns.write(t, carry[0][self.states :], carry[3], params, outcome, rewards)
+            carry = following
+        return History(*columns.whole[:-1]), columns.whole[-1]
+
+
+def _steps(kernels: list[Kernel], inputs: Inputs, *more: Sequence[Tensor]) -> list[Function]:
+    pairs = zip(kernels, inputs.simulators, strict=True)
+    bound = [kernel.bind(inputs.policy, constants, *more) for kernel, constants in pairs]
+    return [bound[0]] * (len(inputs.noise) - 1) + [bound[-1]]

@@ -1,0 +1,127 @@
+"""Carry jets through every torch operation that runs inside `with Taylor():`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..core.torch_private import (
+    DYNAMO_MODULE,
+    DispatchMode,
+    is_view,
+    overload_name,
+    writes_in_place,
+)
+from ..spec.errors import UnsupportedError
+from .jet_rules import CONSTANT, RULES, Jet, jet_of, set_jet
+
+
+def without_dynamo() -> AbstractContextManager[Any]:
+    """Run a user's `torch.compile` functions as they were written."""
+    imported = DYNAMO_MODULE in sys.modules
+    return torch.compiler.set_stance("force_eager") if imported else nullcontext()
+
+
+class EagerMode(DispatchMode):
+    """A mode that Dynamo leaves alone."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._undo = ExitStack()
+
+    def __enter__(self) -> Any:
+        self._undo.enter_context(without_dynamo())
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        with self._undo:
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+
+class Taylor(EagerMode):
+    """It refuses what it cannot follow exactly as autograd would, and never guesses."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.viewed = WeakIdKeyDictionary()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            self.viewed[args[0]] = True
+        if not _any_jet((*args, *kwargs.values())):
+            return func(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            raise UnsupportedError(f"{func} runs without gradients")
+
+        name = func.overloadpacket.__name__
+        if writes_in_place(func):
+            if args[0] in self.viewed or is_view(args[0]):
+                raise UnsupportedError(f"{func} writes into shared memory")
+            return _in_place(func, name, args, kwargs)
+        output = func(*args, **kwargs)
+        _follow(func, name, args, kwargs, output)
+        return output
+
+
+@contextmanager
+def moving(tensors: Sequence[Tensor], jets: Sequence[Jet]) -> Iterator[None]:
+    """Give leaves their jets for a while, with no autograd graph growing beside them."""
+    required = [x.requires_grad for x in tensors]
+    try:
+        for x, jet in zip(tensors, jets, strict=True):
+            set_jet(x.requires_grad_(False), jet)
+        yield
+    finally:
+        for x, flag in zip(tensors, required, strict=True):
+            vars(x).pop("_jet", None)
+            x.requires_grad_(flag)
+
+
+def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    outputs = output if isinstance(output, list | tuple) else (output,)
+    first = outputs[0]
+    if name in CONSTANT or not isinstance(first, Tensor):
+        return
+    if not first.is_floating_point() and not first.is_complex():
+        return
+    if name not in RULES:
+        raise UnsupportedError(f"there is no rule for {func}")
+    found = RULES[name](func, output, *args, **kwargs)
+    if found is NotImplemented:
+        raise UnsupportedError(f"there is no rule for this call of {func}")
+    for x, jet in zip(outputs, found if isinstance(found, list) else [found], strict=False):
+        set_jet(x, jet)
+
+
+def _in_place(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """Such as an in-place activation, on a tensor that no view shares."""
+    target: Tensor = args[0]
+    twin = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload_name(func), None)
+    if twin is None or not name.endswith("_"):
+        raise UnsupportedError(f"there is no rule for {func}")
+    # Jets are never written, so the rule can run before the write.
+    result = twin(*args, **kwargs).to(target.dtype)
+    _follow(twin, name.removesuffix("_"), args, kwargs, result)
+    set_jet(target.copy_(result), jet_of(result))
+    return target
+
+
+def _any_jet(args: Sequence[Any]) -> bool:
+    found = required = False
+    for arg in args:
+        if isinstance(arg, Tensor):
+            found = found or hasattr(arg, "_jet")
+            required = required or arg.requires_grad
+        elif isinstance(arg, list | tuple) and arg and not isinstance(arg[0], int):
+            found = _any_jet(arg) or found
+    if found and required:
+        # A backward pass inside the simulator would read saved tensors, which have no jets.
+        raise UnsupportedError("the simulator records a graph of its own")
+    return found

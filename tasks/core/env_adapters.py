@@ -1,0 +1,189 @@
+"""Pure and stateful environments behind one pair of methods, `start` and `step`."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .actor import Actor
+from .autograd import with_autograd
+from .randomness import BatchKey, Stream
+from .trees import Tree, choose, tree_map
+
+TIME_OUT_KEYS = ("truncation", "time_outs", "truncated")
+TERMINATION_KEYS = ("termination", "terminated")
+LAST_OBSERVATION_KEYS = ("obs_before_reset", "final_obs")
+
+
+class Transition(NamedTuple):
+    state: Tree
+    observation: Tree
+    reward: Tensor
+    done: Tensor
+    timed_out: Tensor | None
+    last_observation: Tree
+    """What an episode that ended here saw, before any reset."""
+
+
+class EnvAdapter(Protocol):
+    env: Any
+    width: int
+    fixed_size: int | None
+
+    def start(self, key: BatchKey, actor: Actor) -> tuple[Tree, Tree]:
+        """The first state and observation."""
+
+    def step(self, state: Tree, action: Tensor, actor: Actor) -> Transition: ...
+
+    def restart_ended(self, step: Transition, first: Tree) -> tuple[Tree, Tree]:
+        """During warm-up, send the trajectories that ended back to their `first` state."""
+
+    def begin_recording(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
+        """Cut the graph before step 0."""
+
+
+class PureEnv:
+    fixed_size: int | None = None
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.width = env, int(env.action_size)
+
+    def start(self, key: BatchKey, actor: Actor) -> tuple[Tree, Tree]:
+        generator = torch.Generator().manual_seed(key.integer(Stream.START))
+        state = with_autograd(self.env.init, key.size, generator)
+        state = actor.adopt(
+            tree_map(lambda x: (x[key.rows] if x.ndim else x).detach().clone(), state)
+        )
+        return state, with_autograd(self.env.observe, state)
+
+    def step(self, state: Tree, action: Tensor, actor: Actor) -> Transition:
+        state, reward, *ends = with_autograd(self.env.transition, state, action)
+        observation = with_autograd(self.env.observe, state)
+        reward, done, timed_out = _outcome(reward, ends, len(action), actor)
+        return Transition(state, observation, reward, done, timed_out, observation)
+
+    def restart_ended(self, step: Transition, first: Tree) -> tuple[Tree, Tree]:
+        state = tree_map(lambda x, y: choose(step.done, y, x) if x.ndim else x, step.state, first)
+        return state, with_autograd(self.env.observe, state)
+
+    def begin_recording(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
+        return state, observation
+
+
+class StatefulEnv:
+    """The state stays inside the environment, which may overwrite any tensor that it shares."""
+
+    fixed_size: int | None
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.width, self.fixed_size = env, int(env.num_actions), int(env.num_envs)
+        self._like: Tensor | None = None
+
+    def start(self, key: BatchKey, actor: Actor) -> tuple[Tree, Tree]:
+        seed = key.integer(Stream.START)
+        if callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+        takes_seed = "seed" in inspect.signature(self.env.reset).parameters
+        with torch.enable_grad():
+            observation = self.env.reset(seed=seed) if takes_seed else self.env.reset()
+        if observation is None:
+            raise TypeError("the environment's reset() must return an observation, found None")
+        if isinstance(observation, tuple) and isinstance(observation[-1], Mapping):
+            observation = observation[0]
+        return (), self._receive(observation, actor)
+
+    def step(self, state: Tree, action: Tensor, actor: Actor) -> Transition:
+        like = self._like if self._like is not None else action
+        dtype = like.dtype if action.is_floating_point() else action.dtype
+        action = action.to(like.device, dtype, copy=True)
+        with torch.enable_grad():  # It may take forces by `autograd.grad`.
+            observation, reward, *ends, info = self.env.step(action)
+        info = info if isinstance(info, Mapping) else {}
+        reward, done, timed_out = _outcome(reward, ends, len(action), actor)
+        if timed_out is None:
+            timed_out, terminated = (
+                _flag(info, keys, done) for keys in (TIME_OUT_KEYS, TERMINATION_KEYS)
+            )
+            if timed_out is not None:
+                done = done | timed_out
+                timed_out = timed_out if terminated is None else timed_out & ~terminated
+        observation = self._receive(observation, actor)
+        last = None
+        for key in LAST_OBSERVATION_KEYS:
+            if info.get(key) is not None:
+                last = self._receive(info[key], actor)
+        timed_out = None if timed_out is None else timed_out.clone()
+        return Transition((), observation, reward.clone(), done.clone(), timed_out, last)
+
+    def restart_ended(self, step: Transition, first: Tree) -> tuple[Tree, Tree]:
+        return (), step.observation
+
+    def begin_recording(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
+        if hasattr(self.env, "clear_grad"):
+            self.env.clear_grad()
+        if hasattr(self.env, "initialize_trajectory"):
+            with torch.enable_grad():
+                fresh = self.env.initialize_trajectory()
+            observation = observation if fresh is None else self._receive(fresh, actor)
+        return (), tree_map(Tensor.detach, observation)
+
+    def _receive(self, observation: Any, actor: Actor) -> Tree:
+        if isinstance(observation, Mapping):
+            return {key: self._receive(part, actor) for key, part in observation.items()}
+        if isinstance(observation, tuple):
+            return tuple(self._receive(part, actor) for part in observation)
+        if observation is None or isinstance(observation, str):
+            return observation
+        tensor = torch.as_tensor(observation)
+        if self._like is None and tensor.is_floating_point():
+            self._like = tensor.new_empty(())
+        return actor.adopt(tensor.clone())
+
+
+def adapter_of(env: Any) -> EnvAdapter:
+    pure, stateful = (
+        ", ".join(name for name in names if not hasattr(env, name))
+        for names in (
+            ("action_size", "init", "observe", "transition"),
+            ("num_envs", "num_actions", "reset", "step"),
+        )
+    )
+    if not pure:
+        return PureEnv(env)
+    if not stateful:
+        return StatefulEnv(env)
+    raise TypeError(
+        f"{type(env).__name__} is not an environment: it lacks {pure} to be a pure one, and "
+        f"{stateful} to be a stateful one"
+    )
+
+
+def _outcome(
+    reward: Any, ends: list[Any], rows: int, actor: Actor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The reward, done and timed out, from [done] or [terminated, truncated]."""
+    if len(ends) not in (1, 2):
+        raise TypeError("a step must give a reward and done, or a reward, terminated and truncated")
+    reward = _per_row(reward, rows, "reward", actor.device)
+    done, *truncated = (_per_row(end, rows, "done", actor.device).bool() for end in ends)
+    return (
+        (reward, done | truncated[0], truncated[0] & ~done) if truncated else (reward, done, None)
+    )
+
+
+def _flag(info: Mapping[str, Any], keys: tuple[str, ...], like: Tensor) -> Tensor | None:
+    key = next((key for key in keys if info.get(key) is not None), None)
+    return None if key is None else _per_row(info[key], len(like), key, like.device).bool()
+
+
+def _per_row(x: Any, rows: int, name: str, device: torch.device) -> Tensor:
+    tensor = x.to(device) if isinstance(x, Tensor) else torch.as_tensor(x, device=device)
+    if tensor.shape == (rows,):
+        return tensor
+    if tensor.shape != (rows, 1):
+        raise ValueError(
+            f"the environment's {name} needs shape [{rows}], found {list(tensor.shape)}"
+        )
+    return tensor[:, 0]

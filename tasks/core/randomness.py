@@ -1,0 +1,98 @@
+"""A block's random numbers, which depend only on the seed, its index and their purpose."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+TURN = threading.RLock()
+"""The global generators and torch's flags belong to the whole process, so threads take turns."""
+
+
+class Purpose(IntEnum):
+    GRADIENT = 0
+    CURVATURE = 1
+    PROFILE = 2
+    HESSIAN = 3
+    CHECK = 4
+
+
+class Stream(IntEnum):
+    START = 0
+    ACTIONS = 1
+    WARMUP = 2
+    GLOBAL_START = 3
+    GLOBAL_STEPS = 4
+
+
+@dataclass(frozen=True)
+class BatchKey:
+    """`size` trajectories' random numbers, of which those from `first` to `last` are simulated."""
+
+    seed: int
+    block: int
+    purpose: Purpose
+    size: int
+    first: int = 0
+    last: int | None = None
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first, self.last)
+
+    @property
+    def whole(self) -> "BatchKey":
+        return replace(self, first=0, last=None)
+
+    @property
+    def count(self) -> int:
+        return len(range(self.size)[self.rows])
+
+    def integer(self, stream: Stream) -> int:
+        return int(self._sequence(stream).generate_state(1)[0])
+
+    def normal(self, stream: Stream, steps: int, width: int) -> torch.Tensor:
+        """Noise [steps, count, width]. A longer horizon starts with the same numbers."""
+        generator = np.random.default_rng(self._sequence(stream))
+        return torch.from_numpy(generator.standard_normal((steps, self.size, width)))[:, self.rows]
+
+    def _sequence(self, stream: Stream) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.seed, spawn_key=(self.block, self.purpose, stream))
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    """For simulators and distributions that draw from the global generators."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def global_state(device: torch.device) -> object:
+    """Equal between two calls only if no global generator was used in between."""
+    return array_state(device), random.getstate()
+
+
+def array_state(device: torch.device) -> object:
+    """Likewise for torch and NumPy alone, whose generators background threads leave alone."""
+    cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else ()
+    _, keys, *rest = np.random.get_state()
+    return [np.asarray(x).tobytes() for x in (torch.get_rng_state(), cuda, keys)], rest
+
+
+@contextmanager
+def preserved_globals(device: torch.device) -> Iterator[None]:
+    """Take this thread's turn, and put the global generators back afterwards."""
+    with TURN, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        numpy_state, python_state = np.random.get_state(), random.getstate()
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)

@@ -1,0 +1,77 @@
+"""Hand the caller's modules back as they were, whatever their `forward` did to them."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from .torch_private import MODULE_TABLES, outside_dispatch_modes
+
+
+class Snapshots(ExitStack):
+    """On exit, undoes assignments to modules' attributes and writes into their tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._taken: set[nn.Module] = set()
+
+    def take(self, root: nn.Module) -> None:
+        for module in root.modules():
+            if module not in self._taken:
+                self._taken.add(module)
+                self.callback(self._taken.remove, module)
+                attributes = vars(module)
+                for table in (attributes, *(attributes[name] for name in MODULE_TABLES)):
+                    self._take_table(table)
+
+    @contextmanager
+    def watching(self, function: Callable[..., Any] | None = None) -> Iterator[None]:
+        """Take every module that is called inside, such as a critic inside a lambda."""
+        thread = threading.get_ident()
+
+        def before_call(module: nn.Module, *_: Any) -> None:
+            if threading.get_ident() == thread and module not in self._taken:
+                with outside_dispatch_modes():  # A recording must not see the copies.
+                    self.take(module)
+
+        if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+            before_call(owner)
+        with register_module_forward_pre_hook(before_call):
+            yield
+
+    def _take_table(self, table: Any) -> None:
+        entries = dict(table.items())
+        if isinstance(table, dict):  # TorchScript's tables are fixed.
+            self.callback(_refill, table, entries)
+        for x in entries.values():
+            if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_meta:
+                self.callback(_rewrite, x, x.data, x.detach().clone())
+            elif isinstance(x, np.ndarray) and x.flags.writeable:
+                self.callback(np.copyto, x, x.copy())
+
+
+@contextmanager
+def preserved_modules(*modules: nn.Module) -> Iterator[None]:
+    with Snapshots() as snapshots:
+        for module in modules:
+            snapshots.take(module)
+        yield
+
+
+def _refill(table: dict[str, Any], entries: dict[str, Any]) -> None:
+    for name in table.keys() - entries.keys():
+        del table[name]
+    table.update(entries)
+
+
+def _rewrite(tensor: Tensor, storage: Tensor, values: Tensor) -> None:
+    """Through `.data`, which leaves the caller's own autograd graphs valid."""
+    if not tensor.is_set_to(storage):
+        tensor.data = storage
+    if not storage.equal(values) and not storage.isclose(values, 0, 0, equal_nan=True).all():
+        storage.copy_(values)

@@ -1,0 +1,102 @@
+"""The simulator's half of a step: from the policy's head to the next observation."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .actor import Actor
+from .autograd import with_autograd
+from .distributions import ActionDistribution, DistParams
+from .env_adapters import EnvAdapter, Transition
+from .randomness import BatchKey
+from .trees import Tree, choose, detach_where, tree_map
+from .value import Held, Value
+
+
+class Carry(NamedTuple):
+    state: Tree
+    observation: Tree
+    alive: Tensor
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where step 0 begins. No gradient flows into it. `memory` is None without a warm-up."""
+
+    key: BatchKey
+    state: Tree
+    observation: Tree
+    memory: Tree | None
+    noise: Tensor
+
+    def begin(self, actor: Actor) -> tuple[Carry, Tree]:
+        """The first moment, and the memory that the policy's present parameters start with."""
+        rows = self.key.count
+        alive = torch.ones(rows, dtype=torch.bool, device=actor.device)
+        memory = actor.initial_memory(rows) if self.memory is None else self.memory
+        return Carry(self.state, self.observation, alive), memory
+
+
+class Plan(NamedTuple):
+    """What a step does that no tensor decides."""
+
+    distribution: ActionDistribution
+    noisy: bool
+    masked: bool
+    valued: bool
+    """Whether the terminal value is due, because this is the last step."""
+
+
+class Stepper:
+    """Calls the user's code."""
+
+    def __init__(self, adapter: EnvAdapter, actor: Actor, value: Value | None) -> None:
+        self.adapter, self.actor, self.value, self.settings = adapter, actor, value, actor.settings
+        self.held = Held(actor.weights.values())
+        self.differentiable = bool(getattr(adapter.env, "differentiable", True))
+
+    def advance(
+        self, plan: Plan, now: Carry, params: DistParams, noise: Tensor
+    ) -> tuple[Carry, Tensor, Tensor]:
+        """Sample an action and take it. Gives the next moment, the raw sample and the reward."""
+        base = plan.distribution.base
+        sample = base.sample(params, noise) if plan.noisy else base.mode(params)
+        action = plan.distribution.action(sample if self.differentiable else sample.detach())
+        step = self.adapter.step(
+            now.state, detach_where(now.alive, action) if plan.masked else action, self.actor
+        )
+        reward = self._reward(step, now.alive, last=plan.valued)
+        if not plan.masked and not step.done.any():
+            return Carry(step.state, step.observation, now.alive), sample, reward
+        # Ended trajectories pass no gradient back, and keep showing the policy a sound observation.
+        alive = now.alive & ~step.done
+        state = tree_map(lambda x: detach_where(alive, x), step.state)
+        observation = tree_map(
+            lambda new, old: choose(alive, new, old.detach()), step.observation, now.observation
+        )
+        return Carry(state, observation, alive), sample, reward
+
+    def _reward(self, step: Transition, alive: Tensor, *, last: bool) -> Tensor:
+        """The step's scaled reward, with the terminal value where an episode is cut short."""
+        settings = self.settings
+        reward = step.reward if settings.reward_scale == 1 else settings.reward_scale * step.reward
+        if self.value is None:
+            return reward
+        ends = [(alive & ~step.done, step.observation)] if last else []
+        if step.timed_out is not None:
+            timed_out = alive & step.timed_out
+            if step.last_observation is not None:
+                ends.append((timed_out, step.last_observation))
+            elif timed_out.any():
+                raise ValueError(
+                    "an episode timed out, but the value function cannot see its last "
+                    "observation; put that in info['obs_before_reset']"
+                )
+        for mask, observation in ends:
+            seen = tree_map(lambda x, mask=mask: detach_where(mask, x), observation)
+            with self.actor.snapshots.watching(self.value), self.held:
+                value = with_autograd(self.value, seen)
+            reward = reward + settings.discount * torch.where(mask, value.reshape(mask.shape), 0.0)
+        return reward

@@ -1,0 +1,83 @@
+"""Every private torch name that gradsweep uses. After a torch upgrade, look here first."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+from torch.utils import _python_dispatch, _pytree
+
+BatchNorm, Dropout = _BatchNorm, _DropoutNd
+pytree_leaves, pytree_map = _pytree.tree_leaves, _pytree.tree_map
+outside_dispatch_modes = _python_dispatch._disable_current_modes
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+"""Where `nn.Module` files the attributes that it manages."""
+
+TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy, torch.ops.aten._unsafe_view
+FUSED_WEIGHT_NORM = torch._weight_norm
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch's own shield would import Dynamo, which takes seconds.
+        return False
+
+
+def version(x: Tensor) -> int:
+    """How often the tensor has been written in place."""
+    return x._version
+
+
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
+
+
+def is_under_vmap(x: Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(x)
+
+
+def writes_in_place(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def overload_name(operation: Any) -> str:
+    return str(operation._overloadname)
+
+
+def has_batch_shape(distribution: Distribution) -> bool:
+    """False for a subclass that never called torch's constructor."""
+    return "_batch_shape" in vars(distribution)
+
+
+def distributions_validate() -> bool:
+    return Distribution._validate_args
+
+
+def set_mkldnn_precision(precision: str) -> None:
+    """Assigning to `mkldnn.fp32_precision` would set the root switch instead."""
+    torch.backends.mkldnn.set_flags(_fp32_precision=precision)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def inductor_compile(function: Any, arguments: Sequence[Tensor], options: dict[str, Any]) -> Any:
+    import torch._inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # Unlike `torch._inductor.compile`, this also finds the generated code on disk.
+    return torch._inductor.standalone_compile(
+        make_fx(function)(*arguments),
+        list(arguments),
+        dynamic_shapes="from_example_inputs",
+        options={"config_patches": options},
+    )
+
+
+DYNAMO_MODULE = "torch._dynamo"

@@ -1,0 +1,1 @@
+"""Finding what is wrong with a simulator or a policy."""

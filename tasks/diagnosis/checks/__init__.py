@@ -1,0 +1,133 @@
+"""Checks of the assumptions behind every result, on the user's own simulator and policy.
+
+`check` runs all of them at the full horizon. `quick_findings` runs the cheap ones on a few steps.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from ...adapters import adapt, runs_own_analysis
+from ...core.randomness import TURN
+from ...core.value import Value
+from ...spec.settings import Settings
+from ...spec.stages import run_stages
+from . import derivatives
+from .cost import project
+from .findings import Checks, Finding, crash
+from .independence import Independence
+from .probe import Probe
+
+__all__ = ["Checks", "Finding", "check", "quick_findings", "run_checks"]
+
+TRAJECTORIES = 32
+QUICK_TRAJECTORIES = 8
+QUICK_HORIZON = 3
+
+
+def check(env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Any) -> Checks:
+    """Test a simulator and a policy, and project the cost of `analyze` with the same arguments."""
+    with TURN:
+        return run_checks(env, policy, Settings.from_keywords(settings), value)
+
+
+def run_checks(
+    env: Any, policy: nn.Module, settings: Settings, value: Value | None = None
+) -> Checks:
+    from ...api.analysis import prepare  # It imports this package for the quick checks.
+
+    if runs_own_analysis(env):
+        return Checks((Finding("all", "skipped", "this environment runs an analysis of its own"),))
+
+    def analyse(smaller: Settings) -> object:
+        return run_stages(prepare(env, policy, smaller, value=value))
+
+    findings: list[Finding] = []
+    errors: list[Exception] = []
+    cost = None
+    with _collecting(errors):
+        env = adapt(env, settings)
+        probe = Probe(env, policy, settings, value, TRAJECTORIES)
+        with probe.simulation.actor.isolated():
+            with _collecting(errors):  # If the analysis fails, the other checks may say why.
+                cost = project(probe.simulation, analyse)
+                probe = probe.shortened(cost.safe_horizon)
+            findings.extend(_all(probe))
+    if errors:
+        remedy = "Mend this first; gradsweep.analyze shows the whole traceback"
+        findings.append(crash("runs", errors[0], remedy))
+    if cost is None:
+        return Checks(tuple(findings))
+    return Checks((*findings, *cost.findings()), cost.seconds, cost.memory)
+
+
+def quick_findings(
+    env: Any, policy: nn.Module, settings: Settings, value: Value | None = None
+) -> list[str]:
+    """One line for each failure. A sound simulator costs four rollouts of three steps."""
+    short = {"horizon": min(settings.horizon, QUICK_HORIZON), "warmup": 0}
+    probe = Probe(
+        adapt(env, settings), policy, settings.model_copy(update=short), value, QUICK_TRAJECTORIES
+    )
+    findings: list[Finding] = []
+    errors: list[Exception] = []
+    # The analysis itself has run, and an error here must not cost the user its result.
+    with probe.simulation.actor.isolated(), _collecting(errors):
+        findings.extend(_quick(probe))
+    findings += [crash("quick checks", error, "`check=False` skips them") for error in errors]
+    return [" ".join(str(finding).split()) for finding in findings if finding.status == "failed"]
+
+
+def _all(probe: Probe) -> Iterator[Finding]:
+    independence = Independence(probe)
+    yield (replay := independence.replay())
+    yield derivatives.finite(probe)
+
+    blocked = "needs rollouts that repeat" if replay.status == "failed" else ""
+    yield (leakage := _skip("leakage", blocked) or independence.leakage())
+    blocked = blocked or ("needs independent trajectories" if leakage.status == "failed" else "")
+    yield _skip("reset", blocked) or independence.reset()
+
+    blocked = derivatives.not_differentiable(probe) or blocked
+    yield (
+        connected := _skip("connected", blocked)
+        or derivatives.connected(probe, independence.actions_matter)
+    )
+    blocked = blocked or ("needs a gradient" if connected.status != "passed" else "")
+    yield (gradient := _skip("gradient", blocked) or derivatives.gradient(probe))
+    blocked = blocked or ("needs a right gradient" if gradient.status == "failed" else "")
+    yield _skip("second derivative", blocked) or derivatives.second_derivative(probe)
+
+
+def _quick(probe: Probe) -> Iterator[Finding]:
+    independence = Independence(probe)
+    yield derivatives.finite(probe)
+    # Trajectories that others leave alone have also been replayed.
+    leakage, reset = independence.leakage(), independence.reset(kicks=())
+    if leakage.status != "passed" or reset.status == "failed":
+        replay = independence.replay()
+        failures = [finding for finding in (replay, leakage, reset) if finding.status == "failed"]
+        yield from failures[:1]
+        if failures:
+            return
+    if derivatives.not_differentiable(probe):
+        return
+    # A gradient of 0 in so few trajectories proves nothing, so only a missing one fails here.
+    if probe.base.gradient is None:
+        yield derivatives.connected(probe, independence.actions_matter)
+    else:
+        yield derivatives.gradient(probe)
+
+
+def _skip(name: str, reason: str) -> Finding | None:
+    return Finding(name, "skipped", reason) if reason else None
+
+
+@contextmanager
+def _collecting(errors: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        errors.append(error)

@@ -1,0 +1,107 @@
+"""`score_cv`: the score estimator, with a control variate learned from pathwise gradients.
+
+A model predicts how each step's noise e moves the loss, as u(observation)·e + (e'He - tr H) / 2.
+The score estimator is applied to what the model leaves unexplained, and the model's own gradient
+is known exactly. Each half of a block uses the model fitted on the other half, so the result is
+unbiased however wrong the model or the pathwise gradient is.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..core.distributions import DistParams, Gaussian
+from ..core.trajectories import Trajectories
+from ..core.trees import tensors
+from .regression import Ridge, standardized
+from .score import to_go, weigh
+
+MOST_FEATURES = 32
+MOST_PAIRED = 6
+# In standard deviations. An outlier beyond it would spoil the fit for all the others.
+REACH = 6.0
+SPAN_ROWS = 2**15
+
+
+def score_cv(
+    trajectories: Trajectories, pathwise: DistParams, zero_noise_costs: Tensor | None
+) -> DistParams:
+    assert isinstance(trajectories.distribution.base, Gaussian)
+    std = trajectories.distribution.base.std(trajectories.heads)
+    slopes, noise, costs, alive = map(
+        _by_step, (pathwise[0] * std, trajectories.noise, trajectories.costs, trajectories.alive)
+    )
+    seen = _observed(trajectories)
+    returns = to_go(costs if zero_noise_costs is None else costs - _by_step(zero_noise_costs), 0)
+    usable = (returns[0] + slopes.square().sum((0, 1))).isfinite()
+
+    odd = torch.arange(len(trajectories), device=usable.device) % 2 == 1
+    halves = [
+        _model(seen, noise, slopes, returns, alive, alive * (usable & other))
+        for other in (~odd, odd)
+    ]
+    merged = [torch.where(odd, a, b).permute(2, 0, 1) for a, b in zip(*halves, strict=True)]
+    advantage, *exact = merged
+    parts = zip(weigh(trajectories.score, advantage[..., 0]), exact, strict=False)
+    return tuple(score + known.reshape(score.shape).to(score.dtype) / std for score, known in parts)
+
+
+def _model(
+    seen: Tensor, noise: Tensor, slopes: Tensor, returns: Tensor, alive: Tensor, fitted: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The advantage, and the model's gradients in the mean and the std, times the std."""
+    seen, slope, diagonal, effects = _in_spans(_effects, seen, noise, slopes, fitted)
+    control = to_go(alive * effects, 0)
+    plain, left = _in_spans(_unexplained, seen, fitted, returns, returns - control)
+    explained = plain - left
+    # Under chaos the model is noise, and this factor switches it off.
+    top, bottom = (torch.where(fitted > 0, explained * x, 0.0).sum() for x in (plain, explained))
+    factor = (top / bottom).nan_to_num(0).clamp(0, 1)
+
+    def scaled(x: Tensor) -> Tensor:
+        return torch.where((factor > 0) & (alive > 0), factor * x, 0.0)
+
+    return torch.where(alive > 0, plain, 0.0) - scaled(explained), scaled(slope), scaled(diagonal)
+
+
+def _effects(seen: Tensor, noise: Tensor, slopes: Tensor, fitted: Tensor) -> tuple[Tensor, ...]:
+    """The standardized observations, u, the diagonal of H, and the model's prediction."""
+    seen = standardized(seen, fitted, REACH)
+    weights, intercept = Ridge(torch.cat([seen, noise], 1), fitted).coefficients(slopes)
+    on_seen, bend = weights.split([seen.shape[1], noise.shape[1]], 2)
+    slope, diagonal = on_seen @ seen + intercept, bend.diagonal(dim1=1, dim2=2)[..., None]
+    effects = ((slope + bend @ noise / 2) * noise - diagonal / 2).sum(1, keepdim=True)
+    return seen, slope, diagonal, effects
+
+
+def _unexplained(seen: Tensor, fitted: Tensor, *targets: Tensor) -> tuple[Tensor, ...]:
+    """The baseline is quadratic in the observation, as an optimal cost-to-go is near its goal."""
+    baseline = Ridge(torch.cat([seen, standardized(_products(seen), fitted, REACH**2)], 1), fitted)
+    return tuple(map(baseline.residuals, targets))
+
+
+def _in_spans(function: Callable[..., tuple[Tensor, ...]], *arrays: Tensor) -> list[Tensor]:
+    """A few steps at a time, which keeps a CPU's work in its cache."""
+    steps, _, trajectories = arrays[0].shape
+    span = max(SPAN_ROWS // trajectories, 1) if arrays[0].is_cpu else steps
+    parts = map(function, *(x.split(span) for x in arrays))
+    return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+
+def _by_step(x: Tensor) -> Tensor:
+    """[step, feature, trajectory], in float64."""
+    x = x.reshape(*x.shape[:2], -1).permute(1, 2, 0)
+    return x.to(torch.float64, memory_format=torch.contiguous_format)
+
+
+def _observed(trajectories: Trajectories) -> Tensor:
+    parts = [x for x in tensors(trajectories.observations) if x.numel()] or [trajectories.alive]
+    columns = torch.cat([x.reshape(*x.shape[:2], -1) for x in parts], 2)
+    return _by_step(columns[..., :: -(-columns.shape[2] // MOST_FEATURES)])
+
+
+def _products(x: Tensor) -> Tensor:
+    if x.shape[1] > MOST_PAIRED:
+        return x.square()
+    return torch.cat([x[:, k : k + 1] * x[:, k:] for k in range(x.shape[1])], 1)

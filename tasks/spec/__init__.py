@@ -1,0 +1,1 @@
+"""Settings, result variables, the catalog and errors. Nothing here imports torch."""

@@ -1,0 +1,120 @@
+"""Every quantity that an analysis can report. To add one, declare it here and return it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import xarray
+
+
+@dataclass(frozen=True)
+class Variable:
+    long_name: str
+    dims: tuple[str, ...] = ()
+    dtype: type = float
+
+
+_EACH = ("estimator",)
+
+VARIABLES: dict[str, Variable] = {
+    "loss": Variable("mean loss"),
+    "loss_se": Variable("standard error of the mean loss"),
+    "trajectory_count": Variable("trajectories simulated for the gradient", dtype=int),
+    "parameter_count": Variable("trainable parameters", dtype=int),
+    "simulator_steps": Variable("transitions simulated for gradients and curvature", dtype=int),
+    "warnings": Variable("what needs care in this result, one a line", dtype=str),
+    "checks": Variable("findings of the quick checks, one a line", dtype=str),
+    # Estimators
+    "gradient": Variable("estimate of the gradient", ("estimator", "parameter")),
+    "gradient_norm": Variable("norm of the estimate", _EACH),
+    "variance": Variable("trace of the covariance of one trajectory's gradient", _EACH),
+    "variance_se": Variable("standard error of the variance", _EACH),
+    "variance_by_tensor": Variable("variance in each parameter tensor", ("estimator", "tensor")),
+    "covariance": Variable("trace of the score and pathwise cross-covariance"),
+    "alpha": Variable("weight on pathwise", _EACH),
+    "alpha_se": Variable("standard error of the weight", _EACH),
+    "nonfinite": Variable("trajectories left out for a non-finite gradient", _EACH, int),
+    "estimator_note": Variable("why the estimator has no value, if it has none", _EACH, str),
+    "cosine": Variable("cosine between two estimates", ("estimator", "other_estimator")),
+    "norm_median": Variable("median norm of one trajectory's gradient", _EACH),
+    "norm_p90": Variable("90th percentile of the norm", _EACH),
+    "norm_p99": Variable("99th percentile of the norm", _EACH),
+    "norm_max": Variable("largest norm", _EACH),
+    "tail_share": Variable("share of the variance in the top 1% of trajectories", _EACH),
+    # Error
+    "bias_pvalue": Variable("p-value of pathwise and score having the same mean"),
+    "bias_squared": Variable("estimated squared bias of pathwise"),
+    "bias_detectable": Variable("smallest squared bias that the batch could detect"),
+    "mse": Variable("estimated mean squared error of the estimate", _EACH),
+    "mse_se": Variable("standard error of the mean squared error", _EACH),
+    "snr": Variable("squared gradient norm over the estimate's mean squared error", _EACH),
+    "noise_scale": Variable("trajectories at which the noise equals the gradient", _EACH),
+    "recommended": Variable("recommended estimator, or inconclusive", dtype=str),
+    "verdict": Variable("reason for the recommendation", dtype=str),
+    # Curvature
+    "direction": Variable("unit vector along which curvature is measured", ("parameter",)),
+    "curvature": Variable("trusted second derivative of the loss along the direction"),
+    "curvature_se": Variable("standard error of the curvature"),
+    "curvature_method": Variable("method that gave the curvature, or unresolved", dtype=str),
+    "curvature_note": Variable("why that method was trusted, or none was", dtype=str),
+    "curvature_by_method": Variable("curvature by each method", ("method",)),
+    "curvature_se_by_method": Variable("standard error of each method", ("method",)),
+    "slope": Variable("derivative of the loss along the direction, on fresh noise"),
+    "slope_se": Variable("standard error of the slope"),
+    "step_size": Variable("distance to step against the direction"),
+    "step_gain": Variable("predicted fall in the loss from that step"),
+    "profile_offset": Variable("distance along the direction", ("profile_point",)),
+    "profile_loss": Variable("mean loss at that distance", ("profile_point",)),
+    "profile_se": Variable("standard error of the change in loss", ("profile_point",)),
+    "hessian_eigenvalues": Variable("largest eigenvalues of the Hessian", ("eigenvalue",)),
+    "hessian_trace": Variable("trace of the Hessian"),
+    "hessian_trace_se": Variable("standard error of the trace"),
+    "action_hessian": Variable("Hessian in the first action", ("action", "other_action")),
+    # With `clip`
+    "clipped_gradient": Variable("mean of the clipped gradients", ("estimator", "parameter")),
+    "clipped_variance": Variable("variance of the clipped gradients", _EACH),
+    "clip_bias_squared": Variable("squared bias that clipping adds", _EACH),
+    "clip_fraction": Variable("fraction of trajectories clipped", _EACH),
+    # In routing
+    "valid_fraction": Variable("fraction of sampled tours that are valid"),
+    "tour_length": Variable("mean length of the valid sampled tours"),
+    "valid_variance": Variable("variance of the gradient among valid tours"),
+    "invalid_variance": Variable("variance of the gradient among invalid tours"),
+    "greedy_valid_fraction": Variable("fraction of instances whose greedy tour is valid"),
+    "greedy_length": Variable("mean length of the valid greedy tours"),
+    "greedy_tour": Variable("cities of the greedy tour in order, from 0", ("instance", "stop")),
+    # In training
+    "update_norm": Variable("distance that the parameters moved after this analysis"),
+    # With `keep_gradients`
+    "trajectory_loss": Variable("each trajectory's loss", ("trajectory",)),
+    "score_gradients": Variable("each trajectory's score gradient", ("trajectory", "parameter")),
+    "pathwise_gradients": Variable(
+        "each trajectory's pathwise gradient", ("trajectory", "parameter")
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """One analysis as plain arrays, which cost far less to build and send than a dataset.
+
+    `labels` names the entries of dimensions such as `estimator`; the others are positional.
+    """
+
+    values: Mapping[str, Any]
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def to_dataset(self) -> "xarray.Dataset":
+        import xarray
+
+        variables = {}
+        for name, value in self.values.items():
+            variable = VARIABLES[name]
+            array = np.asarray(value)
+            if variable.dtype is not float or array.dtype.kind != "f":
+                array = array.astype(variable.dtype)
+            variables[name] = (variable.dims, array, {"long_name": variable.long_name})
+        return xarray.Dataset(variables, {dim: list(names) for dim, names in self.labels.items()})

@@ -1,0 +1,1 @@
+"""Statistics of per-trajectory gradients: moments, bias, mixing and the verdict. NumPy only."""

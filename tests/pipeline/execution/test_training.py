@@ -1,0 +1,119 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import xarray
+from sweeps import SIM, TINY, line_study, run
+
+import gradsweep
+from gradsweep.pipeline.analysis.axes import at_end, in_memory
+from gradsweep.pipeline.errors import InputError
+from gradsweep.pipeline.execution import runner
+from gradsweep.pipeline.execution.worker.job import Run
+from gradsweep.pipeline.store.chunks import Store
+from gradsweep.pipeline.store.lock import exclusive
+from gradsweep.pipeline.store.records import read_record, write_failure, write_training
+from gradsweep.tasks.spec.results import Result
+
+PLUG_INS = """
+def descent(parameters, table):
+    return torch.optim.SGD(parameters, lr=float(open(table).read()))
+
+def doubled():
+    return lambda gradient: 2 * gradient
+
+class Tired(Line):
+    def transition(self, state, action):
+        if action.mean() < -2.5 and not os.path.exists(self.gate):
+            raise ValueError("too far")
+        return super().transition(state, action)
+"""
+
+pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
+
+
+def save_after_each_iteration(monkeypatch):
+    monkeypatch.setattr(runner, "Run", partial(Run, save_seconds=0))
+
+
+def test_cells_train_along_an_iteration_dimension(tmp_path, two_workers):
+    (tmp_path / "sim.py").write_text(SIM + PLUG_INS)
+    (tmp_path / "rate.txt").write_text("0.25")
+    optimizer = {"name": "sim.py:descent", "table": "rate.txt"}
+    train = {"estimator": "pathwise", "optimizer": optimizer, "transform": "sim.py:doubled"}
+    study = line_study(tmp_path, sigma=1e-4, train=train, sweep={"train.iterations": [2, 4]})
+    result = run(study, tmp_path / "store", two_workers)
+    assert result.gradient.dims == ("train_iterations", "iteration", "estimator", "parameter")
+    assert (result.status.dims, result.iteration.values.tolist()) == (
+        ("train_iterations",),
+        [0, 1, 2, 3],
+    )
+    np.testing.assert_allclose(
+        result.loss, [[0, -0.5, np.nan, np.nan], [0, -0.5, -1, -1.5]], atol=1e-3
+    )
+    xarray.testing.assert_identical(xarray.open_zarr(tmp_path / "store"), result)
+    assert gradsweep.trained_policy(tmp_path / "store", train_iterations=4)["w"].item() == -2
+    with pytest.raises(InputError, match=r"must be one of \[2, 4\], found 3"):
+        gradsweep.trained_policy(tmp_path / "store", train_iterations=3)
+
+
+def test_saving_and_restoring_change_no_bit(tmp_path, one_worker, two_workers, monkeypatch):
+    study = TINY | {
+        "train": {"iterations": 4},
+        "sweep": {"train.optimizer": ["adam", "curvature_sgd"]},
+    }
+    whole = run(study, tmp_path / "whole", one_worker)
+    assert (whole.status == "done").all()
+    save_after_each_iteration(monkeypatch)
+    xarray.testing.assert_identical(run(study, tmp_path / "spells", two_workers), whole)
+
+
+def test_training_resumes_from_its_last_save(tmp_path, one_worker, monkeypatch):
+    save_after_each_iteration(monkeypatch)
+    (tmp_path / "sim.py").write_text(SIM + PLUG_INS)
+    log, gate = tmp_path / "log.txt", tmp_path / "gate.txt"
+    env = {"name": "sim.py:Tired", "log": str(log), "gate": str(gate)}
+    train = {"iterations": 4, "estimator": "pathwise", "optimizer": {"name": "sgd", "lr": 1}}
+    study = line_study(tmp_path, env, sigma=1e-4, train=train)
+    assert run(study, tmp_path / "store", one_worker).status == "failed"
+    steps_of_three = len(log.read_text().split())
+    gate.touch()
+    result = run(study, tmp_path / "store", one_worker)
+    np.testing.assert_allclose(result.loss, [0, -1, -2, -3], atol=1e-3)
+    assert 3 * len(log.read_text().split()) == 4 * steps_of_three
+
+
+DIVERGING = """
+class Cliff(Line):
+    def transition(self, state, action):
+        state, reward, done = super().transition(state, action)
+        return state, reward * (1 if action.mean() > -1.5 else torch.nan), done
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "reason"), [("Cliff", 2, "at iteration 2"), ("Tired", 3, "too far")]
+)
+def test_a_failed_training_keeps_its_rows(tmp_path, one_worker, name, rows, reason):
+    (tmp_path / "sim.py").write_text(SIM + PLUG_INS + DIVERGING)
+    train = {"iterations": 4, "estimator": "pathwise", "optimizer": "sgd"}
+    env, sweep = {"name": f"sim.py:{name}", "gate": "shut"}, {"train.optimizer.lr": [0.1, 1]}
+    study = line_study(tmp_path, env, sigma=1e-4, train=train, sweep=sweep)
+    result = run(study, tmp_path / "store", one_worker)
+    assert result.status.values.tolist() == ["done", "failed"]
+    assert reason in result.error.values[1].splitlines()[0]
+    padding = [np.nan] * (4 - rows)
+    np.testing.assert_allclose(result.loss[1], [0, -1, -2][:rows] + padding, atol=1e-3)
+    np.testing.assert_array_equal(result.gradient[1].squeeze(), [1] * rows + padding)
+    xarray.testing.assert_identical(xarray.open_zarr(tmp_path / "store"), result)
+    np.testing.assert_allclose(at_end(in_memory(result)).loss, [-0.3, np.nan], atol=1e-3)
+
+
+def test_a_training_whose_worker_died_keeps_the_rows_of_its_last_save(tmp_path):
+    store = Store(tmp_path)
+    with exclusive(store, "run"):
+        write_training(store, (), b"", Result({"loss": [3.0, 2.0]}))
+        write_failure(store, (), "WorkerDied")
+    record = read_record(store, ())
+    assert (record["status"], record["error"]) == ("failed", "WorkerDied")
+    assert record["values"] == {"loss": [3, 2]}
