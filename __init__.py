@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import envs as envs
+    from . import policies as policies
     from .pipeline.execution.runner import run as run
     from .pipeline.report import plots as plots
     from .pipeline.report import write_report as write_report
@@ -14,12 +16,20 @@ if TYPE_CHECKING:
     from .pipeline.store.reader import trained_policy as trained_policy
     from .tasks.actors import Normalized as Normalized
     from .tasks.adapters import TorchRLEnv as TorchRLEnv
-    from .tasks.api.analysis import analyze as analyze
+    from .tasks.api.analyze import analyze as analyze
+    from .tasks.api.analyze import prepare as prepare
+    from .tasks.api.check import check as check
     from .tasks.api.train import train as train
-    from .tasks.diagnosis.checks import check as check
+    from .tasks.core.backend import Backend as Backend
+    from .tasks.core.backward import Adjoint as Adjoint
+    from .tasks.core.backward import BackwardRule as BackwardRule
+    from .tasks.core.trajectories import Trajectories as Trajectories
+    from .tasks.estimators.protocol import Estimator as Estimator
+    from .tasks.estimators.protocol import Mixture as Mixture
     from .tasks.optimizers import CurvatureSGD as CurvatureSGD
     from .tasks.optimizers import RMSProp as RMSProp
     from .tasks.spec.errors import GradsweepWarning as GradsweepWarning
+    from .tasks.spec.errors import UnsupportedError as UnsupportedError
     from .tasks.tools.clipping import clip_gradients as clip_gradients
     from .tasks.tools.hessians import batch_hessian as batch_hessian
     from .tasks.tools.hessians import hessian as hessian
@@ -34,8 +44,8 @@ _HOMES = {
     "write_report": ".pipeline.report",
     "Normalized": ".tasks.actors",
     "TorchRLEnv": ".tasks.adapters",
-    "analyze": ".tasks.api.analysis",
-    "check": ".tasks.diagnosis.checks",
+    "analyze": ".tasks.api.analyze",
+    "check": ".tasks.api.check",
     "GradsweepWarning": ".tasks.spec.errors",
     "RMSProp": ".tasks.optimizers",
     "CurvatureSGD": ".tasks.optimizers",
@@ -45,16 +55,27 @@ _HOMES = {
     "batch_hessian": ".tasks.tools.hessians",
     "hvp": ".tasks.tools.hessians",
     "train": ".tasks.api.train",
+    "prepare": ".tasks.api.analyze",
+    "Estimator": ".tasks.estimators.protocol",
+    "Mixture": ".tasks.estimators.protocol",
+    "Backend": ".tasks.core.backend",
+    "Trajectories": ".tasks.core.trajectories",
+    "BackwardRule": ".tasks.core.backward",
+    "Adjoint": ".tasks.core.backward",
+    "UnsupportedError": ".tasks.spec.errors",
 }
+_MODULES = ("envs", "policies")
 
-__all__ = sorted(_HOMES)
+__all__ = sorted([*_HOMES, *_MODULES])
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name == "analyze":
-        import_module(".pipeline.analysis.accessor", __name__)  # Gives its result `.gradsweep`.
+    if name in ("analyze", "prepare"):
+        import_module(".pipeline.analysis.accessor", __name__)  # Gives results `.gradsweep`.
     return getattr(import_module(_HOMES[name], __name__), name)
 
 

@@ -23,7 +23,7 @@ from gradsweep.pipeline.store.growth import lay_out, planned_manifest
 from gradsweep.pipeline.store.lock import exclusive
 from gradsweep.pipeline.store.records import write_result
 from gradsweep.pipeline.workflow.load import load_workflow
-from gradsweep.tasks.api.analysis import prepare
+from gradsweep.tasks.api.analysis import plan_analysis
 from gradsweep.tasks.spec.results import VARIABLES, Result
 from gradsweep.tasks.spec.stages import run_stages
 
@@ -44,7 +44,7 @@ def fill(path, cells):
     study = {"env": "lqr", "policy": "linear", "horizon": 4, "trajectories": 64, "compile": False}
     workflow, store = load_workflow(study | {"sweep": sweep}), Store(path)
     env, policy, _, settings = build(workflow.cell(0))
-    result, rng = run_stages(prepare(env, policy, settings)), np.random.default_rng(0)
+    result, rng = run_stages(plan_analysis(env, policy, settings)), np.random.default_rng(0)
     floats = {k: np.asarray(v) for k, v in result.values.items() if VARIABLES[k].dtype is float}
     with exclusive(store, "benchmark"):
         manifest = planned_manifest(store, workflow)

@@ -54,7 +54,7 @@ def loop_seconds_per_cell(cells):
 
     from gradsweep.pipeline.execution.worker.build import build
     from gradsweep.pipeline.workflow.load import load_workflow
-    from gradsweep.tasks.api.analysis import prepare
+    from gradsweep.tasks.api.analysis import plan_analysis
     from gradsweep.tasks.spec.stages import run_stages
 
     torch.set_num_threads(1)
@@ -63,7 +63,7 @@ def loop_seconds_per_cell(cells):
 
     def analyse(cell):
         _, policy, _, settings = build(cell)
-        run_stages(prepare(env, policy, settings))
+        run_stages(plan_analysis(env, policy, settings))
 
     analyse(first)
     start = time.perf_counter()

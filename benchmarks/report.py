@@ -20,7 +20,7 @@ from gradsweep.pipeline.store.growth import lay_out, planned_manifest
 from gradsweep.pipeline.store.lock import exclusive
 from gradsweep.pipeline.store.records import write_result
 from gradsweep.pipeline.workflow.load import load_workflow
-from gradsweep.tasks.api.analysis import prepare
+from gradsweep.tasks.api.analysis import plan_analysis
 from gradsweep.tasks.spec.results import VARIABLES, Result
 from gradsweep.tasks.spec.stages import run_stages
 
@@ -38,7 +38,7 @@ SWEEP = {
 def real_result(stiffness):
     cell = load_workflow(STUDY | {"env": {"name": "hopper", "stiffness": stiffness}}).cell(0)
     env, policy, _, settings = build(cell)
-    return run_stages(prepare(env, policy, settings))
+    return run_stages(plan_analysis(env, policy, settings))
 
 
 def scaled(result, scale):

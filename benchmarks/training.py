@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from gradsweep.tasks import environments as envs
-from gradsweep.tasks.api.analysis import prepare
+from gradsweep.tasks.api.analysis import plan_analysis
 from gradsweep.tasks.api.training import NoGradientError, Training
 from gradsweep.tasks.policies import MLP, OpenLoop
 from gradsweep.tasks.spec.settings import Settings
@@ -57,7 +57,7 @@ def evaluate(env, policy, settings):
     held_out = Settings(
         **settings, trajectories=size, block=size, estimators="score", curvature=[], check=False
     )
-    values = run_stages(prepare(env, policy, held_out)).values
+    values = run_stages(plan_analysis(env, policy, held_out)).values
     return math.inf if values["nonfinite"][0] else float(values["loss"])
 
 

@@ -33,7 +33,15 @@ def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for top in SHIPPED:
         shutil.copytree(ROOT / top, source / top, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("__init__.py", "py.typed", "pyproject.toml", "README.md", "LICENSE"):
+    for name in (
+        "__init__.py",
+        "envs.py",
+        "policies.py",
+        "py.typed",
+        "pyproject.toml",
+        "README.md",
+        "LICENSE",
+    ):
         shutil.copy(ROOT / name, source)
     files = [path for top in SHIPPED for path in (source / top).rglob("*") if path.is_file()]
     build = "from setuptools.build_meta import build_wheel; build_wheel('..')"

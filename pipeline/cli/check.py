@@ -47,7 +47,8 @@ def check(
 
 
 def _check_cell(cell: "Cell") -> "Checks":
-    from ...tasks.diagnosis.checks import Checks, run_checks
+    from ...tasks.api.check import run_checks
+    from ...tasks.diagnosis.checks import Checks
     from ...tasks.diagnosis.checks.findings import crash
     from ..execution.worker.build import build
 

@@ -2,15 +2,16 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from torch import nn
 from torch.optim import Optimizer
 
 from ..core.value import Value
 from ..spec.errors import GradsweepWarning
+from ..spec.keywords import SettingsKeywords, shows_settings
 from ..spec.results import VARIABLES, Result
-from ..spec.settings import Settings
+from ..spec.settings import Named, Settings
 from ..spec.train_settings import TrainSettings
 from .training import NoGradientError, Training, Transform
 
@@ -18,31 +19,41 @@ if TYPE_CHECKING:
     import xarray
 
 
+@shows_settings
 def train(
     env: Any,
     policy: nn.Module,
     *,
+    iterations: int = 100,
+    estimator: str | Named | None = None,
     optimizer: str | Mapping[str, Any] | Optimizer = "curvature_sgd",
+    curvature_every: int = 20,
     transform: Transform | None = None,
     value: Value | None = None,
-    **settings: Any,
+    **settings: Unpack[SettingsKeywords],
 ) -> "xarray.Dataset":
-    """Optimise `policy` in place, and return the analysis before each update along `iteration`.
+    """Optimise `policy` in place. Each iteration is one `analyze` on fresh noise, and one update.
 
-    `optimizer` is a name, a dict of `name` and arguments, or an optimizer of the policy's
-    parameters. `transform` maps the flat gradient to another. The other keywords are `iterations`,
-    `estimator`, `curvature_every` and those of `analyze`. A run that diverges stops with a warning
-    and returns the iterations before it.
+    Args:
+        env, policy, value: As in `analyze`, which also defines the loss.
+        iterations: How many updates to make.
+        estimator: The gradient to step on: by default `hybrid`, or the first of `estimators`.
+        optimizer: A name, a dict of `name` and arguments, or an optimizer of the policy's
+            parameters.
+        curvature_every: Iterations from one measurement of the curvature to the next.
+        transform: Maps the flat gradient to another, before the optimizer sees it.
+
+    Returns:
+        The analysis before each update, along `iteration`. A run that diverges stops with a
+        warning and returns the iterations before it.
     """
-    own = {key: settings.pop(key) for key in TrainSettings.model_fields if key in settings}
     ready = optimizer if isinstance(optimizer, Optimizer) else None
-    if ready is None:
-        own["optimizer"] = optimizer
+    own = {"iterations": iterations, "estimator": estimator, "curvature_every": curvature_every}
     training = Training(
         env,
         policy,
         Settings.from_keywords(settings),
-        TrainSettings(**own),
+        TrainSettings.model_validate(own if ready else own | {"optimizer": optimizer}),
         value=value,
         optimizer=ready,
         transform=transform,

@@ -7,6 +7,7 @@ saved and resumed, in any process, gives the same numbers as one that never stop
 import io
 import math
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..backends.recording.recorder import RecordingCache
 from ..core.randomness import preserved_globals, seed_globals
+from ..curvature.trust import Curvature
+from ..estimators.selection import Selection
 from ..optimizers import CurvatureSGD, find_optimizer
 from ..optimizers.updates import apply_gradient, build_optimizer, require_one_evaluation
 from ..spec.results import Result
-from ..spec.settings import Settings
+from ..spec.settings import ESTIMATORS, Named, Settings
 from ..spec.stages import run_stages
-from ..spec.train_settings import TrainSettings
-from .analysis import prepare
+from ..spec.train_settings import Component, TrainSettings
+from .analysis import plan_analysis
 
 Loader = Callable[[str], Callable[..., Any]]
 Transform = Callable[[Tensor], Tensor]
@@ -33,7 +37,7 @@ _NO_SECOND_ORDER = {
     "trace_probes": 0,
     "action_hessian": False,
 }
-_SECOND_ORDER = ("curvature", "slope", "step_", "direction")
+_SECOND_ORDER = {"direction", *(field.name for field in fields(Curvature))}
 
 
 class NoGradientError(ValueError):
@@ -50,7 +54,7 @@ def _no_loader(name: str) -> Callable[..., Any]:
     raise ValueError(f"only a workflow can name {name!r}; in Python, pass the object itself")
 
 
-def _arguments(component: dict[str, Any]) -> dict[str, Any]:
+def _arguments(component: Component) -> Component:
     return {key: value for key, value in component.items() if key != "name"}
 
 
@@ -72,9 +76,10 @@ class Training:
         load: Loader = _no_loader,
         optimizer: Optimizer | None = None,
         transform: Transform | None = None,
+        recordings: RecordingCache | None = None,
     ) -> None:
         self.env, self.policy, self.value, self.train = env, policy, value, train
-        self.iteration = 0
+        self.iteration, self.recordings = 0, recordings or RecordingCache()
         self.parameters = [p for p in policy.parameters() if p.requires_grad]
         if not self.parameters:
             raise ValueError("the policy has no trainable parameters")
@@ -87,8 +92,9 @@ class Training:
             transform = load(train.transform["name"])(**_arguments(train.transform))
         self.optimizer, self.transform = optimizer, transform
         listed = settings.estimators or ("hybrid",)
-        self.estimator = train.estimator or ("hybrid" if "hybrid" in listed else listed[0])
-        self.settings = self._fitted(settings)
+        self.estimator, self.settings = self._fitted(
+            settings, train.estimator or ("hybrid" if "hybrid" in listed else listed[0])
+        )
 
     @property
     def finished(self) -> bool:
@@ -160,14 +166,19 @@ class Training:
     def _analyze(self, settings: Settings, microbatches: int, with_curvature: bool) -> Result:
         if not with_curvature:
             settings = settings.model_copy(update=_NO_SECOND_ORDER)
-        analysis = prepare(
-            self.env, self.policy, settings, value=self.value, microbatches=microbatches
+        analysis = plan_analysis(
+            self.env,
+            self.policy,
+            settings,
+            value=self.value,
+            microbatches=microbatches,
+            recordings=self.recordings,
         )
         result = run_stages(analysis)
         if with_curvature:
             return result
         # Absent, because "unresolved" would say that it had been tried.
-        values = {k: v for k, v in result.values.items() if not k.startswith(_SECOND_ORDER)}
+        values = {k: v for k, v in result.values.items() if k not in _SECOND_ORDER}
         return Result(values, result.labels)
 
     def _estimate(self, result: Result) -> tuple[Tensor, float]:
@@ -188,19 +199,21 @@ class Training:
             )
         return gradient, float(values[f"{prefix}variance"][row] / values["trajectory_count"])
 
-    def _fitted(self, settings: Settings) -> Settings:
-        """Settings that measure the chosen estimator, and by default the curvature along it."""
-        changes: dict[str, Any] = {}
-        if settings.estimators is not None and self.estimator not in settings.estimators:
-            changes["estimators"] = (*settings.estimators, self.estimator)
-        if settings.direction == "hybrid":
-            changes["direction"] = self.estimator
-        elif settings.direction != self.estimator and isinstance(self.optimizer, CurvatureSGD):
+    def _fitted(self, settings: Settings, choice: str | Named) -> tuple[str, Settings]:
+        """The chosen estimator's name, and settings that measure it and the curvature along it."""
+        selection = Selection(settings)
+        name = selection.name_of(choice)
+        if name not in (selection.listed or ESTIMATORS):
+            listed = settings.estimators or ("score", "pathwise")
+            settings = settings.model_copy(update={"estimators": (*listed, choice)})
+        if selection.direction == "hybrid":
+            settings = settings.model_copy(update={"direction": name})
+        elif selection.direction != name and isinstance(self.optimizer, CurvatureSGD):
             raise ValueError(
-                f"curvature_sgd needs the curvature along the {self.estimator} gradient that it "
-                "steps on; leave `direction` out, or name another optimizer"
+                f"curvature_sgd needs the curvature along the {name} gradient that it steps on; "
+                "leave `direction` out, or name another optimizer"
             )
-        return settings.model_copy(update=changes)
+        return name, settings
 
 
 def _flat(parameters: list[nn.Parameter]) -> Tensor:

@@ -1,222 +1,158 @@
-"""Starting a block and rolling it out, by the user's own code or by a recording of it."""
+"""Runs one stage's rollouts, each on the first backend that takes it, and keeps the account."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..core.actor import Actor, Decision
+from ..core.backend import Backend, Derivatives, Rollout
+from ..core.backward import Adjoint, BackwardRule
 from ..core.declining import Attempt
-from ..core.distributions import Gaussian
-from ..core.env_adapters import adapter_of
+from ..core.precision import Precision
+from ..core.problem import Problem
 from ..core.randomness import BatchKey, Purpose, Stream, global_state, seed_globals
-from ..core.step import Plan, Start, Stepper
-from ..core.trajectories import AutogradRollout, Rollout, Trajectories
-from ..core.trees import Tree, choose, tree_map
-from ..core.value import Value
+from ..core.step import Start
+from ..core.trajectories import Trajectories
 from ..spec.errors import UnsupportedError
-from ..spec.settings import Settings
-from .recorded.backend import Scan
-from .recording.recorder import Verifier
+from ..spec.usage import Usage
+from ..tools.unfused import unfused
+from .eager import AutogradRollout, EagerBackend
 
-Decide = Callable[[Tree, Tree, int], Decision]
-
-# Recording costs about as much as this many steps.
-SHORTEST_RECORDED = 4
+Output = TypeVar("Output")
 
 
-class Simulation:
-    """An environment and a policy. Use it inside `actor.isolated()`."""
+class Simulator:
+    """`microbatches` splits each block to save memory. `backends` are from `choose_backends`."""
 
     def __init__(
-        self, env: Any, policy: nn.Module, settings: Settings, value: Value | None = None
+        self, problem: Problem, backends: Sequence[Backend], microbatches: int = 1
     ) -> None:
-        self.adapter = adapter_of(env)
-        self.actor = Actor(policy, self.adapter.width, settings)
-        self.settings, self.value = settings, value
-        self.block = self.adapter.fixed_size or settings.block
-        self.blocks = -(-settings.trajectories // self.block)
-        self.steps_taken = 0
-        self.stepper = Stepper(self.adapter, self.actor, value)
-        self.differentiable = self.stepper.differentiable
-        self.compiles = settings.compiles
-        self._scans: dict[BatchKey, Scan | None] = {}
-        self._declined, self._verifier = Attempt(), Verifier()
-        self._unused: Start | None = None
+        self.problem, self.backends, self.microbatches = problem, backends, microbatches
+        self.eager = cast(EagerBackend, backends[-1])
+        self.usage = Usage()
+        self._starts: dict[BatchKey, Start] = {}
 
-    def kept(self, block: int) -> int:
-        """How many of a block's trajectories count."""
-        return min(self.block, self.settings.trajectories - block * self.block)
-
-    def key(self, block: int, purpose: Purpose) -> BatchKey:
-        # A lone last trajectory gets a companion, which gives it a baseline.
-        size = self.adapter.fixed_size or max(self.kept(block), 2)
-        return BatchKey(self.settings.seed, block, purpose, size)
-
-    def microbatches(self, key: BatchKey, count: int) -> list[BatchKey]:
-        """The same trajectories in `count` parts, if they can be simulated apart."""
-        if count == 1 or not self._divisible:
+    def keys(self, block: int, purpose: Purpose) -> list[BatchKey]:
+        """The block's microbatches, which hold the same trajectories as the whole block."""
+        key = self.problem.key(block, purpose)
+        if self.microbatches == 1 or not self._divisible:
             return [key]
-        count = min(count, key.size)
+        count = min(self.microbatches, key.size)
         edges = [key.size * k // count for k in range(count + 1)]
         return [replace(key, first=first, last=last) for first, last in pairwise(edges)]
 
-    @torch.no_grad()
-    def start(self, key: BatchKey) -> Start:
-        """Reset and warm up. A stateful environment needs this before each `roll`."""
-        actor, adapter = self.actor, self.adapter
-        seed_globals(key.integer(Stream.GLOBAL_START), actor.device)
-        state, observation = adapter.start(key, actor)
-        actor.inspect(observation, key.count)
-        memory = None
-        if self.settings.warmup:
-            first_state, first_memory = (
-                tree_map(Tensor.clone, state),
-                actor.initial_memory(key.count),
-            )
-            memory = first_memory
-            for noise in self._noise(key, Stream.WARMUP, self.settings.warmup):
-                distribution, params, memory = actor(observation, memory, key.count)
-                step = adapter.step(
-                    state, distribution.action(distribution.base.sample(params, noise)), actor
-                )
-                state, observation = adapter.restart_ended(step, first_state)
-                memory = tree_map(
-                    lambda x, y, done=step.done: choose(done, y, x), memory, first_memory
-                )
-            self.steps_taken += key.count * self.settings.warmup
-        state, observation = adapter.begin_recording(state, observation, actor)
-        noise = self._noise(key, Stream.ACTIONS, self.settings.horizon)
-        return Start(key, state, observation, memory, noise)
-
-    def simulate(
-        self,
-        key: BatchKey,
-        *,
-        noisy: bool = True,
-        offset: Tensor | None = None,
-        backward: bool = False,
+    def rollout(
+        self, key: BatchKey, *, noisy: bool = True, offset: Tensor | None = None
     ) -> Rollout:
-        """By the fastest route, with `offset` on the parameters after the warm-up.
+        """With no backward pass to follow. `offset` is added to the weights after the warm-up."""
+        start = self._start(key) if noisy else self._start(key).without_noise
+        with self.problem.actor.shifted(offset):
+            return self._first(start, lambda backend: backend.rollout(start, None))
 
-        Set `backward` if head gradients will be asked for.
-        """
-        if scan := self.scan(key):
-            with Attempt() as attempt, self.actor.shifted(offset):
-                return scan.roll(noisy, backward)
-            self._scans[key], self._declined = None, attempt
-        # The user's code is not run twice where once will do, since it may keep count.
-        start, trace = self._unused, self._verifier.trace
-        self._unused = self._verifier.trace = None
-        if start is not None and start.key == key and trace and noisy and offset is None:
-            self.steps_taken += start.noise.shape[:2].numel()
-            return trace
-        if start is None or start.key != key or trace:
-            start = self.start(key)
-        with self.actor.shifted(offset):
-            return self.roll(start, noisy=noisy)
+    @torch.no_grad()
+    def trajectories(self, keys: Sequence[BatchKey]) -> Trajectories:
+        return Trajectories.join([self.rollout(key).trajectories() for key in keys])
 
-    def roll(
-        self, start: Start, decide: Decide | None = None, *, noisy: bool = True
-    ) -> AutogradRollout:
-        """Run the user's code over the horizon, with `decide` in the policy's place if given."""
-        actor, rows, horizon = self.actor, start.key.count, len(start.noise)
-        decide, seed = decide or actor.forward, start.key.integer(Stream.GLOBAL_STEPS)
-        seed_globals(seed, actor.device)
-        trace = AutogradRollout(start.noise, self.weights)
-        now, memory = start.begin(actor)
-        alive = now.alive
-        # Masks cost time until an episode ends, but looking for an end would stall a GPU.
-        masked = actor.device.type != "cpu"
+    @torch.no_grad()
+    def costs(
+        self, keys: Sequence[BatchKey], *, noisy: bool = True, offset: Tensor | None = None
+    ) -> Tensor:
+        return torch.cat([self.rollout(key, noisy=noisy, offset=offset).costs for key in keys])
 
-        for t, noise in enumerate(start.noise):
-            if self.adapter.fixed_size:
-                # Else one trajectory's reset would shift the random numbers of all the others.
-                seed_globals((seed + t + 1) % 2**32, actor.device)
-            distribution, params, next_memory = decide(now.observation, memory, rows)
-            trace.distributions.append(distribution)
-            trace.moments.append(now)
-            trace.memories.append(memory)
-            trace.heads.append(params)
-            trace.alive.append(now.alive)
-            plan = Plan(
-                distribution, noisy, masked, valued=t + 1 == horizon and self.value is not None
-            )
-            now, sample, reward = self.stepper.advance(plan, now, params, noise)
-            trace.samples.append(sample)
-            trace.rewards.append(reward)
-            memory, masked = next_memory, masked or now.alive is not alive
+    def vjp(
+        self, key: BatchKey, rule: BackwardRule, rollout: Rollout | None = None
+    ) -> tuple[Rollout, Adjoint]:
+        """A backward pass, through an earlier `rollout` of this key if that allows one."""
+        if rollout is not None:
+            with Attempt():
+                return rollout, rollout.vjp(rule)
+        start = self._start(key)
 
-        self.steps_taken += rows * horizon
-        return trace
+        def both_passes(backend: Backend) -> tuple[Rollout, Adjoint]:
+            rollout = backend.rollout(start, rule)
+            return rollout, rollout.vjp(rule)
 
-    def scan(self, key: BatchKey) -> Scan | None:
-        """The rollout as recorded programs, or None if its step cannot be recorded.
+        return self._first(start, both_passes, "" if rule.plain else "a backward rule")
 
-        Each draw is recorded anew, since `init` may leave tensors behind that the steps read.
-        """
-        if key not in self._scans:
-            self._scans = {x: scan for x, scan in self._scans.items() if x.whole == key.whole}
-            self._scans[key] = None
-            if self.settings.horizon >= SHORTEST_RECORDED and not self._declined.failure:
-                with Attempt() as self._declined, torch.enable_grad():
-                    self._scans[key] = self._record(key)
-        return self._scans[key]
+    def jet(self, key: BatchKey, direction: Tensor) -> Derivatives:
+        start, parts = self._start(key), list(self.problem.actor.unflatten(direction).values())
+        found: Derivatives = self._first(
+            start, lambda backend: _optional(backend, "jet")(start, parts), "forward derivatives"
+        )
+        return found
 
-    def _record(self, key: BatchKey) -> Scan:
-        if self.adapter.fixed_size:
-            raise UnsupportedError("the environment is stateful")
-        start = self._unused = self.start(key)
-        step = self._verifier.record(self, start)
-        self._unused = None
-        return Scan(self, start, step, self._compiles(key))
+    def precision(self, key: BatchKey) -> tuple[Precision, Rollout | None]:
+        """The types in which the rollout computes, and the rollout if finding them took one."""
+        start = self._start(key)
+        for backend in self.backends[:-1]:
+            with Attempt():
+                return _optional(backend, "precision")(start)  # type: ignore[no-any-return]
+        del self._starts[key]
+        return self._done(self.eager, start, self.eager.precision(start), "precision")
 
-    @property
-    def compile_failure(self) -> str:
-        failures = [
-            self._declined.failure,
-            *(scan.loops.failure for scan in self._scans.values() if scan),
-        ]
-        visible = self.compiles or self._declined.unexpected
-        return next(filter(None, failures), "") if visible else ""
+    def run_users_code(self, key: BatchKey) -> AutogradRollout:
+        """A rollout with its whole graph, for second derivatives by autograd."""
+        self._starts.pop(key, None)
+        start = self.problem.start(key)
+        self._count(key.count * (self.problem.settings.warmup + len(start.noise)))
+        with unfused():
+            return self.eager.run(start)
 
-    def _compiles(self, key: BatchKey) -> bool:
-        # A short last block would need kernels of its own, for one use.
-        return self.compiles and key.size == self.key(0, key.purpose).size
+    def _count(self, steps: int) -> None:
+        self.usage = self.usage.merge(Usage(steps))
 
-    @cached_property
-    def weights(self) -> Tensor:
-        steps = torch.arange(self.settings.horizon, dtype=torch.float64, device=self.actor.device)
-        return -(self.settings.discount**steps)
+    def _first(self, start: Start, work: Callable[[Backend], Output], job: str = "") -> Output:
+        """`job` names the work if it is more than a plain rollout."""
+        for backend in self.backends[:-1]:
+            with Attempt() as attempt:
+                return self._done(backend, start, work(backend), job)
+            self._note(backend, attempt, job)
+        del self._starts[start.key]  # The user's code may change it.
+        return self._done(self.eager, start, work(self.eager), job)
+
+    def _done(self, backend: Backend, start: Start, output: Output, job: str) -> Output:
+        steps = start.noise.shape[:2].numel()
+        self.usage = self.usage.merge(Usage(steps, () if job else (backend.name,)))
+        return output
+
+    def _note(self, backend: Backend, attempt: Attempt, job: str) -> None:
+        settings, reason = self.problem.settings, attempt.failure
+        if any(note.endswith(reason) for note in self.usage.notes):
+            return
+        note = f"{backend.name} declined{f' {job}' if job else ''}: {reason}"
+        asked = not job and (settings.compiles or settings.backend != "auto")
+        lead = "could not compile the step, so it ran uncompiled" if settings.compiles else ""
+        warning = f"{lead or f'the {backend.name} backend could not run, so another did'}: {reason}"
+        warnings = (warning,) if asked or attempt.unexpected else ()
+        self.usage = self.usage.merge(Usage(notes=(note,), warnings=warnings))
+
+    def _start(self, key: BatchKey) -> Start:
+        """Rollouts of one block share their starts, for as long as only fast backends run."""
+        if key not in self._starts:
+            self._starts = {x: start for x, start in self._starts.items() if x.whole == key.whole}
+            self._starts[key] = self.problem.start(key)
+            self._count(key.count * self.problem.settings.warmup)
+        return self._starts[key]
 
     @cached_property
     def _divisible(self) -> bool:
-        """Pieces would all draw the same numbers from a global generator."""
-        if self.adapter.fixed_size:
+        """Microbatches would all draw the same numbers from a global generator."""
+        if self.problem.stateful:
             return False
-        key, device = BatchKey(self.settings.seed, 0, Purpose.CHECK, 2), self.actor.device
+        key = BatchKey(self.problem.settings.seed, 0, Purpose.CHECK, 2)
+        device = self.problem.actor.device
         seed_globals(key.integer(Stream.GLOBAL_STEPS), device)
-        before, steps = global_state(device), self.steps_taken
+        before = global_state(device)
         with torch.no_grad():
-            self.roll(self.start(key))
-        self.steps_taken = steps
+            self.eager.run(self.problem.start(key))
         return global_state(device) == before
 
-    def _noise(self, key: BatchKey, stream: Stream, steps: int) -> Tensor:
-        noise = key.normal(stream, steps, self.adapter.width)
-        return noise.to(self.actor.device, self.actor.dtype).contiguous()
 
-
-def require_valid(trajectories: Trajectories) -> None:
-    """Refuse the policies whose score would come out finite but wrong."""
-    if isinstance(trajectories.distribution.base, Gaussian) and len(trajectories.heads) == 2:
-        std = trajectories.heads[1][trajectories.alive]
-        if (std < 0).any() or (std == 0).all():
-            raise ValueError(
-                f"the policy's std must be positive, found {std.nan_to_num().min().item():.3g}; "
-                "if this is a log-std, return its exp()"
-            )
+def _optional(backend: Backend, method: str) -> Any:
+    if not hasattr(backend, method):
+        raise UnsupportedError(f"it has no `{method}` method")
+    return getattr(backend, method)

@@ -1,7 +1,7 @@
-"""A pure environment's step as straight-line programs, which can be replayed or compiled.
+"""Torch code as straight-line programs, which can be differentiated, rewritten and compiled.
 
-`step` records the policy's and the simulator's part of a step, each as a `Program` with every plain
-number lifted out as an input. Its text is the cache key, so a changed setting reuses a kernel and
-changed code never does. `step_functions` joins the two into a whole step's values, adjoint and jet.
-Each becomes a `Kernel`, which `loops` calls over the horizon. `scan` is the way in.
+`recorder` turns a function into a `Program`, with every plain number lifted out as an input. Its
+text is the cache key, so a changed number reuses a kernel and changed code never does.
+`derivatives` gives a program's adjoint and its *jet*: the first and second derivative along one
+direction. A `Kernel` runs one of them, by the `interpreter` or by `inductor`.
 """

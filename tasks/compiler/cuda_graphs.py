@@ -2,19 +2,19 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from ..core.declining import Attempt, refusals_as
 from ..core.torch_private import copy_all, pytree_leaves
 from ..core.trees import tensors, tree_map
 from ..spec.errors import UnsupportedError
-from .recent import Recent
 
 # Capturing costs about as much as this many plain calls.
 PATIENCE = 3
@@ -54,7 +54,7 @@ class _Graph:
             self.arguments, self.results, self.graph = own, results, graph
 
 
-GRAPHS = Recent[_Graph](6)
+GRAPHS = LRUCache[Hashable, _Graph](6)
 
 
 def captured(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -68,7 +68,7 @@ def captured(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     layout = tuple((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves)
     with torch.cuda.device(first.device):
-        graph = GRAPHS.get((function, layout, threading.get_ident()), _Graph)
+        graph = GRAPHS.setdefault((function, layout, threading.get_ident()), _Graph())
         return graph.run(function, arguments)
 
 

@@ -1,4 +1,9 @@
-"""Carry jets through every torch operation that runs inside `with Taylor():`."""
+"""Second-order forward differentiation of every torch operation inside `with Taylor():`.
+
+A tensor carries a *jet*, its first and second derivative in the distance moved. One pass then gives
+every trajectory's slope and curvature, with no graph and five matrix products a linear layer.
+Nested `torch.func.jvp` does the same several times slower, since it multiplies by known zeros.
+"""
 
 import sys
 from collections.abc import Iterator, Sequence

@@ -22,8 +22,8 @@ ZeroMask = tuple[bool, ...]
 class Kernel:
     """`function` takes groups of tensors, then some that stay fixed over a loop, and gives groups.
 
-    The first `carried` groups come back as the next call's. Known zeros fill up over the first
-    calls, and only the pattern that they settle in would repay compiling.
+    The first `carried` groups come back as the next call's. Some tangents are zero only in the
+    first steps, so it compiles once the set of zero tangents stops changing.
     """
 
     def __init__(self, function: Function, compile: bool, carried: int = 0) -> None:
@@ -43,10 +43,13 @@ class Kernel:
                 variant = self.variants[zeros]
                 shared = variant.prelude(*_present(fixed), *variant.constants)
                 run = variant.eager
-                if self.compile and variant.settled and not self.failure:
-                    with Attempt() as attempt, refusals_as(FailedError):
-                        run, shared = variant.compile(present, shared)
-                    self.failure = attempt.failure
+                if self.compile and variant.settled:
+                    if not self.failure:
+                        with Attempt() as attempt, refusals_as(FailedError):
+                            run, shared = variant.compile(present, shared)
+                        self.failure = attempt.failure
+                    if self.failure:
+                        raise FailedError(self.failure)
                 bound[zeros] = run, shared, variant.groups
             run, shared, slices = bound[zeros]
             outputs = run(*present, *shared)
@@ -56,7 +59,7 @@ class Kernel:
 
 
 class _Variant:
-    """The function's program for one pattern of known zeros."""
+    """The function's program for one set of tangents that are known to be zero."""
 
     def __init__(self, kernel: Kernel, groups: Sequence[Group], fixed: Sequence[Group]) -> None:
         own = [[x if x is None else _copy(x) for x in group] for group in (*groups, *fixed)]

@@ -31,18 +31,18 @@ def record(
 
     In `user_code`, plain numbers become constants too.
     """
-    recorder = _Recorder(inputs, user_code)
+    tracer = _Tracer(inputs, user_code)
     versions = [version(x) for x in inputs]
-    with _NoEscapes() if user_code else nullcontext(), recorder:
+    with _NoEscapes() if user_code else nullcontext(), tracer:
         outputs = function()
-    slots = tuple(None if x is None else recorder.slot(x) for x in outputs)
-    if [version(x) for x in (*inputs, *recorder.constants)] != versions + recorder.versions:
+    slots = tuple(None if x is None else tracer.slot(x) for x in outputs)
+    if [version(x) for x in (*inputs, *tracer.constants)] != versions + tracer.versions:
         raise UnsupportedError("it writes into its state or into a tensor that it keeps")
-    arguments = tuple(recorder.arguments)
-    return Program(arguments, tuple(recorder.steps), slots, recorder.layouts), recorder.constants
+    arguments = tuple(tracer.arguments)
+    return Program(arguments, tuple(tracer.steps), slots, tracer.layouts), tracer.constants
 
 
-class _Recorder(EagerMode):
+class _Tracer(EagerMode):
     def __init__(self, inputs: Sequence[Tensor], user_code: bool) -> None:
         super().__init__()
         self.user_code = user_code

@@ -1,6 +1,6 @@
-"""Simulating one block of trajectories.
+"""The types that all later layers share.
 
-An `Actor` turns an observation into a *head*, the parameters of the action's distribution, and a
-`Family` turns a head and noise into an action. A `Simulation` joins them to an environment. What
-it records for the stages that follow is a `Tape`.
+A `Problem` joins an environment, an `Actor` and settings. The actor maps an observation to
+`DistParams`, the parameters of the action's distribution. A `Backend` rolls a problem out, which
+gives `Trajectories`, and goes back through that rollout by a `BackwardRule`.
 """

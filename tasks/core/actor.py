@@ -25,7 +25,10 @@ Decision = tuple[ActionDistribution, DistParams, Tree]
 
 
 class Actor(nn.Module):
-    """Maps (observation, memory) to (family, head, next memory). Memory is () if there is none."""
+    """Maps (observation, memory) to (distribution, dist_params, next memory).
+
+    A policy that is not recurrent has the memory ().
+    """
 
     def __init__(self, policy: nn.Module, width: int, settings: Settings) -> None:
         super().__init__()

@@ -21,69 +21,75 @@ Shapes = Mapping[Path, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class ScoreOnly:
-    """The head is the log-probability of the action that was drawn, so the score is 1."""
+    """Its one parameter is the log-probability of the action that was drawn, so the score is 1."""
 
     distribution: Any
     drawn: Tensor
     no_pathwise: str
 
-    def draw(self, params: Sequence[Tensor]) -> Tensor:
+    def draw(self, dist_params: Sequence[Tensor]) -> Tensor:
         return self.distribution.sample()  # type: ignore[no-any-return]
 
-    def sample(self, params: Sequence[Tensor], noise: Tensor) -> Tensor:
+    def sample(self, dist_params: Sequence[Tensor], noise: Tensor) -> Tensor:
         return self.drawn
 
-    def mode(self, params: Sequence[Tensor]) -> Tensor:
+    def mode(self, dist_params: Sequence[Tensor]) -> Tensor:
         return _mode(self.distribution).detach()
 
-    def log_prob(self, params: Sequence[Tensor], sample: Tensor) -> Tensor:
-        return params[0] if sample is self.drawn else log_prob_by_row(self.distribution, sample)
+    def log_prob(self, dist_params: Sequence[Tensor], sample: Tensor) -> Tensor:
+        return (
+            dist_params[0] if sample is self.drawn else log_prob_by_row(self.distribution, sample)
+        )
 
-    def score(self, params: Sequence[Tensor], sample: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-        return (torch.ones_like(params[0]),)
+    def score(
+        self, dist_params: Sequence[Tensor], sample: Tensor, noise: Tensor
+    ) -> tuple[Tensor, ...]:
+        return (torch.ones_like(dist_params[0]),)
 
 
 @dataclass(frozen=True)
 class Reparameterized:
-    """The head is one tensor: the distribution's learned tensors side by side, a row a trajectory.
+    """Its one parameter holds the distribution's learned tensors side by side.
 
     A copy of the distribution takes them in place of its own, so its constructor is never called.
-    `rsample` and `log_prob` may read different ones, so estimators can mix only whole heads.
+    `rsample` and `log_prob` may read different ones, so estimators can mix it only as a whole.
     """
 
     distribution: Any
     shapes: Shapes
     no_pathwise = ""
 
-    def draw(self, params: Sequence[Tensor]) -> Tensor:
-        return self.around(params).rsample()  # type: ignore[no-any-return]
+    def draw(self, dist_params: Sequence[Tensor]) -> Tensor:
+        return self.around(dist_params).rsample()  # type: ignore[no-any-return]
 
-    def sample(self, params: Sequence[Tensor], noise: Tensor) -> Tensor:
-        return self.draw(params)
+    def sample(self, dist_params: Sequence[Tensor], noise: Tensor) -> Tensor:
+        return self.draw(dist_params)
 
-    def mode(self, params: Sequence[Tensor]) -> Tensor:
+    def mode(self, dist_params: Sequence[Tensor]) -> Tensor:
         # Draw all the same, so that a simulator on the global generator sees its usual numbers.
-        self.draw(params)
-        return _mode(self.around(params))
+        self.draw(dist_params)
+        return _mode(self.around(dist_params))
 
-    def log_prob(self, params: Sequence[Tensor], sample: Tensor) -> Tensor:
-        return log_prob_by_row(self.around(params), sample)
+    def log_prob(self, dist_params: Sequence[Tensor], sample: Tensor) -> Tensor:
+        return log_prob_by_row(self.around(dist_params), sample)
 
     @torch.enable_grad()
-    def score(self, params: Sequence[Tensor], sample: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-        leaves = tuple(part.detach().requires_grad_() for part in params)
+    def score(
+        self, dist_params: Sequence[Tensor], sample: Tensor, noise: Tensor
+    ) -> tuple[Tensor, ...]:
+        leaves = tuple(part.detach().requires_grad_() for part in dist_params)
         total = self.log_prob(leaves, sample.detach()).sum()
         return torch.autograd.grad(total, leaves, materialize_grads=True)
 
-    def around(self, params: Sequence[Tensor]) -> Any:
-        columns = params[0].split([math.prod(shape) for shape in self.shapes.values()], 1)
+    def around(self, dist_params: Sequence[Tensor]) -> Any:
+        columns = dist_params[0].split([math.prod(shape) for shape in self.shapes.values()], 1)
         pairs = zip(self.shapes.items(), columns, strict=True)
         given = {path: x.reshape(len(x), *shape) for (path, shape), x in pairs}
         return _rebuilt(self.distribution, given, (), {})
 
 
 class Joint(Distribution):
-    """Independent heads, whose actions stand side by side."""
+    """Independent distributions, whose actions stand side by side."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
         self.parts = list(parts)

@@ -1,4 +1,4 @@
-"""How a fast route declines, so that a slower one takes over."""
+"""How a backend or a fast route declines, so that a slower one takes over."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

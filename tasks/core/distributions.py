@@ -1,4 +1,4 @@
-"""Action distributions, split into a head of tensors and a family that says what they mean."""
+"""Action distributions, split into their parameters and an object that says what those mean."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions.transforms import Transform
 
 DistParams = tuple[Tensor, ...]
+"""The parameters of an action distribution, with trajectories first: the policy's output."""
 
 
 class BaseDistribution(Protocol):
@@ -17,41 +18,41 @@ class BaseDistribution(Protocol):
     def no_pathwise(self) -> str:
         """Why no gradient passes through a sample, or ""."""
 
-    def sample(self, params: DistParams, noise: Tensor) -> Tensor: ...
+    def sample(self, dist_params: DistParams, noise: Tensor) -> Tensor: ...
 
-    def mode(self, params: DistParams) -> Tensor: ...
+    def mode(self, dist_params: DistParams) -> Tensor: ...
 
-    def log_prob(self, params: DistParams, sample: Tensor) -> Tensor: ...
+    def log_prob(self, dist_params: DistParams, sample: Tensor) -> Tensor: ...
 
-    def score(self, params: DistParams, sample: Tensor, noise: Tensor) -> DistParams:
-        """The gradient of the log-probability with respect to the head."""
+    def score(self, dist_params: DistParams, sample: Tensor, noise: Tensor) -> DistParams:
+        """The gradient of the log-probability in the distribution's parameters."""
 
 
 @dataclass(frozen=True)
 class Gaussian:
-    """The head is (mean,) if `sigma` is set, and else (mean, std)."""
+    """The parameters are (mean,) if `sigma` is set, and else (mean, std)."""
 
     sigma: float | None
     no_pathwise = ""
 
-    def std(self, params: DistParams) -> Tensor | float:
-        return params[1] if self.sigma is None else self.sigma
+    def std(self, dist_params: DistParams) -> Tensor | float:
+        return dist_params[1] if self.sigma is None else self.sigma
 
-    def sample(self, params: DistParams, noise: Tensor) -> Tensor:
-        return params[0] + self.std(params) * noise.reshape(params[0].shape)
+    def sample(self, dist_params: DistParams, noise: Tensor) -> Tensor:
+        return dist_params[0] + self.std(dist_params) * noise.reshape(dist_params[0].shape)
 
-    def mode(self, params: DistParams) -> Tensor:
-        return params[0].clone()
+    def mode(self, dist_params: DistParams) -> Tensor:
+        return dist_params[0].clone()
 
-    def log_prob(self, params: DistParams, sample: Tensor) -> Tensor:
-        std = self.std(params)
+    def log_prob(self, dist_params: DistParams, sample: Tensor) -> Tensor:
+        std = self.std(dist_params)
         log_std = std.log() if isinstance(std, Tensor) else math.log(std)
-        return -((sample - params[0]) / std).square() / 2 - log_std - math.log(2 * math.pi) / 2
+        return -((sample - dist_params[0]) / std).square() / 2 - log_std - math.log(2 * math.pi) / 2
 
-    def score(self, params: DistParams, sample: Tensor, noise: Tensor) -> DistParams:
+    def score(self, dist_params: DistParams, sample: Tensor, noise: Tensor) -> DistParams:
         # The noise is exact, where sample - mean would be rounded.
-        noise, std = noise.reshape(params[0].shape), self.std(params)
-        return (noise / std, (noise.square() - 1) / std)[: len(params)]
+        noise, std = noise.reshape(dist_params[0].shape), self.std(dist_params)
+        return (noise / std, (noise.square() - 1) / std)[: len(dist_params)]
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class ActionDistribution:
     base: BaseDistribution
     transforms: tuple[Transform, ...] = ()
     squash: float | None = None
+
+    @property
+    def gaussian(self) -> bool:
+        return isinstance(self.base, Gaussian)
 
     def action(self, sample: Tensor) -> Tensor:
         for transform in self.transforms:

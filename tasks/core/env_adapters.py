@@ -40,7 +40,7 @@ class EnvAdapter(Protocol):
     def restart_ended(self, step: Transition, first: Tree) -> tuple[Tree, Tree]:
         """During warm-up, send the trajectories that ended back to their `first` state."""
 
-    def begin_recording(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
+    def detach(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
         """Cut the graph before step 0."""
 
 
@@ -68,7 +68,7 @@ class PureEnv:
         state = tree_map(lambda x, y: choose(step.done, y, x) if x.ndim else x, step.state, first)
         return state, with_autograd(self.env.observe, state)
 
-    def begin_recording(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
+    def detach(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
         return state, observation
 
 
@@ -120,7 +120,7 @@ class StatefulEnv:
     def restart_ended(self, step: Transition, first: Tree) -> tuple[Tree, Tree]:
         return (), step.observation
 
-    def begin_recording(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
+    def detach(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
         if hasattr(self.env, "clear_grad"):
             self.env.clear_grad()
         if hasattr(self.env, "initialize_trajectory"):

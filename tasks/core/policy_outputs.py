@@ -1,4 +1,4 @@
-"""From what a policy returns to a family and a head."""
+"""From what a policy returns to an `ActionDistribution` and its `DistParams`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,19 +50,19 @@ def read_output(
         parts = output if isinstance(output, tuple | list) else (output,)
         parts = parts if distribution is None else (distribution.loc, distribution.scale)
         base = Gaussian(settings.sigma if len(parts) == 1 else None)
-        params = _gaussian_head(parts, rows, width)
+        dist_params = _gaussian_head(parts, rows, width)
     elif reading.no_pathwise:
         drawn = distribution.sample().detach() if drawn is None else drawn
         base = ScoreOnly(distribution, drawn, reading.no_pathwise)
-        params = (log_prob_by_row(distribution, drawn),)
+        dist_params = (log_prob_by_row(distribution, drawn),)
     else:
         base = Reparameterized(distribution, reading.shapes)
-        params = learned_tensors(distribution, reading.shapes, rows)
+        dist_params = learned_tensors(distribution, reading.shapes, rows)
     if settings.squash is not None:
         _refuse_second_tanh([*transforms, *getattr(distribution, "transforms", [])])
     # Fresh nodes, so that each part's gradient leaves out the paths through the others.
     return ActionDistribution(base, tuple(transforms), settings.squash), tuple(
-        x.view_as(x) for x in params
+        x.view_as(x) for x in dist_params
     )
 
 
@@ -127,9 +127,9 @@ def _samples_like(distribution: Any, kind: type) -> bool:
 
 def _is_determined_by(distribution: Any, shapes: Shapes, rows: int) -> bool:
     """Whether a copy with these tensors detached behaves the same, and has lost every weight."""
-    params = [x.detach() for x in learned_tensors(distribution, shapes, rows)]
-    copy = Reparameterized(distribution, shapes).around(params)
-    with torch.random.fork_rng([params[0].device] if params[0].is_cuda else []):
+    dist_params = [x.detach() for x in learned_tensors(distribution, shapes, rows)]
+    copy = Reparameterized(distribution, shapes).around(dist_params)
+    with torch.random.fork_rng([dist_params[0].device] if dist_params[0].is_cuda else []):
         sample = distribution.rsample().detach()
     try:
         again, log_prob = copy.rsample(), log_prob_by_row(copy, sample)

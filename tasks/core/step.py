@@ -1,6 +1,7 @@
-"""The simulator's half of a step: from the policy's head to the next observation."""
+"""The simulator's half of a step: from the policy's output to the next observation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -16,23 +17,33 @@ from .value import Held, Value
 
 
 class Carry(NamedTuple):
+    """What one step hands to the next."""
+
     state: Tree
     observation: Tree
     alive: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Start:
-    """Where step 0 begins. No gradient flows into it. `memory` is None without a warm-up."""
+    """Where step 0 begins. No gradient flows into it."""
 
     key: BatchKey
     state: Tree
     observation: Tree
     memory: Tree | None
+    """A recurrent policy's memory after the warm-up, or None without a warm-up."""
     noise: Tensor
+    """Standard normal numbers [step, trajectory, action]."""
+    noisy: bool = True
+    """False if every action is its distribution's mode. The noise is then 0."""
+
+    @cached_property
+    def without_noise(self) -> "Start":
+        return replace(self, noise=torch.zeros_like(self.noise), noisy=False)
 
     def begin(self, actor: Actor) -> tuple[Carry, Tree]:
-        """The first moment, and the memory that the policy's present parameters start with."""
+        """The first carry, and the memory that the policy's present parameters start with."""
         rows = self.key.count
         alive = torch.ones(rows, dtype=torch.bool, device=actor.device)
         memory = actor.initial_memory(rows) if self.memory is None else self.memory
@@ -58,23 +69,23 @@ class Stepper:
         self.differentiable = bool(getattr(adapter.env, "differentiable", True))
 
     def advance(
-        self, plan: Plan, now: Carry, params: DistParams, noise: Tensor
+        self, plan: Plan, carry: Carry, dist_params: DistParams, noise: Tensor
     ) -> tuple[Carry, Tensor, Tensor]:
-        """Sample an action and take it. Gives the next moment, the raw sample and the reward."""
+        """Sample an action and take it. Gives the next carry, the raw sample and the reward."""
         base = plan.distribution.base
-        sample = base.sample(params, noise) if plan.noisy else base.mode(params)
+        sample = base.sample(dist_params, noise) if plan.noisy else base.mode(dist_params)
         action = plan.distribution.action(sample if self.differentiable else sample.detach())
         step = self.adapter.step(
-            now.state, detach_where(now.alive, action) if plan.masked else action, self.actor
+            carry.state, detach_where(carry.alive, action) if plan.masked else action, self.actor
         )
-        reward = self._reward(step, now.alive, last=plan.valued)
+        reward = self._reward(step, carry.alive, last=plan.valued)
         if not plan.masked and not step.done.any():
-            return Carry(step.state, step.observation, now.alive), sample, reward
+            return Carry(step.state, step.observation, carry.alive), sample, reward
         # Ended trajectories pass no gradient back, and keep showing the policy a sound observation.
-        alive = now.alive & ~step.done
+        alive = carry.alive & ~step.done
         state = tree_map(lambda x: detach_where(alive, x), step.state)
         observation = tree_map(
-            lambda new, old: choose(alive, new, old.detach()), step.observation, now.observation
+            lambda new, old: choose(alive, new, old.detach()), step.observation, carry.observation
         )
         return Carry(state, observation, alive), sample, reward
 

@@ -1,41 +1,44 @@
-"""What a rollout leaves behind: a `Trace` with its graph, or a `Tape` of plain tensors."""
+"""What a rollout leaves behind, as plain tensors with no autograd graph."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Protocol
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from .autograd import has_custom_backward
-from .custom_distributions import Reparameterized, ScoreOnly
+from .custom_distributions import ScoreOnly
 from .distributions import ActionDistribution, DistParams
-from .step import Carry
-from .trees import Tree, choose, tensors, tree_map
+from .trees import Tree, choose, tree_map
 
-Mix = Callable[[int, int, Tensor], Tensor]
-"""From a step, a part of its head and the gradient there, to what flows on backward instead."""
+_BY_TRAJECTORY = (
+    *("observations", "dist_params", "samples", "noise", "alive", "costs"),
+    *("memories", "own_score"),
+)
 
 
 @dataclass(frozen=True)
 class Trajectories:
-    """Every tensor is [trajectory, step, ...]."""
+    """A batch of trajectories. Every tensor is [trajectory, step, ...]."""
 
     distribution: ActionDistribution
     observations: Tree
-    memories: Tree
-    heads: DistParams
+    dist_params: DistParams
+    """The parameters of each step's action distribution: (mean,) or (mean, std) if Gaussian."""
     samples: Tensor
+    """Drawn from that distribution, before any squash."""
     noise: Tensor
+    """The standard normal numbers behind a Gaussian's samples."""
     alive: Tensor
-    """Whether the step counts."""
+    """Whether the step counts, which it does up to and including an episode's last."""
     costs: Tensor
-    """Discounted negative rewards in float64, and 0 after the end."""
-    learned_memory: bool
+    """Discounted negative rewards in float64, terminal values included, and 0 after the end."""
+    memories: Tree = ()
+    """What a recurrent policy remembered before each step."""
+    learned_memory: bool = False
     """Whether the policy's first memory depends on its parameters."""
     own_score: DistParams = ()
-    """The score, where only each step's own distribution can give it."""
+    """The score, where only each step's own distribution object can give it."""
 
     def __len__(self) -> int:
         return len(self.alive)
@@ -44,8 +47,12 @@ class Trajectories:
         return self._combine(lambda x: x[rows])
 
     @property
-    def inputs(self) -> Tree:
-        """What a replay of the policy needs. A score-only head is of the sample that was drawn."""
+    def horizon(self) -> int:
+        return self.alive.shape[1]
+
+    @property
+    def policy_inputs(self) -> Tree:
+        """What running the policy again needs. A score-only distribution needs its samples."""
         drawn = (self.samples,) if isinstance(self.distribution.base, ScoreOnly) else ()
         return self.observations, self.memories, drawn
 
@@ -55,134 +62,38 @@ class Trajectories:
 
     @cached_property
     def score(self) -> DistParams:
-        parts = self.own_score or self.distribution.base.score(self.heads, self.samples, self.noise)
+        """The gradient of each sample's log-probability in `dist_params`."""
+        base = self.distribution.base
+        return self.masked(self.own_score or base.score(self.dist_params, self.samples, self.noise))
+
+    def masked(self, parts: DistParams) -> DistParams:
+        """With 0 at the steps that do not count."""
         return tuple(choose(self.alive, part, 0.0) for part in parts)
 
+    def require_positive_std(self) -> None:
+        """Otherwise the score would come out finite but wrong."""
+        if self.distribution.gaussian and len(self.dist_params) == 2:
+            std = self.dist_params[1][self.alive]
+            if (std < 0).any() or (std == 0).all():
+                least = std.nan_to_num().min().item()
+                raise ValueError(
+                    f"the policy's std must be positive, found {least:.3g}; "
+                    "if this is a log-std, return its exp()"
+                )
+
     @staticmethod
-    def join(batches: Sequence["Trajectories"]) -> "Trajectories":
-        return (
-            batches[0]._combine(lambda *xs: torch.cat(xs), *batches[1:])
-            if batches[1:]
-            else batches[0]
-        )
+    def join(parts: Sequence["Trajectories"]) -> "Trajectories":
+        return parts[0]._combine(lambda *xs: torch.cat(xs), *parts[1:]) if parts[1:] else parts[0]
 
     def _combine(self, function: Callable[..., Tensor], *others: "Trajectories") -> "Trajectories":
-        names: tuple[str, ...] = (
-            "observations",
-            "memories",
-            "heads",
-            "samples",
-            "noise",
-            "alive",
-            "costs",
-        )
-        names += ("own_score",)
-        columns = {
-            name: [getattr(trajectories, name) for trajectories in (self, *others)]
-            for name in names
-        }
-        return replace(
-            self, **{name: tree_map(function, *trees) for name, trees in columns.items()}
-        )
+        trees = {name: [getattr(x, name) for x in (self, *others)] for name in _BY_TRAJECTORY}
+        return replace(self, **{name: tree_map(function, *xs) for name, xs in trees.items()})
 
 
-class Rollout(Protocol):
-    """A `Trace`, or its like from a recorded step."""
-
-    @property
-    def costs(self) -> Tensor: ...
-
-    @property
-    def loss(self) -> Tensor: ...
-
-    @property
-    def custom_backward(self) -> bool: ...
-
-    def trajectories(self) -> Trajectories: ...
-
-    def head_gradients(
-        self, *, keep_graph: bool = False, mix: Mix | None = None
-    ) -> DistParams | None:
-        """The one backward pass: each loss's gradient in each head, or None if it has none."""
-
-
-@dataclass
-class AutogradRollout:
-    """One entry a step in each list."""
-
-    noise: Tensor
-    weights: Tensor
-    """The factor from each step's reward to its cost."""
-    distributions: list[ActionDistribution] = field(default_factory=list)
-    moments: list[Carry] = field(default_factory=list)
-    memories: list[Tree] = field(default_factory=list)
-    heads: list[DistParams] = field(default_factory=list)
-    samples: list[Tensor] = field(default_factory=list)
-    alive: list[Tensor] = field(default_factory=list)
-    rewards: list[Tensor] = field(default_factory=list)
-
-    @property
-    def distribution(self) -> ActionDistribution:
-        return self.distributions[0]
-
-    @property
-    def costs(self) -> Tensor:
-        return costs_of(stack_steps(self.rewards), stack_steps(self.alive), self.weights)
-
-    @cached_property
-    def loss(self) -> Tensor:
-        return self.costs.sum(1)
-
-    @property
-    def custom_backward(self) -> bool:
-        return has_custom_backward([self.loss])
-
-    def head_gradients(
-        self, *, keep_graph: bool = False, mix: Mix | None = None
-    ) -> DistParams | None:
-        """Trajectories are independent, so the gradient of their sum holds each one's own."""
-        for t, params in enumerate(self.heads):
-            for k, part in enumerate(params):
-                if mix and part.requires_grad:
-                    part.register_hook(partial(mix, t, k))
-        parts = [part for params in self.heads for part in params if part.requires_grad]
-        if not parts or not self.loss.requires_grad:
-            return None
-        found = torch.autograd.grad(self.loss.sum(), parts, None, keep_graph, allow_unused=True)
-        if all(gradient is None for gradient in found):
-            return None
-        known = {id(x): g for x, g in zip(parts, found, strict=True) if g is not None}
-        gradients: DistParams = stack_steps(
-            [
-                tuple(known[id(x)] if id(x) in known else torch.zeros_like(x) for x in params)
-                for params in self.heads
-            ]
-        )
-        return gradients
-
-    @torch.no_grad()
-    def trajectories(self) -> Trajectories:
-        steps = zip(self.distributions, self.heads, self.samples, self.noise, strict=True)
-        own = isinstance(self.distribution.base, Reparameterized)
-        return Trajectories(
-            self.distribution,
-            stack_steps([now.observation for now in self.moments]),
-            stack_steps(self.memories),
-            stack_steps(self.heads),
-            stack_steps(self.samples),
-            self.noise.transpose(0, 1),
-            stack_steps(self.alive),
-            self.costs.detach(),
-            any(x.requires_grad for x in tensors(self.memories[0])),
-            stack_steps([distribution.base.score(*step) for distribution, *step in steps])
-            if own
-            else (),
-        )
-
-
-def costs_of(rewards: Tensor, alive: Tensor, weights: Tensor) -> Tensor:
-    return torch.where(alive, rewards.double() * weights, 0.0)
+def costs_of(rewards: Tensor, alive: Tensor, cost_weights: Tensor) -> Tensor:
+    return torch.where(alive, rewards.double() * cost_weights, 0.0)
 
 
 def stack_steps(steps: Sequence[Tree]) -> Tree:
+    """From one tree a step to a tree of [trajectory, step, ...]."""
     return tree_map(lambda *xs: torch.stack(xs).transpose(0, 1), *steps)

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..backends.simulator import Simulation
+from ..backends.simulator import Simulator
 from ..core.actor import Actor
 from ..core.randomness import BatchKey
 from ..core.trajectories import Trajectories
@@ -16,13 +16,8 @@ STEPS = (0.9, 0.3, 0.1)
 LEVELS = ("coarse", "fine")
 
 
-@torch.no_grad()
-def losses_at(simulation: Simulation, keys: list[BatchKey], offset: Tensor) -> Tensor:
-    return torch.cat([simulation.simulate(key, offset=offset).loss for key in keys])
-
-
 def differences(
-    simulation: Simulation,
+    simulator: Simulator,
     keys: list[BatchKey],
     trajectories: Trajectories,
     direction: Tensor,
@@ -35,8 +30,8 @@ def differences(
     """
     found = []
     for size in STEPS:
-        offset, step = simulation.actor.representable(direction, size * scale)
-        ahead, behind = (losses_at(simulation, keys, sign * offset) for sign in (1, -1))
+        offset, step = simulator.problem.actor.representable(direction, size * scale)
+        ahead, behind = (simulator.costs(keys, offset=sign * offset).sum(1) for sign in (1, -1))
         slope, curvature = (
             (ahead - behind) / (2 * step),
             (ahead + behind - 2 * trajectories.loss) / step**2,

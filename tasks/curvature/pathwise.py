@@ -2,72 +2,38 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..backends.simulator import Simulation
-from ..compiler.jet_rules import jet_of
-from ..compiler.jets import Taylor, moving
-from ..core.declining import Attempt, refusals_as
+from ..backends.simulator import Simulator
+from ..core.backend import Derivatives
+from ..core.declining import Attempt
 from ..core.randomness import BatchKey
-from ..core.trajectories import Rollout
 from ..spec.errors import UnsupportedError
-from ..tools.unfused import ASYMMETRIC, asymmetric, unfused
-
-
-@dataclass(frozen=True)
-class Derivatives:
-    slope: Tensor
-    curvature: Tensor
+from ..tools.unfused import ASYMMETRIC, asymmetric
 
 
 def differentiate(
-    simulation: Simulation,
+    simulator: Simulator,
     key: BatchKey,
     direction: Tensor,
     custom_backward: bool,
     guard: torch.dtype | None = None,
-) -> tuple[Derivatives, Rollout | None]:
-    """Also the rollout, if it left no graph behind.
-
-    With `guard`, a double backward must be symmetric to the precision of that type.
-    """
-    # Only autograd knows of a hand-written backward. A stateful simulator could keep a jet.
-    if not custom_backward and not simulation.adapter.fixed_size:
+) -> Derivatives:
+    """With `guard`, a double backward must be symmetric to the precision of that type."""
+    # Only autograd knows of a hand-written backward. A stateful simulator could keep a tangent.
+    if not custom_backward and not simulator.problem.stateful:
         with Attempt():
-            return _forward(simulation, key, direction)
-    return _reverse(simulation, key, direction, guard), None
-
-
-def _forward(
-    simulation: Simulation, key: BatchKey, direction: Tensor
-) -> tuple[Derivatives, Rollout]:
-    actor = simulation.actor
-    parts = list(actor.unflatten(direction).values())
-    rollout: Rollout
-    # A recorded jet is several times faster than following the user's code, even uncompiled.
-    if scan := simulation.scan(key):
-        rollout, (slope, curvature) = scan.differentiate(parts)
-    else:
-        start = simulation.start(key)
-        jets = [(part, None) for part in parts]
-        with moving(list(actor.weights.values()), jets), refusals_as(UnsupportedError), Taylor():
-            rollout = simulation.roll(start)
-            slope, curvature = jet_of(rollout.loss)
-    if slope is None:
-        raise UnsupportedError("the derivative was lost on the way")
-    return Derivatives(slope, torch.zeros_like(slope) if curvature is None else curvature), rollout
+            return simulator.jet(key, direction)
+    return _reverse(simulator, key, direction, guard)
 
 
 def _reverse(
-    simulation: Simulation, key: BatchKey, direction: Tensor, guard: torch.dtype | None
+    simulator: Simulator, key: BatchKey, direction: Tensor, guard: torch.dtype | None
 ) -> Derivatives:
     """Plain autograd. A weighted sum's derivatives are linear in the weights, one a trajectory."""
-    actor, start = simulation.actor, simulation.start(key)
-    with unfused():
-        loss = simulation.roll(start).loss
+    actor, loss = simulator.problem.actor, simulator.run_users_code(key).loss
     weights, parts = list(actor.weights.values()), list(actor.unflatten(direction).values())
     share = torch.ones_like(loss, requires_grad=True)
     with differentiating_twice():
@@ -80,7 +46,7 @@ def _reverse(
             if asymmetric(direction, flat(slope, weights), other, flat(across, weights), guard):
                 raise UnsupportedError(ASYMMETRIC)
         found = [derivative(x, [share], retain_graph=True)[0] for x in (slope, curvature)]
-    return Derivatives(*found)
+    return Derivatives(found[0], found[1])
 
 
 @contextmanager

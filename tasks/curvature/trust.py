@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..estimators.block import Capabilities
+from ..spec.capabilities import Capabilities
 from ..stats.covariance import Array
 from .block import Samples
 
@@ -37,6 +36,22 @@ class Mean:
 
 
 @dataclass(frozen=True)
+class Curvature:
+    """The fields are result variables."""
+
+    curvature_note: str
+    curvature_method: str = UNRESOLVED
+    curvature: float = math.nan
+    curvature_se: float = math.nan
+    slope: float = math.nan
+    slope_se: float = math.nan
+    step_size: float = math.nan
+    step_gain: float = math.nan
+    curvature_by_method: list[float] | None = None
+    curvature_se_by_method: list[float] | None = None
+
+
+@dataclass(frozen=True)
 class Candidate:
     column: str
     skip_reason: str = ""
@@ -52,7 +67,7 @@ class Candidate:
 
 
 @np.errstate(all="ignore")
-def trusted(samples: Samples, methods: Sequence[str], capabilities: Capabilities) -> dict[str, Any]:
+def trusted(samples: Samples, methods: Sequence[str], capabilities: Capabilities) -> Curvature:
     """The first of pathwise, finite differences and score that nothing speaks against."""
     judges: dict[str, Callable[[], Candidate]] = {
         "pathwise": lambda: _pathwise(samples, "finite_difference" in methods, capabilities),
@@ -67,10 +82,11 @@ def trusted(samples: Samples, methods: Sequence[str], capabilities: Capabilities
     # A score that rounding has spoilt contradicts nothing.
     score = samples["score"] if "score" in candidates and candidates["score"].shown else np.nan
     means = {name: candidate.mean(samples) for name, candidate in candidates.items()}
-    values: dict[str, Any] = {
-        "curvature_by_method": [means[name].value for name in methods],
-        "curvature_se_by_method": [means[name].se for name in methods],
-    }
+    report = Curvature(
+        "",
+        curvature_by_method=[means[name].value for name in methods],
+        curvature_se_by_method=[means[name].se for name in methods],
+    )
     notes = []
     for name, candidate in candidates.items():
         column, mean = samples[candidate.column], means[name]
@@ -88,31 +104,27 @@ def trusted(samples: Samples, methods: Sequence[str], capabilities: Capabilities
         left_out = f", with {lost} non-finite trajectories left out" if lost else ""
         notes.append(f"{name}: {candidate.support}{left_out}")
         slope = Mean.of(samples[f"{candidate.column}_slope"])
-        return values | _report(name, "; ".join(notes), mean, slope)
-    return values | unresolved("; ".join(notes))
+        return _with_step(replace(report, curvature_note="; ".join(notes)), name, mean, slope)
+    return replace(report, curvature_note="; ".join(notes))
 
 
-def unresolved(reason: str) -> dict[str, Any]:
-    return _report(UNRESOLVED, reason, Mean(), Mean())
-
-
-def _report(method: str, note: str, curvature: Mean, slope: Mean) -> dict[str, Any]:
+def _with_step(report: Curvature, method: str, curvature: Mean, slope: Mean) -> Curvature:
     step = gain = math.nan
     if curvature.value > 0 and curvature.beyond(2):
         # The slope is measured on fresh noise, so it is already lower for a noisy direction.
         sure = slope.value * (1 - (slope.se / slope.value) ** 2) if slope.beyond(1) else 0.0
         step = sure / curvature.value
         gain = sure * step / 2
-    return {
-        "curvature": curvature.value,
-        "curvature_se": curvature.se,
-        "curvature_method": method,
-        "curvature_note": note,
-        "slope": slope.value,
-        "slope_se": slope.se,
-        "step_size": step,
-        "step_gain": gain,
-    }
+    return replace(
+        report,
+        curvature_method=method,
+        curvature=curvature.value,
+        curvature_se=curvature.se,
+        slope=slope.value,
+        slope_se=slope.se,
+        step_size=step,
+        step_gain=gain,
+    )
 
 
 def _unless_rounded(method: str, candidate: Candidate, samples: Samples) -> Candidate:

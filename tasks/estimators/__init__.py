@@ -1,1 +1,5 @@
-"""From merged moments to each estimator's gradient, variance and error, and to a verdict."""
+"""The estimators, one a file, and the two stages that measure them.
+
+`protocol` says what an estimator is. `block` computes each one's gradients on one block, and
+`estimate` turns the merged blocks into errors and a verdict.
+"""

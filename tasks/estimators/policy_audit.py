@@ -37,9 +37,9 @@ def unused_std(actor: Actor, trajectories: Trajectories) -> str:
         return ""
     rows = min(len(trajectories), OBSERVATIONS)
     observation = tree_map(lambda x: x[:rows, 0].clone(), trajectories.observations)
-    _, params, memory = actor.forward(observation, actor.initial_memory(rows), rows)
-    params += actor.forward(tree_map(Tensor.detach, observation), memory, rows)[1]
-    found = pull_back(params, list(map(torch.ones_like, params)), list(suspects.values()))
+    _, dist_params, memory = actor.forward(observation, actor.initial_memory(rows), rows)
+    dist_params += actor.forward(tree_map(Tensor.detach, observation), memory, rows)[1]
+    found = pull_back(dist_params, list(map(torch.ones_like, dist_params)), list(suspects.values()))
     unused = [repr(name) for name, x in zip(suspects, found, strict=True) if x is None]
     if not unused:
         return ""

@@ -14,8 +14,10 @@ from torch import Tensor
 from ..core.distributions import DistParams, Gaussian
 from ..core.trajectories import Trajectories
 from ..core.trees import tensors
+from ..spec.capabilities import Capabilities
+from .batch import Batch, to_go
+from .protocol import Estimator
 from .regression import Ridge, standardized
-from .score import to_go, weigh
 
 MOST_FEATURES = 32
 MOST_PAIRED = 6
@@ -24,27 +26,39 @@ REACH = 6.0
 SPAN_ROWS = 2**15
 
 
-def score_cv(
-    trajectories: Trajectories, pathwise: DistParams, zero_noise_costs: Tensor | None
-) -> DistParams:
-    assert isinstance(trajectories.distribution.base, Gaussian)
-    std = trajectories.distribution.base.std(trajectories.heads)
-    slopes, noise, costs, alive = map(
-        _by_step, (pathwise[0] * std, trajectories.noise, trajectories.costs, trajectories.alive)
-    )
-    seen = _observed(trajectories)
-    returns = to_go(costs if zero_noise_costs is None else costs - _by_step(zero_noise_costs), 0)
-    usable = (returns[0] + slopes.square().sum((0, 1))).isfinite()
+class ScoreCv(Estimator):
+    name = "score_cv"
+    unbiased = True
 
-    odd = torch.arange(len(trajectories), device=usable.device) % 2 == 1
-    halves = [
-        _model(seen, noise, slopes, returns, alive, alive * (usable & other))
-        for other in (~odd, odd)
-    ]
-    merged = [torch.where(odd, a, b).permute(2, 0, 1) for a, b in zip(*halves, strict=True)]
-    advantage, *exact = merged
-    parts = zip(weigh(trajectories.score, advantage[..., 0]), exact, strict=False)
-    return tuple(score + known.reshape(score.shape).to(score.dtype) / std for score, known in parts)
+    def skip_reason(self, capabilities: Capabilities) -> str:
+        return capabilities.no_pathwise or (
+            "" if capabilities.gaussian else "needs Gaussian action noise"
+        )
+
+    def cotangent(self, batch: Batch) -> DistParams:
+        trajectories, baseline = batch.trajectories, batch.zero_noise_costs
+        assert isinstance(trajectories.distribution.base, Gaussian)
+        std = trajectories.distribution.base.std(trajectories.dist_params)
+        columns = (
+            batch.pathwise[0] * std,
+            trajectories.noise,
+            trajectories.costs,
+            trajectories.alive,
+        )
+        slopes, noise, costs, alive = map(_by_step, columns)
+        seen = _observed(trajectories)
+        returns = to_go(costs if baseline is None else costs - _by_step(baseline), 0)
+        usable = (returns[0] + slopes.square().sum((0, 1))).isfinite()
+
+        odd = torch.arange(len(trajectories), device=usable.device) % 2 == 1
+        halves = [
+            _model(seen, noise, slopes, returns, alive, alive * (usable & other))
+            for other in (~odd, odd)
+        ]
+        merged = [torch.where(odd, a, b).permute(2, 0, 1) for a, b in zip(*halves, strict=True)]
+        advantage, *exact = merged
+        parts = zip(batch.weighted_score(advantage[..., 0]), exact, strict=False)
+        return tuple(x + known.reshape(x.shape).to(x.dtype) / std for x, known in parts)
 
 
 def _model(

@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable
-from difflib import get_close_matches
 
 import torch
 
+from ..spec.errors import did_you_mean
 from .curvature_sgd import CurvatureSGD
 from .rmsprop import RMSProp
 
@@ -41,11 +41,6 @@ def find_optimizer(name: str) -> Callable[..., torch.optim.Optimizer]:
     }
     found = known.get(name.lower())
     if found is None:
-        close = get_close_matches(name.lower(), known, n=1)
-        hint = (
-            f"did you mean {close[0]!r}?"
-            if close
-            else f"use {', '.join(_BUILT_IN)}, a torch.optim class or file.py:factory"
-        )
-        raise ValueError(f"{name!r} is not an optimizer; {hint}")
+        hint = f"use {', '.join(_BUILT_IN)}, a torch.optim class or file.py:factory"
+        raise ValueError(f"{name!r} is not an optimizer{did_you_mean(name.lower(), known, hint)}")
     return found

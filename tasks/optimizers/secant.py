@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..core.flags import full_float32
+from ..core.precision import too_coarse
 from ..spec.errors import GradsweepWarning
 from ..tools.contexts import replayer, restored
-from ..tools.precision import PrecisionWatch, too_coarse
+from ..tools.precision import PrecisionWatch
 
 _TOLERANCE = 0.02
 # A slope's rounding error, in units of its type's epsilon.

@@ -1,6 +1,6 @@
-"""Per-trajectory gradients, and their moments.
+"""From trajectories and cotangents to per-trajectory gradients. Nothing here simulates.
 
-Every estimator is a cotangent on the policy's heads, one for each trajectory and step, called a
-*channel*. The simulator is needed only to find those. A `Replay` of the policy alone then pulls all
-channels back to the parameters, a few trajectories at a time, and `Moments` absorbs them.
+An estimator is a cotangent on the policy's output, for each trajectory and step. A `Replay` of the
+policy alone pulls all of them back to the parameters, a few trajectories at a time, and an
+`Accumulator` reduces those gradients to their moments.
 """

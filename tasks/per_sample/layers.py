@@ -72,10 +72,10 @@ class LinearCalls(TorchFunctionMode):
         # A policy that squeezes its batch of one fails on a shape.
         with warnings.catch_warnings(), refusals_as(UnsupportedError, ValueError, IndexError):
             warnings.filterwarnings("ignore", "There is a performance drop")
-            heads = vmap(example, randomness="different")(copies, inputs)
+            dist_params = vmap(example, randomness="different")(copies, inputs)
         if any(version(call.input) != call.version for call in self.calls):
             raise UnsupportedError("a linear layer's input was overwritten")
-        return tuple(params[:, 0] for params in heads)
+        return tuple(part[:, 0] for part in dist_params)
 
     def watch(self, copies: dict[str, Tensor]) -> None:
         self.names = {id(copy): name for name, copy in copies.items()}

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _USED = {"trajectories", "block", "seed", "baseline", "clip", "keep_gradients"}
 # Whatever these ask for, routing has one estimator, no curvature and no simulator to check.
-_MOOT = {"estimators", "curvature", "direction", "compile", "check"}
+_MOOT = {"estimators", "curvature", "direction", "backend", "compile", "check"}
 
 
 def _spread(samples: Tensor) -> RunningCovariance:
@@ -104,13 +104,13 @@ class RoutingAnalysis:
         tour = torch.where(greedy_valid[:, None], drawn.greedy_tour.double(), math.nan)
         return Tally({name: _spread(rows) for name, rows in samples.items()}, tour.numpy(), kept)
 
-    def estimate(self, rollouts: Tally) -> Tally:
-        return rollouts
+    def estimate(self, stats: Tally) -> Tally:
+        return stats
 
     def curvature(self, estimate: Tally, block: int) -> Tally:
         raise IndexError("a routing analysis has no curvature blocks")
 
-    def finish(self, estimate: Tally, curvatures: None) -> Result:
+    def finish(self, estimate: Tally, samples: None) -> Result:
         of = estimate.spreads
         valid, invalid = of["valid_gradient"], of["invalid_gradient"]
         gradient, instances = valid.merge(invalid), of["instance_loss"].count
@@ -121,7 +121,7 @@ class RoutingAnalysis:
             if self.env.fresh
             else _mean(of["instance_loss_variance"]) / count
         )
-        values: dict[str, Any] = {
+        values: dict[str, object] = {
             "loss": _mean(of["instance_loss"]),
             "loss_se": math.sqrt(loss_variance),
             "trajectory_count": count,
@@ -132,6 +132,8 @@ class RoutingAnalysis:
             "gradient_norm": np.linalg.norm(gradient.mean, axis=1),
             "variance": [_variance(gradient)],
             "alpha": [0.0],
+            "backend": "eager",
+            "backend_note": "",
             "recommended": "score",
             "verdict": "Tours are discrete, so only the score estimator applies.",
             "valid_fraction": valid.count / count,

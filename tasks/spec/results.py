@@ -27,6 +27,8 @@ VARIABLES: dict[str, Variable] = {
     "simulator_steps": Variable("transitions simulated for gradients and curvature", dtype=int),
     "warnings": Variable("what needs care in this result, one a line", dtype=str),
     "checks": Variable("findings of the quick checks, one a line", dtype=str),
+    "backend": Variable("backend that simulated the gradient's trajectories", dtype=str),
+    "backend_note": Variable("why faster backends declined, one a line", dtype=str),
     # Estimators
     "gradient": Variable("estimate of the gradient", ("estimator", "parameter")),
     "gradient_norm": Variable("norm of the estimate", _EACH),
@@ -106,6 +108,14 @@ class Result:
 
     values: Mapping[str, Any]
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, record: object) -> "Result":
+        """From a record whose fields are named as variables. Those that are None are left out."""
+        return cls({name: x for name, x in vars(record).items() if x is not None})
+
+    def __or__(self, other: "Result") -> "Result":
+        return Result({**self.values, **other.values}, {**self.labels, **other.labels})
 
     def to_dataset(self) -> "xarray.Dataset":
         import xarray

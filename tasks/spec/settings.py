@@ -1,11 +1,21 @@
 """The settings of one analysis, declared once for `analyze`, workflows, stores and the docs."""
 
-from difflib import get_close_matches
-from typing import Annotated, Any, Literal, Self, get_args
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Protocol, Self, get_args, runtime_checkable
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-EstimatorName = Literal[
+from .errors import did_you_mean
+
+ESTIMATORS = (
     "score",
     "pathwise",
     "ivw",
@@ -16,10 +26,10 @@ EstimatorName = Literal[
     "ivw_h",
     "score_cv",
     "hybrid",
-]
+)
 MethodName = Literal["pathwise", "score", "finite_difference"]
-ESTIMATORS: tuple[str, ...] = get_args(EstimatorName)
 METHODS: tuple[str, ...] = get_args(MethodName)
+BACKENDS = ("auto", "eager", "recorded", "inductor")
 
 STEPS_THAT_REPAY_COMPILING = 24_000_000
 
@@ -30,6 +40,39 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+@runtime_checkable
+class Named(Protocol):
+    """A user's estimator, as far as settings need to know it."""
+
+    @property
+    def name(self) -> str: ...
+
+
+def name_of(estimator: str | Named) -> str:
+    return estimator if isinstance(estimator, str) else estimator.name
+
+
+def is_factory(choice: object) -> bool:
+    """Whether it is a text that names the user's code, as `file.py:factory` does."""
+    return isinstance(choice, str) and ":" in choice
+
+
+def known_estimator(choice: Any, own: tuple[str | Named, ...] | None = None) -> Any:
+    """Refuse what is no estimator. `own` are those that the user has listed."""
+    names = (*ESTIMATORS, *map(name_of, own or ()))
+    if not isinstance(choice, str | Named):
+        raise ValueError(f"an estimator is a name or a gradsweep.Estimator, found {choice!r}")
+    # Only a factory knows the name of the estimator that it makes.
+    if (
+        isinstance(choice, str)
+        and choice not in names
+        and not any(map(is_factory, (choice, *names)))
+    ):
+        hint = did_you_mean(choice, names, f"use one of {', '.join(names)}")
+        raise ValueError(f"{choice!r} is not an estimator{hint}")
+    return choice
+
+
 Whole = Annotated[int, BeforeValidator(_not_a_flag)]
 Real = Annotated[float, BeforeValidator(_not_a_flag)]
 
@@ -37,7 +80,9 @@ Real = Annotated[float, BeforeValidator(_not_a_flag)]
 class Settings(BaseModel):
     """Everything but the environment and the policy that decides a result."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True
+    )
 
     horizon: Whole = Field(32, ge=1, description="Steps in a trajectory")
     trajectories: Whole = Field(1024, ge=2, description="Trajectories in the batch")
@@ -54,7 +99,7 @@ class Settings(BaseModel):
         "leave_one_out", description="What the score estimator subtracts from the loss"
     )
     reward_to_go: bool = Field(True, description="Credit an action with later rewards only")
-    estimators: tuple[EstimatorName, ...] | None = Field(
+    estimators: tuple[Annotated[str | Named, BeforeValidator(known_estimator)], ...] | None = Field(
         None, min_length=1, description="Estimators to report; by default all that apply"
     )
     aobg_gamma: Real | None = Field(
@@ -66,7 +111,7 @@ class Settings(BaseModel):
     curvature: tuple[MethodName, ...] | None = Field(
         None, description="Curvature methods; by default all that apply, `[]` for none"
     )
-    direction: EstimatorName | tuple[float, ...] = Field(
+    direction: str | Named | tuple[float, ...] = Field(
         "hybrid", description="Where curvature is measured: an estimator's name, or a vector"
     )
     profile: Whole = Field(0, ge=0, description="Points of the loss profile along the direction")
@@ -74,16 +119,18 @@ class Settings(BaseModel):
     trace_probes: Whole = Field(0, ge=0, description="Random probes for the Hessian's trace")
     action_hessian: bool = Field(False, description="Record the Hessian in the first action")
     keep_gradients: bool = Field(False, description="Keep each trajectory's loss and gradients")
+    backend: str | Callable[..., object] = Field(
+        "auto",
+        description="What simulates: `auto` takes the fastest that is safe, `eager` your own code",
+    )
     compile: bool | Literal["auto"] = Field(False, description="Run fused kernels")
     check: bool = Field(True, description="Run the quick checks of simulator and policy")
 
     @classmethod
-    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         """Like the constructor, with the errors that a Python caller expects."""
         for key in keywords.keys() - cls.model_fields.keys():
-            close = get_close_matches(key, cls.model_fields, n=1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise TypeError(f"{key!r} is not a setting{hint}")
+            raise TypeError(f"{key!r} is not a setting{did_you_mean(key, cls.model_fields)}")
         return cls(**keywords)
 
     @property
@@ -99,14 +146,23 @@ class Settings(BaseModel):
     @field_validator("estimators", "curvature", mode="before")
     @classmethod
     def _one_or_many(cls, names: Any) -> Any:
-        return (names,) if isinstance(names, str) else names
+        return (names,) if isinstance(names, str | Named) else names
 
     @field_validator("estimators", "curvature")
     @classmethod
-    def _no_repeats(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if names is not None and len(set(names)) < len(names):
-            raise ValueError(f"each name may stand once, found {list(names)}")
-        return names
+    def _no_repeats(cls, choices: tuple[str | Named, ...] | None) -> Any:
+        names = list(map(name_of, choices or ()))
+        if len(set(names)) < len(names):
+            raise ValueError(f"each name may stand once, found {names}")
+        return choices
+
+    @field_validator("backend")
+    @classmethod
+    def _known_backend(cls, backend: Any) -> Any:
+        if isinstance(backend, str) and backend not in BACKENDS and not is_factory(backend):
+            hint = did_you_mean(backend, BACKENDS, f"use one of {', '.join(BACKENDS)}")
+            raise ValueError(f"{backend!r} is not a backend{hint}")
+        return backend
 
     @field_validator("squash", mode="before")
     @classmethod
@@ -115,13 +171,9 @@ class Settings(BaseModel):
 
     @field_validator("direction", mode="before")
     @classmethod
-    def _name_or_vector(cls, direction: Any) -> Any:
-        if isinstance(direction, str):
-            if direction not in ESTIMATORS:
-                close = get_close_matches(direction, ESTIMATORS, n=1)
-                hint = f"did you mean {close[0]!r}?" if close else f"use one of {ESTIMATORS}"
-                raise ValueError(f"{direction!r} is not an estimator; {hint}")
-            return direction
+    def _name_or_vector(cls, direction: Any, info: ValidationInfo) -> Any:
+        if isinstance(direction, str | Named) and not hasattr(direction, "shape"):
+            return known_estimator(direction, info.data.get("estimators"))
         direction = direction.to_numpy() if hasattr(direction, "to_numpy") else direction
         vector = direction.tolist() if hasattr(direction, "tolist") else direction
         if isinstance(vector, list | tuple) and not any(vector):

@@ -4,26 +4,29 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from .settings import EstimatorName, Whole
+from .settings import Named, Whole
+
+Component = dict[str, Any]
+"""As the user wrote it: a `name`, and the arguments of what that names."""
 
 
 class TrainSettings(BaseModel):
     """How a policy is optimised. The analysis settings say how each gradient is measured."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
     iterations: Whole = Field(100, ge=1, description="Analyses, each followed by one update")
-    estimator: EstimatorName | None = Field(
+    estimator: str | Named | None = Field(
         None, description="Gradient to step on: by default `hybrid`, or the first of `estimators`"
     )
     curvature_every: Whole = Field(
         20, ge=1, description="Iterations from one measurement of the curvature to the next"
     )
-    optimizer: dict[str, Any] = Field(
+    optimizer: Component = Field(
         {"name": "curvature_sgd"},
         description="A built-in, a `torch.optim` class or `file.py:factory`, with its arguments",
     )
-    transform: dict[str, Any] | None = Field(
+    transform: Component | None = Field(
         None, description="`file.py:factory` of a function that changes the flat gradient"
     )
 

@@ -1,4 +1,4 @@
-"""A paired test that a channel has the same mean as an unbiased one, in any dimension."""
+"""A paired test that an estimator has the same mean as an unbiased one, in any dimension."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import gammaincc, ndtr
 
-from ..per_sample.accumulator import GROUPS, Moments
 from .covariance import Array
+from .moments import GROUPS, Moments
 
 LEVEL = 0.05
 # (z(0.975) + z(0.8))²: a squared mean of this many squared standard errors is found 4 times in 5.
@@ -23,13 +23,13 @@ class Bias:
     detectable: float
 
 
-def measure_bias(moments: Moments, channel: int, reference: int, precision: float) -> Bias:
+def measure_bias(moments: Moments, estimator: int, reference: int, precision: float) -> Bias:
     """`precision` is the relative rounding error of one gradient."""
-    spread, n = moments.spread, moments.spread.count
-    contrast = np.zeros(len(spread.mean))
-    contrast[[channel, reference]] = 1, -1
-    gap = float(np.square(contrast @ spread.mean).sum())
-    variance = max(float(contrast @ spread.covariance @ contrast), 0.0)
+    running, n = moments.running, moments.running.count
+    contrast = np.zeros(len(running.mean))
+    contrast[[estimator, reference]] = 1, -1
+    gap = float(np.square(contrast @ running.mean).sum())
+    variance = max(float(contrast @ running.covariance @ contrast), 0.0)
 
     counts = np.bincount(moments.groups, minlength=GROUPS)
     sums, counts = (contrast @ moments.group_sums)[counts > 0], counts[counts > 0]
@@ -40,7 +40,7 @@ def measure_bias(moments: Moments, channel: int, reference: int, precision: floa
     pairs = n**2 - np.square(counts).sum()
     # sqrt(trace Σ²) bounds the variance in any one direction, and sets the noise of the gap.
     root = unit**2 * math.sqrt(np.square(between).sum() / pairs) if pairs else variance
-    noise = min(max(root, variance / math.sqrt(spread.mean.shape[1])), variance) / n
+    noise = min(max(root, variance / math.sqrt(running.mean.shape[1])), variance) / n
 
     squared = gap - variance / n
     rounding = precision**2 * float(moments.products[:, reference, reference].mean())

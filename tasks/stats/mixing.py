@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ..estimators.block import GradientStats
-from ..estimators.rules import Pair
-from ..per_sample.accumulator import GROUPS, Moments
 from .covariance import Array
+from .gradient_stats import GradientStats
+from .moments import GROUPS, Moments
+from .weights import Pair
 
 
 @dataclass(frozen=True)
@@ -21,21 +21,21 @@ class Weight:
     """[group]: the weight that the other groups choose."""
 
 
-class Mixture:
-    """An unbiased channel and pathwise, on the trajectories where both are finite."""
+class Jackknife:
+    """An unbiased estimator and pathwise, on the trajectories where both are finite."""
 
     def __init__(
-        self, rollouts: GradientStats, moments: Moments, base: int, gamma: float | None
+        self, stats: GradientStats, moments: Moments, base: int, gamma: float | None
     ) -> None:
-        self.moments, self.gamma, self.rollouts = moments, gamma, rollouts
-        self.both = [base, rollouts.channels.index("pathwise")]
-        self.score = rollouts.channels.index("score")
+        self.moments, self.gamma, self.stats = moments, gamma, stats
+        self.both = [base, stats.estimators.index("pathwise")]
+        self.score = stats.estimators.index("score")
         counts = np.bincount(moments.groups, minlength=GROUPS)
         self.present = np.flatnonzero(counts)
         self.counts = counts[self.present]
-        self.n = moments.spread.count
+        self.n = moments.running.count
         self.reach = math.sqrt(moments.deviations[:, base, base].max())
-        self.loss_variance = float(rollouts.loss.covariance[0, 0])
+        self.loss_variance = float(stats.loss.covariance[0, 0])
 
     def weight(self, rule: Callable[[Pair], float]) -> Weight:
         value, groups = rule(self._whole), len(self.present)
@@ -49,7 +49,7 @@ class Mixture:
     def optimism(self, weight: Weight, reference: int) -> float:
         """How much worse the mix does on groups that did not choose its weight.
 
-        A group's mean in the unbiased `reference` channel stands in for the true gradient.
+        A group's mean in the unbiased `reference` estimator stands in for the true gradient.
         """
         if len(self.present) < 3:
             return 0.0
@@ -62,11 +62,11 @@ class Mixture:
 
     @cached_property
     def _whole(self) -> Pair:
-        return self._pair(self.n, self.moments.spread.covariance, self.moments.spread.mean)
+        return self._pair(self.n, self.moments.running.covariance, self.moments.running.mean)
 
     @cached_property
     def _means_without(self) -> Array:
-        """[group, channel, sketch]"""
+        """[group, estimator, sketch]"""
         sums = self.moments.group_sums[self.present]
         others = 1 - np.eye(len(sums))
         means: Array = np.tensordot(others / (self.n - self.counts)[:, None], sums, 1)
@@ -95,8 +95,8 @@ class Mixture:
             square1=float(mean[j] @ mean[j]),
             gap=float(gap @ gap),
             reach=self.reach,
-            parameters=self.moments.spread.mean.shape[1],
+            parameters=self.moments.running.mean.shape[1],
             loss_variance=self.loss_variance,
-            sigma=self.rollouts.capabilities.parameter_noise,
+            sigma=self.stats.capabilities.parameter_noise,
             gamma=self.gamma,
         )

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from ..estimators.rows import Row
 from .bias import LEVEL, Bias
+from .estimator_stats import EstimatorStats
 
 INCONCLUSIVE = "inconclusive"
 FEWEST_TRAJECTORIES = 32
@@ -13,18 +13,16 @@ MARGIN = 1.5
 PLAIN_FIRST = ("score", "hybrid", "score_cv")
 
 
-def upper(row: Row) -> float:
-    return row["mse"] + 2 * row["mse_se"]
-
-
-def _lower(row: Row, n: int) -> float:
+def _lower(stats: EstimatorStats, n: int) -> float:
     # Outliers inflate a standard error, but the error cannot be less than it is without them.
-    return max(row["mse"] - 2 * row["mse_se"], row["variance"] * (1 - row["tail_share"]) / (2 * n))
+    return max(stats.mse - 2 * stats.mse_se, stats.variance * (1 - stats.tail_share) / (2 * n))
 
 
-def decide(rows: Mapping[str, Row], bias: Bias | None, n: int, no_pathwise: str) -> tuple[str, str]:
+def decide(
+    estimators: Mapping[str, EstimatorStats], bias: Bias | None, n: int, no_pathwise: str
+) -> tuple[str, str]:
     """The recommended estimator and the reason."""
-    judged = {name: row for name, row in rows.items() if math.isfinite(upper(row))}
+    judged = {name: stats for name, stats in estimators.items() if math.isfinite(stats.mse_upper)}
     if no_pathwise and "score" in judged:
         return "score", f"the only estimator that applies ({no_pathwise})"
     if len(judged) < 2 or bias is None:
@@ -40,26 +38,32 @@ def decide(rows: Mapping[str, Row], bias: Bias | None, n: int, no_pathwise: str)
             f"no bias found in pathwise (p = {bias.pvalue:.2g}; a squared bias of "
             f"{bias.detectable:.2g} would likely show)"
         )
-    best = min(upper(row) for row in judged.values())
+    best = min(stats.mse_upper for stats in judged.values())
     candidates = [name for name in PLAIN_FIRST if name in judged]
-    candidates += sorted(judged, key=lambda name: upper(judged[name]))
-    candidates = [name for name in candidates if upper(judged[name]) <= MARGIN * best]
+    candidates += sorted(judged, key=lambda name: judged[name].mse_upper)
+    candidates = [name for name in candidates if judged[name].mse_upper <= MARGIN * best]
     if not biased and _pathwise_is_as_quiet_as_any(judged):
         candidates.insert(0, "pathwise")
 
     rivals: list[str] = [name for name in ("score", "pathwise") if name in judged] or list(judged)
     for name in candidates:
-        beaten = [rival for rival in rivals if upper(judged[name]) < _lower(judged[rival], n)]
+        beaten = [rival for rival in rivals if judged[name].mse_upper < _lower(judged[rival], n)]
         if beaten:
-            errors = " and ".join(f"{judged[rival]['mse']:.2g} for {rival}" for rival in beaten)
+            errors = " and ".join(f"{judged[rival].mse:.2g} for {rival}" for rival in beaten)
             return name, (
-                f"mean squared error {judged[name]['mse']:.2g} (at most "
-                f"{upper(judged[name]):.2g}) against {errors}; {finding}"
+                f"mean squared error {judged[name].mse:.2g} (at most "
+                f"{judged[name].mse_upper:.2g}) against {errors}; {finding}"
             )
     return INCONCLUSIVE, f"the errors are within each other's uncertainty; {finding}"
 
 
-def _pathwise_is_as_quiet_as_any(rows: Mapping[str, Row]) -> bool:
-    if "pathwise" not in rows or rows["pathwise"]["nonfinite"] or rows["pathwise"].few_share > 0.5:
+def _pathwise_is_as_quiet_as_any(estimators: Mapping[str, EstimatorStats]) -> bool:
+    if (
+        "pathwise" not in estimators
+        or estimators["pathwise"].nonfinite
+        or estimators["pathwise"].few_share > 0.5
+    ):
         return False
-    return rows["pathwise"]["variance"] <= MARGIN * min(row["variance"] for row in rows.values())
+    return estimators["pathwise"].variance <= MARGIN * min(
+        stats.variance for stats in estimators.values()
+    )

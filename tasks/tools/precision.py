@@ -8,20 +8,11 @@ from torch import Tensor
 
 from ..compiler.jet_rules import CONSTANT
 from ..compiler.jets import EagerMode
+from ..core.precision import coarsest
 from ..core.torch_private import writes_in_place
 
 # Each has a kink where its value is 0, which a later square can smooth unbeknown to autograd.
 _MAGNITUDES = frozenset({"abs", "norm", "linalg_vector_norm", "hypot", "std", "dist"})
-
-
-def coarsest(*dtypes: torch.dtype) -> torch.dtype:
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-
-
-def too_coarse(dtype: torch.dtype) -> str:
-    """The name of a type that has too few digits for second derivatives, or ""."""
-    coarse = torch.finfo(dtype).eps > torch.finfo(torch.float32).eps
-    return str(dtype).removeprefix("torch.") if coarse else ""
 
 
 class PrecisionWatch(EagerMode):

@@ -6,15 +6,18 @@ and on the kink of a norm the Hessian must be the limit of those nearby.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.autograd import has_custom_backward
+from ..core.declining import Attempt, refusals_as
+from ..core.precision import coarsest, too_coarse
+from ..spec.errors import UnsupportedError
 from .contexts import replayer, restored
-from .precision import KinkWatch, coarsest, too_coarse
+from .precision import KinkWatch
 from .unfused import ASYMMETRIC, asymmetric, unfused
 
 _ROWS_AT_ONCE = 64
@@ -133,11 +136,10 @@ def flat_products(output: Tensor, leaves: Sequence[Tensor], cotangents: Tensor) 
     """Vector-Jacobian products `[k, entries of the leaves]` for cotangents `[k, *output.shape]`."""
     cotangents = cotangents.detach().to(output)
     if len(cotangents) > 1:
-        try:
+        # With no batching rule or no memory, take them in turn. A real fault recurs there.
+        with Attempt(), suppress(torch.OutOfMemoryError), refusals_as(UnsupportedError):
             grads = _grad(output, leaves, grad_outputs=cotangents, is_grads_batched=True)
             return _flat(grads, leaves, len(cotangents))
-        except RuntimeError:  # No batching rule, or no memory. A real fault recurs below.
-            pass
     return torch.stack([_flat(_grad(output, leaves, grad_outputs=c), leaves) for c in cotangents])
 
 

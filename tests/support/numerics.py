@@ -154,10 +154,16 @@ def loop_curvature(env, policy, direction, **settings):
     return slope.item(), (flat_gradient(slope, policy) @ vector).item()
 
 
-def assert_equals_loop(env, policy, compile=False, **settings):
+def assert_equals_loop(env, policy, compile=False, backend="auto", **settings):
     settings = {"horizon": 5, "trajectories": 10} | settings
     result = analyze(
-        env, policy, keep_gradients=True, curvature=["pathwise"], compile=compile, **settings
+        env,
+        policy,
+        keep_gradients=True,
+        curvature=["pathwise"],
+        compile=compile,
+        backend=backend,
+        **settings,
     )
     expected = loop(env, policy, **settings)
     names = ("trajectory_loss", "score_gradients", "pathwise_gradients")

@@ -1,12 +1,7 @@
 """Compare recorded and compiled steps with the user's own code."""
 
-import math
-from unittest import mock
-
 import numpy as np
 from numerics import Springs, analyze
-
-from gradsweep.tasks.backends import simulator as simulation
 
 SMALL = {"horizon": 6, "trajectories": 16, "keep_gradients": True}
 COMPARED = ("trajectory_loss", "score_gradients", "pathwise_gradients", "gradient", "variance")
@@ -26,11 +21,11 @@ class Wrapped(Springs):
 
 
 def assert_agree(env, policy, tolerance, failure="", **settings):
-    with mock.patch.object(simulation, "SHORTEST_RECORDED", math.inf):
-        plain = analyze(env, policy, compile=False, **SMALL | settings)
+    plain = analyze(env, policy, backend="eager", **SMALL | settings)
     for compile in (False, True):
         fused = analyze(env, policy, compile=compile, **SMALL | settings)
         assert_same(fused, plain, tolerance, failure if compile else "")
+        assert failure in fused.backend_note.item() or not compile
     return fused
 
 

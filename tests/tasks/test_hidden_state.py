@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numerics import DEVICE, Springs, analyze, assert_equals_loop, perceptron
 from torch import nn
 
-from gradsweep.tasks.backends import simulator as simulation
+from gradsweep.tasks.backends.recording import recorder
 from gradsweep.tasks.compiler import kernel
 from gradsweep.tasks.per_sample import replay
 from gradsweep.tasks.spec.errors import UnsupportedError
@@ -21,11 +21,11 @@ PLAIN = {"baseline": "none", "reward_to_go": False, "estimators": ["score", "pat
 KEPT = ("trajectory_loss", "score_gradients", "pathwise_gradients")
 
 
-def assert_equals_batch_loop(make_env, policy, compile=False, **shape):
+def assert_equals_batch_loop(make_env, policy, backend="auto", **shape):
     shape = {"horizon": 8, "trajectories": 8, "block": 4} | shape
     policy = policy.to(DEVICE, torch.float64)
     before = list(policy.named_parameters(remove_duplicate=False))
-    result = analyze(make_env(), policy, keep_gradients=True, compile=compile, **PLAIN, **shape)
+    result = analyze(make_env(), policy, keep_gradients=True, backend=backend, **PLAIN, **shape)
     after = list(policy.named_parameters(remove_duplicate=False))
     assert [(name, id(p)) for name, p in after] == [(name, id(p)) for name, p in before]
     for name, values in zip(KEPT, batch_loop(make_env(), policy, **shape), strict=True):
@@ -63,11 +63,11 @@ def tied_policies(draw):
 
 DECLINE = mock.Mock(side_effect=UnsupportedError("turned off"))
 ROUTES = {
-    "automatic": [],
-    "compiled": [(kernel, "compiled", lambda module, _: module)],
-    "eager": [(simulation, "SHORTEST_RECORDED", np.inf)],
-    "vmap": [(replay, "Tiles", DECLINE)],
-    "one by one": [(replay, "Tiles", DECLINE), (replay.Replay, "_together", DECLINE)],
+    "auto": [],
+    "recorded": [],
+    "inductor": [(kernel, "compiled", lambda module, _: module)],
+    "eager": [],
+    "eager, one by one": [(replay.Replay, "_together", DECLINE)],
 }
 
 
@@ -89,12 +89,12 @@ def test_any_hidden_state_and_any_tying_on_every_route(
     with ExitStack() as patches:
         for patch in ROUTES[route]:
             patches.enter_context(mock.patch.object(*patch))
-        assert_equals_batch_loop(make_env, policy, route == "compiled", horizon=horizon)
+        assert_equals_batch_loop(make_env, policy, route.partition(",")[0], horizon=horizon)
 
 
 def test_a_verified_simulator_is_verified_again_only_once_it_has_changed():
     env, policy = Springs(rate=0.123), perceptron()
-    with mock.patch.object(trust, "verify", wraps=trust.verify) as verify:
+    with mock.patch.object(recorder, "verify", wraps=recorder.verify) as verify:
         for rate, count in [(0.123, 1), (0.123, 1), (0.124, 2)]:
             env.rate = rate
             nn.init.normal_(policy[0].bias)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from distributed import get_worker
 
-from ....tasks.api.analysis import prepare
+from ....tasks.api.analysis import plan_analysis
 from ....tasks.compiler.cuda_graphs import GRAPHS
 from ....tasks.spec.stages import Analysis
 from ...errors import CellError, RunError
@@ -164,7 +164,9 @@ def in_pieces(work: Callable[[int], Output], pieces: int, most: int) -> tuple[Ou
 
 
 def _prepare(built: Built, pieces: int) -> Analysis:
-    return prepare(built.env, built.policy, built.settings, value=built.value, microbatches=pieces)
+    return plan_analysis(
+        built.env, built.policy, built.settings, value=built.value, microbatches=pieces
+    )
 
 
 def _check_result_size(job: Job, built: Built) -> None:

@@ -1,138 +1,152 @@
-"""One draw's rollout by a recorded step, which stands in for the user's code."""
+"""Rollouts by a recorded step, which stands in for the user's code."""
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from cachetools import LRUCache, cached
 from torch import Tensor
 
 from ...compiler.cuda_graphs import captured
 from ...compiler.jet_rules import jet_of
 from ...compiler.jets import Taylor, moving
-from ...compiler.kernel import Group
-from ...compiler.recent import Recent
+from ...core.backend import Derivatives
+from ...core.backward import Adjoint, BackwardRule, StepMixer
 from ...core.declining import refusals_as
-from ...core.distributions import DistParams
+from ...core.precision import Precision
+from ...core.problem import Problem
 from ...core.step import Carry, Start
-from ...core.trajectories import Mix, Trajectories, costs_of
+from ...core.trajectories import Trajectories, costs_of
 from ...core.trees import Tree, refilled, tensors
-from ...spec.errors import FailedError
+from ...spec.errors import FailedError, UnsupportedError
+from ..recording.recorder import Recorder
 from ..recording.step import RecordedStep
 from .loops import History, Inputs, Kept, Loops
 
-if TYPE_CHECKING:
-    from ..simulator import Simulation
-
-LOOPS = Recent[Loops](32)
+LOOPS = LRUCache[Hashable, Loops](32)
 
 
-class Scan:
-    def __init__(
-        self, simulation: "Simulation", start: Start, step: RecordedStep, compile: bool
-    ) -> None:
-        # The simulation keeps its scans, and a cycle would keep their tensors.
-        self.simulation: Simulation = weakref.proxy(simulation)
-        self.actor, self.start, self.step, self.compile = simulation.actor, start, step, compile
-        self.loops = LOOPS.get((step.key, compile), lambda: Loops(step, compile))
+@cached(LOOPS, key=lambda step, compile: (step.key, compile))
+def _loops_of(step: RecordedStep, compile: bool) -> Loops:
+    return Loops(step, compile)
 
-    def roll(self, noisy: bool, backward: bool) -> "Scanned":
-        now, memory = self.start.begin(self.actor)
-        inputs = self._inputs(now, memory, noisy)
-        rollout = Scanned(self, memory, inputs, *self.run(self.loops.forward, inputs, backward))
-        # Now, while a failure can still send the whole rollout to the user's code.
-        if backward:
-            rollout.gradients = rollout.adjoint(None)
-        self.simulation.steps_taken += inputs.noise.shape[:2].numel()
-        return rollout
 
-    def differentiate(self, direction: Sequence[Tensor]) -> tuple["Scanned", Group]:
-        """Also each loss's first and second derivative along the direction."""
-        weights = list(self.actor.weights.values())
-        with moving(weights, [(part, None) for part in direction]), Taylor():
-            now, memory = self.start.begin(self.actor)
+class RecordedBackend:
+    """Runs the recorded programs one torch operation at a time, with no autograd graph."""
+
+    name = "recorded"
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.problem = recorder, recorder.problem
+
+    def compiles(self, start: Start) -> bool:
+        return False
+
+    def rollout(self, start: Start, rule: BackwardRule | None) -> "RecordedRollout":
+        step = self.recorder.step(start)
+        loops = _loops_of(step, self.compiles(start))
+        carry, memory = start.begin(self.problem.actor)
+        inputs = self._inputs(step, start, carry, memory)
+        history, kept = _run(loops, loops.forward, inputs, rule is not None)
+        return RecordedRollout(self.problem, start, step, loops, memory, inputs, history, kept)
+
+    def jet(self, start: Start, direction: Sequence[Tensor]) -> Derivatives:
+        step, actor = self.recorder.step(start), self.problem.actor
+        loops = _loops_of(step, self.compiles(start))
+        with moving(list(actor.weights.values()), [(part, None) for part in direction]), Taylor():
+            carry, memory = start.begin(actor)
             moved = [[jet_of(x)[order] for x in tensors(memory)] for order in range(2)]
-        inputs = self._inputs(now, memory, noisy=True)
-        history, rewards = self.run(self.loops.jets, inputs, direction, moved)
-        rollout = Scanned(self, memory, inputs, history, [])
-        self.simulation.steps_taken += inputs.noise.shape[:2].numel()
-        return rollout, [x if x is None else rollout.costs_of(x).sum(1) for x in rewards]
+        inputs = self._inputs(step, start, carry, memory)
+        history, rewards = _run(loops, loops.jets, inputs, direction, moved)
+        rollout = RecordedRollout(self.problem, start, step, loops, memory, inputs, history, [])
+        slope, curvature = (x if x is None else rollout.costs_of(x).sum(1) for x in rewards)
+        return Derivatives.of_jet(slope, curvature, rollout)
 
-    @torch.no_grad()
-    def run(self, loop: Callable[..., Any], *arguments: Any) -> Any:
-        with refusals_as(FailedError):
-            return captured(loop, *arguments) if self.compile else loop(*arguments)
+    def precision(self, start: Start) -> tuple[Precision, None]:
+        return self.recorder.step(start).precision, None
 
-    def _inputs(self, now: Carry, memory: Tree, noisy: bool) -> Inputs:
-        policy, *simulators = (recording.constants for recording in self.step.recordings)
+    def _inputs(self, step: RecordedStep, start: Start, carry: Carry, memory: Tree) -> Inputs:
+        policy, *simulators = (recording.constants for recording in step.recordings)
         return Inputs(
-            [x.detach() for x in tensors(now)],
+            [x.detach() for x in tensors(carry)],
             [x.detach() for x in tensors(memory)],
-            self.start.noise if noisy else torch.zeros_like(self.start.noise),
-            [*map(Tensor.detach, self.actor.weights.values()), *policy],
+            start.noise,
+            [*map(Tensor.detach, self.problem.actor.weights.values()), *policy],
             simulators,
         )
 
 
-@dataclass
-class Scanned:
-    """A `Rollout` with no autograd graph."""
+class InductorBackend(RecordedBackend):
+    """Has TorchInductor fuse each program."""
 
-    scan: Scan
+    name = "inductor"
+
+    def compiles(self, start: Start) -> bool:
+        # A short last block would need kernels of its own, for one use.
+        return start.key.size == self.problem.key(0, start.key.purpose).size
+
+
+@dataclass
+class RecordedRollout:
+    problem: Problem
+    start: Start
+    step: RecordedStep
+    loops: Loops
     first_memory: Tree
     inputs: Inputs
     history: History
     kept: Kept
-    gradients: DistParams | None = None
-    custom_backward = False
 
     @cached_property
     def costs(self) -> Tensor:
         return self.costs_of(self.history.outcome[1])
 
-    @cached_property
-    def loss(self) -> Tensor:
-        return self.costs.sum(1)
-
     def costs_of(self, rewards: Tensor) -> Tensor:
-        return costs_of(rewards.T, self.history.seen[-1].T, self.scan.simulation.weights)
+        return costs_of(rewards.T, self.history.seen[-1].T, self.problem.cost_weights)
 
     def trajectories(self) -> Trajectories:
-        (*observations, alive), memories, heads, (samples, _) = map(_by_trajectory, self.history)
+        (*seen, alive), memories, dist_params, (samples, _) = map(_by_trajectory, self.history)
         return Trajectories(
-            self.scan.step.distribution,
-            refilled(self.scan.start.observation, observations),
-            refilled(self.first_memory, memories),
-            heads,
+            self.step.distribution,
+            refilled(self.start.observation, seen),
+            dist_params,
             samples,
-            self.scan.start.noise.transpose(0, 1),
+            self.start.noise.transpose(0, 1),
             alive,
             self.costs,
+            refilled(self.first_memory, memories),
             any(x.requires_grad for x in tensors(self.first_memory)),
         )
 
-    def head_gradients(
-        self, *, keep_graph: bool = False, mix: Mix | None = None
-    ) -> DistParams | None:
-        return self.adjoint(mix) if mix else self.gradients
-
-    def adjoint(self, mix: Mix | None) -> DistParams | None:
-        scan, history = self.scan, self.history
-        factors = torch.where(history.seen[-1], scan.simulation.weights[:, None], 0.0)
-        found = scan.run(
-            scan.loops.backward,
+    def vjp(self, rule: BackwardRule) -> Adjoint:
+        if not self.kept:
+            raise UnsupportedError("the rollout kept nothing for a backward pass")
+        history, loops = self.history, self.loops
+        factors = torch.where(history.seen[-1], self.problem.cost_weights[:, None], 0.0)
+        mixer = StepMixer(rule, len(self.costs)) if rule.mix else None
+        found = _run(
+            loops,
+            loops.backward,
             self.inputs,
             history,
             self.kept,
             factors.to(history.outcome[1]),
-            mix,
+            mixer,
         )
+        if mixer:
+            return Adjoint(mixer.mixed, mixer.alphas)
         if all(x is None for x in found):
-            return None
-        pairs = zip(found, history.params, strict=True)
-        return _by_trajectory([torch.zeros_like(params) if x is None else x for x, params in pairs])
+            return Adjoint(None)
+        pairs = zip(found, history.dist_params, strict=True)
+        return Adjoint(_by_trajectory([torch.zeros_like(y) if x is None else x for x, y in pairs]))
+
+
+@torch.no_grad()
+def _run(loops: Loops, loop: Callable[..., Any], *arguments: Any) -> Any:
+    with refusals_as(FailedError):
+        return captured(loop, *arguments) if loops.compile else loop(*arguments)
 
 
 def _by_trajectory(by_step: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...compiler.kernel import Function, Group, Kernel
-from ...core.trajectories import Mix
+from ...core.backward import StepMixer
 from ...core.trees import tensors
 from ..recording.step import RecordedStep
 from .columns import Columns
@@ -17,7 +17,7 @@ from .step_functions import StepFunctions
 
 
 class Inputs(NamedTuple):
-    now: Sequence[Tensor]
+    carry: Sequence[Tensor]
     """The state, the observation and whether each trajectory is alive."""
     memory: Sequence[Tensor]
     noise: Tensor
@@ -33,7 +33,7 @@ class History(NamedTuple):
     seen: Sequence[Tensor]
     """The observation, and whether the step counts."""
     memory: Sequence[Tensor]
-    params: Sequence[Tensor]
+    dist_params: Sequence[Tensor]
     outcome: Sequence[Tensor]
     """The sample and the reward."""
 
@@ -44,6 +44,7 @@ Kept = list[tuple[Group, ...]]
 
 class Loops:
     def __init__(self, step: RecordedStep, compile: bool) -> None:
+        self.compile = compile
         self.programs = [recording.program for recording in step.recordings]
         self.states = len(tensors(step.simulator.result[0].state))
         functions = [StepFunctions(step, simulator, compile) for simulator in self.programs[1:]]
@@ -53,39 +54,37 @@ class Loops:
         self.adjoint = [Kernel(x.adjoint, fused, carried=3) for x, fused in pairs]
         self.jet = [Kernel(x.jet, fused, carried=6) for x, fused in pairs]
 
-    @property
-    def failure(self) -> str:
-        return self.value[0].failure or self.adjoint[0].failure or self.jet[0].failure
-
     def forward(self, inputs: Inputs, keep: bool) -> tuple[History, Kept]:
-        now: Group = inputs.now
+        carry: Group = inputs.carry
         memory: Group = inputs.memory
         columns, kept = Columns(len(inputs.noise)), []
         for t, step in enumerate(_steps(self.value, inputs)):
-            following, remembered, params, outcome, *saved = step(now, memory, [inputs.noise[t]])
-            columns.write(t, now[self.states :], memory, params, outcome)
+            following, remembered, dist_params, outcome, *saved = step(
+                carry, memory, [inputs.noise[t]]
+            )
+            columns.write(t, carry[self.states :], memory, dist_params, outcome)
             if keep:
-                kept.append((now[: self.states], *saved))
-            now, memory = following, remembered
+                kept.append((carry[: self.states], *saved))
+            carry, memory = following, remembered
         return History(*columns.whole), kept
 
     def backward(
-        self, inputs: Inputs, history: History, kept: Kept, factors: Tensor, mix: Mix | None
+        self, inputs: Inputs, history: History, kept: Kept, factors: Tensor, mix: StepMixer | None
     ) -> Group:
-        """The heads' cotangents, from the rewards' `factors`."""
+        """The cotangents of each step's `DistParams`, from the rewards' `factors`."""
         steps, columns = _steps(self.adjoint, inputs), Columns(len(kept))
-        now: Group = [None] * len(inputs.now)
+        carry: Group = [None] * len(inputs.carry)
         memory: Group = [None] * len(inputs.memory)
-        params: Group = [None] * len(history.params)
+        dist_params: Group = [None] * len(history.dist_params)
         for t in reversed(range(len(kept))):
             # Nothing comes back from beyond the last step, so its own values can stand there.
             after = min(t + 1, len(kept) - 1)
             later = [x[after] for x in (*history.seen[:-1], *history.memory)]
-            here = [*kept[t][0], *(x[t] for x in (*history.seen, *history.params))]
-            now, memory, params = steps[t](
-                now,
+            here = [*kept[t][0], *(x[t] for x in (*history.seen, *history.dist_params))]
+            carry, memory, dist_params = steps[t](
+                carry,
                 memory,
-                params,
+                dist_params,
                 later,
                 kept[after][1],
                 here,
@@ -93,21 +92,21 @@ class Loops:
                 [inputs.noise[t], factors[t]],
             )
             if mix:
-                params = [x if x is None else mix(t, k, x) for k, x in enumerate(params)]
-            columns.write(t, params)
+                dist_params = [x if x is None else mix(t, k, x) for k, x in enumerate(dist_params)]
+            columns.write(t, dist_params)
         return columns.whole[0]
 
     def jets(
         self, inputs: Inputs, direction: Sequence[Tensor], memory: Sequence[Group]
     ) -> tuple[History, Group]:
         """Also the rewards' two derivatives, from the weights' first and the memory's two."""
-        still = [None] * len(inputs.now)
-        carry: Sequence[Group] = [inputs.now, still, still, inputs.memory, *memory]
+        still = [None] * len(inputs.carry)
+        jets: Sequence[Group] = [inputs.carry, still, still, inputs.memory, *memory]
         columns = Columns(len(inputs.noise))
         for t, step in enumerate(_steps(self.jet, inputs, direction)):
-            *following, params, outcome, rewards = step(*carry, [inputs.noise[t]])
-            columns.write(t, carry[0][self.states :], carry[3], params, outcome, rewards)
-            carry = following
+            *following, dist_params, outcome, rewards = step(*jets, [inputs.noise[t]])
+            columns.write(t, jets[0][self.states :], jets[3], dist_params, outcome, rewards)
+            jets = following
         return History(*columns.whole[:-1]), columns.whole[-1]
 
 

@@ -2,88 +2,119 @@
 
 from collections.abc import Hashable
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from cachetools import LRUCache
 
 from ...compiler.fingerprint import fingerprint
 from ...compiler.jets import without_dynamo
-from ...compiler.recent import Recent
 from ...core.actor import Decision
 from ...core.declining import Attempt
-from ...core.distributions import Gaussian
 from ...core.randomness import array_state
 from ...core.step import Start
-from ...core.trajectories import AutogradRollout
-from ...core.trees import Tree
+from ...core.trees import Tree, tree_map
 from ...spec.errors import UnsupportedError
+from ..eager import EagerBackend
 from .step import RecordedStep
 from .verify import verify
 
-if TYPE_CHECKING:
-    from ..simulator import Simulation
-
-State = tuple[bytes, object]
-"""Of the user's objects, and of the global generators."""
-
-STEP_METHODS = ("transition", "observe", "forward")
-VERIFIED = Recent[set[Hashable]](256)
+STEP_METHODS = ("transition", "observe", "forward", "differentiable")
+VERIFIED = LRUCache[Hashable, set[Hashable]](256)
 """By the fingerprint of the user's objects and the horizon: the programs that passed."""
 
 
-class Verifier:
-    """The user's code runs first, so state that it hides has not been touched by a recording."""
+class PythonState(NamedTuple):
+    objects: bytes
+    generators: object
+
+
+class RecordingCache:
+    """Verified recordings, for analyses of one environment and policy to share."""
 
     def __init__(self) -> None:
-        self.passed: set[Hashable] = set()
-        self.trace: AutogradRollout | None = None
-        """The last rollout by the user's code, which serves as the result if recording fails."""
+        self.steps = LRUCache[Hashable, RecordedStep](8)
+        self.verified: set[tuple[Hashable, int]] = set()
+        """Programs and horizons. A program whose numbers have changed is not verified again."""
 
-    def record(self, simulation: "Simulation", start: Start) -> RecordedStep:
-        actor, self.trace = simulation.actor, None
-        now, memory = start.begin(actor)
+
+class Recorder:
+    """The user's code runs first, so state that it hides has not been touched by a recording."""
+
+    def __init__(self, eager: EagerBackend, cache: RecordingCache) -> None:
+        self.eager, self.problem, self.cache = eager, eager.problem, cache
+        self.failure = "the environment is stateful" if self.problem.stateful else ""
+        self._steps = WeakKeyDictionary[Start, RecordedStep]()
+
+    def step(self, start: Start) -> RecordedStep:
+        """Each start is looked at anew, since `init` may leave tensors behind that steps read."""
+        if not self.failure and start not in self._steps:
+            with Attempt() as attempt, torch.enable_grad():
+                self._steps[start] = self._cached(start)
+                self.eager.spare = None
+            self.failure = attempt.failure
+        if self.failure:
+            raise UnsupportedError(self.failure)
+        return self._steps[start]
+
+    def _cached(self, start: Start) -> RecordedStep:
+        actor, settings = self.problem.actor, self.problem.settings
+        carry, memory = start.begin(actor)
         # This also lets a policy fill its caches.
-        if not isinstance(actor.forward(now.observation, memory, len(now.alive))[0].base, Gaussian):
+        distribution, *_ = actor.forward(carry.observation, memory, len(carry.alive))
+        if not distribution.gaussian:
             raise UnsupportedError("the policy's distribution draws random numbers of its own")
-        state = _state(simulation)
-        known = VERIFIED.get((state[0], len(start.noise)), set)
-        self.passed |= known
-        if not self.passed:
-            state = self._run_users_code(simulation, start)
-        step = RecordedStep(simulation.stepper, start)
-        _require_unchanged(state, _state(simulation))
-        if step.key not in self.passed:
-            if self.trace is None:
-                self._run_users_code(simulation, start)
-            assert self.trace is not None
-            verify(step, self.trace, list(actor.weights.values()), simulation.differentiable)
-            self.passed.add(step.key)
-            known.add(step.key)
-        self.trace = None
+        state = self._python_state()
+        layout = repr(tree_map(lambda x: (x.shape, x.dtype, x.device), (carry, memory)))
+        numbers = settings.sigma, settings.squash, settings.reward_scale, settings.discount
+        key = layout, numbers, len(start.noise), *actor.weights, torch.get_default_dtype()
+        if step := self.cache.steps.get((state.objects, key)):
+            return step
+        step, state = self._record(start, state)
+        if not step.copies_weights:
+            self.cache.steps[state.objects, key] = step
         return step
 
-    def _run_users_code(self, simulation: "Simulation", start: Start) -> State:
+    def _record(self, start: Start, state: PythonState) -> tuple[RecordedStep, PythonState]:
+        horizon, verified = len(start.noise), self.cache.verified
+        known = VERIFIED.setdefault((state.objects, horizon), set())
+        verified.update((key, horizon) for key in known)
+        if all(length != horizon for _, length in verified):
+            state = self._run_users_code(start)
+        step = RecordedStep(self.problem.stepper, start)
+        _require_unchanged(state, self._python_state())
+        if (step.key, horizon) not in verified:
+            if self.eager.spare is None:
+                self._run_users_code(start)
+            assert self.eager.spare is not None
+            verify(step, self.eager.spare)
+            verified.add((step.key, horizon))
+            known.add(step.key)
+        return step, state
+
+    def _run_users_code(self, start: Start) -> PythonState:
         steps, states = count(), []
 
         def decide(observation: Tree, memory: Tree, rows: int) -> Decision:
-            if next(steps) == 1:  # The first step is free to fill a cache.
+            # The first of several steps is free to fill a cache.
+            if next(steps) == min(1, len(start.noise) - 1):
                 with Attempt():  # The rollout must end all the same.
-                    states.append(_state(simulation))
-            return simulation.actor.forward(observation, memory, rows)
+                    states.append(self._python_state())
+            return self.problem.actor.forward(observation, memory, rows)
 
-        taken = simulation.steps_taken
         with without_dynamo():
-            self.trace = simulation.roll(start, decide)
-        simulation.steps_taken = taken
-        last = _state(simulation)
-        _require_unchanged(next(iter(states), None), last)
+            self.eager.spare = self.eager.run(start, decide)
+        _require_unchanged(next(iter(states), None), last := self._python_state())
         return last
 
+    def _python_state(self) -> PythonState:
+        problem, actor = self.problem, self.problem.actor
+        roots = problem.env, problem.policy, problem.value
+        objects = fingerprint(roots, STEP_METHODS, actor.weights.values())
+        return PythonState(objects, array_state(actor.device))
 
-def _state(simulation: "Simulation") -> State:
-    actor = simulation.actor
-    roots = simulation.adapter.env, actor.policy, simulation.value
-    return fingerprint(roots, STEP_METHODS, actor.weights.values()), array_state(actor.device)
 
-
-def _require_unchanged(before: State | None, after: State) -> None:
+def _require_unchanged(before: PythonState | None, after: PythonState) -> None:
     if before != after:
         raise UnsupportedError("a step changes Python state or draws random numbers")

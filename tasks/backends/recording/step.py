@@ -10,60 +10,86 @@ from torch import Tensor
 from ...compiler.recorder import record
 from ...core.autograd import has_custom_backward
 from ...core.distributions import DistParams
+from ...core.precision import Precision, coarsest
 from ...core.step import Carry, Plan, Start, Stepper
 from ...core.torch_private import pytree_leaves
 from ...core.trees import Tree, refilled, tensors
 from ...spec.errors import UnsupportedError
+from ...tools.precision import PrecisionWatch
 
 
 class Recording:
-    """One call of a function from trees to trees."""
+    """One call of a function from trees to trees.
+
+    The program takes the trees' tensors, then `weights`, then `constants`.
+    """
 
     def __init__(self, function: Callable[..., Tree], trees: Tree, weights: list[Tensor]) -> None:
-        leaves = _flatten(trees)
         # Copies, since one tensor may be both the state and the observation.
-        leaves = [x.detach().clone(memory_format=torch.contiguous_format) for x in leaves]
+        leaves = [x.detach().clone(memory_format=torch.contiguous_format) for x in _flatten(trees)]
         leaves = [x.requires_grad_(x.is_floating_point()) for x in leaves]
 
         def flat() -> list[Tensor]:
             self.result = function(*refilled(trees, leaves))
             return _flatten(self.result)
 
-        self.program, constants = record(flat, leaves + weights, user_code=True)
+        with PrecisionWatch(leaves + weights) as watch:
+            self.program, constants = record(flat, leaves + weights, user_code=True)
+        self.dtypes = watch.dtypes
         self.sources = set(map(id, constants))
         # Copies, since the next `init` may write into them.
         self.constants = [x.detach().clone() for x in constants]
         if has_custom_backward(tensors(self.result)):
-            raise UnsupportedError("it has a hand-written backward")
+            raise UnsupportedError("the step has a hand-written backward")
 
 
 class RecordedStep:
-    """The first step's programs. Nothing here shows that later steps run the same ones."""
+    """The first step's programs. `verify` shows that later steps run the same ones.
+
+    `policy` maps (observation, memory) to (dist_params, memory). `simulator` maps (carry,
+    dist_params, noise) to (carry, sample, reward). `last` does so for the last step.
+    """
 
     def __init__(self, stepper: Stepper, start: Start) -> None:
-        self.stepper, weights = stepper, list(stepper.actor.weights.values())
-        now, memory = start.begin(stepper.actor)
-        self.policy = Recording(self._decide, (now.observation, memory), weights)
-        arguments = now, self.policy.result[0], start.noise[0]
-        self.simulator = Recording(self._advance, arguments, [])
+        weights = list(stepper.actor.weights.values())
+        carry, memory = start.begin(stepper.actor)
+        self.policy = Recording(
+            partial(self._decide, stepper), (carry.observation, memory), weights
+        )
+        arguments = carry, self.policy.result[0], start.noise[0]
+        self.simulator = self.last = Recording(partial(self._advance, stepper), arguments, [])
         self.recordings = [self.policy, self.simulator]
-        # A terminal value gives the last step a program of its own.
         if stepper.value is not None:
-            self.recordings.append(Recording(partial(self._advance, valued=True), arguments, []))
-        self.key: Hashable = tuple(recording.program.key for recording in self.recordings)
-        if not self.recordings[-1].sources.isdisjoint(map(id, weights)):
+            self.last = Recording(partial(self._advance, stepper, valued=True), arguments, [])
+            self.recordings.append(self.last)
+        if not self.last.sources.isdisjoint(map(id, weights)):
             raise UnsupportedError("the simulator reads the policy's weights")
+        self.key: Hashable = tuple(recording.program.key for recording in self.recordings)
+        self.copies_weights = not self.last.sources.isdisjoint(map(id, stepper.held.held.values()))
+        """Whether the value function shares weights with the policy, which are then constants."""
 
-    def _decide(self, observation: Tree, memory: Tree) -> tuple[DistParams, Tree]:
+    @property
+    def precision(self) -> Precision:
+        everywhere = (dtype for recording in self.recordings for dtype in recording.dtypes)
+        return Precision(coarsest(*self.policy.dtypes), coarsest(*everywhere))
+
+    def _decide(self, stepper: Stepper, observation: Tree, memory: Tree) -> tuple[DistParams, Tree]:
         rows = len(tensors(observation)[0])
-        self.distribution, params, memory = self.stepper.actor.forward(observation, memory, rows)
+        self.distribution, dist_params, memory = stepper.actor.forward(observation, memory, rows)
         if any(map(_holds_tensors, self.distribution.transforms)):
             raise UnsupportedError("a transform of the policy's distribution holds tensors")
-        return params, memory
+        return dist_params, memory
 
-    def _advance(self, now: Carry, params: DistParams, noise: Tensor, valued: bool = False) -> Tree:
+    def _advance(
+        self,
+        stepper: Stepper,
+        carry: Carry,
+        dist_params: DistParams,
+        noise: Tensor,
+        valued: bool = False,
+    ) -> Tree:
         plan = Plan(self.distribution, noisy=True, masked=True, valued=valued)
-        return self.stepper.advance(plan, now, params, noise)
+        return stepper.advance(plan, carry, dist_params, noise)
 
 
 def _flatten(tree: Tree) -> list[Tensor]:

@@ -8,48 +8,48 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...core.trajectories import AutogradRollout
+from ...core.backward import PLAIN
 from ...core.trees import choose, tensors
 from ...spec.errors import UnsupportedError
+from ..eager import AutogradRollout
 from .step import RecordedStep
 
 # A power of the precision's epsilon. The program runs the very operations that the user's did.
 TOLERANCE = 0.6
 
 
-def verify(
-    step: RecordedStep, trace: AutogradRollout, weights: Sequence[Tensor], backward: bool
-) -> None:
-    """Raises `UnsupportedError` if they differ. The trace keeps its graph."""
-    replayed = _replayed(step, trace, weights)
-    if not backward:
+def verify(step: RecordedStep, reference: AutogradRollout) -> None:
+    """Raises `UnsupportedError` if they differ."""
+    replayed = _replayed(step, reference)
+    if not reference.problem.differentiable:
         return
-    found, expected = (x.head_gradients(keep_graph=x is trace) for x in (replayed, trace))
-    alive = torch.stack(trace.alive, 1)
+    found, expected = (rollout.vjp(PLAIN).cotangent for rollout in (replayed, reference))
     if (found is None) != (expected is None) or not all(
-        _close(choose(alive, a, 0.0), choose(alive, b, 0.0))
+        _close(choose(reference.alive, a, 0.0), choose(reference.alive, b, 0.0))
         for a, b in zip(found or (), expected or (), strict=True)
     ):
         raise UnsupportedError("its recording gives other gradients, so it depends on Python state")
 
 
-def _replayed(
-    step: RecordedStep, trace: AutogradRollout, weights: Sequence[Tensor]
-) -> AutogradRollout:
-    horizon, parts = len(trace.heads), len(trace.heads[0])
-    now, memory = tensors(trace.moments[0]), tensors(trace.memories[0])
-    seen = slice(len(tensors(trace.moments[0].state)), -1)
-    replayed = AutogradRollout(trace.noise, trace.weights, alive=trace.alive)
-    for t, noise in enumerate(trace.noise):
-        decided = step.policy.program.module(*now[seen], *memory, *weights, *step.policy.constants)
-        params = _forced(decided[:parts], trace.heads[t])
-        simulator = step.recordings[-1] if t + 1 == horizon else step.simulator
-        *moved, _, reward = simulator.program.module(*now, *params, noise, *simulator.constants)
-        replayed.heads.append(tuple(params))
-        replayed.rewards += _forced([reward], [trace.rewards[t]])
+def _replayed(step: RecordedStep, reference: AutogradRollout) -> AutogradRollout:
+    start, problem = reference.start, reference.problem
+    horizon, parts = len(start.noise), len(reference.dist_params[0])
+    carry, memory = tensors(reference.carries[0]), tensors(reference.memories[0])
+    seen = slice(len(tensors(reference.carries[0].state)), -1)
+    fixed = [*problem.actor.weights.values(), *step.policy.constants]
+    replayed = AutogradRollout(start, problem, reference.distributions, reference.carries)
+    for t, noise in enumerate(start.noise):
+        decided = step.policy.program.module(*carry[seen], *memory, *fixed)
+        dist_params = _forced(decided[:parts], reference.dist_params[t])
+        simulator = step.last if t + 1 == horizon else step.simulator
+        *moved, _, reward = simulator.program.module(
+            *carry, *dist_params, noise, *simulator.constants
+        )
+        replayed.dist_params.append(tuple(dist_params))
+        replayed.rewards += _forced([reward], [reference.rewards[t]])
         if t + 1 < horizon:
-            now = _forced(moved, tensors(trace.moments[t + 1]))
-            memory = _forced(decided[parts:], tensors(trace.memories[t + 1]))
+            carry = _forced(moved, tensors(reference.carries[t + 1]))
+            memory = _forced(decided[parts:], tensors(reference.memories[t + 1]))
     return replayed
 
 

@@ -1,58 +1,49 @@
 """Checks of the assumptions behind every result, on the user's own simulator and policy.
 
-`check` runs all of them at the full horizon. `quick_findings` runs the cheap ones on a few steps.
+`all_checks` runs them at the full horizon. `quick_findings` runs the cheap ones on a few steps.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
 from ...adapters import adapt, runs_own_analysis
-from ...core.randomness import TURN
 from ...core.value import Value
 from ...spec.settings import Settings
-from ...spec.stages import run_stages
 from . import derivatives
 from .cost import project
 from .findings import Checks, Finding, crash
 from .independence import Independence
 from .probe import Probe
 
-__all__ = ["Checks", "Finding", "check", "quick_findings", "run_checks"]
+__all__ = ["Checks", "Finding", "all_checks", "quick_findings"]
 
 TRAJECTORIES = 32
 QUICK_TRAJECTORIES = 8
 QUICK_HORIZON = 3
 
 
-def check(env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Any) -> Checks:
-    """Test a simulator and a policy, and project the cost of `analyze` with the same arguments."""
-    with TURN:
-        return run_checks(env, policy, Settings.from_keywords(settings), value)
-
-
-def run_checks(
-    env: Any, policy: nn.Module, settings: Settings, value: Value | None = None
+def all_checks(
+    env: Any,
+    policy: nn.Module,
+    settings: Settings,
+    value: Value | None,
+    analyse: Callable[[Settings], object],
 ) -> Checks:
-    from ...api.analysis import prepare  # It imports this package for the quick checks.
-
+    """`analyse` runs a smaller analysis of the same problem, from which the cost is projected."""
     if runs_own_analysis(env):
         return Checks((Finding("all", "skipped", "this environment runs an analysis of its own"),))
-
-    def analyse(smaller: Settings) -> object:
-        return run_stages(prepare(env, policy, smaller, value=value))
-
     findings: list[Finding] = []
     errors: list[Exception] = []
     cost = None
     with _collecting(errors):
         env = adapt(env, settings)
         probe = Probe(env, policy, settings, value, TRAJECTORIES)
-        with probe.simulation.actor.isolated():
+        with probe.problem.actor.isolated():
             with _collecting(errors):  # If the analysis fails, the other checks may say why.
-                cost = project(probe.simulation, analyse)
+                cost = project(probe.problem, analyse)
                 probe = probe.shortened(cost.safe_horizon)
             findings.extend(_all(probe))
     if errors:
@@ -74,7 +65,7 @@ def quick_findings(
     findings: list[Finding] = []
     errors: list[Exception] = []
     # The analysis itself has run, and an error here must not cost the user its result.
-    with probe.simulation.actor.isolated(), _collecting(errors):
+    with probe.problem.actor.isolated(), _collecting(errors):
         findings.extend(_quick(probe))
     findings += [crash("quick checks", error, "`check=False` skips them") for error in errors]
     return [" ".join(str(finding).split()) for finding in findings if finding.status == "failed"]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from ...backends.simulator import Simulation
+from ...core.problem import Problem
 from ...spec.settings import Settings
 from .findings import Finding
 
@@ -48,10 +48,10 @@ class _Trial(NamedTuple):
     memory: float
 
 
-def project(simulation: Simulation, analyse: Callable[[Settings], object]) -> Cost:
+def project(problem: Problem, analyse: Callable[[Settings], object]) -> Cost:
     """Grow one block's rows at one step, then its horizon, and extend the last trials in a line."""
-    settings, device = simulation.settings, simulation.actor.device
-    rows = simulation.adapter.fixed_size or simulation.kept(0)
+    settings, device = problem.settings, problem.actor.device
+    rows = problem.adapter.fixed_size or problem.counted(0)
     available = _available(device)
 
     def trial(rows: int, horizon: int) -> _Trial:
@@ -60,7 +60,7 @@ def project(simulation: Simulation, analyse: Callable[[Settings], object]) -> Co
         return _Trial(rows, horizon, *_measure(lambda: analyse(smaller), device))
 
     # The first trial pays for imports and the simulator's own compiling, so it is not timed.
-    first = last = trial(simulation.adapter.fixed_size or min(rows, 16), 1)
+    first = last = trial(problem.adapter.fixed_size or min(rows, 16), 1)
 
     def large(trial: _Trial) -> bool:
         return trial.memory - first.memory > (available - first.memory) / (4 * GROWTH)
@@ -88,11 +88,11 @@ def project(simulation: Simulation, analyse: Callable[[Settings], object]) -> Co
     fitting = last.horizon + max(available - reached, 0) / 2 / max(per_step, 1)
     if settings.keep_gradients and device.type == "cpu":
         # Two arrays, and a copy of each while blocks are joined.
-        entries = (settings.trajectories - rows) * sum(simulation.actor.sizes)
-        peak += 4 * max(entries, 0) * simulation.actor.dtype.itemsize
+        entries = (settings.trajectories - rows) * sum(problem.actor.sizes)
+        peak += 4 * max(entries, 0) * problem.actor.dtype.itemsize
     rest = max(last.seconds - before.seconds, 0) / added * (settings.horizon - last.horizon)
-    seconds = (last.seconds + rest) * rows / last.rows * simulation.blocks
-    return Cost(seconds, peak, available, simulation.blocks, min(settings.horizon, int(fitting)))
+    seconds = (last.seconds + rest) * rows / last.rows * problem.blocks
+    return Cost(seconds, peak, available, problem.blocks, min(settings.horizon, int(fitting)))
 
 
 def _measure(job: Callable[[], object], device: torch.device) -> tuple[float, float]:

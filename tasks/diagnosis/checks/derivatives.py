@@ -37,7 +37,7 @@ def finite(probe: Probe) -> Finding:
 def not_differentiable(probe: Probe) -> str:
     """Why derivatives are not checked, if they are not."""
     settings = probe.settings
-    if not probe.simulation.differentiable or probe.no_pathwise:
+    if not probe.problem.differentiable or probe.no_pathwise:
         return "only the score estimator applies"
     if not probe.gaussian:
         return "needs a Gaussian policy"

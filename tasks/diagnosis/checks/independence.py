@@ -72,7 +72,7 @@ class Independence:
         if reason := self._cannot_disturb():
             return Finding("reset", "skipped", reason)
         ended = not torch.equal(self.base.lengths, self.disturbed.lengths)
-        if not ended and not self.probe.simulation.adapter.fixed_size:
+        if not ended and not self.probe.problem.adapter.fixed_size:
             return Finding("reset", "skipped", "a pure environment does not reset")
         runs = [self.disturbed] if ended else []
         if (forced := self._forced_reset()) is not None:
@@ -102,7 +102,8 @@ class Independence:
         return self.probe.run(size * self.moved, gradient=True, counted=self.kept)
 
     def _provoked_reset(self, kicks: tuple[float, ...]) -> ProbeRun | None:
-        with suppress(Exception):  # A simulator has every right to refuse such actions.
+        # A simulator has every right to refuse such large actions.
+        with suppress(AssertionError, ArithmeticError, RuntimeError, ValueError):
             for run in map(self._kick, kicks):
                 if not torch.equal(self.base.lengths, run.lengths):
                     return run

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...backends.simulator import Simulation
+from ...backends.eager import AutogradRollout, EagerBackend
 from ...core.actor import Decision
-from ...core.distributions import DistParams, Gaussian
+from ...core.distributions import DistParams
+from ...core.problem import Problem
 from ...core.randomness import BatchKey, Purpose, Stream, preserved_globals
-from ...core.trajectories import AutogradRollout
 from ...core.trees import Tree, choose
 from ...core.value import Value
 from ...spec.settings import Settings
@@ -38,31 +38,31 @@ class ProbeRun:
 
 
 class Probe:
-    """Use it inside `probe.simulation.actor.isolated()`."""
+    """Use it inside `probe.problem.actor.isolated()`."""
 
     def __init__(
         self, env: Any, policy: nn.Module, settings: Settings, value: Value | None, rows: int
     ) -> None:
         self.env, self.settings = env, settings
-        self.simulation = Simulation(env, policy, settings, value)
-        self.rows: int = self.simulation.adapter.fixed_size or rows
-        self._draw = BatchKey(settings.seed, 0, Purpose.CHECK, self.rows)
+        self.problem = Problem(env, policy, settings, value)
+        self.rows: int = self.problem.adapter.fixed_size or rows
+        self._key = BatchKey(settings.seed, 0, Purpose.CHECK, self.rows)
         self.gaussian = False
         self.no_pathwise = ""
-        self.epsilon = torch.finfo(self.simulation.actor.dtype).eps
+        self.epsilon = torch.finfo(self.problem.actor.dtype).eps
 
     def shortened(self, horizon: int) -> "Probe":
         settings = self.settings.model_copy(update={"horizon": horizon})
-        simulation = self.simulation
-        probe = Probe(self.env, simulation.actor.policy, settings, simulation.value, self.rows)
-        probe.simulation.actor.snapshots = simulation.actor.snapshots
+        problem = self.problem
+        probe = Probe(self.env, problem.actor.policy, settings, problem.value, self.rows)
+        probe.problem.actor.snapshots = problem.actor.snapshots
         return probe
 
     @cached_property
     def direction(self) -> Tensor:
         """A second draw of noise, [step, trajectory, action]."""
-        draw, actor = replace(self._draw, block=1), self.simulation.actor
-        noise = draw.normal(Stream.ACTIONS, self.settings.horizon, self.simulation.adapter.width)
+        key, actor = replace(self._key, block=1), self.problem.actor
+        noise = key.normal(Stream.ACTIONS, self.settings.horizon, self.problem.adapter.width)
         return noise.to(actor.device, actor.dtype)
 
     @cached_property
@@ -72,7 +72,7 @@ class Probe:
 
     @property
     def differentiable(self) -> bool:
-        return self.simulation.differentiable and self.gaussian
+        return self.problem.differentiable and self.gaussian
 
     def run(
         self,
@@ -84,12 +84,12 @@ class Probe:
     ) -> ProbeRun:
         """Shift the noise along `direction`. The gradient is of the `counted` losses' sum."""
         with torch.set_grad_enabled(gradient):
-            trace, noise = self._roll(shift, before_step)
-            loss = trace.loss if counted is None else trace.loss[counted]
+            rollout, noise = self._roll(shift, before_step)
+            loss = rollout.loss if counted is None else rollout.loss[counted]
             found = _gradient(loss.sum(), noise) if gradient and self.differentiable else None
-        lengths = torch.stack(trace.alive).sum(0)
+        lengths = rollout.alive.sum(1)
         return ProbeRun(
-            trace.costs.detach(), lengths, None if found is None else _by_trajectory(found)
+            rollout.costs.detach(), lengths, None if found is None else _by_trajectory(found)
         )
 
     def slope(self, run: ProbeRun) -> Tensor:
@@ -99,8 +99,8 @@ class Probe:
 
     def second_derivative(self) -> Tensor:
         """Along `direction`, by a double backward pass."""
-        trace, noise = self._roll(0.0, None)
-        first = _gradient(trace.loss.sum(), noise, create_graph=True)
+        rollout, noise = self._roll(0.0, None)
+        first = _gradient(rollout.loss.sum(), noise, create_graph=True)
         second = None if first is None else _gradient((first * self.direction).sum(), noise)
         return self.slope(
             replace(self.base, gradient=None if second is None else _by_trajectory(second))
@@ -109,16 +109,16 @@ class Probe:
     def policy_repeats(self) -> bool:
         """Whether the policy alone gives one output for one observation."""
         with torch.no_grad():
-            start = self.simulation.start(self._draw)
-            memory = self.simulation.actor.initial_memory(self.rows)
-            heads = [self.simulation.actor(start.observation, memory, self.rows)[1] for _ in "ab"]
-        return all(torch.allclose(a, b, equal_nan=True) for a, b in zip(*heads, strict=True))
+            start = self.problem.start(self._key)
+            memory = self.problem.actor.initial_memory(self.rows)
+            outputs = [self.problem.actor(start.observation, memory, self.rows)[1] for _ in "ab"]
+        return all(torch.allclose(a, b, equal_nan=True) for a, b in zip(*outputs, strict=True))
 
     def _roll(
         self, shift: Tensor | float, before_step: Callable[[int], None] | None
     ) -> tuple[AutogradRollout, Tensor]:
-        simulation, steps = self.simulation, count()
-        start = simulation.start(self._draw)
+        problem, steps = self.problem, count()
+        start = problem.start(self._key)
         offset = (shift[:, None] if isinstance(shift, Tensor) else shift) * self.direction
         offset = offset.to(start.noise)
         noise = (start.noise + offset).requires_grad_(torch.is_grad_enabled())
@@ -127,17 +127,17 @@ class Probe:
             step = next(steps)
             if before_step is not None:
                 before_step(step)
-            distribution, params, memory = simulation.actor(observation, memory, rows)
-            self.gaussian = isinstance(distribution.base, Gaussian)
+            distribution, dist_params, memory = problem.actor(observation, memory, rows)
+            self.gaussian = distribution.gaussian
             self.no_pathwise = distribution.base.no_pathwise
             if not self.gaussian and isinstance(shift, Tensor):
                 distribution = replace(distribution, base=_Redrawn(distribution.base, shift != 0))  # type: ignore[arg-type]
-            return distribution, params, memory
+            return distribution, dist_params, memory
 
-        trace = simulation.roll(replace(start, noise=noise), decide)
-        if trace.rewards[0].is_floating_point():
-            self.epsilon = max(self.epsilon, torch.finfo(trace.rewards[0].dtype).eps)
-        return trace, noise
+        rollout = EagerBackend(problem).run(replace(start, noise=noise), decide)
+        if rollout.rewards[0].is_floating_point():
+            self.epsilon = max(self.epsilon, torch.finfo(rollout.rewards[0].dtype).eps)
+        return rollout, noise
 
 
 class _Redrawn:
@@ -146,10 +146,10 @@ class _Redrawn:
     def __init__(self, base: Any, moved: Tensor) -> None:
         self.base, self.moved = base, moved
 
-    def sample(self, params: DistParams, noise: Tensor) -> Tensor:
-        first = self.base.sample(params, noise)
+    def sample(self, dist_params: DistParams, noise: Tensor) -> Tensor:
+        first = self.base.sample(dist_params, noise)
         with preserved_globals(first.device):
-            return choose(self.moved, self.base.draw(params), first)
+            return choose(self.moved, self.base.draw(dist_params), first)
 
 
 def _gradient(total: Tensor, noise: Tensor, create_graph: bool = False) -> Tensor | None:

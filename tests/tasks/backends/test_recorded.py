@@ -16,15 +16,13 @@ from numerics import DEVICE, Springs, analyze, assert_equals_loop, perceptron
 from odd_policies import POLICIES, two_layers
 from recordings import SMALL, Wrapped, assert_agree, assert_same
 
-from gradsweep.tasks.backends import simulator as simulation
-from gradsweep.tasks.backends.recorded import backend as scan
+from gradsweep.tasks.backends.recorded import backend
 from gradsweep.tasks.backends.recording import step
-from gradsweep.tasks.compiler import cuda_graphs as capture
-from gradsweep.tasks.compiler import inductor, kernel
+from gradsweep.tasks.compiler import cuda_graphs, inductor, kernel
 from gradsweep.tasks.environments import Hopper
-from gradsweep.tasks.estimators.block import GradientStats
-from gradsweep.tasks.per_sample import layers, tiles
+from gradsweep.tasks.per_sample import layers
 from gradsweep.tasks.policies import MLP, OpenLoop
+from gradsweep.tasks.stats.gradient_stats import GradientStats
 
 
 class Rough(Springs):
@@ -66,13 +64,13 @@ def test_kernels_equal_the_loop(compilations, name):
 
 
 @pytest.mark.parametrize("settings", [{}, {"value": lambda x: x[:, 0] ** 2, "warmup": 1}])
-def test_recorded_curvatures_equal_those_of_the_users_code(monkeypatch, settings):
-    def curvatures():
-        return analyze(Springs(limit=1.0), perceptron(), **SMALL | settings).curvature_by_method
-
-    recorded = curvatures()
-    monkeypatch.setattr(simulation, "SHORTEST_RECORDED", math.inf)
-    np.testing.assert_allclose(recorded, curvatures(), rtol=1e-7)
+def test_recorded_curvatures_equal_those_of_the_users_code(settings):
+    recorded, eager = (
+        analyze(Springs(limit=1.0), perceptron(), backend=backend, **SMALL | settings)
+        for backend in ("recorded", "eager")
+    )
+    assert (recorded.backend, eager.backend) == ("recorded", "eager")
+    np.testing.assert_allclose(recorded.curvature_by_method, eager.curvature_by_method, rtol=1e-7)
 
 
 def test_a_simulator_that_reads_the_policys_weights_is_not_recorded(compilations):
@@ -84,7 +82,7 @@ def test_a_simulator_that_reads_the_policys_weights_is_not_recorded(compilations
 @pytest.mark.parametrize("loop", ["forward", "backward"])
 def test_a_recording_that_torch_refuses_falls_back_with_a_warning(compilations, monkeypatch, loop):
     expected = analyze(Springs(), perceptron(), **SMALL)
-    monkeypatch.setattr(scan.Loops, loop, lambda *_: torch.ones(2) + torch.ones(3))
+    monkeypatch.setattr(backend.Loops, loop, lambda *_: torch.ones(2) + torch.ones(3))
     assert_same(analyze(Springs(), perceptron(), **SMALL), expected, 1e-9, "RuntimeError")
 
 
@@ -92,15 +90,13 @@ def test_a_recording_that_torch_refuses_falls_back_with_a_warning(compilations, 
 @pytest.mark.parametrize(
     "route",
     [
-        (scan.Loops, "forward"),
-        (scan.Loops, "jets"),
+        (backend.Loops, "forward"),
+        (backend.Loops, "jets"),
         (step, "record"),
-        (tiles.Tiles, "gradients"),
-        (layers.Recorder, "watch"),
+        (layers.LinearCalls, "watch"),
     ],
 )
 def test_a_bug_in_a_fast_route_is_not_swallowed(compilations, monkeypatch, route, error):
-    tiles.POLICIES.clear()
     monkeypatch.setattr(*route, mock.Mock(side_effect=error("planted")))
     with pytest.raises(error, match="planted"):
         analyze(Springs(), perceptron(), **SMALL)
@@ -113,12 +109,12 @@ def test_cuda_graphs_follow_new_weights_and_settings(compilations, waits):
         """`matrix_exp` reads norms on the host."""
         return torch.matrix_exp(torch.diag_embed(action.sin())).sum(1) if waits else action
 
-    capture.GRAPHS.clear()
-    for seed in range(capture.PATIENCE + 3):
+    cuda_graphs.GRAPHS.clear()
+    for seed in range(cuda_graphs.PATIENCE + 3):
         env, policy = Wrapped(change), perceptron()
         env.limit, policy[0].bias.data = 1 + seed, policy[0].bias.data + seed / 4
         assert_agree(env, policy, 1e-8, seed=seed, sigma=0.2 + seed / 10, discount=1 - seed / 20)
-    graphs = [x.graph is not None for x in capture.GRAPHS.values.values()]
+    graphs = [x.graph is not None for x in cuda_graphs.GRAPHS.values()]
     assert any(graphs) == all(graphs) != waits
 
 
@@ -246,7 +242,9 @@ def test_other_threads_and_the_collector_do_not_change_the_route(compilations, r
 @pytest.mark.parametrize("change", [filled_by_columns, kick_at_step_four])
 def test_an_analysis_is_freed_without_the_collector(compilations, request, change):
     def alive():
-        return sum(type(x) in (Wrapped, GradientStats, scan.Scanned) for x in gc.get_objects())
+        return sum(
+            type(x) in (Wrapped, GradientStats, backend.RecordedRollout) for x in gc.get_objects()
+        )
 
     analyze(Wrapped(change), perceptron(), **SMALL)  # torch's lazy imports keep their stack.
     request.addfinalizer(gc.enable)

@@ -18,8 +18,10 @@ from numerics import (
 from torch import distributions, nn
 
 import gradsweep
-from gradsweep.tasks.api.analysis import prepare
-from gradsweep.tasks.backends.simulator import Simulation
+from gradsweep.tasks.api.analysis import plan_analysis
+from gradsweep.tasks.backends.eager import EagerBackend
+from gradsweep.tasks.core.backward import PLAIN
+from gradsweep.tasks.core.problem import Problem
 from gradsweep.tasks.core.randomness import Purpose
 from gradsweep.tasks.spec.errors import GradsweepWarning
 from gradsweep.tasks.spec.settings import Settings
@@ -203,7 +205,8 @@ def test_pieces_draw_the_same_trajectories(env):
     settings = Settings(horizon=4, trajectories=21, block=10, warmup=1, baseline="zero_noise")
     policy = perceptron().to(DEVICE).double()
     whole, split = (
-        run_stages(prepare(env, policy, settings, pieces=pieces)).to_dataset() for pieces in (1, 3)
+        run_stages(plan_analysis(env, policy, settings, microbatches=pieces)).to_dataset()
+        for pieces in (1, 3)
     )
     # Only total_propagation sets its weights by the piece.
     for name in ("loss", "gradient", "variance", "curvature_by_method"):
@@ -234,8 +237,7 @@ def test_a_reward_off_the_graph_leaves_score_and_says_so():
 def test_the_step_loop_reads_no_value_and_leaves_no_tensor_on_the_host():
     """Meta tensors have no values, so a synchronisation raises, as does a stray CPU tensor."""
     settings = Settings(horizon=3, warmup=1, squash=1)
-    simulation = Simulation(
-        Springs(limit=1.0), perceptron().to("meta"), settings, lambda x: x[:, 0]
-    )
-    trace = simulation.simulate(simulation.draw(0, Purpose.GRADIENT))
-    assert all(x.is_meta for x in (*trace.head_gradients(), *trace.tape().score, trace.loss))
+    problem = Problem(Springs(limit=1.0), perceptron().to("meta"), settings, lambda x: x[:, 0])
+    rollout = EagerBackend(problem).rollout(problem.start(problem.key(0, Purpose.GRADIENT)), PLAIN)
+    found = *rollout.vjp(PLAIN).cotangent, *rollout.trajectories().score, rollout.loss
+    assert all(x.is_meta for x in found)

@@ -44,7 +44,7 @@ def test_projections_scale_with_steps_and_blocks(monkeypatch):
 
     monkeypatch.setattr(cost, "_measure", measure)
     settings = cost.Settings(horizon=500, trajectories=1024)
-    projected = cost.project(cost.Simulation(Pendulum(), Linear(3, 1), settings), analyse)
+    projected = cost.project(cost.Problem(Pendulum(), Linear(3, 1), settings), analyse)
     assert max(sizes) == 256 * 16
     torch.testing.assert_close(
         (projected.seconds, projected.memory), (1024 * 500 / 1000, 1e6 + 1000 * 256 * 500.0)

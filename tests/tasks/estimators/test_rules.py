@@ -9,11 +9,11 @@ from scipy.stats import norm
 
 from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
 from gradsweep.tasks.environments import LQR, Pendulum
-from gradsweep.tasks.estimators import rules
 from gradsweep.tasks.policies import MLP, Linear, OpenLoop
+from gradsweep.tasks.stats import weights
 
 MANY = {"trajectories": 2**18, "block": 2**16, "curvature": []}
-PAIR = rules.Pair(
+PAIR = weights.Pair(
     n=100, v0=9.0, v1=1.0, covariance=1.0, square0=16.0, square1=4.0, gap=4.0, reach=6.0,
     score_variance=9.0, parameters=3, loss_variance=1.0, sigma=1.0, gamma=None,
 )  # fmt: skip
@@ -58,15 +58,15 @@ def test_every_estimator_matches_lqr(make):
 def test_aobg_follows_its_formula():
     log = math.log(4 / 0.05)
     radius = math.sqrt(2 * 9 * log / 100) + 2 * 6 * log / 300
-    assert rules.aobg(replace(PAIR, gamma=radius / 2)) == 0
-    assert rules.aobg(replace(PAIR, gamma=radius + 1)) == pytest.approx(0.5)
-    assert rules.aobg(PAIR) == 0.9
+    assert weights.aobg(replace(PAIR, gamma=radius / 2)) == 0
+    assert weights.aobg(replace(PAIR, gamma=radius + 1)) == pytest.approx(0.5)
+    assert weights.aobg(PAIR) == 0.9
 
 
 def test_ddcg_follows_its_formula():
     edge = (1 + 2 * 4) / (2 * 0.7)
-    assert rules.ddcg(replace(PAIR, loss_variance=0.99 * edge)) == 0.9
-    assert rules.ddcg(replace(PAIR, loss_variance=1.01 * edge)) == 0
+    assert weights.ddcg(replace(PAIR, loss_variance=0.99 * edge)) == 0.9
+    assert weights.ddcg(replace(PAIR, loss_variance=1.01 * edge)) == 0
 
 
 def test_ddcg_says_where_it_does_not_apply():
@@ -77,9 +77,9 @@ def test_ddcg_says_where_it_does_not_apply():
 
 def test_hybrid_tolerates_a_gap_only_as_far_as_it_can_pay():
     noise = PAIR.difference_variance / PAIR.n
-    assert rules.hybrid(replace(PAIR, gap=noise)) == 1
-    assert rules.hybrid(replace(PAIR, gap=4 * noise)) == pytest.approx(1 / 16)
-    assert rules.hybrid(replace(PAIR, gap=4 * noise, score_variance=90.0)) == 1
+    assert weights.hybrid(replace(PAIR, gap=noise)) == 1
+    assert weights.hybrid(replace(PAIR, gap=4 * noise)) == pytest.approx(1 / 16)
+    assert weights.hybrid(replace(PAIR, gap=4 * noise, score_variance=90.0)) == 1
 
 
 def test_ivw_h_weighs_each_step_and_action_alone():

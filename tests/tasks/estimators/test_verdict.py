@@ -6,8 +6,9 @@ import torch
 from numerics import Springs, analyze, bandit, of, perceptron
 from scipy.stats import norm
 
-from gradsweep.tasks.per_sample.accumulator import Accumulator, pooled
+from gradsweep.tasks.per_sample.accumulator import Accumulator
 from gradsweep.tasks.stats.bias import measure_bias
+from gradsweep.tasks.stats.moments import pooled
 
 PLAIN = {"estimators": ["score", "pathwise"], "curvature": []}
 

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numerics import Springs, analyze, bandit, of, perceptron
 
-from gradsweep.tasks.per_sample.accumulator import SKETCH, Accumulator, Moments, pooled
+from gradsweep.tasks.per_sample.accumulator import Accumulator
+from gradsweep.tasks.stats.moments import SKETCH, Moments, pooled
 
 
 def summarise(gradients, sizes, chunk, first=0):
@@ -22,17 +23,17 @@ def summarise(gradients, sizes, chunk, first=0):
 def test_any_split_gives_the_moments_of_the_whole(n, chunk, block, offset):
     gradients = offset + torch.randn(2, n, 5, generator=torch.Generator().manual_seed(n)).double()
     blocks = [pooled(summarise(x, [2, 3], chunk), [0, 1]) for x in gradients.split(block, 1)]
-    spread = reduce(Moments.merge, blocks).spread
+    running = reduce(Moments.merge, blocks).running
     values = gradients.numpy() - offset
     expected = sum(np.cov(values[:, :, k]) for k in range(5))
-    np.testing.assert_allclose(spread.covariance, expected, atol=1e-6)
-    np.testing.assert_allclose(spread.mean - offset, values.mean(1), atol=1e-6)
+    np.testing.assert_allclose(running.covariance, expected, atol=1e-6)
+    np.testing.assert_allclose(running.mean - offset, values.mean(1), atol=1e-6)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_squares_outside_float32_are_still_right(scale):
     gradients = torch.tensor([[[1.0], [3.0]]]) * scale
-    variance = pooled(summarise(gradients, [1], 2), [0]).spread.covariance.item()
+    variance = pooled(summarise(gradients, [1], 2), [0]).running.covariance.item()
     assert variance / scale**2 == pytest.approx(2)
 
 

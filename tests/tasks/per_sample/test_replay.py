@@ -7,7 +7,6 @@ from numerics import Constant, Springs, analyze, assert_equals_loop, loop, perce
 from odd_policies import POLICIES, Recurrent, frozen_weight, shared_weight, two_layers
 from torch import nn
 
-from gradsweep.tasks.backends import simulator as simulation
 from gradsweep.tasks.per_sample import replay
 from gradsweep.tasks.per_sample.replay import Replay
 from gradsweep.tasks.spec.errors import UnsupportedError
@@ -17,36 +16,23 @@ NEED_THE_SLOW_PATH = {
     "branch on a value",
     "no vmap rule",
 }
-NEED_WHOLE_TRAJECTORIES = {
-    *NEED_THE_SLOW_PATH,
-    *(name for name in POLICIES if "GRU" in name or "LSTM" in name),
-    *("weight also used bare", "convolution", "embedding", "weight norm"),
-    "layer without gradient",
-    "weight reached by an alias",
-}
 
 
 def decline(*_):
     raise UnsupportedError("turned off")
 
 
-@pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.parametrize("backend", ["auto", "eager"])
 @pytest.mark.parametrize("name", POLICIES)
-def test_equals_the_loop(name, recorded, monkeypatch):
+def test_equals_the_loop(name, backend, monkeypatch):
     if name not in NEED_THE_SLOW_PATH:
         monkeypatch.delattr(Replay, "_one_by_one")
-    if not recorded:
-        monkeypatch.setattr(simulation, "SHORTEST_RECORDED", np.inf)
-        monkeypatch.setattr(replay, "Tiles", decline)
-    elif name not in NEED_WHOLE_TRAJECTORIES:
-        monkeypatch.delattr(Replay, "_together")
     torch.manual_seed(1)
-    assert_equals_loop(Springs(limit=1.0), POLICIES[name](), discount=0.9)
+    assert_equals_loop(Springs(limit=1.0), POLICIES[name](), backend=backend, discount=0.9)
 
 
 @pytest.mark.parametrize("name", ["plain", "shared weight", "free std", "LSTM cell, learned start"])
 def test_the_slow_path_equals_the_loop(name, monkeypatch):
-    monkeypatch.setattr(replay, "Tiles", decline)
     monkeypatch.setattr(Replay, "_together", decline)
     assert_equals_loop(Springs(limit=1.0), POLICIES[name]())
 
@@ -69,17 +55,15 @@ def test_a_hand_written_backward_in_the_policy_is_followed():
 
 
 def test_per_trajectory_copies_alone_equal_the_loop(monkeypatch):
-    monkeypatch.setattr(replay, "Tiles", decline)
-    monkeypatch.setattr(replay.Recorder, "watch", lambda self, copies: None)
+    monkeypatch.setattr(replay.LinearCalls, "watch", lambda self, copies: None)
     monkeypatch.delattr(Replay, "_one_by_one")
     assert_equals_loop(Springs(), shared_weight())
 
 
 @pytest.mark.parametrize("rows", [3, 12])
 @pytest.mark.parametrize("name", ["free std", "layer called twice", "GRU cell"])
-def test_several_chunks_and_tiles_equal_the_loop(name, rows, monkeypatch):
-    """Three rows split a trajectory's five steps over two tiles."""
-    monkeypatch.setattr(replay, "TILE_ROWS", {"cpu": rows, "cuda": rows})
+def test_several_chunks_equal_the_loop(name, rows, monkeypatch):
+    monkeypatch.setattr(replay, "MOST_ROWS", {"cpu": rows, "cuda": rows})
     assert_equals_loop(Springs(limit=1.0), POLICIES[name](), trajectories=21)
 
 

@@ -1,10 +1,7 @@
-"""The estimators. Each is a channel, or a rule for the weight that mixes one with pathwise."""
+"""Rules for the weight on pathwise, in a mix with an unbiased estimator."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-
-from .block import Capabilities
 
 AOBG_FAILURE_PROBABILITY = 0.05
 DDCG_SLACK = 0.3
@@ -81,63 +78,3 @@ def hybrid(pair: Pair) -> float:
     allowed, found = factor * pair.difference_variance, pair.n * pair.gap
     shrinkage = (allowed / found) ** 2 if found > allowed else 1.0
     return min(max(min_variance(pair) * shrinkage, 0.0), 1.0)
-
-
-def _needs_both(capabilities: Capabilities) -> str:
-    return capabilities.no_pathwise or capabilities.no_score
-
-
-def _needs_gaussian(capabilities: Capabilities) -> str:
-    return capabilities.no_pathwise or (
-        "" if capabilities.gaussian else "needs Gaussian action noise"
-    )
-
-
-def _needs_parameter_noise(capabilities: Capabilities) -> str:
-    stated_for = "stated for noise on the parameters: needs an open-loop policy with one std"
-    return capabilities.no_pathwise or ("" if capabilities.parameter_noise else stated_for)
-
-
-def _needs_replay(capabilities: Capabilities) -> str:
-    return _needs_both(capabilities) or (
-        "" if capabilities.replays else "the simulator does not replay exactly"
-    )
-
-
-@dataclass(frozen=True)
-class Estimator:
-    channel: str
-    weight: Callable[[Pair], float] | None = None
-    skip_reason: Callable[[Capabilities], str] = _needs_both
-    """Why it does not apply, or ""."""
-
-    @property
-    def channels(self) -> set[str]:
-        return {self.channel, "score", "pathwise"} if self.weight else {self.channel}
-
-
-UNBIASED = ("score", "score_cv")
-
-RULES = {
-    "score": Estimator("score", skip_reason=lambda capabilities: capabilities.no_score),
-    "pathwise": Estimator("pathwise", skip_reason=lambda capabilities: capabilities.no_pathwise),
-    "ivw": Estimator("score", ivw),
-    "min_variance": Estimator("score", min_variance),
-    "aobg": Estimator("score", aobg),
-    "ddcg": Estimator("score", ddcg, _needs_parameter_noise),
-    "total_propagation": Estimator("total_propagation", skip_reason=_needs_replay),
-    "ivw_h": Estimator("ivw_h"),
-    "score_cv": Estimator("score_cv", skip_reason=_needs_gaussian),
-    "hybrid": Estimator("score_cv", hybrid),
-}
-
-
-def rule_for(name: str, capabilities: Capabilities) -> Estimator:
-    """`hybrid` always has a value, because it is the default direction."""
-    if name == "hybrid" and capabilities.no_pathwise:
-        return RULES["score"]
-    if name == "hybrid" and capabilities.no_score:
-        return RULES["pathwise"]
-    if name == "hybrid" and not capabilities.gaussian:
-        return Estimator("score", hybrid)
-    return RULES[name]

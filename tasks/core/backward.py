@@ -1,0 +1,73 @@
+"""How a backward pass through a rollout runs, as data, and what it gives."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .distributions import DistParams
+
+
+@dataclass(frozen=True)
+class BackwardRule:
+    """The default is plain backpropagation through time."""
+
+    mix: DistParams = ()
+    """A cotangent [trajectory, step, ...] to mix in at every step, by inverse variances. The mix
+    flows on backward in place of the pathwise cotangent. It may cover only the first trajectories.
+    """
+
+    @property
+    def plain(self) -> bool:
+        return not self.mix
+
+    def for_rows(self, rows: slice) -> "BackwardRule":
+        return replace(self, mix=tuple(part[rows] for part in self.mix))
+
+
+PLAIN = BackwardRule()
+
+
+@dataclass(frozen=True)
+class Adjoint:
+    cotangent: DistParams | None
+    """Of each trajectory's loss in each step's `DistParams`, or None if no gradient gets there."""
+    alphas: Tensor | None = None
+    """With `mix`, each step's weight on pathwise."""
+    custom_backward: bool = False
+    """Whether the pass went through a hand-written backward."""
+
+
+class StepMixer:
+    """Applies a rule's `mix` during one backward pass, and keeps what it sent on."""
+
+    def __init__(self, rule: BackwardRule, rows: int) -> None:
+        self.count, steps = rule.mix[0].shape[:2]
+        self.other = [torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])]) for x in rule.mix]
+        self.mixed = tuple(map(torch.zeros_like, self.other))
+        # At a step that the loss never reaches, pathwise is 0 and has no variance.
+        self.alphas = rule.mix[0].new_ones(steps, dtype=torch.float64)
+
+    def __call__(self, step: int, part: int, pathwise: Tensor) -> Tensor:
+        other = self.other[part][:, step]
+        variances = (batch_variance(x[: self.count]).sum() for x in (other, pathwise))
+        alpha = inverse_variance_weight(*variances)
+        if part == 0:
+            self.alphas[step] = alpha
+        self.mixed[part][:, step] = onward = mixed(alpha, other, pathwise)
+        return onward
+
+
+def batch_variance(x: Tensor) -> Tensor:
+    """Over trajectories, up to a factor that cancels in a weight. Non-finite ones count as 0."""
+    x = x.double().nan_to_num(0, 0, 0)
+    return (x - x.mean(0)).square().sum(0)
+
+
+def inverse_variance_weight(other: Tensor, pathwise: Tensor) -> Tensor:
+    """The weight on pathwise, from the two variances."""
+    return (other / (other + pathwise)).nan_to_num(0)
+
+
+def mixed(alpha: Tensor, other: Tensor, pathwise: Tensor) -> Tensor:
+    return (alpha * pathwise.double() + (1 - alpha) * other.double()).to(other.dtype)

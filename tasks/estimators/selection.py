@@ -1,0 +1,115 @@
+"""From the names and objects in the settings to the estimators that an analysis computes."""
+
+from dataclasses import replace
+
+from ..spec.capabilities import Capabilities
+from ..spec.errors import did_you_mean
+from ..spec.factories import resolved
+from ..spec.settings import ESTIMATORS, Named, Settings, is_factory
+from ..stats import weights
+from .mixtures import ByFormula, Ddcg
+from .pathwise import Pathwise
+from .protocol import AnyEstimator, Estimator, Mixture
+from .score import Score
+from .score_cv import ScoreCv
+from .stepwise import IvwH, TotalPropagation
+
+_BUILT_IN: list[AnyEstimator] = [
+    Score(),
+    Pathwise(),
+    ByFormula("ivw", weights.ivw),
+    ByFormula("min_variance", weights.min_variance),
+    ByFormula("aobg", weights.aobg),
+    Ddcg(),
+    TotalPropagation(),
+    IvwH(),
+    ScoreCv(),
+    ByFormula("hybrid", weights.hybrid, base="score_cv"),
+]
+
+
+class Selection:
+    """The estimators to report, and the one that gives the direction."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.known = {estimator.name: estimator for estimator in _BUILT_IN}
+        self._made: dict[str, str] = {}
+        self.listed = settings.estimators and tuple(map(self.name_of, settings.estimators))
+        vector = isinstance(settings.direction, tuple)
+        self.direction = None if vector else self.name_of(settings.direction)  # type: ignore[arg-type]
+
+    def name_of(self, choice: str | Named) -> str:
+        """The name under which an entry of the settings is reported."""
+        if isinstance(choice, str) and is_factory(choice):
+            if choice not in self._made:
+                self._made[choice] = self.name_of(resolved(choice)())
+            return self._made[choice]
+        if isinstance(choice, str):
+            if choice not in self.known:
+                raise ValueError(
+                    f"{choice!r} is not an estimator{did_you_mean(choice, self.known)}"
+                )
+            return choice
+        if isinstance(choice, type) or not isinstance(choice, Estimator | Mixture):
+            raise TypeError(
+                "an estimator must be an instance of a subclass of gradsweep.Estimator or "
+                f"gradsweep.Mixture, with a name; found {choice!r}"
+            )
+        if choice.name in ESTIMATORS:
+            raise ValueError(f"{choice.name!r} is a built-in estimator; give yours another name")
+        self.known[choice.name] = choice
+        return choice.name
+
+    def reported(self, capabilities: Capabilities) -> list[str]:
+        """By default: score, pathwise, hybrid if it is not just score, and the rest that apply."""
+        always = ("score", "pathwise", *(["hybrid"] if capabilities.no_score else []))
+        applying = [
+            x for x in ESTIMATORS if x in always or not self.known[x].skip_reason(capabilities)
+        ]
+        return list(self.listed or applying)
+
+    def get(self, name: str, capabilities: Capabilities) -> AnyEstimator:
+        """`hybrid` always has a value, because it is the default direction."""
+        if name == "hybrid" and (capabilities.no_pathwise or capabilities.no_score):
+            return self.known["score" if capabilities.no_pathwise else "pathwise"]
+        if name == "hybrid" and not capabilities.gaussian:
+            return ByFormula("hybrid", weights.hybrid)
+        return self.known[name]
+
+    def needs_pathwise(self, with_direction: bool) -> bool:
+        return any(x.needs_pathwise for x in self._cotangents(with_direction).values())
+
+    def cotangents(
+        self, capabilities: Capabilities, with_direction: bool, with_pathwise: bool
+    ) -> list[Estimator]:
+        """Those whose gradients a block computes. Score and pathwise come first."""
+        wanted = self._cotangents(with_direction)
+        # Every block must compute the same ones, whether or not a gradient flowed in it.
+        capabilities = replace(capabilities, connected=True)
+        if capabilities.not_differentiable:
+            with_pathwise = False
+        plain = ["score"] * (list(wanted) != ["pathwise"] or not with_pathwise)
+        plain += ["pathwise"] * with_pathwise
+        others = [
+            x for x in wanted.values() if x.name not in plain and not x.skip_reason(capabilities)
+        ]
+        return [*map(self._estimator, plain), *others]
+
+    def _cotangents(self, with_direction: bool) -> dict[str, Estimator]:
+        names = [*(self.listed or ESTIMATORS), *([self.direction] if with_direction else [])]
+        chosen = [self.known[name] for name in names if name is not None]
+        parts = (part for estimator in chosen for part in parts_of(estimator))
+        return {name: self._estimator(name) for name in parts}
+
+    def _estimator(self, name: str) -> Estimator:
+        estimator = self.known.get(name)
+        if not isinstance(estimator, Estimator):
+            raise ValueError(f"a mixture's base must name an Estimator, found {name!r}")
+        return estimator
+
+
+def parts_of(estimator: AnyEstimator) -> tuple[str, ...]:
+    """The estimators whose per-trajectory gradients it is made from."""
+    if isinstance(estimator, Mixture):
+        return tuple(sorted({estimator.base, "score", "pathwise"}))
+    return (estimator.name,)

@@ -1,0 +1,73 @@
+"""Simulate one block, and hand it to the estimators as a `Batch`."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..backends.simulator import Simulator
+from ..core.backend import Rollout
+from ..core.backward import PLAIN, Adjoint, BackwardRule
+from ..core.distributions import Gaussian
+from ..core.randomness import BatchKey, Purpose
+from ..core.trajectories import Trajectories
+from ..spec.capabilities import Capabilities
+from ..spec.errors import UnsupportedError
+from .batch import Batch
+
+
+def simulate_batch(simulator: Simulator, block: int, backward: bool) -> Batch:
+    """`backward` says whether any estimator needs the pathwise cotangent."""
+    problem, keys = simulator.problem, simulator.keys(block, Purpose.GRADIENT)
+    count, backward = max(problem.counted(block), 2), backward and problem.differentiable
+    parts: list[Trajectories] = []
+    adjoints: list[Adjoint] = []
+    kept: Rollout | None = None
+    for key in keys:
+        kept, adjoint = simulator.vjp(key, PLAIN) if backward else (simulator.rollout(key), None)
+        parts.append(kept.trajectories())
+        adjoints.append(adjoint or Adjoint(None))
+        if len(keys) > 1 or not backward:  # Microbatches are there to save this memory.
+            kept = None
+    trajectories = Trajectories.join(parts)[:count]
+    trajectories.require_positive_std()
+    precision = torch.finfo(problem.actor.dtype).eps ** 0.5
+
+    def vjp(rule: BackwardRule) -> Adjoint:
+        found = []
+        for key, part in zip(keys, parts, strict=True):
+            rollout, adjoint = simulator.vjp(key, rule.for_rows(key.rows), kept)
+            if not rollout.costs.sum(1).allclose(part.loss, precision, 0, equal_nan=True):
+                raise UnsupportedError("the simulator does not replay exactly")
+            found.append(adjoint)
+        return _joined(found, parts, trajectories)
+
+    base = trajectories.distribution.base
+    reason = base.no_pathwise or (
+        "" if problem.differentiable else "the simulator is not differentiable"
+    )
+    capabilities = Capabilities(
+        gaussian=isinstance(base, Gaussian),
+        stateful=problem.stateful,
+        not_differentiable=reason and f"score only: {reason}",
+        connected=not backward or any(adjoint.cotangent for adjoint in adjoints),
+        custom_backward=any(adjoint.custom_backward for adjoint in adjoints),
+    )
+    pathwise = _joined(adjoints, parts, trajectories).cotangent if backward and not reason else ()
+    baseline = zero_noise_costs(simulator, keys, count)
+    return Batch(trajectories, problem.settings, capabilities, pathwise or (), vjp, baseline)
+
+
+def zero_noise_costs(simulator: Simulator, keys: list[BatchKey], count: int) -> Tensor | None:
+    wanted = simulator.problem.settings.baseline == "zero_noise"
+    return simulator.costs(keys, noisy=False)[:count] if wanted else None
+
+
+def _joined(adjoints: list[Adjoint], parts: list[Trajectories], whole: Trajectories) -> Adjoint:
+    """A stateful simulator may run more trajectories than count, and those are dropped."""
+    pairs = zip(adjoints, parts, strict=True)
+    found = [x.cotangent or tuple(map(torch.zeros_like, part.dist_params)) for x, part in pairs]
+    cotangent = tuple(torch.cat(column)[: len(whole)] for column in zip(*found, strict=True))
+    alphas = [x.alphas for x in adjoints if x.alphas is not None]
+    mean_alphas = torch.stack(alphas).mean(0) if alphas else None
+    return replace(adjoints[0], cotangent=whole.masked(cotangent), alphas=mean_alphas)

@@ -1,0 +1,22 @@
+"""What a stage simulated, and on which backends."""
+
+from dataclasses import dataclass
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Usage:
+    steps: int = 0
+    backends: tuple[str, ...] = ()
+    """Those that ran a rollout, in the order of their first use."""
+    notes: tuple[str, ...] = ()
+    """Why faster backends declined."""
+    warnings: tuple[str, ...] = ()
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(
+            self.steps + other.steps,
+            tuple(dict.fromkeys(self.backends + other.backends)),
+            tuple(dict.fromkeys(self.notes + other.notes)),
+            self.warnings or other.warnings,
+        )

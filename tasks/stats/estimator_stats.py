@@ -1,0 +1,99 @@
+"""Everything that is reported for one estimator."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from .covariance import Array
+from .moments import Moments
+
+FEW = 5
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """The fields are result variables."""
+
+    clipped_gradient: Array | float = math.nan
+    clipped_variance: float = math.nan
+    clip_bias_squared: float = math.nan
+    clip_fraction: float = math.nan
+
+
+@dataclass(frozen=True)
+class EstimatorStats:
+    """All fields but the last two are result variables."""
+
+    gradient: Array | float = math.nan
+    gradient_norm: float = math.nan
+    variance: float = math.nan
+    variance_se: float = math.nan
+    variance_by_tensor: Array | float = math.nan
+    alpha: float = math.nan
+    alpha_se: float = math.nan
+    nonfinite: int = 0
+    estimator_note: str = ""
+    norm_median: float = math.nan
+    norm_p90: float = math.nan
+    norm_p99: float = math.nan
+    norm_max: float = math.nan
+    tail_share: float = math.nan
+    mse: float = math.nan
+    mse_se: float = math.nan
+    few_share: float = 0.0
+    """The share of the variance in the top `FEW` trajectories, or the top 1% if that is fewer."""
+    clipping: Clipping = Clipping()
+
+    @property
+    def mse_upper(self) -> float:
+        return self.mse + 2 * self.mse_se
+
+
+def describe(moments: Moments, mix: Array) -> EstimatorStats:
+    """The mean, variance and tails of the estimators' sum with the weights `mix`."""
+    running, n = moments.running, moments.running.count
+    gradient = mix @ running.mean
+    by_tensor = _quadratic(running.comoment, mix) / (n - 1)
+    variance = float(by_tensor.sum())
+    deviations = np.sort(_quadratic(moments.deviations, mix))
+    shares = deviations / deviations.sum() if deviations.any() else deviations
+    top = math.ceil(n / 100)
+    norms = np.quantile(np.sqrt(_quadratic(moments.products, mix)), [0.5, 0.9, 0.99, 1.0])
+    return EstimatorStats(
+        gradient=gradient,
+        gradient_norm=float(np.linalg.norm(gradient)),
+        variance=variance,
+        variance_se=variance * float(shares.std(ddof=1)) * math.sqrt(n),
+        variance_by_tensor=by_tensor,
+        norm_median=norms[0],
+        norm_p90=norms[1],
+        norm_p99=norms[2],
+        norm_max=norms[3],
+        tail_share=float(shares[-top:].sum()),
+        few_share=float(shares[-min(top, FEW) :].sum()),
+    )
+
+
+def describe_clipping(moments: Moments, mix: Array, limit: float) -> Clipping:
+    """The second half of the moments holds the clipped gradients. They mix by the same weights."""
+    running, used = moments.running, np.flatnonzero(mix)
+    clipped = np.roll(mix, len(mix) // 2)
+    variance, removed = (
+        float(_quadratic(running.covariance[None], weights)[0])
+        for weights in (clipped, mix - clipped)
+    )
+    shift = float(np.square((mix - clipped) @ running.mean).sum())
+    return Clipping(
+        clipped @ running.mean,
+        variance,
+        max(shift - removed / running.count, 0.0),
+        float((moments.products[:, used, used] > limit**2).any(1).mean()),
+    )
+
+
+def _quadratic(forms: Array, mix: Array) -> Array:
+    """mix' F mix for each form F. Only the estimators in the mix take part."""
+    used = np.flatnonzero(mix)
+    values: Array = np.maximum(forms[:, used[:, None], used] @ mix[used] @ mix[used], 0.0)
+    return values

@@ -1,0 +1,44 @@
+"""The summary that the rollout stage makes of one block, or of several."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from ..spec.capabilities import Capabilities
+from ..spec.results import Result
+from ..spec.usage import Usage
+from .covariance import RunningCovariance
+from .moments import FiniteMask, Moments
+
+
+@dataclass(frozen=True)
+class GradientStats:
+    estimators: tuple[str, ...]
+    """Those with a cotangent of their own. With `clip`, the moments hold them twice: as they are,
+    and then clipped."""
+    moments: Mapping[FiniteMask, Moments]
+    loss: RunningCovariance
+    alphas: Mapping[str, tuple[float, ...]]
+    """Each block's mean weight on pathwise, for the estimators that mix step by step."""
+    declined: Mapping[str, str]
+    """Why an estimator could not be computed in some block."""
+    kept: tuple[Result, ...]
+    """With `keep_gradients`, each block's losses and gradients."""
+    capabilities: Capabilities
+    usage: Usage
+    warnings: tuple[str, ...] = ()
+
+    def merge(self, other: Self) -> Self:
+        both = self.moments.keys() & other.moments.keys()
+        merged = {mask: self.moments[mask].merge(other.moments[mask]) for mask in both}
+        return type(self)(
+            self.estimators,
+            {**self.moments, **other.moments, **merged},
+            self.loss.merge(other.loss),
+            {name: mine + other.alphas.get(name, ()) for name, mine in self.alphas.items()},
+            {**other.declined, **self.declined},
+            self.kept + other.kept,
+            self.capabilities.merge(other.capabilities),
+            self.usage.merge(other.usage),
+            self.warnings + other.warnings,
+        )

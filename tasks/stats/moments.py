@@ -1,0 +1,51 @@
+"""What is kept of the per-trajectory gradients, in float64 and with no n-by-parameters array.
+
+Means, variances and covariances are exact. Standard errors, cross-validation and the bias test need
+to compare trajectories with each other. For them, trajectories are dealt into `GROUPS` groups, and
+each group's sum is kept, folded into `SKETCH` numbers with random signs if it is longer than that.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .covariance import Array, RunningCovariance
+
+GROUPS = 32
+SKETCH = 512
+
+FiniteMask = tuple[bool, ...]
+"""Which estimators are finite on a trajectory. Moments are kept apart for each mask, so a NaN in
+one estimator does not cost the others that trajectory."""
+
+
+@dataclass(frozen=True)
+class Moments:
+    running: RunningCovariance
+    group_sums: Array
+    """[group, estimator, sketch]"""
+    groups: NDArray[np.int64]
+    """[trajectory]"""
+    products: Array
+    """[trajectory, estimator, estimator]: inner products of a trajectory's gradients."""
+    deviations: Array
+    """The same for its sketch's deviations from the block's mean."""
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(
+            self.running.merge(other.running),
+            self.group_sums + other.group_sums,
+            np.concatenate([self.groups, other.groups]),
+            np.concatenate([self.products, other.products]),
+            np.concatenate([self.deviations, other.deviations]),
+        )
+
+
+def pooled(moments: Mapping[FiniteMask, Moments], estimators: Sequence[int]) -> Moments | None:
+    """The moments of the trajectories on which all of `estimators` are finite."""
+    parts = [moments[mask] for mask in sorted(moments) if all(mask[k] for k in estimators)]
+    return reduce(Moments.merge, parts) if parts else None
