@@ -73,7 +73,7 @@ class AutogradRollout:
             self.costs.detach(),
             stack_steps(self.memories),
             any(x.requires_grad for x in tensors(self.memories[0])),
-            stack_steps([x.base.score(*step) for x, *step in steps]) if own else (),
+            stack_steps([x.base.score(y, sample, e) for x, y, sample, e in steps]) if own else (),
         )
 
     def vjp(self, rule: BackwardRule) -> Adjoint:
@@ -93,14 +93,17 @@ class AutogradRollout:
         self.graph_freed = custom or self.problem.stateful
         mixer = StepMixer(rule, len(self.costs)) if rule.mix else None
         with ExitStack() as hooks:
-            for place, part in parts.items() if mixer else ():
-                hooks.enter_context(part.register_hook(partial(mixer, *place)))  # type: ignore[arg-type]
+            for place, part in parts.items():
+                if mixer:
+                    hooks.enter_context(part.register_hook(partial(mixer, *place)))
             found = torch.autograd.grad(
                 self.costs.sum(), [*parts.values()], None, not self.graph_freed, allow_unused=True
             )
         known = {place: x for place, x in zip(parts, found, strict=True) if x is not None}
-        if not known or mixer:
-            return Adjoint(mixer and mixer.mixed, mixer and mixer.alphas, custom)
+        if mixer:
+            return Adjoint(mixer.mixed, mixer.alphas, custom)
+        if not known:
+            return Adjoint(None, custom_backward=custom)
         by_step = [
             tuple(
                 known[t, k] if (t, k) in known else torch.zeros_like(x) for k, x in enumerate(step)

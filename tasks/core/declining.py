@@ -30,10 +30,11 @@ class Attempt:
 @contextmanager
 def refusals_as(kind: type[UnsupportedError], *others: type[Exception]) -> Iterator[None]:
     """torch refuses an operation under a transform with a plain `RuntimeError`."""
+    refusals: tuple[type[Exception], ...] = (RuntimeError, *others)
     try:
         yield
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, *others) as error:
+    except refusals as error:
         line = str(error).strip().partition("\n")[0]
         raise kind(f"{type(error).__name__}: {line}") from error

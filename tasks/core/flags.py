@@ -75,7 +75,7 @@ def _without_cudnn_tf32(undo: _Changes, parent_set: bool, old_style: bool) -> No
     chosen = [switch for switch in (cudnn.conv, cudnn.rnn) if switch.fp32_precision == "tf32"]
     if old_switch and not chosen and not parent_set:
         cudnn.fp32_precision = "none"
-        if old_style or torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if old_style or torch.cuda.is_initialized():
             undo.set(cudnn, "allow_tf32", False)
     elif old_switch and len(chosen) == 2:
         undo.set(cudnn, "allow_tf32", False)

@@ -11,7 +11,7 @@ from .torch_private import pytree_leaves, pytree_map
 Tree = Any
 
 
-def tree_map(function: Callable[..., Tensor], tree: Tree, *others: Tree) -> Tree:
+def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to every tensor, and leave other leaves alone."""
     if isinstance(tree, Tensor):
         return function(tree, *others)

@@ -37,7 +37,8 @@ def summarise_batch(
         if attempt.failure:
             declined[estimator.name] = attempt.failure
         if isinstance(found, StepwiseMix):
-            found, alphas[estimator.name] = found.cotangent, (found.alpha,)
+            alphas[estimator.name] = (found.alpha,)
+            found = found.cotangent
         cotangents[estimator.name] = _checked(estimator.name, found, batch.trajectories)
 
     trajectories, first = batch.trajectories[: len(rows)], rows.start == 0
@@ -57,7 +58,7 @@ def summarise_batch(
         (kept,) if batch.settings.keep_gradients else (),
         capabilities,
         Usage(),
-        tuple(filter(None, [first and unused_std(actor, trajectories)])),
+        unused_std(actor, trajectories) if first else (),
     )
 
 

@@ -88,12 +88,10 @@ class Evaluation:
     def bias(self, name: str) -> Bias | None:
         if self.reference is None or (name == "pathwise" and self.capabilities.no_pathwise):
             return None
-        if name not in self._biases:
-            moments = self.moments(*sorted([name, self.reference]))
-            self._biases[name] = moments and measure_bias(
-                moments, self.index[name], self.index[self.reference], self.precision
-            )
-        return self._biases[name]
+        if name not in self._biases and (moments := self.moments(*sorted([name, self.reference]))):
+            pair = self.index[name], self.index[self.reference]
+            self._biases[name] = measure_bias(moments, *pair, self.precision)
+        return self._biases.get(name)
 
     def _jackknife(self, base: str, moments: Moments) -> Jackknife:
         if base not in self._jackknives:

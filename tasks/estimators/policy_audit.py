@@ -23,18 +23,18 @@ STRAY_SHARE = 0.01
 _STD_NAME = re.compile(r"std|sigma|scale|var(?![a-z])|variance|noise|cov", re.IGNORECASE)
 
 
-def unused_std(actor: Actor, trajectories: Trajectories) -> str:
+def unused_std(actor: Actor, trajectories: Trajectories) -> tuple[str, ...]:
     """A warning, if `sigma` stands in for a std that the policy learns and does not return."""
     base = trajectories.distribution.base
     if not isinstance(base, Gaussian) or base.sigma is None:
-        return ""
+        return ()
     suspects = {
         name: p
         for name, p in actor.weights.items()
         if _STD_NAME.search(name) or (p.numel() in (1, actor.width) and not name.endswith("bias"))
     }
     if not suspects:
-        return ""
+        return ()
     rows = min(len(trajectories), OBSERVATIONS)
     observation = tree_map(lambda x: x[:rows, 0].clone(), trajectories.observations)
     _, dist_params, memory = actor.forward(observation, actor.initial_memory(rows), rows)
@@ -42,10 +42,10 @@ def unused_std(actor: Actor, trajectories: Trajectories) -> str:
     found = pull_back(dist_params, list(map(torch.ones_like, dist_params)), list(suspects.values()))
     unused = [repr(name) for name, x in zip(suspects, found, strict=True) if x is None]
     if not unused:
-        return ""
+        return ()
     return (
         f"the policy returns only a mean, so its noise is sigma={base.sigma:g}, and its output "
-        f"does not depend on {', '.join(unused)}; if that is its std, return (mean, std)"
+        f"does not depend on {', '.join(unused)}; if that is its std, return (mean, std)",
     )
 
 
@@ -79,7 +79,8 @@ def why_no_score(actor: Actor, trajectories: Trajectories) -> str:
 
 def _distribution(actor: Actor, inputs: Tree, offset: Tensor | None) -> Any:
     with actor.shifted(offset):
-        base: Any = actor.forward(*tree_map(Tensor.clone, inputs), OBSERVATIONS * DRAWS)[0].base
+        observations, memories = tree_map(Tensor.clone, inputs)
+        base: Any = actor.forward(observations, memories, OBSERVATIONS * DRAWS)[0].base
     return base.distribution
 
 

@@ -34,9 +34,9 @@ class Selection:
     def __init__(self, settings: Settings) -> None:
         self.known = {estimator.name: estimator for estimator in _BUILT_IN}
         self._made: dict[str, str] = {}
-        self.listed = settings.estimators and tuple(map(self.name_of, settings.estimators))
-        vector = isinstance(settings.direction, tuple)
-        self.direction = None if vector else self.name_of(settings.direction)  # type: ignore[arg-type]
+        self.listed = [self.name_of(choice) for choice in settings.estimators or ()]
+        direction = settings.direction
+        self.direction = None if isinstance(direction, tuple) else self.name_of(direction)
 
     def name_of(self, choice: str | Named) -> str:
         """The name under which an entry of the settings is reported."""
@@ -66,7 +66,7 @@ class Selection:
         applying = [
             x for x in ESTIMATORS if x in always or not self.known[x].skip_reason(capabilities)
         ]
-        return list(self.listed or applying)
+        return self.listed or applying
 
     def get(self, name: str, capabilities: Capabilities) -> AnyEstimator:
         """`hybrid` always has a value, because it is the default direction."""

@@ -51,7 +51,7 @@ class Secant:
                 "the closure does not repeat, but gives another gradient for the same parameters; "
                 "make each call start from the same state, minibatch and seed"
             )
-        return fall / length
+        return float(fall / length)
 
     def _slope_at(self, unit: dict[Tensor, Tensor], distance: float) -> float:
         grads = {p: p.grad for p in unit}

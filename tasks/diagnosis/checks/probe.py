@@ -126,12 +126,13 @@ class Probe:
         def decide(observation: Tree, memory: Tree, rows: int) -> Decision:
             step = next(steps)
             if before_step is not None:
-                before_step(step)
+                with preserved_globals(noise.device):
+                    before_step(step)
             distribution, dist_params, memory = problem.actor(observation, memory, rows)
             self.gaussian = distribution.gaussian
             self.no_pathwise = distribution.base.no_pathwise
             if not self.gaussian and isinstance(shift, Tensor):
-                distribution = replace(distribution, base=_Redrawn(distribution.base, shift != 0))  # type: ignore[arg-type]
+                distribution = replace(distribution, base=_Redrawn(distribution.base, shift != 0))
             return distribution, dist_params, memory
 
         rollout = EagerBackend(problem).run(replace(start, noise=noise), decide)
