@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,11 +14,8 @@ from ..spec.results import Result
 from ..spec.settings import Settings
 from ..stats.covariance import RunningCovariance
 from ..tools.contexts import autograd_on
-from .gradients import Sample, sample
+from .gradients import Instances, Sample, sample
 from .graphs import Graphs
-
-if TYPE_CHECKING:
-    from .environment import Routing
 
 _USED = {"trajectories", "block", "seed", "baseline", "clip", "keep_gradients"}
 # Whatever these ask for, routing has one estimator, no curvature and no simulator to check.
@@ -59,7 +56,7 @@ class RoutingAnalysis:
 
     curvature_blocks = 0
 
-    def __init__(self, env: "Routing", policy: nn.Module, settings: Settings) -> None:
+    def __init__(self, env: Instances, policy: nn.Module, settings: Settings) -> None:
         self.env, self.policy, self.settings = env, policy, settings
         self.parameters = [p for p in policy.parameters() if p.requires_grad]
         if not self.parameters:

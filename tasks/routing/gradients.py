@@ -1,7 +1,7 @@
 """Samples tours of a batch of instances, and gives each tour's own gradient."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,16 @@ from .graphs import Graphs
 from .sinkhorn import sinkhorn
 from .tours import cycle_penalty, decode, log_probability
 
-if TYPE_CHECKING:
-    from .environment import Routing
+
+class Instances(Protocol):
+    """What an analysis needs of a `Routing`."""
+
+    graphs: Graphs
+    fresh: bool
+    penalty: float
+    sinkhorn_iterations: int
+
+    def draw(self, generator: torch.Generator) -> Graphs: ...
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,7 @@ class Sample:
 
 
 def sample(
-    env: "Routing",
+    env: Instances,
     graphs: Graphs,
     policy: nn.Module,
     tours: int,
