@@ -78,6 +78,8 @@ class AutogradRollout:
 
     def vjp(self, rule: BackwardRule) -> Adjoint:
         """Trajectories are independent, so the gradient of their sum holds each one's own."""
+        if rule.acts_on_state:
+            raise UnsupportedError("it cannot apply this backward rule")
         if self.graph_freed:
             raise UnsupportedError("this simulator's backward pass can run only once")
         parts = {

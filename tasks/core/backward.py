@@ -6,23 +6,48 @@ import torch
 from torch import Tensor
 
 from .distributions import DistParams
+from .trees import Tree, tree_map
 
 
 @dataclass(frozen=True)
 class BackwardRule:
-    """The default is plain backpropagation through time."""
+    """The default is plain backpropagation through time.
 
+    With s[t] the simulator's state at the start of step t, from which that step's observation is
+    made, the first three fields change the cotangent of s[t] before it flows on into step t - 1.
+    That cotangent includes the path through the observation. A policy's memory is never changed.
+    """
+
+    decay: float = 1.0
+    """A factor on it, as if s[t] were `decay * s[t] + (1 - decay) * s[t].detach()`."""
+    truncate: int | None = None
+    """It is 0 where t is a multiple of this."""
+    state_clip: float | None = None
+    """Each trajectory's is clipped to this norm, over all floating-point entries of the state."""
+    closing: Tree = ()
+    """With `truncate`, cotangents on the observations [trajectory, step, ...] that take the place
+    of what was cut. They come from a value function."""
+    detach_observation: bool = False
+    """Nothing flows back from the policy into its observation."""
+    record_norms: bool = False
+    """Keep the cotangent of each s[t], before any change, as `Adjoint.states`."""
     mix: DistParams = ()
     """A cotangent [trajectory, step, ...] to mix in at every step, by inverse variances. The mix
     flows on backward in place of the pathwise cotangent. It may cover only the first trajectories.
     """
 
     @property
+    def acts_on_state(self) -> bool:
+        changes = self.decay != 1 or self.truncate is not None or self.state_clip is not None
+        return changes or self.detach_observation or self.record_norms
+
+    @property
     def plain(self) -> bool:
-        return not self.mix
+        return not self.acts_on_state and not self.mix
 
     def for_rows(self, rows: slice) -> "BackwardRule":
-        return replace(self, mix=tuple(part[rows] for part in self.mix))
+        mix, closing = tree_map(lambda x: x[rows], (self.mix, self.closing))
+        return replace(self, mix=mix, closing=closing)
 
 
 PLAIN = BackwardRule()
@@ -36,6 +61,9 @@ class Adjoint:
     """With `mix`, each step's weight on pathwise."""
     custom_backward: bool = False
     """Whether the pass went through a hand-written backward."""
+    states: Tree = ()
+    """With `record_norms`, the state's cotangent [trajectory, step, ...]. A simulator that hides
+    its state gives the observation's."""
 
 
 class StepMixer:

@@ -121,6 +121,8 @@ class RecordedRollout:
         )
 
     def vjp(self, rule: BackwardRule) -> Adjoint:
+        if rule.acts_on_state:
+            raise UnsupportedError("it cannot apply this backward rule")
         if not self.kept:
             raise UnsupportedError("the rollout kept nothing for a backward pass")
         history, loops = self.history, self.loops

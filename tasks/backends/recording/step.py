@@ -47,7 +47,8 @@ class RecordedStep:
     """The first step's programs. `verify` shows that later steps run the same ones.
 
     `policy` maps (observation, memory) to (dist_params, memory). `simulator` maps (carry,
-    dist_params, noise) to (carry, sample, reward). `last` does so for the last step.
+    dist_params, noise) to (carry, sample, reward). `last` does so for the last step. `observe`
+    maps a state to its observation, for rules that need the state's whole cotangent.
     """
 
     def __init__(self, stepper: Stepper, start: Start) -> None:
@@ -58,13 +59,14 @@ class RecordedStep:
         )
         arguments = carry, self.policy.result[0], start.noise[0]
         self.simulator = self.last = Recording(partial(self._advance, stepper), arguments, [])
+        self.observe = Recording(stepper.adapter.env.observe, (carry.state,), [])
         self.recordings = [self.policy, self.simulator]
         if stepper.value is not None:
             self.last = Recording(partial(self._advance, stepper, valued=True), arguments, [])
             self.recordings.append(self.last)
         if not self.last.sources.isdisjoint(map(id, weights)):
             raise UnsupportedError("the simulator reads the policy's weights")
-        self.key: Hashable = tuple(recording.program.key for recording in self.recordings)
+        self.key: Hashable = tuple(x.program.key for x in (*self.recordings, self.observe))
         self.copies_weights = not self.last.sources.isdisjoint(map(id, stepper.held.held.values()))
         """Whether the value function shares weights with the policy, which are then constants."""
 
