@@ -74,7 +74,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in ("analyze", "prepare"):
+    if name in ("analyze", "prepare", "open_results"):
         import_module(".pipeline.analysis.accessor", __name__)  # Gives results `.gradsweep`.
     return getattr(import_module(_HOMES[name], __name__), name)
 

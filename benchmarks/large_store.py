@@ -19,7 +19,7 @@ import numpy as np
 from gradsweep.pipeline.execution.worker.build import build
 from gradsweep.pipeline.store.aggregate import aggregate
 from gradsweep.pipeline.store.chunks import Store
-from gradsweep.pipeline.store.growth import lay_out, planned_manifest
+from gradsweep.pipeline.store.growth import initialize_store, planned_manifest
 from gradsweep.pipeline.store.lock import exclusive
 from gradsweep.pipeline.store.records import write_result
 from gradsweep.pipeline.workflow.load import load_workflow
@@ -48,7 +48,7 @@ def fill(path, cells):
     floats = {k: np.asarray(v) for k, v in result.values.items() if VARIABLES[k].dtype is float}
     with exclusive(store, "benchmark"):
         manifest = planned_manifest(store, workflow)
-        lay_out(store, manifest)
+        initialize_store(store, manifest)
         for position in manifest.positions():
             scale = rng.uniform(0.5, 1)
             values = {**result.values, **{name: scale * value for name, value in floats.items()}}

@@ -16,7 +16,7 @@ import numpy as np
 from gradsweep.pipeline.execution.worker.build import build
 from gradsweep.pipeline.store.aggregate import aggregate
 from gradsweep.pipeline.store.chunks import Store
-from gradsweep.pipeline.store.growth import lay_out, planned_manifest
+from gradsweep.pipeline.store.growth import initialize_store, planned_manifest
 from gradsweep.pipeline.store.lock import exclusive
 from gradsweep.pipeline.store.records import write_result
 from gradsweep.pipeline.workflow.load import load_workflow
@@ -67,7 +67,7 @@ def main():
         store = Store(path)
         with exclusive(store, "benchmark"):
             manifest = planned_manifest(store, load_workflow(STUDY | {"sweep": SWEEP}))
-            lay_out(store, manifest)
+            initialize_store(store, manifest)
             for position in manifest.positions():
                 write_result(store, position, scaled(results[position[0]], rng.uniform(0.5, 1)))
             timed("during the run", "report", path, "--output", page)

@@ -5,7 +5,7 @@
 Each contender runs in its own process, with an empty compiler cache and the allocator settings
 that gradsweep gives its workers. Times are CPU seconds on one pinned core, or wall seconds with a
 GPU, until the results are on the host. After its cold call, each takes turns with the others, so
-that a slow spell of the machine meets them all. Warm is the best of those calls.
+that a slow segment of the machine meets them all. Warm is the best of those calls.
 """
 
 import argparse

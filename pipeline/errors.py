@@ -1,8 +1,9 @@
-"""The errors that a user can mend, which the command line prints without a traceback."""
+"""The errors that a user can fix, which the command line prints without a traceback."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
+
+from ..tasks.spec.errors import did_you_mean
 
 
 class InputError(ValueError):
@@ -29,7 +30,6 @@ def located(place: str) -> Iterator[None]:
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a message about a wrong name: the nearest choice, or else all of them."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    if close := get_close_matches(word.lower(), by_lower_case, n=1):
-        return f"did you mean {by_lower_case[close[0]]!r}?"
-    return f"use one of: {', '.join(by_lower_case.values())}" if by_lower_case else "remove it"
+    known = list(choices)
+    otherwise = f"use one of: {', '.join(known)}" if known else "remove it"
+    return did_you_mean(word, known, otherwise).removeprefix("; ")

@@ -15,7 +15,7 @@ from .axes import (
     small_variables,
     sweep_axes,
 )
-from .contest import Contest
+from .comparison import PairwiseComparison
 from .seeds import over_seeds
 from .table import tidy
 from .wording import require_one_of
@@ -76,7 +76,7 @@ class ResultsAccessor:
         first, second = between
         for estimator in between:
             require_one_of("each of between", estimator, estimator_names(dataset))
-        return Contest(first, second, variable).crossover(dataset, axis)
+        return PairwiseComparison(first, second, variable).crossover(dataset, axis)
 
     def table(self) -> pd.DataFrame:
         """One row per cell, iteration and estimator. Vectors such as `gradient` are left out."""

@@ -75,7 +75,7 @@ def at_end(dataset: xr.Dataset) -> xr.Dataset:
         chosen = part.isel({ITERATION: (position * recorded).max(ITERATION)}, missing_dims="ignore")
         return chosen.drop_vars(ITERATION, errors="ignore")
 
-    # A diverged loss is NaN too, and must not hand the ending to an earlier iteration.
+    # A diverged loss is NaN too, and must not make an earlier iteration count as the last.
     final = last(
         dataset, dataset["loss"].notnull() | measured(dataset, "trajectory_count").notnull()
     )

@@ -5,7 +5,7 @@ import xarray as xr
 
 from .axes import SEED, curvature_tried, estimator_names, has_status, measured
 from .bias import pooled_pvalue, rejected
-from .contest import Contest
+from .comparison import PairwiseComparison
 from .seeds import majority, median
 
 INCONCLUSIVE = "inconclusive"
@@ -25,9 +25,9 @@ def findings(dataset: xr.Dataset) -> xr.Dataset:
         "loss": _typical(measured(dataset, "loss"), done),
         "score_variance": median(measured(dataset, "variance", "score")),
         "pathwise_variance": median(measured(dataset, "variance", "pathwise")),
-        "variance_ratio": Contest(variable="variance").ratio(dataset),
-        "error_ratio": Contest().ratio(dataset),
-        "lead": Contest().lead(dataset),
+        "variance_ratio": PairwiseComparison(variable="variance").ratio(dataset),
+        "error_ratio": PairwiseComparison().ratio(dataset),
+        "lead": PairwiseComparison().lead(dataset),
         "bias_pvalue": pvalue,
         "biased": rejected(pvalue),
         "bias": _relative(measured(dataset, "bias_squared"), signal),
@@ -56,7 +56,7 @@ def recommendation(dataset: xr.Dataset) -> xr.DataArray:
 
 
 def _typical(array: xr.DataArray, tried: xr.DataArray) -> xr.DataArray:
-    """The median, unless it would speak for a lucky minority of the seeds."""
+    """The median, or NaN unless most of the seeds have a value."""
     return median(array).where(majority(array.notnull(), tried))
 
 

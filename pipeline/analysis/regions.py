@@ -16,7 +16,7 @@ def positions(mask: xr.DataArray) -> Iterator[dict[str, int]]:
 
 
 def coordinates(source: xr.DataArray | xr.Dataset, position: dict[str, int]) -> dict[str, Any]:
-    """The axis values at a position. An axis with one value tells nothing apart."""
+    """The axis values at a position. Axes with only one value are left out."""
     return {axis: source[axis].values[k] for axis, k in position.items() if source.sizes[axis] > 1}
 
 

@@ -65,5 +65,5 @@ def median(array: xr.DataArray) -> xr.DataArray:
 
 
 def majority(holds: xr.DataArray, voters: xr.DataArray) -> xr.DataArray:
-    """Whether something holds for more than half of the seeds that have a say."""
+    """Whether something holds for more than half of the seeds that have a value."""
     return 2 * (holds & voters).sum(SEED) > voters.sum(SEED)

@@ -86,8 +86,8 @@ def batch(found: xr.Dataset) -> Iterator[str]:
             "Where the choice is inconclusive and you take an unbiased estimator, "
             f"{_noise_falls(scale.where(safe))}."
         )
-    if (hopeful := undecided & (found["lead"] > 0) & (hope < np.inf)).any():
-        needed = span(_whole(hope.where(hopeful)))
+    if (conditional := undecided & (found["lead"] > 0) & (hope < np.inf)).any():
+        needed = span(_whole(hope.where(conditional)))
         yield f"Where pathwise wins if it is unbiased, it needs only {needed}."
     if resolved.any():
         yield "For noise of a tenth of the gradient, take up to 100 times as many."

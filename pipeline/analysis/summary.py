@@ -13,7 +13,7 @@ from rich.text import Text
 
 from .axes import ITERATION, SEED, at_end, in_memory, is_numeric, measured
 from .bias import LEVEL
-from .contest import IF_UNBIASED
+from .comparison import IF_UNBIASED
 from .findings import findings
 from .regions import positions
 from .seeds import median

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from .axes import SEED, estimator_names, is_numeric, measured, setting_axes
-from .contest import IF_UNBIASED, Contest
+from .comparison import IF_UNBIASED, PairwiseComparison
 from .findings import INCONCLUSIVE
 from .regions import among, at, positions, span
 from .wording import commonest, label, listed, plain
@@ -17,7 +17,7 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     lead, ratio = found["lead"], found["error_ratio"]
     known = lead.notnull()
     if not known.any():
-        yield from _no_contest(dataset)
+        yield from _no_comparison(dataset)
         return
     crossings = list(crossovers(dataset, lead))
     yield from crossings
@@ -25,11 +25,12 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     for name, mask, factor in [("Pathwise", wins, 1 / ratio), ("Score", losses, ratio)]:
         if mask.any():
             yield f"{name} has the lower error{among(mask, known)}{_margin(factor.where(mask))}."
-    if (hopeful := lead == IF_UNBIASED).any():
-        margin = _margin(1 / found["variance_ratio"].where(hopeful))
+    if (conditional := lead == IF_UNBIASED).any():
+        margin = _margin(1 / found["variance_ratio"].where(conditional))
         yield (
-            f"Pathwise has the lower variance{among(hopeful, known)}{margin}, but wins there only "
-            "if it is unbiased: the batch cannot rule out a bias large enough to make it lose."
+            f"Pathwise has the lower variance{among(conditional, known)}{margin}, but wins "
+            "there only if it is unbiased: the batch cannot rule out a bias large enough to make "
+            "it lose."
         )
     if unclear.any():
         yield f"The errors of pathwise and score are too close to call{among(unclear, known)}."
@@ -57,7 +58,7 @@ def _margin(factor: xr.DataArray) -> str:
     return f", by a factor of about {span(factor)}" if float(factor.max()) < np.inf else ""
 
 
-def _no_contest(dataset: xr.Dataset) -> Iterator[str]:
+def _no_comparison(dataset: xr.Dataset) -> Iterator[str]:
     for name in ("pathwise", "score"):
         if measured(dataset, "variance", name).isnull().all():
             notes = dataset.get("estimator_note")
@@ -78,7 +79,7 @@ def _numeric_axes(dataset: xr.Dataset) -> list[str]:
 def crossovers(dataset: xr.Dataset, lead: xr.DataArray) -> Iterator[str]:
     crossing = [a for a in _numeric_axes(dataset) if ((lead > 0).any(a) & (lead < 0).any(a)).any()]
     # The axis that decides most often comes first.
-    lines = {axis: Contest().crossover(dataset, axis) for axis in crossing}
+    lines = {axis: PairwiseComparison().crossover(dataset, axis) for axis in crossing}
     crossing.sort(key=lambda axis: -float((lines[axis]["crossings"] > 0).mean()))
     for axis in crossing[:2]:
         yield from _along(plain(axis), lines[axis], lead.notnull().any(axis))

@@ -55,7 +55,5 @@ def _check_cell(cell: "Cell") -> "Checks":
     try:
         env, policy, value, settings = build(cell)
     except Exception as error:
-        return Checks(
-            (crash("builds", error, "Mend the factory, its arguments or the checkpoint"),)
-        )
+        return Checks((crash("builds", error, "Fix the factory, its arguments or the checkpoint"),))
     return run_checks(env, policy, settings, value)

@@ -21,9 +21,9 @@ from distributed.utils import silence_logging_cmgr
 
 from ..errors import InputError, RunError
 from ..store.lock import is_current
-from ..store.manifest import deciding, versions
+from ..store.manifest import shared_versions, versions
 from . import signals
-from .worker.job import Run
+from .worker.job import RunContext
 from .worker.reaper import start_reaper
 
 LOOPBACK = "127.0.0.1"
@@ -36,7 +36,7 @@ _NO_GPU = (
 _CONFIG = {
     # Simulators and torch.compile may start processes of their own.
     "distributed.worker.daemon": False,
-    # The tasks count their own deaths, and do it without blaming their neighbours.
+    # Dask blames every task queued on a dead worker, so `TaskGuard` counts deaths instead.
     "distributed.scheduler.allowed-failures": 1000,
     "distributed.scheduler.work-stealing-interval": "100ms",
     "distributed.worker.profile.enabled": False,
@@ -55,7 +55,7 @@ class LocalOptions:
 
 
 @dataclass(frozen=True)
-class _Report:
+class _WorkerInfo:
     """What a worker of someone else's cluster says about itself."""
 
     versions: dict[str, str]
@@ -175,9 +175,9 @@ def connected(address: str) -> Iterator[Client]:
         yield client
 
 
-def check_workers(client: Client, run: Run, devices: set[str]) -> list[str | None]:
+def check_workers(client: Client, run: RunContext, devices: set[str]) -> list[str | None]:
     """Each worker's GPU, or None. Those that join later check their versions in each task."""
-    reports: dict[str, _Report] = _ask(client, _report, devices != {"cpu"})
+    reports: dict[str, _WorkerInfo] = _ask(client, _report, devices != {"cpu"})
     for address, report in reports.items():
         if report.versions != run.versions:
             raise InputError(f"worker {address} has {report.versions}; it needs {run.versions}")
@@ -190,7 +190,7 @@ def check_workers(client: Client, run: Run, devices: set[str]) -> list[str | Non
     return [f"{r.gpus[0]} of {r.host}" if r.gpus else None for r in reports.values()]
 
 
-def _advice(client: Client, reports: list[_Report]) -> Iterator[str]:
+def _advice(client: Client, reports: list[_WorkerInfo]) -> Iterator[str]:
     if any(threads > 1 for threads in client.nthreads().values()):
         yield "torch is not thread-safe, so each worker runs one task at a time; use --nthreads 1"
     if any(report.daemonic for report in reports):
@@ -208,7 +208,7 @@ def _advice(client: Client, reports: list[_Report]) -> Iterator[str]:
             )
 
 
-def check_shared_store(client: Client, run: Run) -> None:
+def check_shared_store(client: Client, run: RunContext) -> None:
     for address, sees in _ask(client, is_current, run.store, run.id).items():
         if not sees:
             raise InputError(
@@ -217,15 +217,15 @@ def check_shared_store(client: Client, run: Run) -> None:
             )
 
 
-def release_simulators(client: Client, run: Run) -> None:
+def release_simulators(client: Client, run: RunContext) -> None:
     """Someone else's cluster lives on, and a simulator may hold much of a GPU."""
-    with suppress(Exception):
+    with suppress(OSError, RuntimeError):  # The results are stored, even if the cluster is gone.
         client.run(_release, run.id, on_error="ignore")
 
 
 def _release(run: str) -> None:
-    if loaded := sys.modules.get(f"{__package__}.worker.workshop"):
-        loaded.workshop.release(run)
+    if loaded := sys.modules.get(f"{__package__}.worker.cache"):
+        loaded.worker_cache.release(run)
 
 
 def _ask(client: Client, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
@@ -241,6 +241,8 @@ def _ask(client: Client, function: Callable[..., Any], *arguments: Any) -> dict[
     }
 
 
-def _report(wants_gpu: bool) -> _Report:
+def _report(wants_gpu: bool) -> _WorkerInfo:
     gpus, daemonic = visible_gpus() if wants_gpu else [], multiprocessing.current_process().daemon
-    return _Report(deciding(versions()), gpus, socket.gethostname(), os.getpid(), daemonic)
+    return _WorkerInfo(
+        shared_versions(versions()), gpus, socket.gethostname(), os.getpid(), daemonic
+    )

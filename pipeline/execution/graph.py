@@ -11,7 +11,7 @@ The scheduler unpickles these functions, so they import torch only when they run
 
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dask.task_spec import List, Task, TaskRef
 
@@ -20,7 +20,11 @@ from ...tasks.spec.stages import Analysis, run_stages
 from ...tasks.spec.stages import merge as merge_summaries
 from ..store.records import write_result
 from .worker.guard import require_current
-from .worker.job import Job, Parcel
+from .worker.job import Job, StageOutput
+from .worker.own_random import separate_random_from_dask
+
+if TYPE_CHECKING:
+    from .worker.cache import WorkerCache
 
 Key = tuple[str | int, ...]
 Files = Mapping[str, bytes]
@@ -28,7 +32,7 @@ Output = TypeVar("Output")
 
 # Summaries that one task merges: enough to keep up with the rollouts, few enough to fit in memory.
 FAN_IN = 16
-# In a sweep of many such small cells, a task for each stage would cost more than the stages.
+# With this many cells of at most this many steps, each cell is one task, to save Dask's overhead.
 MANY_CELLS, FEW_STEPS = 200, 2048
 
 
@@ -39,7 +43,7 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
     sent = Task(None, dict, List(*(List(name, TaskRef(file.key)) for name, file in files.items())))
 
     def add(function: Callable[..., Any], number: int, *arguments: int | Key) -> Key:
-        # A key that is alive on the cluster would return its old result or error.
+        # Keys must be new: for one that it still holds, Dask returns the old result or error.
         key: Key = (function.__name__, job.run.id, submission, *job.position, number)
         references = (TaskRef(item) if isinstance(item, tuple) else item for item in arguments)
         graph[key] = Task(key, function, job, sent, *references)
@@ -62,30 +66,30 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
     return graph, add(write, 0, estimated, *curvatures)
 
 
-def rollout(job: Job, files: Files, part: int, parts: int) -> Parcel:
-    def work(analysis: Analysis) -> Parcel:
-        return Parcel([analysis.rollout(k) for k in _share(analysis.blocks, part, parts)])
+def rollout(job: Job, files: Files, part: int, parts: int) -> StageOutput:
+    def work(analysis: Analysis) -> StageOutput:
+        return StageOutput([analysis.rollout(k) for k in _share(analysis.blocks, part, parts)])
 
     return _stage(job, files, f"rollout {part}", work)
 
 
-def merge(job: Job, files: Files, number: int, *parts: Parcel) -> Parcel:
-    return _stage(job, files, f"merge {number}", lambda _: Parcel(_merged(parts)))
+def merge(job: Job, files: Files, number: int, *parts: StageOutput) -> StageOutput:
+    return _stage(job, files, f"merge {number}", lambda _: StageOutput(_merged(parts)))
 
 
-def estimate(job: Job, files: Files, *parts: Parcel) -> Parcel:
-    return _stage(job, files, "estimate", lambda a: Parcel(a.estimate(_merged(parts)[0])))
+def estimate(job: Job, files: Files, *parts: StageOutput) -> StageOutput:
+    return _stage(job, files, "estimate", lambda a: StageOutput(a.estimate(_merged(parts)[0])))
 
 
-def curvature(job: Job, files: Files, part: int, parts: int, estimated: Parcel) -> Parcel:
-    def work(analysis: Analysis) -> Parcel:
+def curvature(job: Job, files: Files, part: int, parts: int, estimated: StageOutput) -> StageOutput:
+    def work(analysis: Analysis) -> StageOutput:
         blocks = _share(analysis.curvature_blocks, part, parts)
-        return Parcel([analysis.curvature(estimated.open(), k) for k in blocks])
+        return StageOutput([analysis.curvature(estimated.open(), k) for k in blocks])
 
     return _stage(job, files, f"curvature {part}", work)
 
 
-def write(job: Job, files: Files, estimated: Parcel, *parts: Parcel) -> None:
+def write(job: Job, files: Files, estimated: StageOutput, *parts: StageOutput) -> None:
     def work(analysis: Analysis) -> None:
         _write(job, analysis.finish(estimated.open(), next(iter(_merged(parts)), None)))
 
@@ -97,19 +101,24 @@ def all_stages(job: Job, files: Files) -> None:
 
 
 def train(job: Job, files: Files) -> None:
-    """Iterations follow one another, so a spell of them is one task, submitted until the end."""
-    from .worker.training import train_spell
-    from .worker.workshop import workshop
+    """One segment of the iterations. The task is submitted again until the training is done."""
+    with _worker_cache().task(job, "training") as guard:
+        from .worker.training import train_segment
 
-    with workshop.task(job, "training") as attempt:
-        train_spell(job, files, attempt)
+        train_segment(job, files, guard)
 
 
 def _stage(job: Job, files: Files, name: str, work: Callable[[Analysis], Output]) -> Output:
-    from .worker.workshop import workshop
+    cache = _worker_cache()
+    with cache.task(job, name) as guard, guard.deadline():
+        return cache.stage(job, files, work)
 
-    with workshop.task(job, name) as attempt, attempt.deadline():
-        return workshop.stage(job, files, work)
+
+def _worker_cache() -> "WorkerCache":
+    separate_random_from_dask()
+    from .worker.cache import worker_cache
+
+    return worker_cache
 
 
 def _write(job: Job, result: Result) -> None:
@@ -121,7 +130,7 @@ def _share(blocks: int, part: int, parts: int) -> range:
     return range(part * blocks // parts, (part + 1) * blocks // parts)
 
 
-def _merged(parts: tuple[Parcel, ...]) -> list[Any]:
+def _merged(parts: tuple[StageOutput, ...]) -> list[Any]:
     """One summary in a list, or none if no part had a block."""
     summaries = [summary for part in parts for summary in part.open()]
     return [reduce(merge_summaries, summaries)] if summaries else []

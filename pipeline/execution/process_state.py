@@ -1,8 +1,6 @@
 """Puts back the global state that a user's module, Dask or an in-process worker may change."""
 
-import random
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +8,9 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
+import torch
+
+from ...tasks.core.randomness import restored_globals
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -32,24 +32,20 @@ _BACKEND_FLAGS = (
 
 @contextmanager
 def preserved_process_state() -> Iterator[None]:
-    """The random generators, signal handlers and torch's flags, if torch has been imported."""
+    """The random generators, signal handlers and torch's flags."""
     with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        settings: list[Setting] = []
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        undo.enter_context(restored_globals(gpus))
+        settings = list(_torch_settings())
         if threading.current_thread() is threading.main_thread():
             handled = [n for n in signal.valid_signals() if signal.getsignal(n) is not None]
             settings += [(partial(signal.getsignal, n), partial(signal.signal, n)) for n in handled]
-        if torch := sys.modules.get("torch"):
-            gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-            undo.enter_context(torch.random.fork_rng(gpus))
-            settings += _torch_settings(torch)
         for get, put in reversed(settings):
             undo.callback(_restore, get, put, _read(get))
         yield
 
 
-def _torch_settings(torch: Any) -> Iterator[Setting]:
+def _torch_settings() -> Iterator[Setting]:
     yield torch.get_default_dtype, torch.set_default_dtype
     yield torch.get_default_device, torch.set_default_device
     yield torch.get_num_threads, torch.set_num_threads

@@ -14,19 +14,19 @@ from ..analysis import accessor  # noqa: F401 - registers `dataset.gradsweep`
 from ..errors import RunError
 from ..store.aggregate import aggregate
 from ..store.chunks import Location, Position, Store
-from ..store.growth import lay_out, placed_points, planned_manifest
+from ..store.growth import initialize_store, placed_points, planned_manifest
 from ..store.lock import exclusive
-from ..store.manifest import Manifest, deciding
+from ..store.manifest import Manifest, shared_versions
 from ..store.records import RECORD, read_records
 from ..workflow.grid import Workflow
 from ..workflow.load import WorkflowLike, load_workflow
 from . import cluster as clusters
 from .process_state import preserved_process_state
 from .progress import Display
-from .scheduling import Feeder
+from .scheduling import Submitter
 from .signals import deferred_stop
 from .watch import Watcher
-from .worker.job import Job, Run
+from .worker.job import Job, RunContext
 
 
 def run(
@@ -66,21 +66,25 @@ def run_workflow(
     devices = set(workflow.values("device"))
     # Everything that can be refused without touching the store is refused first.
     manifest = planned_manifest(store, workflow)
-    this = Run(
-        uuid.uuid4().hex[:8], store, len(workflow), workflow.timeout, deciding(manifest.versions)
+    context = RunContext(
+        uuid.uuid4().hex[:8],
+        store,
+        len(workflow),
+        workflow.timeout,
+        shared_versions(manifest.versions),
     )
     if isinstance(target, Client):
-        if gpus := clusters.check_workers(target, this, devices):
+        if gpus := clusters.check_workers(target, context, devices):
             display.say(clusters.describe_devices(gpus))
     else:
         clusters.worker_gpus(devices, target, 1)
-    with deferred_stop() as stop_if_asked, exclusive(store, this.id):
+    with deferred_stop() as stop_if_asked, exclusive(store, context.id):
         if isinstance(target, Client):
-            clusters.check_shared_store(target, this)
+            clusters.check_shared_store(target, context)
         manifest = planned_manifest(store, workflow)
-        lay_out(store, manifest)
+        initialize_store(store, manifest)
         try:
-            failed = _compute(workflow, manifest, this, target, display, stop_if_asked)
+            failed = _compute(workflow, manifest, context, target, display, stop_if_asked)
         except (KeyboardInterrupt, RunError):
             display.say("Stopping, and aggregating the finished cells")
             with suppress(RunError):
@@ -97,12 +101,12 @@ def run_workflow(
 def _compute(
     workflow: Workflow,
     manifest: Manifest,
-    this: Run,
+    context: RunContext,
     target: Client | clusters.LocalOptions,
     display: Display,
     stop_if_asked: Callable[[], None],
 ) -> int:
-    status = _statuses(this.store)
+    status = _statuses(context.store)
     done = sum(status.get(place) == "done" for place, _ in placed_points(manifest, workflow))
     if done:
         display.say(f"{done:,} of {len(workflow):,} cells are already done")
@@ -121,15 +125,15 @@ def _compute(
         if client.dashboard_link:
             display.say(f"Dashboard: {client.dashboard_link}")
         stack.enter_context(display.counting(done, len(workflow)))
-        stack.enter_context(span("gradsweep", workflow.name or this.id))
+        stack.enter_context(span("gradsweep", workflow.name or context.id))
         watcher = Watcher(client, client is not target, display)
 
         def watch() -> int:
             stop_if_asked()
             return watcher.workers()
 
-        Feeder(client, display.cell_ended).run(_jobs(workflow, manifest, this, status), watch)
-        clusters.release_simulators(client, this)
+        Submitter(client, display.cell_ended).run(_jobs(workflow, manifest, context, status), watch)
+        clusters.release_simulators(client, context)
     return display.failures
 
 
@@ -140,7 +144,7 @@ def _statuses(store: Store) -> dict[Position, str]:
 
 
 def _jobs(
-    workflow: Workflow, manifest: Manifest, this: Run, status: dict[Position, str]
+    workflow: Workflow, manifest: Manifest, context: RunContext, status: dict[Position, str]
 ) -> Iterator[Job]:
     """Pending cells come before those that failed last time, which may well fail again."""
     for wanted in (None, "failed"):
@@ -150,4 +154,4 @@ def _jobs(
                 if cell.settings.compile == "auto":
                     settings = cell.settings.model_copy(update={"compile": manifest.compile})
                     cell = replace(cell, settings=settings)
-                yield Job(this, position, cell)
+                yield Job(context, position, cell)

@@ -1,4 +1,4 @@
-"""Feeds cells to the cluster a few at a time, so that the client's memory stays flat."""
+"""Submits cells to the cluster a few at a time, so that the client's memory stays flat."""
 
 from __future__ import annotations  # Older releases of Dask cannot subscript `Future`.
 
@@ -20,24 +20,24 @@ from .worker.guard import describe
 from .worker.job import Job
 
 CELLS_PER_WORKER = 8
-# Dask gives up on a task that was queued on several dying workers. Past this, nothing can run.
+# Per worker. After this many deaths with no task finished in between, the run gives up.
 MAX_KILLS_IN_A_ROW = 100
 
 
 @dataclass
-class _Flight:
+class _Submitted:
     job: Job
     priority: int
     files: dict[str, Future[Any]]
     submissions: int = 0
 
 
-class Feeder:
-    """`on_end` hears of each cell that ends, with its error if it failed."""
+class Submitter:
+    """`on_end` is called for each cell that ends, with its error if it failed."""
 
     def __init__(self, client: Client, on_end: Callable[[Job, str | None], None]) -> None:
         self.client, self.on_end = client, on_end
-        self._flights: dict[Future[Any], _Flight] = {}
+        self._running: dict[Future[Any], _Submitted] = {}
         self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
         self._files: WeakValueDictionary[str, Future[Any]] = WeakValueDictionary()
         self._kills, self._workers = 0, 1
@@ -49,24 +49,24 @@ class Feeder:
             while True:
                 self._workers = max(watch(), 1)
                 room = CELLS_PER_WORKER * self._workers
-                while len(self._flights) < room and (job := next(jobs, None)):
+                while len(self._running) < room and (job := next(jobs, None)):
                     files = {file.digest: self._sent(file) for file in job.cell.needs.files}
-                    self._submit(_Flight(job, next(priorities), files))
-                if not self._flights:
+                    self._submit(_Submitted(job, next(priorities), files))
+                if not self._running:
                     return
                 try:
                     self._settle(self._ended.get(timeout=0.2))
                 except queue.Empty:
                     continue
         finally:
-            for future in self._flights:
+            for future in self._running:
                 future.release()
 
-    def _submit(self, flight: _Flight) -> None:
-        graph, last = cell_graph(flight.job, flight.files, flight.submissions)
-        flight.submissions += 1
-        future = self.client.get(graph, last, sync=False, priority=flight.priority)
-        self._flights[future] = flight
+    def _submit(self, submitted: _Submitted) -> None:
+        graph, last = cell_graph(submitted.job, submitted.files, submitted.submissions)
+        submitted.submissions += 1
+        future = self.client.get(graph, last, sync=False, priority=submitted.priority)
+        self._running[future] = submitted
         future.add_done_callback(self._ended.put)
 
     def _sent(self, file: File) -> Future[Any]:
@@ -84,18 +84,20 @@ class Feeder:
         error = future.exception() if future.status == "error" else None
         if isinstance(error, RunError):
             raise error
-        flight = self._flights.pop(future)
+        submitted = self._running.pop(future)
         self._kills = self._kills + 1 if isinstance(error, KilledWorker) else 0
         if self._kills > MAX_KILLS_IN_A_ROW * self._workers:
             raise RunError(f"workers keep dying before they can run a cell: {error}")
-        if isinstance(error, KilledWorker):  # The tasks' own notes decide who is to blame.
-            self._submit(flight)
+        if isinstance(error, KilledWorker):  # `TaskGuard` fails the cell if it caused the deaths.
+            self._submit(submitted)
         elif error is not None:
-            self._fail(flight.job, str(error) if isinstance(error, CellError) else describe(error))
-        elif flight.job.cell.train and not self._trained(flight.job):
-            self._submit(flight)
+            self._fail(
+                submitted.job, str(error) if isinstance(error, CellError) else describe(error)
+            )
+        elif submitted.job.cell.train and not self._trained(submitted.job):
+            self._submit(submitted)
         else:
-            self.on_end(flight.job, None)
+            self.on_end(submitted.job, None)
         future.release()
 
     def _trained(self, job: Job) -> bool:

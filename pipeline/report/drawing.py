@@ -1,4 +1,4 @@
-"""An exhibit as an image that a page can hold inline."""
+"""A figure as an image that a page can hold inline."""
 
 import base64
 import io

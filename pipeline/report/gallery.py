@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from ...tasks.spec.results import VARIABLES
 from ..analysis.axes import ITERATION, at_end, is_numeric, measured, setting_axes
-from ..analysis.contest import Contest
+from ..analysis.comparison import PairwiseComparison
 from ..analysis.regions import positions
 from ..analysis.wording import plain
 from . import plots
@@ -87,7 +87,7 @@ class Gallery:
         places = list(positions(measured_here))
         most = most or (4 if axis and len(held) == 1 else 3)
         if len(places) > most:
-            ratio = Contest().ratio(self.final)
+            ratio = PairwiseComparison().ratio(self.final)
             worst = ratio.fillna(0).max([dim for dim in ratio.dims if dim not in held])
             order = np.argsort(worst.transpose(*held).values[measured_here.values], kind="stable")
             ranks = np.linspace(0, len(order) - 1, most) if most > 1 else [len(order) / 2]
@@ -110,7 +110,7 @@ class Gallery:
             x, y = self.axes[0], next(iter(self.axes[1:]), None)
             maps = partial(self._panels, plots.best_estimator, most=2, x=x, y=y)
             height = 1.5 if y is None and is_numeric(self.final[x]) else Exhibit.inches_high
-            if self._contested():
+            if self._has_comparison():
                 yield Exhibit(
                     "Pathwise or score",
                     "Which clearly has the lower error in most seeds, and by what factor.",
@@ -126,8 +126,8 @@ class Gallery:
                 self._panels(plots.error, "mse"),
             )
 
-    def _contested(self) -> bool:
-        return bool(Contest().lead(self.final).count())
+    def _has_comparison(self) -> bool:
+        return bool(PairwiseComparison().lead(self.final).count())
 
     def _along_axes(self) -> Iterator[Exhibit]:
         error = (
@@ -152,7 +152,7 @@ class Gallery:
             yield Exhibit("Every estimator", f"{error} {variance}", panels)
 
     def _inside(self) -> Iterator[Exhibit]:
-        if self._contested():
+        if self._has_comparison():
             yield Exhibit(
                 "Error against the mixing weight",
                 "The curve mixes score and pathwise with a fixed weight. An estimator lies off it "

@@ -17,8 +17,8 @@ from ..analysis.summary import caption, columns
 from ..analysis.wording import counted, label, listed, plain
 from .drawing import data_url
 from .gallery import Gallery
+from .messages import grouped_messages
 from .plots import COLORS
-from .troubles import troubles
 
 _MOST_ROWS = 100
 
@@ -47,9 +47,9 @@ def render(results: xr.Dataset) -> str:
         sections=Gallery(dataset).sections() if done.any() else {},
         columns=columns(dataset, found, _MOST_ROWS) if done.any() else [],
         table_caption=" ".join(caption(dataset, found, _MOST_ROWS)),
-        troubles={
-            "Failed cells": troubles(dataset, "error"),
-            "Warnings": troubles(dataset, "warnings"),
+        messages={
+            "Failed cells": grouped_messages(dataset, "error"),
+            "Warnings": grouped_messages(dataset, "warnings"),
         },
         provenance={
             name: _decoded(results.attrs[name])

@@ -1,1 +1,1 @@
-"""The Zarr store. `cells/` holds the truth, one writer a chunk; the root is built from it."""
+"""The Zarr store. Workers write each cell under `cells/`, and the root is built from that."""

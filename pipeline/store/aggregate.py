@@ -20,8 +20,8 @@ from .nodes import Metadata, write_node
 from .root import added_nodes, clear_arrays, consolidate, written_arrays
 
 
-class _Outlet(dict[str, Any]):
-    """What Zarr writes to. It shows Zarr nothing of the user's, and writes through the `Store`."""
+class _ZarrTarget(dict[str, Any]):
+    """Passes Zarr's writes on to the `Store`, and hides the user's own arrays from Zarr."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -38,7 +38,7 @@ class _Outlet(dict[str, Any]):
 
 
 def aggregate(store: Store, manifest: Manifest) -> xarray.Dataset:
-    """Safe to kill: `status` goes first and comes back last, and the manifest commits the rest."""
+    """Safe to kill: `status` is deleted first and written last, and then the manifest is."""
     dataset = from_records(store, manifest)
     with store.access():
         old = written_arrays(store, manifest)
@@ -64,7 +64,7 @@ def aggregate(store: Store, manifest: Manifest) -> xarray.Dataset:
 
 
 def _write_arrays(store: Store, manifest: Manifest, root: xarray.Dataset) -> dict[str, Metadata]:
-    outlet, root = _Outlet(store), root.copy()
+    written, root = _ZarrTarget(store), root.copy()
     for variable in root.variables.values():
         variable.encoding = _encoding(variable, manifest)
     last = xarray.Dataset({name: root.variables[name] for name in root if name == "status"})
@@ -73,9 +73,9 @@ def _write_arrays(store: Store, manifest: Manifest, root: xarray.Dataset) -> dic
     with quiet, dask.config.set(scheduler="synchronous"):
         warnings.simplefilter("ignore", zarr.errors.UnstableSpecificationWarning)
         for part in (root.drop_vars(last), last):
-            target: Any = zarr.storage.MemoryStore(outlet)
+            target: Any = zarr.storage.MemoryStore(written)
             part.to_zarr(store=target, mode="a", zarr_format=3, consolidated=False)
-    return outlet.arrays
+    return written.arrays
 
 
 def _encoding(variable: xarray.Variable, manifest: Manifest) -> dict[str, Any]:

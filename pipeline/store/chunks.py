@@ -92,7 +92,7 @@ class Store:
 
     @contextlib.contextmanager
     def access(self, verb: str = "write to") -> Iterator[None]:
-        """Trouble with the store stops the run, and is never a cell's fault."""
+        """An error of the file system stops the run, and is never recorded as a cell's failure."""
         try:
             yield
         except RunError:

@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from ...tasks.spec.train_settings import TrainSettings
 from ..workflow.axes import identity, label
 from ..workflow.schema import CellSpec, Checkpoint
-from .manifest import CHECKPOINT_OPTIONS, Manifest, deciding, flattened
+from .manifest import CHECKPOINT_OPTIONS, Manifest, flattened, shared_versions
 
 _SECTIONS: dict[str, type[BaseModel]] = {
     "": CellSpec,
@@ -44,7 +44,7 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
             if not field.is_required() and not any(k.startswith(f"{prefix}{name}.") for k in given):
                 default = to_jsonable_python(field.get_default(call_default_factory=True))
                 settings |= flattened({name: default}, prefix)
-    torch = {"torch version": deciding(manifest.versions)["torch"]}
+    torch = {"torch version": shared_versions(manifest.versions)["torch"]}
     return settings | dict.fromkeys(swept, "an axis") | torch
 
 

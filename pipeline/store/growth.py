@@ -12,7 +12,7 @@ from zarr.dtype import VariableLengthBytes
 
 from ..errors import InputError
 from ..workflow.axes import Axis, identity
-from ..workflow.grid import Workflow
+from ..workflow.grid import Point, Workflow
 from ..workflow.size import check_cell_count
 from .chunks import LEVEL, RUN_FOLDER, Position, Store
 from .compatibility import differences
@@ -59,12 +59,12 @@ def planned_manifest(store: Store, workflow: Workflow) -> Manifest:
     )
 
 
-def lay_out(store: Store, manifest: Manifest) -> None:
+def initialize_store(store: Store, manifest: Manifest) -> None:
     """Commit the manifest, and give each array under `cells/` the sweep's shape."""
     old, fresh = find_manifest(store), _holds_nothing(store)
     with store.access():
         for name in _ARRAYS if old else ():
-            # A cell that the manifest does not know would pass for the next value that is added.
+            # A cell that the manifest does not know would be taken for the next new value.
             for position in store.positions(name):
                 if fresh or (old and not old.contains(position)):
                     store.remove(name, position)
@@ -89,9 +89,7 @@ def lay_out(store: Store, manifest: Manifest) -> None:
             write_node(store, folder, json.loads(template["zarr.json"].to_bytes()))
 
 
-def placed_points(
-    manifest: Manifest, workflow: Workflow
-) -> Iterator[tuple[Position, dict[str, Any]]]:
+def placed_points(manifest: Manifest, workflow: Workflow) -> Iterator[tuple[Position, Point]]:
     """Each of the workflow's cells: its position in the store, and its value on each axis."""
     given = {axis.key: axis.values for axis in workflow.axes}
     # Seeds vary fastest and simulators slowest, so that workers can reuse a simulator.
@@ -105,7 +103,7 @@ def placed_points(
 
 
 def _holds_nothing(store: Store) -> bool:
-    """A store in which every cell failed can start again, for example with the mended code."""
+    """A store in which every cell failed can start again, for example with corrected code."""
     records = read_records(store, store.positions(RECORD))
     return not store.positions(TRAINING) and all(r and r["status"] == "failed" for r in records)
 

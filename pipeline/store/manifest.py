@@ -90,7 +90,7 @@ def versions() -> dict[str, str]:
     return {package: version(package) for package in packages}
 
 
-def deciding(found: dict[str, str]) -> dict[str, str]:
+def shared_versions(found: dict[str, str]) -> dict[str, str]:
     """The versions that all workers must share. CPU and CUDA builds of one torch count as equal."""
     return {package: found[package].partition("+")[0] for package in ("gradsweep", "torch")}
 

@@ -6,7 +6,6 @@ from typing import Any
 import xarray
 
 from ...tasks.spec.results import VARIABLES
-from ..analysis import accessor  # noqa: F401 - registers `dataset.gradsweep`
 from ..errors import InputError
 from ..workflow.axes import coordinate
 from .chunks import Location, Store

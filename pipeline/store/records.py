@@ -1,4 +1,4 @@
-"""One cell in the store: its bulky arrays, and then one record, whose presence means ended."""
+"""One cell in the store: its large arrays, and then a record that marks it done or failed."""
 
 import io
 import json
@@ -18,7 +18,7 @@ BULKY = [name for name, v in VARIABLES.items() if {"parameter", "trajectory"} & 
 MAX_ARRAY_BYTES = 2 * 10**9
 
 
-class Layout(TypedDict):
+class ArrayInfo(TypedDict):
     shape: list[int]
     dtype: str
 
@@ -28,13 +28,13 @@ class Record(TypedDict):
     error: NotRequired[str]
     labels: NotRequired[dict[str, list[str]]]
     values: NotRequired[dict[str, Any]]
-    arrays: NotRequired[dict[str, Layout]]
+    arrays: NotRequired[dict[str, ArrayInfo]]
 
 
 def write_result(store: Store, position: Position, result: Result, error: str = "") -> None:
     """With an `error`, the result is the iterations that a failed training completed."""
     values: dict[str, Any] = {}
-    arrays: dict[str, Layout] = {}
+    arrays: dict[str, ArrayInfo] = {}
     for name, value in result.values.items():
         array = np.asarray(value)
         if VARIABLES[name].dtype is not str and array.dtype.kind != "f":

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from natsort import natsorted
 
 from ...tasks.spec.results import VARIABLES
 from ..errors import InputError, suggestion
@@ -60,13 +61,8 @@ def _matches(pattern: Any, folder: Path) -> list[Any]:
         return [pattern]
     found = glob.glob(str(Path(pattern).expanduser()), root_dir=folder, recursive=True)
     if paths := [Path(path).as_posix() for path in found if (folder / path).is_file()]:
-        return sorted(paths, key=_natural)
+        return natsorted(sorted(paths))
     raise InputError(f"no file in {folder} matches {pattern!r}")
-
-
-def _natural(text: str) -> tuple[list[int | str], str]:
-    parts = re.split(r"(\d+)", text)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], text
 
 
 def _range(given: dict[str, Any]) -> list[Any]:

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ _BUILT_IN = {"env": ENVIRONMENTS, "policy": POLICIES}
 
 @dataclass(frozen=True)
 class File:
-    """A data file or checkpoint that travels to the workers."""
+    """A data file or checkpoint that is sent to the workers."""
 
     path: str
     digest: str
@@ -38,16 +39,16 @@ class Factory:
     """A callable as "module:name", with arguments in which paths have become `File`s."""
 
     target: str
-    arguments: dict[str, Any]
+    arguments: Mapping[str, Any]
 
 
 @dataclass
-class Needs:
+class Requirements:
     """What one cell needs on a worker."""
 
     sources: dict[str, Source] = field(default_factory=dict)
     files: list[File] = field(default_factory=list)
-    # Digests of what does not travel: installed modules by name, and the key `files` by path.
+    # Hashes of what is not sent: installed modules by name, and the entries of `files` by path.
     installed: dict[str, str] = field(default_factory=dict)
     listed: dict[str, str] = field(default_factory=dict)
 
@@ -70,10 +71,10 @@ class Folder:
         self.hashes: dict[str, str | None] = {}
         self.file_sets: dict[str, list[str]] = {}
         self.listed: dict[str, str] = {}
-        self._modules: dict[str, tuple[str, Needs]] = {}
+        self._modules: dict[str, tuple[str, Requirements]] = {}
         self._texts: dict[tuple[str, bool], str | File] = {}
 
-    def factory(self, role: str, component: dict[str, Any], needs: Needs) -> Factory:
+    def factory(self, role: str, component: dict[str, Any], needs: Requirements) -> Factory:
         name, known = component["name"], _BUILT_IN.get(role, {})
         if name in known:
             target = known[name]
@@ -109,7 +110,7 @@ class Folder:
         for name in names:
             self.hashes[name] = self.listed[str(paths[name])] = self._digest(paths[name])
 
-    def _target(self, name: str, needs: Needs) -> str:
+    def _target(self, name: str, needs: Requirements) -> str:
         where, _, attribute = name.rpartition(":")
         if where not in self._modules:
             self._modules[where] = self._module(where)
@@ -120,7 +121,7 @@ class Folder:
                 raise InputError(f"{other.path} and {source.path} are both {key!r}; rename one")
         return f"{module}:{attribute.strip()}"
 
-    def _module(self, where: str) -> tuple[str, Needs]:
+    def _module(self, where: str) -> tuple[str, Requirements]:
         if where.endswith(".py"):
             module, code = file_code(self._absolute(where), self.path)
         elif where == "__main__":
@@ -132,7 +133,9 @@ class Folder:
         digests = self._code_digests(code, os.path.isabs(where))
         self.hashes |= digests
         self.file_sets[where] = sorted(digests)
-        return module, Needs(code.travelling, installed={n: digests[n] for n in code.installed})
+        return module, Requirements(
+            code.travelling, installed={n: digests[n] for n in code.installed}
+        )
 
     def _code_digests(self, code: Code, absolute: bool) -> dict[str, str]:
         digests = {}
@@ -143,7 +146,7 @@ class Folder:
             digests[module] = hashlib.sha256(source.content).hexdigest()
         return digests
 
-    def _argument(self, value: Any, built_in: bool, needs: Needs) -> Any:
+    def _argument(self, value: Any, built_in: bool, needs: Requirements) -> Any:
         if isinstance(value, dict):
             return {key: self._argument(item, built_in, needs) for key, item in value.items()}
         if isinstance(value, list):
@@ -178,8 +181,8 @@ class Folder:
             raise InputError(f"there is no file {path}")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(
-                f"{path} is larger than 1 GiB, the limit for files sent to workers; let your "
-                "factory read it from an absolute path"
+                f"{path} is larger than 1 GiB, the limit for files sent to workers. Give your "
+                "factory an absolute path that the workers can read"
             )
         file = File(str(path), self._digest(path))
         self.hashes[text] = file.digest

@@ -6,22 +6,25 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from ...tasks.spec.settings import Settings
-from ...tasks.spec.train_settings import TrainSettings
+from ...tasks.spec.settings import Settings, is_factory
+from ...tasks.spec.train_settings import Component, TrainSettings
 from ..errors import InputError, located
 from .axes import Axis, label
-from .files import Factory, File, Folder, Needs
+from .files import Factory, File, Folder, Requirements
 from .schema import CellSpec, validated
+
+Point = Mapping[str, Any]
+"""A cell's value on each axis, by the axis's key."""
 
 
 @dataclass(frozen=True)
 class Cell:
     """One point of a sweep, with all that a worker needs to build it."""
 
-    coordinates: dict[str, Any]
+    coordinates: Point
     settings: Settings
     factories: dict[str, Factory]
-    needs: Needs = field(repr=False)
+    needs: Requirements = field(repr=False)
     checkpoint: File | None
     unpickle: bool
     train: TrainSettings | None
@@ -44,7 +47,7 @@ class Workflow:
     def __len__(self) -> int:
         return math.prod(len(axis.values) for axis in self.axes)
 
-    def points(self) -> Iterator[dict[str, Any]]:
+    def points(self) -> Iterator[Point]:
         """Each cell's value on each axis. The last axis varies fastest."""
         keys = [axis.key for axis in self.axes]
         for values in product(*(axis.values for axis in self.axes)):
@@ -60,7 +63,7 @@ class Workflow:
             point[axis.key] = axis.values[index]
         return self.cell_at(point)
 
-    def spec(self, point: Mapping[str, Any]) -> CellSpec:
+    def spec(self, point: Point) -> CellSpec:
         """The settings at a point. An axis that it leaves out takes its first value."""
         data = self.base
         # `env` before `env.stiffness`, so that the finer axis is not overwritten.
@@ -72,9 +75,9 @@ class Workflow:
                 data = with_value(data, axis.key, value)
         return validated(CellSpec, data)
 
-    def cell_at(self, point: Mapping[str, Any]) -> Cell:
+    def cell_at(self, point: Point) -> Cell:
         spec, factories, checkpoint = self.spec(point), {}, None
-        needs = Needs(listed=self.folder.listed)
+        needs = Requirements(listed=self.folder.listed)
         for role, component in components(spec).items():
             with located(role):
                 factories[role] = self.folder.factory(role, component, needs)
@@ -107,7 +110,7 @@ class Workflow:
         return values
 
 
-def components(spec: CellSpec) -> dict[str, dict[str, Any]]:
+def components(spec: CellSpec) -> dict[str, Component]:
     """The factories that a cell names, by key."""
     loader = spec.checkpoint and spec.checkpoint.loader
     named = {
@@ -118,6 +121,13 @@ def components(spec: CellSpec) -> dict[str, dict[str, Any]]:
         "train.optimizer": spec.train.optimizer if spec.train else None,
         "train.transform": spec.train.transform if spec.train else None,
     }
+    choices = {
+        **{f"estimators[{k}]": choice for k, choice in enumerate(spec.estimators or ())},
+        "direction": spec.direction,
+        "train.estimator": spec.train and spec.train.estimator,
+        "backend": spec.backend,
+    }
+    named |= {role: {"name": choice} for role, choice in choices.items() if is_factory(choice)}
     return {role: component for role, component in named.items() if component}
 
 

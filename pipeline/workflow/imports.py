@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from ..errors import InputError, RunError, suggestion
-from .files import Needs, file_digest
+from .files import Requirements, file_digest
 from .installed import InstalledModules, OwnFinder, is_reserved
 from .sources import Source
 
@@ -43,7 +43,7 @@ class _Loader(SourceFileLoader):
 
 class _Importer(MetaPathFinder, OwnFinder):
     def __init__(self) -> None:
-        self.needs = Needs()
+        self.needs = Requirements()
         self.sources: dict[str, Source] = {}
         # The packages that are imported afresh, and the modules that they had before.
         self.renewed: set[str] = set()
@@ -58,12 +58,12 @@ class _Importer(MetaPathFinder, OwnFinder):
 _importer = _Importer()
 
 
-def install(needs: Needs) -> None:
+def install(needs: Requirements) -> None:
     """Make imports give exactly the code that was hashed, whatever this process has imported."""
     for path, digest in needs.listed.items():
         if os.path.isfile(path) and _digest(path, os.stat(path).st_ctime_ns) != digest:
             raise _mismatch(path)
-    needs = Needs(needs.sources, installed=needs.installed, listed=needs.listed)
+    needs = Requirements(needs.sources, installed=needs.installed, listed=needs.listed)
     if needs == _importer.needs:
         return
     installed = _read_installed(needs.installed)
@@ -131,14 +131,14 @@ def _mismatch(path: str) -> RunError:
 
 
 @contextmanager
-def on_loan() -> Iterator[None]:
-    """Lets the caller's own process look at the user's modules and then forget them."""
+def temporary() -> Iterator[None]:
+    """Lets the caller's own process import the user's modules, and unloads them afterwards."""
     torch = sys.modules.get("torch")
     dtype = torch and torch.get_default_dtype()
     try:
         yield
     finally:
-        install(Needs())
+        install(Requirements())
         if torch := sys.modules.get("torch"):
             torch.set_default_dtype(dtype or torch.float32)
 

@@ -11,11 +11,11 @@ from ..errors import InputError, located, suggestion
 from . import imports
 from .axes import Axis, expand, identity, is_pattern, label
 from .files import Folder
-from .grid import Cell, Workflow, with_value
+from .grid import Cell, Point, Workflow, with_value
 from .schema import CellSpec, Header, validated
 from .signatures import check_factories, is_number_as_text
 from .size import check_cell_count, check_memory
-from .text import MAX_DEPTH, parse_yaml, read_yaml
+from .text import parse_yaml, plain_data, read_yaml
 
 WorkflowLike = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -33,7 +33,7 @@ def load_workflow(
     """`overrides` are "key=value" texts. `remote` says that the workers are other machines."""
     path = None if isinstance(source, Mapping) else _find(source)
     with located(str(source) if path else "workflow"):
-        data = read_yaml(path) if path else _plain(source, "")
+        data = read_yaml(path) if path else plain_data(source)
         if not isinstance(data, dict):
             found = "is empty" if data is None else f"holds {label(data)[:60]!r}"
             raise InputError(f"{found}; a workflow is lines of `key: value`, with env and policy")
@@ -55,26 +55,6 @@ def _find(source: str | os.PathLike[str]) -> Path:
         hint = suggestion(str(source), [*names, *nearby])
         raise InputError(f"{source} is neither a file nor a shipped workflow; {hint}")
     return path.absolute()
-
-
-def _plain(value: Any, key: str, depth: int = 0) -> Any:
-    """A dict from Python as the same data that a file would give."""
-    if depth > MAX_DEPTH:
-        raise InputError(f"nesting is deeper than the limit of {MAX_DEPTH}")
-    if not isinstance(value, Mapping | Sequence) and hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(k): _plain(v, f"{key}.{k}".lstrip("."), depth + 1) for k, v in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_plain(item, key, depth + 1) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, str | int | float | None):
-        return value
-    raise InputError(
-        f"{key}: a {type(value).__name__} cannot be recorded in a store; name a factory as "
-        "file.py:factory, or pass the object to gradsweep.analyze"
-    )
 
 
 def _overridden(data: dict[str, Any], override: str) -> dict[str, Any]:
@@ -120,7 +100,9 @@ def _axis(key: str, given: Any, folder: Path) -> Axis:
     with located(f"sweep.{key}"):
         root = key.partition(".")[0]
         if root in Header.model_fields:
-            raise InputError("decides no result, so it cannot be an axis; move it out of `sweep`")
+            raise InputError(
+                "does not affect results, so it cannot be an axis; move it out of `sweep`"
+            )
         if root not in CellSpec.model_fields:
             hint = "" if "." in key else f" (a simulator's argument is env.{key})"
             raise InputError(f"unknown key; {suggestion(root, CellSpec.model_fields)}{hint}")
@@ -161,12 +143,12 @@ def _check_cells(workflow: Workflow, remote: bool) -> None:
             for factory in cell.factories.values()
         ]
         calls.setdefault(str([shape, [s.path for s in cell.needs.sources.values()]]), cell)
-    with imports.on_loan():
+    with imports.temporary():
         for cell in calls.values():
             check_factories(cell, workflow.folder, remote)
 
 
-def _representative_points(axes: list[Axis]) -> Iterator[dict[str, Any]]:
+def _representative_points(axes: list[Axis]) -> Iterator[Point]:
     """Every value that can name a file, and every combination of factories."""
     naming = []
     for axis in axes:

@@ -1,4 +1,4 @@
-"""The keys of a workflow, and messages that say how to mend a wrong one."""
+"""The keys of a workflow, and messages that say how to fix a wrong one."""
 
 import re
 from typing import Annotated, Any, Literal, TypeVar
@@ -54,7 +54,7 @@ class CellSpec(Settings):
 
 
 class Header(BaseModel):
-    """The keys that decide no number, and may therefore change between runs on one store."""
+    """The keys that affect no result, and may therefore change between runs on one store."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 

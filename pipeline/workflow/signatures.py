@@ -1,8 +1,8 @@
-"""Checks each factory's arguments against its signature, so that a typo costs no cluster."""
+"""Checks each factory's arguments against its signature, to find typos before a cluster starts."""
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import InputError, located, suggestion
@@ -15,7 +15,7 @@ _FOR_ANY = ("num_envs", "horizon", "device", "dtype")
 _SIZES = ("observation_size", "action_size")
 OFFERED = {"env": _FOR_ANY, "policy": _FOR_ANY + _SIZES, "value": _FOR_ANY + _SIZES}
 _NUMBERS = (int, float, "int", "float")
-_PASSED_FIRST = {"checkpoint.loader": 2, "train.optimizer": 1}
+_PASSED_FIRST = {"checkpoint.loader": 2, "train.optimizer": 1, "backend": 1}
 
 
 def named_parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter] | None:
@@ -48,7 +48,7 @@ def check_factories(cell: Cell, folder: Folder, remote: bool) -> None:
         _hash_installed(factory.target, cell, folder)
 
 
-def _check_arguments(role: str, factory: Callable[..., Any], given: dict[str, Any]) -> None:
+def _check_arguments(role: str, factory: Callable[..., Any], given: Mapping[str, Any]) -> None:
     parameters = named_parameters(factory)
     if parameters is None:
         return

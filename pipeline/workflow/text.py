@@ -1,16 +1,16 @@
-"""YAML as people save and type it, turned into plain data.
+"""A workflow's YAML as plain data. A value that could be read in two ways is refused."""
 
-A value that could be read in two ways is refused. Scalars follow YAML 1.2, so `1e-3` is a number.
-"""
-
-import codecs
 import re
 import warnings
+from collections.abc import Mapping, Sequence
+from itertools import count
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml import YAML, Node, SafeConstructor, ScalarNode, VersionedResolver
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.tag import Tag
 
 from ..errors import InputError
 
@@ -18,27 +18,28 @@ MAX_BYTES = 128 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-_CORE = "tag:yaml.org,2002:"
+_TOO_DEEP = f"nesting is deeper than the limit of {MAX_DEPTH}"
+_UNQUOTED = "!unquoted"
 # YAML 1.2 reads most of these as text, and a factory would take the text "no" as true.
 _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(["true", "yes", "on"], True),
     **dict.fromkeys(["false", "no", "off"], False),
     **dict.fromkeys(["null", "~", ""]),
 }
-_INTEGER = re.compile(r"[-+]?\d+(_\d+)*", re.ASCII)
-_FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_AMBIGUOUS = [
-    (re.compile(r"[-+]?0\d+"), "has a leading zero; write 1000 without a comma, or quote text"),
-    (re.compile(r"[-+]?\d+([,' ]\d+)+(\.\d+)?"), "is not a number; write 0.5, 1000 or [1, 2]"),
-    (re.compile("[\u2212\u2013][.\\d].*"), "starts with a typographic dash; type a plain minus"),
-    (re.compile("[\u2018\u201c].*"), "has typographic quotes; use plain ones"),
-]
+_AMBIGUOUS = {
+    r"[-+]?0\d+": "has a leading zero; write 1000 without a comma, or quote text",
+    r"[-+]?\d+([,' ]\d+)+(\.\d+)?": "is not a number; write 0.5, 1000 or [1, 2]",
+    "[\u2212\u2013][.\\d].*": "starts with a typographic dash; type a plain minus",
+    "[\u2018\u201c].*": "has typographic quotes; use plain ones",
+}
+_HINTS = {
+    "\t": "YAML does not allow a tab here; use spaces",
+    "```": "this is a Markdown fence; remove it",
+    "\u00a0": "there is a no-break space; use plain spaces",
+    "undefined alias|escape|an alias": "put text with * or \\ in single quotes",
+    "duplicate key": "keep one",
+    "max_depth": _TOO_DEEP,
+}
 
 
 def read_yaml(path: Path) -> Any:
@@ -49,115 +50,90 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"cannot be read: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"is larger than the limit of {MAX_BYTES // 1024} KiB")
-    return parse_yaml(_decode(content))
+    return parse_yaml(content)
 
 
-def parse_yaml(text: str) -> Any:
-    yaml = YAML(typ="rt", pure=True)
-    yaml.max_depth = MAX_DEPTH + 1
+def parse_yaml(content: str | bytes) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver, yaml.Constructor, yaml.max_depth = _Resolver, _Constructor, MAX_DEPTH + 1
     try:
         with warnings.catch_warnings(action="ignore"):
-            root = yaml.compose(text)
+            return plain_data(yaml.load(content))
     except MarkedYAMLError as error:
-        raise InputError(_syntax_problem(error, text)) from None
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        hints = [hint for sign, hint in _HINTS.items() if re.search(sign, str(error))]
+        # A key that lacks its colon is noticed only on the next line.
+        line = 1 + (error.context_mark if "simple key" in problem else error.problem_mark).line
+        raise InputError("; ".join([f"line {line}: {problem}", *hints[:1]])) from None
     except YAMLError as error:
-        raise InputError(f"is not YAML text: {str(error).splitlines()[0]}") from None
-    return None if root is None else _Reader().value(root, 0)
+        cause = str(error).splitlines()[0]
+        raise InputError(f"is not YAML text ({cause}); save the file as UTF-8") from None
 
 
-def _decode(content: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line} is not valid UTF-8; save the file as UTF-8") from None
+def plain_data(data: Any) -> Any:
+    """A copy made of dicts, lists, text, numbers and None, which a store can record as JSON."""
+    values = count(1)
 
-
-def _syntax_problem(error: MarkedYAMLError, text: str) -> str:
-    number = error.problem_mark.line if error.problem_mark else 0
-    line = [*text.splitlines(), ""][min(number, len(text.splitlines()))]
-    problem = ", ".join(filter(None, [error.context, error.problem]))
-    if "max_depth" in str(error):
-        problem = f"nesting is deeper than the limit of {MAX_DEPTH}"
-    elif "\t" in line:
-        problem = "YAML does not allow a tab here; use spaces"
-    elif line.startswith("```"):
-        problem = "this is a Markdown fence; remove it"
-    elif "\u00a0" in text:
-        number = text.count("\n", 0, text.index("\u00a0"))
-        problem = "this line has a no-break space; use plain spaces"
-    elif "alias" in problem or "escape" in problem:
-        problem += "; put text with * or \\ in single quotes"
-    return f"line {number + 1}: {problem}"
-
-
-class _Reader:
-    """Builds data from nodes, counting as it goes, since aliases can multiply a small file."""
-
-    def __init__(self) -> None:
-        self.count = 0
-
-    def value(self, node: Node, depth: int) -> Any:
-        self.count += 1
-        if self.count > MAX_VALUES:
-            raise InputError(f"its aliases expand past the limit of {MAX_VALUES:,} values")
+    def copied(value: Any, key: str, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise _at(node, f"nesting is deeper than the limit of {MAX_DEPTH}")
-        if node.ctag.handle or not str(node.tag).startswith(_CORE):
-            tag = str(node.tag).replace(_CORE, "!!")
-            raise _at(node, f"the tag {tag} is not supported; remove it, and quote text")
-        if isinstance(node, SequenceNode):
-            return [self.value(item, depth + 1) for item in node.value]
-        if isinstance(node, MappingNode):
-            return self._mapping(node, depth)
-        return _scalar(node)
+            raise InputError(_TOO_DEEP)
+        if next(values) > MAX_VALUES:  # Aliases can multiply a small file.
+            raise InputError(f"has more than {MAX_VALUES:,} values once aliases are expanded")
+        if not isinstance(value, Mapping | Sequence) and hasattr(value, "tolist"):
+            value = value.tolist()
+        if isinstance(value, Mapping):
+            return {str(k): copied(v, f"{key}.{k}", depth + 1) for k, v in value.items()}
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            return [copied(item, key, depth + 1) for item in value]
+        if isinstance(value, PathLike | str | int | float | None):
+            return fspath(value) if isinstance(value, PathLike) else value
+        raise InputError(
+            f"{key[1:]}: a {type(value).__name__} cannot be recorded in a store; name a factory "
+            "as file.py:factory, or pass the object to gradsweep.analyze"
+        )
 
-    def _mapping(self, node: MappingNode, depth: int) -> dict[str, Any]:
-        inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        lines: dict[str, int] = {}
-        for key_node, value_node in node.value:
-            if not isinstance(key_node, ScalarNode):
-                raise _at(key_node, "a key must be a name")
-            key, value = key_node.value, self.value(value_node, depth + 1)
-            if key in lines:
-                raise _at(key_node, f"{key!r} is already set on line {lines[key]}; keep one")
-            if not key.isprintable():
-                raise _at(key_node, f"the key {key!r} has an invisible character; retype it")
-            if ":" in key and value is None:
-                raise _at(key_node, f"{key!r} needs a space after the colon")
-            if key.isdigit() and value is None:
-                raise _at(key_node, f"the comma before {key} ends a value; write 0.5 or 1000")
-            lines[key] = key_node.start_mark.line + 1
-            if key != "<<":
-                own[key] = value
-                continue
-            for parent in value if isinstance(value, list) else [value]:
-                if not isinstance(parent, dict):
-                    raise _at(key_node, "`<<` merges mappings only")
-                inherited = parent | inherited
-        return inherited | own
+    return copied(data, "", 0)
 
 
-def _scalar(node: Node) -> Any:
+class _Resolver(VersionedResolver):
+    """Leaves the type of each unquoted value to `_unquoted`."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is ScalarNode and implicit[0] and value != "<<":
+            return Tag(suffix=_UNQUOTED)
+        return super().resolve(kind, value, implicit)
+
+
+class _Constructor(SafeConstructor):
+    def flatten_mapping(self, node: Any) -> None:
+        """Keys are always text. In `{k: 0,5}` and `{k:5}`, a typo has made a key with no value."""
+        for key, value in node.value:
+            if not isinstance(key, ScalarNode) or not key.value.isprintable():
+                raise _at(key, "a key must be a name with no invisible character; retype it")
+            if value.value == "" and ":" in key.value:
+                raise _at(key, f"{key.value!r} needs a space after the colon")
+            if value.value == "" and key.value.isdigit():
+                raise _at(key, f"the comma before {key.value} ends a value; write 0.5 or 1000")
+            if key.tag == _UNQUOTED:
+                key.tag = "tag:yaml.org,2002:str"
+        super().flatten_mapping(node)
+
+
+def _unquoted(_: SafeConstructor, node: Node) -> Any:
     text = str(node.value)
-    if node.style:  # type: ignore[attr-defined]
-        return text
     if text.lower() in _WORDS or text == "None":
         return _WORDS.get(text.lower())
-    for pattern, problem in _AMBIGUOUS:
-        if pattern.fullmatch(text):
+    for pattern, problem in _AMBIGUOUS.items():
+        if re.fullmatch(pattern, text):
             raise _at(node, f"{text} {problem}")
-    if _INTEGER.fullmatch(text) and len(text) < 100:
+    if re.fullmatch(r"[-+]?\d+(_\d+)*", text, re.ASCII) and len(text) < 100:
         return int(text)
-    if _FLOAT.fullmatch(text):
+    if re.fullmatch(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", text, re.ASCII):
         return float(text)
-    if text.lower().lstrip("+-") in (".inf", ".nan"):
-        return float(text.replace(".", ""))
-    return text
+    return float(text.replace(".", "")) if re.fullmatch(r"(?i)[-+]?\.(inf|nan)", text) else text
+
+
+_Constructor.add_constructor(_UNQUOTED, _unquoted)
 
 
 def _at(node: Node, problem: str) -> InputError:

@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -89,7 +89,14 @@ def array_state(device: torch.device) -> object:
 @contextmanager
 def preserved_globals(device: torch.device) -> Iterator[None]:
     """Take this thread's turn, and put the global generators back afterwards."""
-    with TURN, torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with TURN, restored_globals([device] if device.type == "cuda" else []):
+        yield
+
+
+@contextmanager
+def restored_globals(gpus: Iterable[torch.device | int]) -> Iterator[None]:
+    """Put the generators of Python, NumPy, the CPU and these GPUs back afterwards."""
+    with torch.random.fork_rng(gpus):
         numpy_state, python_state = np.random.get_state(), random.getstate()
         try:
             yield

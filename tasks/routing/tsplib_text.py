@@ -1,15 +1,16 @@
 """The text of a TSPLIB file: `KEY : value` lines and sections of numbers, in any order."""
 
-import codecs
 import gzip
 import re
 import zlib
 from collections.abc import Collection
-from difflib import get_close_matches
+from json import detect_encoding
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
+
+from ..spec.errors import did_you_mean
 
 MOST_BYTES = 64 * 2**20
 _KEYS = (
@@ -66,8 +67,7 @@ class Text:
 
     def _begin(self, key: str, value: str, number: int) -> list[float] | None:
         if key not in _KEYS + _SECTIONS:
-            close = get_close_matches(key, _KEYS + _SECTIONS, n=1)
-            hint = f"; did you mean {close[0]}?" if close else ""
+            hint = did_you_mean(key, _KEYS + _SECTIONS).replace("'", "")
             raise self.error(f"line {number}: {key[:40]} is not a TSPLIB keyword or a number{hint}")
         if key != "COMMENT" and (key in self.header or key in self.sections):
             raise self.error(f"line {number}: {key} stands twice; keep one")
@@ -93,9 +93,8 @@ class Text:
             ) from None
         if len(content) > MOST_BYTES:
             raise self.error(f"holds more than {MOST_BYTES // 2**20} MB")
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        # Only names and comments can hold other than ASCII, so their encoding does not matter.
-        text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+        # Only names and comments can hold other than ASCII, so a wrong character does no harm.
+        text = content.decode(detect_encoding(content), errors="replace")
         if not text.strip():
             raise self.error("is empty")
         return text

@@ -18,6 +18,7 @@ class FailedError(UnsupportedError):
 
 def did_you_mean(name: str, known: Iterable[str], otherwise: str = "") -> str:
     """The end of a message about an unknown name: the nearest known one, or else `otherwise`."""
-    close = get_close_matches(name, list(known), n=1)
-    hint = f"did you mean {close[0]!r}?" if close else otherwise
+    spellings = {choice.lower(): choice for choice in known}
+    close = get_close_matches(name.lower(), spellings, n=1)
+    hint = f"did you mean {spellings[close[0]]!r}?" if close else otherwise
     return f"; {hint}" if hint else ""

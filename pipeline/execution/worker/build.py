@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from ....tasks.checkpoints import load_checkpoint
+from ....tasks.core.randomness import seed_globals
 from ....tasks.environments import action_size, observation_size
 from ....tasks.spec.settings import Settings
+from ....tasks.spec.train_settings import TrainSettings
 from ...workflow import imports
 from ...workflow.files import File
 from ...workflow.grid import Cell
 from ...workflow.signatures import OFFERED, named_parameters
-from .generators import seed_generators
 
 Locate = Callable[[File], str]
 
@@ -23,17 +24,17 @@ Locate = Callable[[File], str]
 _dtype_on_import: dict[tuple[str, int], torch.dtype] = {}
 
 
-class Built(NamedTuple):
+class Components(NamedTuple):
     env: Any
     policy: nn.Module
     value: Any
     settings: Settings
 
 
-def build(cell: Cell) -> Built:
+def build(cell: Cell) -> Components:
     """Build a cell in this process, as a worker would."""
     builder = Builder(cell, lambda file: file.path)
-    return builder.around(builder.env())
+    return builder.components(builder.env())
 
 
 class Builder:
@@ -42,24 +43,36 @@ class Builder:
     def __init__(self, cell: Cell, locate: Locate) -> None:
         self.cell, self.locate = cell, locate
         self.device = _device(cell.device)
+        gpu = torch.cuda.current_device() if self.device == "cuda" else None
+        self.torch_device = torch.device(self.device, gpu)
         self.dtype = getattr(torch, cell.dtype) if cell.dtype else None
+        self._estimators: dict[str, object] = {}
         imports.install(cell.needs)
         self.found = {role: self._find(factory.target) for role, factory in cell.factories.items()}
 
     def env(self) -> Any:
         return self._call("env", None)
 
-    def around(self, env: Any) -> Built:
+    def components(self, env: Any) -> Components:
+        """The policy and the value function that go with this environment."""
         policy = self._placed(self._call("policy", env))
         if not isinstance(policy, nn.Module):
             raise TypeError(f"the policy's factory must return a Module, found {type(policy)}")
         if self.cell.checkpoint:
             policy = self._placed(self._loaded(policy, self.locate(self.cell.checkpoint)))
         value = self._placed(self._call("value", env)) if "value" in self.found else None
-        return Built(env, policy, value, self.cell.settings)
+        return Components(env, policy, value, self._settings())
+
+    def train_settings(self) -> TrainSettings:
+        assert self.cell.train is not None
+        changes = {"estimator": self._estimator("train.estimator", self.cell.train.estimator)}
+        for name in ("optimizer", "transform"):
+            if factory := self.cell.factories.get(role := f"train.{name}"):
+                changes[name] = {"name": factory.target, **self.arguments(role)}
+        return self.cell.train.model_copy(update=changes)
 
     def arguments(self, role: str, env: Any = None) -> dict[str, Any]:
-        """The workflow's arguments, and those on offer that the factory's signature names."""
+        """The workflow's arguments, and those of gradsweep's that the signature names."""
         settings = self.cell.settings
         offers: dict[str, Callable[[], Any]] = {
             "num_envs": lambda: getattr(
@@ -80,9 +93,29 @@ class Builder:
                 arguments[name] = offers[name]()
         return arguments
 
+    def seed_generators(self, seed: int) -> None:
+        seed_globals(seed % 2**32, self.torch_device)
+
+    def _settings(self) -> Settings:
+        """With the user's estimators and backend in place of the texts that name them."""
+        settings = self.cell.settings
+        listed = enumerate(settings.estimators or ())
+        changes = {
+            "estimators": tuple(self._estimator(f"estimators[{k}]", x) for k, x in listed) or None,
+            "direction": self._estimator("direction", settings.direction),
+            "backend": self.found.get("backend", settings.backend),
+        }
+        return settings.model_copy(update=changes)
+
+    def _estimator(self, role: str, choice: Any) -> Any:
+        """A factory that several settings name is called once."""
+        if role in self.found and choice not in self._estimators:
+            self._estimators[choice] = self._call(role, None)
+        return self._estimators[choice] if role in self.found else choice
+
     def _call(self, role: str, env: Any) -> Any:
         arguments = self.arguments(role, env)
-        seed_generators(self.cell.settings.seed)
+        self.seed_generators(self.cell.settings.seed)
         return self.found[role](**arguments)
 
     def _loaded(self, policy: nn.Module, path: str) -> nn.Module:
@@ -106,7 +139,7 @@ class Builder:
         module = target.partition(":")[0]
         before = torch.get_default_dtype()
         if module not in sys.modules:
-            seed_generators(0)  # What a module draws on import must be the same on every worker.
+            self.seed_generators(0)  # What a module draws on import must not vary by worker.
         found = imports.find(target)
         key = (module, imports.version())
         if torch.get_default_dtype() != before:

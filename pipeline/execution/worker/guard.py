@@ -1,4 +1,4 @@
-"""Tells a cell that kills its worker from one that was merely there.
+"""Tells a cell that kills its worker from one that was only queued on that worker.
 
 Dask blames every task that was queued on a dead worker. So each task leaves a note in the store
 while it runs. A task that finds its own note knows that its last attempt died, and after
@@ -27,16 +27,16 @@ from distributed import get_worker
 from ...errors import CellError, RunError
 from ...store.chunks import RUN_FOLDER
 from ...store.lock import is_current
-from ...store.manifest import deciding, versions
-from .job import Job, Run
+from ...store.manifest import shared_versions, versions
+from .job import Job, RunContext
 
 MAX_DEATHS = 3
 MAX_ATTEMPTS = 8
 # How long the timer's thread may wait for the GIL before the process is ended from C.
 GRACE_SECONDS = 5.0
 
-# Libraries share no exception for this, so these are the words of Python, torch, C++, CUDA, Warp,
-# XLA and the operating system. Open files and threads leak as memory does.
+# Libraries share no exception for a lack of memory. These are the messages of Python, torch, C++,
+# CUDA, Warp, XLA and the operating system. Open files and threads leak as memory does.
 _EXHAUSTED = re.compile(
     r"MemoryError|out.?of.?memory|not enough memory|bad_alloc|alloc(ation)?.failed"
     r"|(can't|cannot|could not|failed to|unable to) allocate|resource.?exhausted"
@@ -48,14 +48,16 @@ installed_versions = cache(versions)
 _tasks_started = count()
 
 
-class Attempt:
+class TaskGuard:
+    """Surrounds one attempt at a task: counts its deaths and enforces the timeout."""
+
     def __init__(self, job: Job, task: str) -> None:
         self.run, self.task = job.run, task
         name = ".".join([job.run.id, task.replace(" ", "-"), *map(str, job.position)])
         self._key = f"{RUN_FOLDER}/{name}"
         self._last = False
 
-    def __enter__(self) -> "Attempt":
+    def __enter__(self) -> "TaskGuard":
         try:
             self._leave_note()
         except MemoryError as error:
@@ -65,9 +67,9 @@ class Attempt:
 
     def _leave_note(self) -> None:
         require_current(self.run)
-        if deciding(installed_versions()) != self.run.versions:
+        if shared_versions(installed_versions()) != self.run.versions:
             raise RunError(
-                f"a worker has {deciding(installed_versions())}, not {self.run.versions}"
+                f"a worker has {shared_versions(installed_versions())}, not {self.run.versions}"
             )
         note = json.loads(self.run.store.read(self._key) or "{}")
         deaths = note.get("deaths", 0)
@@ -80,8 +82,8 @@ class Attempt:
                 else ""
             )
             raise CellError(
-                f"WorkerDied: {MAX_DEATHS} workers died in {self.task}, or more, from a crash such "
-                f"as a segmentation fault, a lack of memory{hang}; see the workers' logs"
+                f"WorkerDied: {MAX_DEATHS} workers died in {self.task}, or more. Suspect a "
+                f"segmentation fault or other crash, a lack of memory{hang}; see the workers' logs"
             )
         fresh = next(_tasks_started) == 0
         self._last = deaths + 1 >= (MAX_DEATHS if fresh else MAX_ATTEMPTS)
@@ -132,7 +134,7 @@ class Attempt:
             timer.cancel()
 
 
-def require_current(run: Run) -> None:
+def require_current(run: RunContext) -> None:
     if not is_current(run.store, run.id):
         raise RunError(
             f"a worker does not see this run in {run.store.url}. Every worker needs the store at "

@@ -9,7 +9,9 @@ from ...workflow.grid import Cell
 
 
 @dataclass(frozen=True)
-class Run:
+class RunContext:
+    """What all the tasks of one call of `run` share."""
+
     id: str
     store: Store
     cells: int
@@ -21,7 +23,9 @@ class Run:
 
 @dataclass(frozen=True)
 class Job:
-    run: Run
+    """One cell to compute, and its position in the store."""
+
+    run: RunContext
     position: Position
     cell: Cell
 
@@ -30,7 +34,7 @@ class Job:
         return self.run.id, self.position
 
 
-class Parcel:
+class StageOutput:
     """A stage's output. After a transfer it is unpickled only by the task that opens it.
 
     It may hold the user's classes. If Dask unpickled it, on a worker that has not imported them
@@ -44,4 +48,4 @@ class Parcel:
         return self._content if self._packed is None else pickle.loads(self._packed)
 
     def __reduce__(self) -> tuple[type, tuple[None, bytes]]:
-        return Parcel, (None, self._packed or pickle.dumps(self._content))
+        return StageOutput, (None, self._packed or pickle.dumps(self._content))

@@ -1,4 +1,4 @@
-"""A spell of training for one cell, from its saved state to its next."""
+"""One segment of a cell's training: the iterations from one saved state to the next."""
 
 import time
 from collections.abc import Mapping
@@ -7,25 +7,27 @@ from ....tasks.api.training import Training
 from ...store.records import read_training, write_result, write_training
 from ...store.table import Table
 from ...workflow import imports
-from .guard import Attempt, describe, require_current
+from .cache import with_microbatches, worker_cache
+from .guard import TaskGuard, describe, require_current
 from .job import Job
-from .workshop import in_pieces, workshop
 
 
-def train_spell(job: Job, files: Mapping[str, bytes], attempt: Attempt) -> None:
+def train_segment(job: Job, files: Mapping[str, bytes], guard: TaskGuard) -> None:
     run = job.run
-    with attempt.deadline():
+    with guard.deadline():
         training = _training(job, files)
     history = Table(training.train.iterations)
     if saved := read_training(run.store, job.position):
         training.restore(saved[0])
         history.put(slice(training.iteration), saved[1])
-    pieces, until = 1, time.monotonic() + run.save_seconds
+    microbatches, until = 1, time.monotonic() + run.save_seconds
     while not training.finished:
         completed = training.iteration
         try:
-            with attempt.deadline():
-                result, pieces = in_pieces(training.step, pieces, job.cell.settings.block)
+            with guard.deadline():
+                result, microbatches = with_microbatches(
+                    training.step, microbatches, job.cell.settings.block
+                )
         except BaseException as error:
             # The state is not saved, since the optimizer may have stopped halfway through a step.
             write_result(run.store, job.position, history.result(completed), describe(error))
@@ -41,14 +43,13 @@ def train_spell(job: Job, files: Mapping[str, bytes], attempt: Attempt) -> None:
 
 
 def _training(job: Job, files: Mapping[str, bytes]) -> Training:
-    builder, built = workshop.build(job, files)
-    assert job.cell.train is not None
-    resolved = {
-        role.removeprefix("train."): {"name": factory.target, **builder.arguments(role)}
-        for role, factory in job.cell.factories.items()
-        if role.startswith("train.")
-    }
-    train = job.cell.train.model_copy(update=resolved)
+    builder, simulator, built = worker_cache.build(job, files)
     return Training(
-        built.env, built.policy, built.settings, train, value=built.value, load=imports.find
+        built.env,
+        built.policy,
+        built.settings,
+        builder.train_settings(),
+        value=built.value,
+        load=imports.find,
+        recordings=simulator.recordings,
     )

@@ -6,14 +6,19 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 
 from ...analysis.axes import SEED, estimator_names, has_status
-from ...analysis.contest import IF_UNBIASED, Contest
+from ...analysis.comparison import IF_UNBIASED, PairwiseComparison
 from ...analysis.findings import INCONCLUSIVE, recommendation
 from ...analysis.wording import number, require_one_of
 from .slices import chosen_axis, ranked_axes, section
 from .style import COLORS, INK, canvas, finish, name_ticks
 
-_HOPEFUL = "pathwise, if unbiased"
-_OTHER = {_HOPEFUL: "#F2C4A0", INCONCLUSIVE: "#D9D9D9", "failed": "#333333", "no result": "#FFFFFF"}
+_CONDITIONAL = "pathwise, if unbiased"
+_OTHER = {
+    _CONDITIONAL: "#F2C4A0",
+    INCONCLUSIVE: "#D9D9D9",
+    "failed": "#333333",
+    "no result": "#FFFFFF",
+}
 _MOST_LABELS = 80
 
 
@@ -35,11 +40,11 @@ def best_estimator(
     if x is None or x == y:
         raise ValueError(f"a map needs one or two different axes, found x={x!r} and y={y!r}")
     data, title = section(results, "mse" if between else "recommended", x, y)
-    best, notes = _contest(data, *between) if between else _recommended(data)
+    best, notes = _compared(data, *between) if between else _recommended(data)
     failed = has_status(data, "failed").any(SEED)
     best = xr.where(best != "", best, xr.where(failed, "failed", "no result"))
     notes = xr.where(best == INCONCLUSIVE, "?", xr.where(best == "failed", "failed", notes))
-    notes = xr.where(best == _HOPEFUL, "if unbiased", notes)
+    notes = xr.where(best == _CONDITIONAL, "if unbiased", notes)
     names, texts = (np.atleast_2d(a.transpose(*filter(None, [y, x])).values) for a in (best, notes))
     ax = canvas(ax)
     _paint(ax, names, texts)
@@ -55,12 +60,15 @@ def _recommended(data: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
     return best, best.copy(data=np.char.replace(best.values, "total_propagation", "total_prop."))
 
 
-def _contest(data: xr.Dataset, first: str, second: str) -> tuple[xr.DataArray, xr.DataArray]:
+def _compared(data: xr.Dataset, first: str, second: str) -> tuple[xr.DataArray, xr.DataArray]:
     for name in (first, second):
         require_one_of("each of between", name, estimator_names(data))
-    lead, ratio = Contest(first, second).lead(data), Contest(first, second).ratio(data)
+    lead, ratio = (
+        PairwiseComparison(first, second).lead(data),
+        PairwiseComparison(first, second).ratio(data),
+    )
     best = xr.where(lead > 0, first, xr.where(lead < 0, second, INCONCLUSIVE))
-    best = xr.where(abs(lead) == IF_UNBIASED, _HOPEFUL, best)
+    best = xr.where(abs(lead) == IF_UNBIASED, _CONDITIONAL, best)
     factor = ratio.where(lead < 0, 1 / ratio).where(abs(lead) == 1)
     texts = [f"{number(f, 2)}\xd7" if np.isfinite(f) else "" for f in factor.values.flat]
     return best.where(lead.notnull(), ""), factor.copy(data=np.reshape(texts, factor.shape))

@@ -15,7 +15,7 @@ from ...analysis.axes import (
     measured,
     setting_axes,
 )
-from ...analysis.contest import Contest
+from ...analysis.comparison import PairwiseComparison
 from ...analysis.regions import extreme
 from ...analysis.seeds import median, over_seeds
 from ...analysis.wording import require_one_of, where
@@ -26,7 +26,7 @@ _MAIN = ("score", "pathwise", "hybrid")
 def ranked_axes(dataset: xr.Dataset) -> list[str]:
     """The axes with several values, first those that change the lead of pathwise the most."""
     final = at_end(in_memory(dataset))
-    signal = Contest().ratio(final)
+    signal = PairwiseComparison().ratio(final)
     if not signal.count():
         signal = median(measured(final, "loss"))
     signal = xr.apply_ufunc(np.log, abs(signal).where((signal != 0) & (abs(signal) < np.inf)))
@@ -40,7 +40,7 @@ def ranked_axes(dataset: xr.Dataset) -> list[str]:
 
 
 def chosen_axis(dataset: xr.Dataset, parameter: str, axis: str | None) -> str | None:
-    """The axis asked for, by default the most telling one, or None where nothing was swept."""
+    """The axis asked for, by default the one that matters most, or None where nothing was swept."""
     choices = setting_axes(dataset) + [ITERATION] * (ITERATION in dataset.dims)
     if axis is None:
         return next(iter(ranked_axes(dataset) + [ITERATION] * (ITERATION in choices)), None)

@@ -93,7 +93,7 @@ def fit_scale(ax: Axes, which: str, shown: Sequence[np.ndarray]) -> None:
     ax.grid(axis=which, color=FAINT, linewidth=0.6)  # type: ignore[arg-type]
 
 
-def lay_out(ax: Axes, coordinate: xr.DataArray) -> np.ndarray:
+def initialize_store(ax: Axes, coordinate: xr.DataArray) -> np.ndarray:
     """Make a swept axis the horizontal one, and return where its values lie."""
     values = coordinate.values
     if not is_numeric(coordinate):

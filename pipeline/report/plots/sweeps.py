@@ -8,10 +8,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from ...analysis.axes import ITERATION, SEED, curvature_tried, is_numeric
-from ...analysis.contest import lower_end
+from ...analysis.comparison import lower_end
 from ...analysis.seeds import majority
 from .slices import band, chosen_axis, chosen_estimators, section
-from .style import canvas, finish, fit_scale, lay_out, literal, look, shade
+from .style import canvas, finish, fit_scale, initialize_store, literal, look, shade
 
 Names = str | Sequence[str] | None
 _MOST_MARKERS = 20
@@ -98,7 +98,7 @@ def draw(
     if along is None:
         _dots(ax, lines)
         return finish(ax, title, quantity, "")
-    x = lay_out(ax, data[along])
+    x = initialize_store(ax, data[along])
     for k, (name, rows) in enumerate(lines.items()):
         if name == "trusted":
             ring = look(name, markersize=11 if len(x) <= _MOST_MARKERS else 4, fillstyle="none")

@@ -60,7 +60,7 @@ import ctypes, types
 from gradsweep.pipeline.execution.worker import guard
 guard.GRACE_SECONDS = 0.1
 job = types.SimpleNamespace(run=types.SimpleNamespace(id="", timeout=0.5), position=())
-with guard.Attempt(job, "rollout 0").deadline():
+with guard.TaskGuard(job, "rollout 0").deadline():
     ctypes.PyDLL(None).sleep(600)
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)

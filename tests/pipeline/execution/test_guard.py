@@ -11,10 +11,10 @@ from sweeps import SIM, gains, line_study, run
 
 from gradsweep.pipeline.errors import CellError
 from gradsweep.pipeline.execution.worker import guard
-from gradsweep.pipeline.execution.worker.job import Run
+from gradsweep.pipeline.execution.worker.job import RunContext
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.lock import exclusive
-from gradsweep.pipeline.store.manifest import deciding, versions
+from gradsweep.pipeline.store.manifest import shared_versions, versions
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 
@@ -74,12 +74,14 @@ def test_a_kill_is_blamed_on_a_task_once_a_fresh_worker_died(
     """Each letter is a worker, fresh or used, that is killed before it removes the note."""
     monkeypatch.setattr(guard, "_tasks_started", itertools.cycle(map("fu".index, workers)))
     store = Store(tmp_path / "store")
-    job = types.SimpleNamespace(run=Run("id", store, 1, None, deciding(versions())), position=())
+    job = types.SimpleNamespace(
+        run=RunContext("id", store, 1, None, shared_versions(versions())), position=()
+    )
     with exclusive(store, "id"):
         for _ in range(attempts):
-            guard.Attempt(job, "rollout 0").__enter__()
+            guard.TaskGuard(job, "rollout 0").__enter__()
         with pytest.raises(CellError, match="WorkerDied"):
-            guard.Attempt(job, "rollout 0").__enter__()
+            guard.TaskGuard(job, "rollout 0").__enter__()
 
 
 def wrapped():

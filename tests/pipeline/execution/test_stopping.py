@@ -106,7 +106,7 @@ def test_sigterm_to_every_process_aggregates_and_leaves_none(tmp_path):
 
 def test_subprocesses_end_with_a_worker_that_times_out(tmp_path, two_workers):
     study = parent_study(tmp_path, ["hang"])
-    two_workers.run(exec, "import gradsweep.pipeline.execution.worker.workshop")
+    two_workers.run(exec, "import gradsweep.pipeline.execution.worker.cache")
     result = run(study, tmp_path / "store", two_workers, overrides=["timeout=2"])
     two_workers.wait_for_workers(2)
     assert result.error.item().startswith("Timeout")

@@ -9,7 +9,7 @@ import gradsweep
 from gradsweep.pipeline.analysis.axes import at_end, in_memory
 from gradsweep.pipeline.errors import InputError
 from gradsweep.pipeline.execution import runner
-from gradsweep.pipeline.execution.worker.job import Run
+from gradsweep.pipeline.execution.worker.job import RunContext
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.lock import exclusive
 from gradsweep.pipeline.store.records import read_record, write_failure, write_training
@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 
 
 def save_after_each_iteration(monkeypatch):
-    monkeypatch.setattr(runner, "Run", partial(Run, save_seconds=0))
+    monkeypatch.setattr(runner, "RunContext", partial(RunContext, save_seconds=0))
 
 
 def test_cells_train_along_an_iteration_dimension(tmp_path, two_workers):
@@ -65,7 +65,7 @@ def test_saving_and_restoring_change_no_bit(tmp_path, one_worker, two_workers, m
     whole = run(study, tmp_path / "whole", one_worker)
     assert (whole.status == "done").all()
     save_after_each_iteration(monkeypatch)
-    xarray.testing.assert_identical(run(study, tmp_path / "spells", two_workers), whole)
+    xarray.testing.assert_identical(run(study, tmp_path / "segments", two_workers), whole)
 
 
 def test_training_resumes_from_its_last_save(tmp_path, one_worker, monkeypatch):
@@ -106,7 +106,7 @@ def test_a_failed_training_keeps_its_rows(tmp_path, one_worker, name, rows, reas
     np.testing.assert_allclose(result.loss[1], [0, -1, -2][:rows] + padding, atol=1e-3)
     np.testing.assert_array_equal(result.gradient[1].squeeze(), [1] * rows + padding)
     xarray.testing.assert_identical(xarray.open_zarr(tmp_path / "store"), result)
-    np.testing.assert_allclose(at_end(in_memory(result)).loss, [-0.3, np.nan], atol=1e-3)
+    np.testing.assert_allclose(at_end(in_memory(result)).loss, [[-0.3, np.nan]], atol=1e-3)
 
 
 def test_a_training_whose_worker_died_keeps_the_rows_of_its_last_save(tmp_path):

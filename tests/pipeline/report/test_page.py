@@ -13,8 +13,8 @@ from known_results import known_results, stiffness_sweep
 from gradsweep import write_report
 from gradsweep.pipeline.analysis.axes import in_memory
 from gradsweep.pipeline.report.gallery import Gallery
+from gradsweep.pipeline.report.messages import grouped_messages
 from gradsweep.pipeline.report.page import render
-from gradsweep.pipeline.report.troubles import troubles
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -149,5 +149,5 @@ def test_messages_that_differ_in_their_numbers_are_grouped():
     results = known_results({"k": [1, 2, 3], "iteration": [0, 1]})
     texts = [["3 of 8 are NaN", "4 of 8 are NaN"], ["", ""], ["1.5e3 of 8 are NaN\nheavy", ""]]
     results["warnings"] = ("k", "iteration"), texts
-    groups = [(t.text, t.example, t.count, t.shared) for t in troubles(results, "warnings")]
+    groups = [(t.text, t.example, t.count, t.shared) for t in grouped_messages(results, "warnings")]
     assert groups == [("3 of 8 are NaN", "k=1", 2, "k=1 and 3"), ("heavy", "k=3", 1, "k=3")]

@@ -27,7 +27,8 @@ def contents(url):
 
 
 @pytest.mark.parametrize(
-    ("module", "step"), [(runner, "lay_out"), (runner, "aggregate"), (aggregate, "_write_arrays")]
+    ("module", "step"),
+    [(runner, "initialize_store"), (runner, "aggregate"), (aggregate, "_write_arrays")],
 )
 def test_a_coordinator_that_wakes_too_late(tmp_path, url, one_worker, monkeypatch, module, step):
     original, left = getattr(module, step), {}

@@ -8,9 +8,7 @@ DATA = {"name": "étude", "env": {"name": "lqr"}, "sweep": {"sigma": [0.1, 0.2]}
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings_and_line_ends(tmp_path, encoding, newline):
     path = tmp_path / "mon étude.yaml"
     path.write_bytes(TEXT.replace("\n", newline).encode(encoding))
@@ -19,7 +17,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
 
 def test_a_legacy_encoding_is_named(tmp_path):
     (tmp_path / "w").write_bytes(TEXT.encode("cp1252"))
-    with pytest.raises(InputError, match="line 1 is not valid UTF-8"):
+    with pytest.raises(InputError, match="save the file as UTF-8"):
         read_yaml(tmp_path / "w")
 
 
@@ -52,6 +50,10 @@ def test_scalars(text, value):
     assert (found, type(found)) == (value, type(value))
 
 
+def test_keys_are_text():
+    assert parse_yaml("{on: 1, 2: no}") == {"on": 1, "2": False}
+
+
 def test_anchors_and_merges():
     data = parse_yaml("a: &base {x: 1, y: 2}\nb: {<<: *base, y: 3}")
     assert data["b"] == {"x": 1, "y": 3}
@@ -60,7 +62,7 @@ def test_anchors_and_merges():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("seed: 1\nhorizon: 2\nseed: 3", "line 3: 'seed' is already set on line 1; keep one"),
+        ("seed: 1\nhorizon: 2\nseed: 3", "line 3: .*duplicate key .seed.*; keep one"),
         ("env:\n\tname: lqr", "line 2: .*tab"),
         ("sigma: 0,3", "line 1: 0,3 is not a number"),
         ("k: [1,000, 10,000]", "000 has a leading zero"),
@@ -72,8 +74,8 @@ def test_anchors_and_merges():
         ("a: 1\nb:\u00a0c\nd: 2", "line 2: .*no-break space"),
         ("```yaml\na: 1\n```", "line 1: .*Markdown fence"),
         ("checkpoint: *.pt", "single quotes"),
-        ("k: !!python/object/apply:os.getcwd []", "tag .* is not supported"),
-        ("k: !!str 12", "tag !!str is not supported"),
+        ("k: !!python/object/apply:os.getcwd []", "line 1: .*tag .*python/object"),
+        ("k: !!binary AA==", "k: a bytes cannot be recorded"),
         ("a: 1\n---\nb: 2", "single document"),
         ("a: [1, 2\nb: 3", "line 2"),
         ("a: \x01", "is not YAML text"),
@@ -88,7 +90,7 @@ def test_faults_are_named(text, message):
 
 def test_alias_expansion_is_limited():
     lines = ["a0: &a0 [1]"] + [f"a{k}: &a{k} [{f'*a{k - 1}, ' * 9}]" for k in range(1, 12)]
-    with pytest.raises(InputError, match="aliases expand past the limit"):
+    with pytest.raises(InputError, match="values once aliases are expanded"):
         parse_yaml("\n".join(lines))
 
 

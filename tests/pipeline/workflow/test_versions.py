@@ -9,7 +9,7 @@ from sweeps import QUICK, SIM, gains, line_study, run, save
 from gradsweep.pipeline.errors import InputError, RunError
 from gradsweep.pipeline.execution.worker.build import build
 from gradsweep.pipeline.workflow import imports
-from gradsweep.pipeline.workflow.files import Needs
+from gradsweep.pipeline.workflow.files import Requirements
 from gradsweep.pipeline.workflow.load import load_workflow
 
 MAKE = SIM + "\ndef make():\n    from {} import GAIN\n    return Line(GAIN)"
@@ -36,7 +36,7 @@ def site(tmp_path, monkeypatch):
     write_package(tmp_path / "site")
     monkeypatch.syspath_prepend(tmp_path / "site")
     yield tmp_path / "site"
-    imports.install(Needs())
+    imports.install(Requirements())
     for name in [name for name in sys.modules if name.partition(".")[0] == "lab"]:
         del sys.modules[name]
 

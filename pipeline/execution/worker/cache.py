@@ -10,19 +10,21 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from cachetools import LRUCache
 from distributed import get_worker
 
 from ....tasks.api.analysis import plan_analysis
+from ....tasks.backends.recording.recorder import RecordingCache
 from ....tasks.compiler.cuda_graphs import GRAPHS
+from ....tasks.core.randomness import global_state
 from ....tasks.spec.stages import Analysis
 from ...errors import CellError, RunError
 from ...store.chunks import Position
 from ...store.records import check_array_size
 from ...workflow.files import File
 from ...workflow.sources import Source
-from .build import Builder, Built
-from .generators import generator_states, keep_dask_off_the_generators, seed_generators
-from .guard import Attempt, describe
+from .build import Builder, Components
+from .guard import TaskGuard, describe
 from .job import Job
 from .reaper import start_reaper
 
@@ -35,49 +37,49 @@ KEPT_CELLS = 4
 
 @dataclass
 class _Prepared:
-    built: Built
+    built: Components
+    recordings: RecordingCache
     analysis: Analysis
     default_dtype: torch.dtype
-    pieces: int
+    microbatches: int
 
 
 @dataclass
 class _Simulator:
-    """An environment never leaves the process that built it. `seed` is None if it suits any."""
+    """An environment never leaves the process that built it."""
 
     env: Any
-    recipe: str
-    seed: int | None
     default_dtype: torch.dtype
-    cells: dict[Position, _Prepared] = field(default_factory=dict)
+    recordings: RecordingCache = field(default_factory=RecordingCache)
+    cells: LRUCache[Position, _Prepared] = field(default_factory=lambda: LRUCache(KEPT_CELLS))
 
 
-class Workshop:
+class WorkerCache:
     def __init__(self) -> None:
         # Two threads corrupt torch's functional transforms, so tasks in one process take turns.
         self._turn = threading.Lock()
         self._owner: tuple[str, dict[str, Source]] | None = None
-        self._simulators: list[_Simulator] = []
+        # By the factory's call, and by the seed if that call drew random numbers.
+        self._simulators: LRUCache[tuple[str, int | None], _Simulator] = LRUCache(KEPT_SIMULATORS)
 
     @contextmanager
-    def task(self, job: Job, name: str) -> Iterator[Attempt]:
+    def task(self, job: Job, name: str) -> Iterator[TaskGuard]:
         """Any error that the user's code raises inside becomes a `CellError`."""
-        with self._turn, Attempt(job, name) as attempt, _clean_torch_state():
+        with self._turn, TaskGuard(job, name) as guard, _clean_torch_state():
             if get_worker().nanny:
                 start_reaper()
-            keep_dask_off_the_generators()
             if self._owner != (owner := (job.run.id, job.cell.needs.sources)):
                 self.forget()
                 self._owner = owner
             try:
-                yield attempt
+                yield guard
             except (RunError, CellError):
                 raise
             except BaseException as error:  # Dask would end the worker on a KeyboardInterrupt.
-                attempt.retry_if_exhausted(error)
+                guard.retry_if_exhausted(error)
                 self.forget()  # A simulator that has raised may be in any state.
                 if _gpu_is_lost():
-                    attempt.die(describe(error))
+                    guard.die(describe(error))
                 failure = CellError(describe(error))
                 try:
                     raise failure from None
@@ -85,7 +87,7 @@ class Workshop:
                     failure.__context__ = None
 
     def release(self, run: str) -> None:
-        """Free what a run has left, unless a task is at work."""
+        """Free the simulators of a run that has ended, unless a task is running."""
         if self._turn.acquire(blocking=False):
             if self._owner and self._owner[0] == run:
                 self.forget()
@@ -94,82 +96,86 @@ class Workshop:
     def forget(self, keep: int = 0) -> None:
         while len(self._simulators) > keep:
             with suppress(BaseException):
-                self._simulators.pop(0).env.close()
+                self._simulators.popitem()[1].env.close()
 
     def stage(
         self, job: Job, files: Mapping[str, bytes], work: Callable[[Analysis], Output]
     ) -> Output:
-        """Do some work with the cell's analysis, in smaller pieces if memory runs out."""
+        """Do some work with the cell's analysis, split into microbatches if memory runs out."""
         prepared = self._prepared(job, files)
         torch.set_default_dtype(prepared.default_dtype)
 
-        def attempt(pieces: int) -> Output:
-            if pieces != prepared.pieces:
-                prepared.analysis, prepared.pieces = _prepare(prepared.built, pieces), pieces
+        def attempt(microbatches: int) -> Output:
+            if microbatches != prepared.microbatches:
+                prepared.analysis = _planned(prepared.built, microbatches, prepared.recordings)
+                prepared.microbatches = microbatches
             return work(prepared.analysis)
 
-        return in_pieces(attempt, prepared.pieces, job.cell.settings.block)[0]
+        return with_microbatches(attempt, prepared.microbatches, job.cell.settings.block)[0]
 
-    def build(self, job: Job, files: Mapping[str, bytes]) -> tuple[Builder, Built]:
+    def build(self, job: Job, files: Mapping[str, bytes]) -> tuple[Builder, _Simulator, Components]:
         builder = Builder(job.cell, lambda file: _local_path(file, files[file.digest]))
-        built = builder.around(self._simulator(builder).env)
+        simulator = self._simulator(builder)
+        built = builder.components(simulator.env)
         try:
             _check_result_size(job, built)
         except MemoryError as error:  # A fresh worker would not help.
             raise CellError(describe(error)) from None
-        return builder, built
+        return builder, simulator, built
 
     def _prepared(self, job: Job, files: Mapping[str, bytes]) -> _Prepared:
-        for simulator in self._simulators:
+        for simulator in list(self._simulators.values()):
             if job.position in simulator.cells:
                 return simulator.cells[job.position]
-        _, built = self.build(job, files)
-        cells = self._simulators[-1].cells
-        if len(cells) == KEPT_CELLS:
-            del cells[next(iter(cells))]
-        cells[job.position] = _Prepared(built, _prepare(built, 1), torch.get_default_dtype(), 1)
-        return cells[job.position]
+        _, simulator, built = self.build(job, files)
+        analysis = _planned(built, 1, simulator.recordings)
+        prepared = _Prepared(built, simulator.recordings, analysis, torch.get_default_dtype(), 1)
+        simulator.cells[job.position] = prepared
+        return prepared
 
     def _simulator(self, builder: Builder) -> _Simulator:
-        """The cell's simulator, moved to the end of the list as the most recently used."""
-        seed = builder.cell.settings.seed
+        seed, device = builder.cell.settings.seed, builder.torch_device
         target = builder.cell.factories["env"].target
-        recipe = repr((target, builder.arguments("env"), builder.device, torch.get_default_dtype()))
-        fits = (s for s in self._simulators if s.recipe == recipe and s.seed in (None, seed))
-        if simulator := next(fits, None):
-            self._simulators = [s for s in self._simulators if s is not simulator]
+        call = repr((target, builder.arguments("env"), device, torch.get_default_dtype()))
+        if simulator := self._simulators.get((call, None)) or self._simulators.get((call, seed)):
             torch.set_default_dtype(simulator.default_dtype)
-        else:
-            self.forget(keep=KEPT_SIMULATORS - 1)
-            seed_generators(seed)
-            before, env = generator_states(), builder.env()
-            drew = generator_states() != before
-            simulator = _Simulator(env, recipe, seed if drew else None, torch.get_default_dtype())
-        self._simulators.append(simulator)
+            return simulator
+        self.forget(keep=KEPT_SIMULATORS - 1)  # First, since the new one may need the memory.
+        builder.seed_generators(seed)
+        before = global_state(device)
+        simulator = _Simulator(builder.env(), torch.get_default_dtype())
+        self._simulators[call, seed if global_state(device) != before else None] = simulator
         return simulator
 
 
-def in_pieces(work: Callable[[int], Output], pieces: int, most: int) -> tuple[Output, int]:
-    """`work(pieces)`, with twice the pieces after each lack of memory, and the pieces it took."""
+def with_microbatches(
+    work: Callable[[int], Output], microbatches: int, most: int
+) -> tuple[Output, int]:
+    """`work(microbatches)` and that count, which doubles after each lack of memory."""
     while True:
         try:
-            return work(pieces), pieces
+            return work(microbatches), microbatches
         except torch.OutOfMemoryError:
-            if pieces >= most:
+            if microbatches >= most:
                 raise
-        pieces = min(2 * pieces, most)
+        microbatches = min(2 * microbatches, most)
         GRAPHS.clear()
         gc.collect()
         torch.cuda.empty_cache()
 
 
-def _prepare(built: Built, pieces: int) -> Analysis:
+def _planned(built: Components, microbatches: int, recordings: RecordingCache) -> Analysis:
     return plan_analysis(
-        built.env, built.policy, built.settings, value=built.value, microbatches=pieces
+        built.env,
+        built.policy,
+        built.settings,
+        value=built.value,
+        microbatches=microbatches,
+        recordings=recordings,
     )
 
 
-def _check_result_size(job: Job, built: Built) -> None:
+def _check_result_size(job: Job, built: Components) -> None:
     """Refuse now what could not be stored after the work is done."""
     trained = [p for p in built.policy.parameters() if p.requires_grad]
     size, train = sum(p.numel() * p.element_size() for p in trained), job.cell.train
@@ -216,4 +222,4 @@ def _gpu_is_lost() -> bool:
     return False
 
 
-workshop = Workshop()
+worker_cache = WorkerCache()

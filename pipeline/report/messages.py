@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"-?\d[\d.,]*(e[-+]?\d+)?")
 
 
 @dataclass(frozen=True)
-class Trouble:
+class MessageGroup:
     """Messages that differ only in their numbers. The text is that of the cell `example`."""
 
     text: str
@@ -26,7 +26,7 @@ class Trouble:
     """What all of the cells have in common."""
 
 
-def troubles(dataset: xr.Dataset, variable: str) -> list[Trouble]:
+def grouped_messages(dataset: xr.Dataset, variable: str) -> list[MessageGroup]:
     """The commonest first. `error` holds one message and its traceback, the others one a line."""
     if variable not in dataset:
         return []
@@ -50,5 +50,5 @@ def troubles(dataset: xr.Dataset, variable: str) -> list[Trouble]:
             if len(set(places)) < dataset.sizes[axis]
         ]
         trace = "\n".join(map(plain, details))
-        found.append(Trouble(plain(message), trace, example, len(cells), "; ".join(shared)))
+        found.append(MessageGroup(plain(message), trace, example, len(cells), "; ".join(shared)))
     return found

@@ -26,7 +26,7 @@ _CROSSOVER = {
 
 
 @dataclass(frozen=True)
-class Contest:
+class PairwiseComparison:
     """Two estimators compared on a variable of which less is better."""
 
     first: str = "pathwise"
@@ -48,8 +48,8 @@ class Contest:
             return lead
         side = 1 if self.first == "pathwise" else -1
         quieter = replace(self, variable="variance")._clear_lead(dataset) == side
-        hopeful = (lead == 0) & quieter & (pooled_pvalue(dataset) >= LEVEL)
-        return lead.where(~hopeful, side * IF_UNBIASED)
+        conditional = (lead == 0) & quieter & (pooled_pvalue(dataset) >= LEVEL)
+        return lead.where(~conditional, side * IF_UNBIASED)
 
     def crossover(self, dataset: xr.Dataset, axis: str) -> xr.Dataset:
         """Where the lead first changes hands along a rising numeric axis."""
@@ -105,8 +105,8 @@ def _first_crossing(
     led = np.flatnonzero(np.abs(lead) > 0)
     changes = np.flatnonzero(np.diff(np.sign(lead[led])))
     if not len(changes):
-        hopeful = bool(len(led) and np.abs(lead[led]).max() < 1)
-        return np.nan, np.nan, np.nan, 0, hopeful, lead[led[0]] if len(led) else 0.0
+        conditional = bool(len(led) and np.abs(lead[led]).max() < 1)
+        return np.nan, np.nan, np.nan, 0, conditional, lead[led[0]] if len(led) else 0.0
     low, high = led[changes[0]], led[changes[0] + 1]
     known = [k for k in range(low, high + 1) if not np.isnan(ratio[k])]
     with np.errstate(divide="ignore"):
@@ -117,5 +117,5 @@ def _first_crossing(
     if len(sides) == 2 and np.isfinite(sides).all() and sides[0] < 0 <= sides[1]:
         value = np.interp(0.0, sides, np.log(ends) if log else ends)
         value = np.exp(value) if log else value
-    hopeful = bool(abs(lead[low] * lead[high]) < 1)
-    return value, float(x[low]), float(x[high]), len(changes), hopeful, lead[low]
+    conditional = bool(abs(lead[low] * lead[high]) < 1)
+    return value, float(x[low]), float(x[high]), len(changes), conditional, lead[low]
