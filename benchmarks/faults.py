@@ -2,9 +2,11 @@
 
     python benchmarks/faults.py --kills 50
 
-Each kill waits for the store to gain a cell and then for a random time, so it lands in the midst
-of the work. After a coordinator is killed, the same command is started again. Between kills the
-store is read: a cell that says it is done must hold the undisturbed numbers, and none may fail.
+Each study is run in steps that grow its store, and must end as one undisturbed run of the last
+step does. Each kill waits for the store to change a cell and then for a random time, so it lands
+in the midst of the work. After a coordinator is killed, the same command is started again. Between
+kills the store is read: a cell that says it is done must hold the undisturbed numbers, and none
+may fail.
 """
 
 import argparse
@@ -24,6 +26,26 @@ import xarray
 import gradsweep
 
 COORDINATOR_SHARE = 0.3
+RECORDS = "cells/record/c.*"
+
+
+def plain(seeds):
+    study = {"env": "pushing", "policy": "linear", "horizon": 8, "check": False}
+    sweep = {"env.stiffness": [10, 1000], "seed": seeds}
+    return [study | {"trajectories": 64, "block": 16, "sweep": sweep}]
+
+
+def new_axis(seeds):
+    (study,) = plain(seeds)
+    return [study | {"env": {"name": "pushing", "stiffness": 10}, "sweep": {"seed": seeds}}, study]
+
+
+def longer_training(seeds):
+    study = plain(seeds)[0] | {"trajectories": 16, "sweep": {"seed": seeds}}
+    return [study | {"train": {"iterations": iterations}} for iterations in (3, 6)]
+
+
+STUDIES = {study.__name__: study for study in (plain, new_axis, longer_training)}
 
 
 def start(workflow, store):
@@ -36,8 +58,10 @@ def start(workflow, store):
     )
 
 
-def records(store):
-    return len(list(Path(store, "cells", "record").glob("c.*")))
+def last_change(store):
+    with suppress(FileNotFoundError):
+        return max((path.stat().st_mtime_ns for path in Path(store).glob(RECORDS)), default=0)
+    return -1  # A record was moved meanwhile.
 
 
 def workers_of(coordinator):
@@ -50,17 +74,21 @@ def check_so_far(store, expected):
     found = gradsweep.open_results(store)
     assert not (found.status == "failed").any(), set(found.error.values.flat)
     done = (found.status == "done").values
-    for name in ("loss", "variance", "curvature", "gradient") if done.any() else ():
-        assert found[name].values[done].tobytes() == expected[name].values[done].tobytes(), name
+    if not done.any():
+        return
+    # An axis that a later step adds has its old value first.
+    same = expected.isel({dim: 0 for dim in expected.status.dims if dim not in found.dims})
+    for name in ("loss", "variance", "curvature", "gradient"):
+        wanted = same[name].sel({dim: found[dim] for dim in found[name].indexes}).values
+        assert found[name].values[done].tobytes() == wanted[done].tobytes(), name
 
 
-def disturb(workflow, store, expected, kills, rng):
-    """Run to the end under fire, and count the kills."""
-    coordinator, made = start(workflow, store), Counter()
+def disturb(workflow, store, expected, made, kills, rng):
+    """Run to the end, and kill processes until `made` counts that many kills."""
+    seen, coordinator = last_change(store), start(workflow, store)
     try:
         while made.total() < kills or not made["coordinators"]:
-            seen = records(store)
-            while records(store) == seen and coordinator.poll() is None:
+            while last_change(store) == seen and coordinator.poll() is None:
                 time.sleep(0.01)
             time.sleep(rng.uniform(0, 0.2))
             if coordinator.poll() is not None:
@@ -78,34 +106,37 @@ def disturb(workflow, store, expected, kills, rng):
                         worker.kill()
                         made["workers"] += 1
             check_so_far(store, expected)
+            seen = last_change(store)
         assert coordinator.wait() == 0
     finally:
         with suppress(psutil.NoSuchProcess):
             coordinator.kill()
-    return made
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
     arguments = parser.parse_args()
-    seeds = 3 * arguments.kills + 6
-    with tempfile.TemporaryDirectory() as folder:
-        workflow, calm, rough = (f"{folder}/{name}" for name in ("study.yaml", "calm", "rough"))
-        sweep = {"env.stiffness": [10, 1000], "seed": list(range(seeds))}
-        study = {"env": "pushing", "policy": "linear", "horizon": 8, "check": False}
-        Path(workflow).write_text(
-            json.dumps(study | {"trajectories": 64, "block": 16, "sweep": sweep})
-        )
-        assert start(workflow, calm).wait() == 0
-        expected = xarray.open_zarr(calm).load()
-        made = disturb(workflow, rough, expected, arguments.kills, random.Random(arguments.seed))
-        assert made.total() >= arguments.kills, f"the sweep ended after only {dict(made)} kills"
-        xarray.testing.assert_identical(xarray.open_zarr(rough).load(), expected)
+    rng, made, cells = random.Random(arguments.seed), Counter(), 0
+    share = arguments.kills / len(arguments.studies)
+    for number, name in enumerate(arguments.studies):
+        steps = STUDIES[name](list(range(round(4 * share) + 6)))
+        with tempfile.TemporaryDirectory() as folder:
+            workflow, calm, rough = (f"{folder}/{name}" for name in ("study.yaml", "calm", "rough"))
+            Path(workflow).write_text(json.dumps(steps[-1]))
+            assert start(workflow, calm).wait() == 0
+            expected = xarray.open_zarr(calm).load()
+            for index, step in enumerate(steps, 1):
+                Path(workflow).write_text(json.dumps(step))
+                disturb(workflow, rough, expected, made, share * (number + index / len(steps)), rng)
+            xarray.testing.assert_identical(xarray.open_zarr(rough).load(), expected)
+            cells += expected.status.size
+    assert made.total() >= arguments.kills, f"the sweeps ended after only {dict(made)} kills"
     print(
         f"Killed {made['workers']} workers and {made['coordinators']} coordinators. "
-        f"All {2 * seeds} cells are identical to an undisturbed run's."
+        f"All {cells} cells are identical to an undisturbed run's."
     )
 
 

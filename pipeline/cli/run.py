@@ -31,6 +31,13 @@ def run(
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Use this Dask cluster instead.")
     ] = None,
+    recompute: Annotated[
+        bool, typer.Option("--recompute", help="Compute again the cells that other code computed.")
+    ] = False,
+    accept_changes: Annotated[
+        bool,
+        typer.Option("--accept-changes", help="Keep such cells, and record their code's version."),
+    ] = False,
 ) -> None:
     """Run a workflow. The same command resumes it, retries failed cells and adds new ones."""
     local = {"--workers": workers, "--workers-per-gpu": workers_per_gpu, "--dashboard": dashboard}
@@ -38,6 +45,8 @@ def run(
         raise InputError(f"{given[0]} is for a local cluster; give it or --scheduler, not both")
     if workers and workers_per_gpu:
         raise InputError("give --workers or --workers-per-gpu, not both")
+    if recompute and accept_changes:
+        raise InputError("give --recompute or --accept-changes, not both")
     if dashboard is not None and not _is_address(dashboard):
         raise InputError(
             "--dashboard needs HOST:PORT with a port from 0 to 65535, as in 127.0.0.1:8787; "
@@ -53,14 +62,16 @@ def run(
     from ..execution.progress import Display
     from ..execution.runner import run_workflow
     from ..store.chunks import Store
+    from ..store.growth import OnChange
 
+    on_change: OnChange = "recompute" if recompute else "accept" if accept_changes else "refuse"
     display = Display(quiet=False)
     options = LocalOptions(workers, workers_per_gpu or 1, dashboard or LocalOptions.dashboard)
     try:
         cluster = connected(scheduler) if scheduler else nullcontext(options)
         with warnings.catch_warnings(), cluster as target:
             warnings.showwarning = lambda message, *_, **__: display.say(f"warning: {message}")
-            dataset, failed = run_workflow(loaded, Store(store), target, display)
+            dataset, failed = run_workflow(loaded, Store(store), target, display, on_change)
     except KeyboardInterrupt:
         display.say(STOPPED)
         raise typer.Exit(STOPPED_STATUS) from None

@@ -123,7 +123,7 @@ def _worker_cache() -> "WorkerCache":
 
 def _write(job: Job, result: Result) -> None:
     require_current(job.run)
-    write_result(job.run.store, job.position, result)
+    write_result(job.run.store, job.position, result, job.run.options)
 
 
 def _share(blocks: int, part: int, parts: int) -> range:

@@ -5,7 +5,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from typing import get_args
 
+import numpy as np
 import xarray
 from distributed import Client, span
 
@@ -14,10 +17,13 @@ from ..analysis import accessor  # noqa: F401 - registers `dataset.gradsweep`
 from ..errors import RunError
 from ..store.aggregate import aggregate
 from ..store.chunks import Location, Position, Store
-from ..store.growth import initialize_store, placed_points, planned_manifest
+from ..store.growth import OnChange, placed_points, planned_manifest, with_stored_defaults
+from ..store.history import read_cell, restart_if_damaged
+from ..store.layout import initialize_store
 from ..store.lock import exclusive
 from ..store.manifest import Manifest, shared_versions
-from ..store.records import RECORD, read_records
+from ..store.origins import Origins
+from ..store.records import RECORD, WriteOptions, read_each, trajectories_used
 from ..workflow.grid import Workflow
 from ..workflow.load import WorkflowLike, load_workflow
 from . import cluster as clusters
@@ -37,6 +43,7 @@ def run(
     workers: int | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
+    on_change: OnChange = "refuse",
 ) -> xarray.Dataset:
     """Compute the cells of a workflow that the store lacks, and return all its results.
 
@@ -44,15 +51,22 @@ def run(
     a `client`, a local cluster of `workers` processes runs the cells. A cell that fails is recorded
     in `status` and `error`, with a warning, and is tried again by the next run. Ctrl-C or
     SIGTERM aggregates the finished cells and then raises KeyboardInterrupt.
+
+    `on_change` says what to do if the store holds cells of other code or data: "refuse" raises an
+    error, "recompute" computes those cells again, and "accept" keeps them and records in
+    `code_version` which cells came from which version.
     """
     if client is not None and workers is not None:
         raise ValueError("`workers` sizes a local cluster; give it or `client`, not both")
     if workers is not None and workers < 1:
         raise ValueError(f"workers must be at least 1, found {workers}")
+    if on_change not in get_args(OnChange):
+        raise ValueError(f"on_change must be one of {get_args(OnChange)}, found {on_change!r}")
     target = client or clusters.LocalOptions(workers)
     with preserved_process_state():
         loaded = load_workflow(workflow, overrides, remote=client is not None)
-        dataset, failed = run_workflow(loaded, Store(store), target, Display(quiet=not progress))
+        display = Display(quiet=not progress)
+        dataset, failed = run_workflow(loaded, Store(store), target, display, on_change)
     if failed:
         message = f"{failed} of {len(loaded)} cells failed; the `error` variable says why"
         warnings.warn(message, GradsweepWarning, stacklevel=2)
@@ -60,12 +74,16 @@ def run(
 
 
 def run_workflow(
-    workflow: Workflow, store: Store, target: Client | clusters.LocalOptions, display: Display
+    workflow: Workflow,
+    store: Store,
+    target: Client | clusters.LocalOptions,
+    display: Display,
+    on_change: OnChange = "refuse",
 ) -> tuple[xarray.Dataset, int]:
     """The results, and how many of the workflow's cells failed."""
     devices = set(workflow.values("device"))
     # Everything that can be refused without touching the store is refused first.
-    manifest = planned_manifest(store, workflow)
+    manifest = planned_manifest(store, workflow, on_change)
     context = RunContext(
         uuid.uuid4().hex[:8],
         store,
@@ -81,8 +99,11 @@ def run_workflow(
     with deferred_stop() as stop_if_asked, exclusive(store, context.id):
         if isinstance(target, Client):
             clusters.check_shared_store(target, context)
-        manifest = planned_manifest(store, workflow)
-        initialize_store(store, manifest)
+        manifest = planned_manifest(store, workflow, on_change)
+        workflow = with_stored_defaults(workflow, manifest)
+        context = replace(context, options=WriteOptions(workflow.drop, manifest.code_version))
+        initialize_store(store, manifest, on_change == "recompute")
+        resumed = bool(store.positions(RECORD))
         try:
             failed = _compute(workflow, manifest, context, target, display, stop_if_asked)
         except (KeyboardInterrupt, RunError):
@@ -95,7 +116,20 @@ def run_workflow(
         raise RunError(
             f"some finished cells cannot be read from {store.url}; run the workflow again"
         )
+    for note in _origins(dataset, manifest).notes():
+        if resumed:
+            warnings.warn(note, GradsweepWarning, stacklevel=3)
+        else:
+            display.say(note)
     return dataset, failed
+
+
+def _origins(dataset: xarray.Dataset, manifest: Manifest) -> Origins:
+    origins = Origins(manifest)
+    found = {name: dataset[name].values for name in origins.variables if name in dataset}
+    for cell in np.ndindex(manifest.shape):
+        origins.add({name: values[cell] for name, values in found.items()})
+    return origins
 
 
 def _compute(
@@ -106,7 +140,7 @@ def _compute(
     display: Display,
     stop_if_asked: Callable[[], None],
 ) -> int:
-    status = _statuses(context.store)
+    status, trajectories = _survey(context.store)
     done = sum(status.get(place) == "done" for place, _ in placed_points(manifest, workflow))
     if done:
         display.say(f"{done:,} of {len(workflow):,} cells are already done")
@@ -124,7 +158,7 @@ def _compute(
             client = stack.enter_context(clusters.local_cluster(gpus, target.dashboard))
         if client.dashboard_link:
             display.say(f"Dashboard: {client.dashboard_link}")
-        stack.enter_context(display.counting(done, len(workflow)))
+        stack.enter_context(display.counting(done, len(workflow), trajectories))
         stack.enter_context(span("gradsweep", workflow.name or context.id))
         watcher = Watcher(client, client is not target, display)
 
@@ -132,24 +166,31 @@ def _compute(
             stop_if_asked()
             return watcher.workers()
 
-        Submitter(client, display.cell_ended).run(_jobs(workflow, manifest, context, status), watch)
+        Submitter(client, display).run(_jobs(workflow, manifest, context, status), watch)
         clusters.release_simulators(client, context)
     return display.failures
 
 
-def _statuses(store: Store) -> dict[Position, str]:
-    present = list(store.positions(RECORD))
-    records = zip(present, read_records(store, present, verify=True), strict=True)
-    return {position: record["status"] for position, record in records if record}
+def _survey(store: Store) -> tuple[dict[Position, str], int]:
+    """The status of each cell with a record, and the trajectories that the done ones used."""
+    status, trajectories, present = {}, 0, list(store.positions(RECORD))
+    records = read_each(partial(read_cell, verify=True), store, present)
+    for position, record in zip(present, records, strict=True):
+        if record:
+            status[position] = record["status"]
+            trajectories += trajectories_used(record) * (record["status"] == "done")
+        else:
+            restart_if_damaged(store, position)
+    return status, trajectories
 
 
 def _jobs(
     workflow: Workflow, manifest: Manifest, context: RunContext, status: dict[Position, str]
 ) -> Iterator[Job]:
     """Pending cells come before those that failed last time, which may well fail again."""
-    for wanted in (None, "failed"):
+    for wanted in ("pending", "failed"):
         for position, point in placed_points(manifest, workflow):
-            if status.get(position) == wanted:
+            if status.get(position, "pending") == wanted:
                 cell = workflow.cell_at(point)
                 if cell.settings.compile == "auto":
                     settings = cell.settings.model_copy(update={"compile": manifest.compile})

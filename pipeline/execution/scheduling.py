@@ -3,6 +3,7 @@
 from __future__ import annotations  # Older releases of Dask cannot subscript `Future`.
 
 import queue
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,13 +14,15 @@ from weakref import WeakValueDictionary
 from distributed import Client, Future, KilledWorker
 
 from ..errors import CellError, RunError
-from ..store.records import read_record, write_failure
+from ..store.records import Record, read_record, trajectories_used, write_failure
 from ..workflow.files import File
 from .graph import cell_graph
+from .progress import SHOWN_CELLS, Display
 from .worker.guard import describe
 from .worker.job import Job
 
 CELLS_PER_WORKER = 8
+POLL_SECONDS = 1.0
 # Per worker. After this many deaths with no task finished in between, the run gives up.
 MAX_KILLS_IN_A_ROW = 100
 
@@ -33,10 +36,9 @@ class _Submitted:
 
 
 class Submitter:
-    """`on_end` is called for each cell that ends, with its error if it failed."""
-
-    def __init__(self, client: Client, on_end: Callable[[Job, str | None], None]) -> None:
-        self.client, self.on_end = client, on_end
+    def __init__(self, client: Client, display: Display) -> None:
+        self.client, self.display = client, display
+        self._polled = time.monotonic()
         self._running: dict[Future[Any], _Submitted] = {}
         self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
         self._files: WeakValueDictionary[str, Future[Any]] = WeakValueDictionary()
@@ -54,6 +56,7 @@ class Submitter:
                     self._submit(_Submitted(job, next(priorities), files))
                 if not self._running:
                     return
+                self._show_progress()
                 try:
                     self._settle(self._ended.get(timeout=0.2))
                 except queue.Empty:
@@ -88,26 +91,37 @@ class Submitter:
         self._kills = self._kills + 1 if isinstance(error, KilledWorker) else 0
         if self._kills > MAX_KILLS_IN_A_ROW * self._workers:
             raise RunError(f"workers keep dying before they can run a cell: {error}")
+        job = submitted.job
         if isinstance(error, KilledWorker):  # `TaskGuard` fails the cell if it caused the deaths.
             self._submit(submitted)
         elif error is not None:
-            self._fail(
-                submitted.job, str(error) if isinstance(error, CellError) else describe(error)
-            )
-        elif submitted.job.cell.train and not self._trained(submitted.job):
-            self._submit(submitted)
+            self._fail(job, str(error) if isinstance(error, CellError) else describe(error))
+        elif not job.in_segments:
+            self.display.cell_ended(job, None, job.cell.settings.trajectories)
+        # The store is asked, since a task's return value can be lost with its worker.
+        elif (record := _record(job))["status"] == "done":
+            self.display.cell_ended(job, None, trajectories_used(record))
         else:
-            self.on_end(submitted.job, None)
+            self._submit(submitted)
         future.release()
 
-    def _trained(self, job: Job) -> bool:
-        """The store is asked, since a task's return value can be lost with its worker."""
-        record = read_record(job.run.store, job.position)
-        return record is not None and record["status"] == "done"
+    def _show_progress(self) -> None:
+        """Reads the records of the cells that are likely to be running."""
+        if self.display.quiet or time.monotonic() - self._polled < POLL_SECONDS:
+            return
+        first = sorted(self._running.values(), key=lambda submitted: -submitted.priority)
+        for job in (submitted.job for submitted in first[: 2 * min(self._workers, SHOWN_CELLS)]):
+            if job.in_segments and trajectories_used(record := _record(job)):
+                self.display.cell_advanced(job, record)
+        self._polled = time.monotonic()
 
     def _fail(self, job: Job, error: str) -> None:
         write_failure(job.run.store, job.position, error)
         # The dashboard's events page plots the topic "all", labelled by each event's action.
         event = {"action": f"failed: {job.cell.label}", "error": error.partition("\n")[0]}
         self.client.log_event(["gradsweep", "all"], event)
-        self.on_end(job, error)
+        self.display.cell_ended(job, error, trajectories_used(_record(job)))
+
+
+def _record(job: Job) -> Record:
+    return read_record(job.run.store, job.position) or {"status": "pending"}

@@ -13,18 +13,20 @@ from zarr.codecs import ZstdCodec
 
 from ...tasks.spec.errors import GradsweepWarning
 from ..workflow.files import is_filled
-from .chunks import LEVEL, Store
-from .dataset import cell_chunks, checksum, from_records
+from .chunks import LEVEL, Store, chunk_key
+from .dataset import cell_chunks, checksum, from_records, page_chunks
+from .history import page_array
 from .manifest import Manifest, write_manifest
 from .nodes import Metadata, write_node
+from .records import BULKY
 from .root import added_nodes, clear_arrays, consolidate, written_arrays
 
 
 class _ZarrTarget(dict[str, Any]):
     """Passes Zarr's writes on to the `Store`, and hides the user's own arrays from Zarr."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self.store, self.manifest = store, manifest
         self.arrays: dict[str, Metadata] = {}
 
     def __setitem__(self, key: str, buffer: Any) -> None:
@@ -32,9 +34,17 @@ class _ZarrTarget(dict[str, Any]):
         if rest == "zarr.json":
             self.arrays[name] = write_node(self.store, name, json.loads(buffer.to_bytes()))
         elif rest:
-            self.store.write(key, buffer.to_bytes())
+            self.store.write(key, buffer.to_bytes(), twin=self._page(name, rest))
             return
         super().__setitem__(key, buffer)
+
+    def _page(self, name: str, chunk: str) -> str:
+        """The key of the training's page that has the same values as a chunk of the root."""
+        if not (self.manifest.trains and name in BULKY):
+            return ""
+        axes, indices = self.manifest.axes, [int(index) for index in chunk.split("/")[1:]]
+        position = [axis.order[index] for axis, index in zip(axes, indices, strict=False)]
+        return chunk_key(page_array(name), (*position, indices[len(axes)]))
 
 
 def aggregate(store: Store, manifest: Manifest) -> xarray.Dataset:
@@ -64,9 +74,11 @@ def aggregate(store: Store, manifest: Manifest) -> xarray.Dataset:
 
 
 def _write_arrays(store: Store, manifest: Manifest, root: xarray.Dataset) -> dict[str, Metadata]:
-    written, root = _ZarrTarget(store), root.copy()
-    for variable in root.variables.values():
+    written, root = _ZarrTarget(store, manifest), root.copy()
+    for name, variable in root.variables.items():
         variable.encoding = _encoding(variable, manifest)
+        if manifest.trains and name in BULKY:
+            variable.encoding["chunks"] = page_chunks(root, str(name))
     last = xarray.Dataset({name: root.variables[name] for name in root if name == "status"})
     # Zarr warns that text arrays are an extension of its format.
     quiet = warnings.catch_warnings(action="ignore", category=zarr.errors.ZarrUserWarning)

@@ -64,8 +64,11 @@ class Store:
             return bytes(self.fs.cat_file(f"{self.root}/{key}"))
         return None
 
-    def write(self, key: str, content: bytes, durable: bool = False) -> None:
-        """All of the content or none of it. If `durable`, that also holds after a power cut."""
+    def write(self, key: str, content: bytes, durable: bool = False, twin: str = "") -> None:
+        """All of the content or none of it. If `durable`, that also holds after a power cut.
+
+        If the key `twin` has the same content, the two share a file where hard links exist.
+        """
         self._require_lease()
         path = f"{self.root}/{key}"
         with self.access():
@@ -74,7 +77,11 @@ class Store:
                 return
             partial = Path(self.root, RUN_FOLDER, f"{uuid.uuid4().hex}.partial")
             try:
-                partial.write_bytes(content)
+                if twin and self.read(twin) == content:
+                    with contextlib.suppress(OSError):
+                        partial.hardlink_to(Path(self.root, twin))
+                if not (twin and partial.exists()):
+                    partial.write_bytes(content)
                 if durable:
                     with partial.open("r+b") as file:
                         os.fsync(file)
@@ -135,21 +142,28 @@ class Store:
             tuple(map(int, k[1:])) for k in keys if k[0] == "c" and all(map(str.isdigit, k[1:]))
         }
 
-    def get(self, array: str, position: Position) -> bytes | None:
-        key = _key(array, position)
-        chunk = self.read(key)
+    def get(self, array: str, position: Position, raw: bool = False) -> bytes | None:
+        """A `raw` chunk holds only the compressed bytes, as a chunk of numbers does."""
+        key = chunk_key(array, position)
+        if (chunk := self.read(key)) is None:
+            return None
         try:
-            return None if chunk is None else VLenBytes().decode(Zstd().decode(chunk))[0]
+            content = Zstd().decode(chunk)
+            return bytes(content if raw else VLenBytes().decode(content)[0])
         except (RuntimeError, ValueError, MemoryError):
             raise DamagedChunk(f"{self.url}/{key} is damaged; run the workflow again") from None
 
-    def put(self, array: str, position: Position, content: bytes) -> None:
-        element = VLenBytes().encode(np.array([content], dtype=object))
-        self.write(_key(array, position), Zstd(LEVEL, checksum=True).encode(element))
+    def put(self, array: str, position: Position, content: bytes, raw: bool = False) -> None:
+        element = content if raw else VLenBytes().encode(np.array([content], dtype=object))
+        self.write(chunk_key(array, position), Zstd(LEVEL, checksum=True).encode(element))
+
+    def copy(self, array: str, position: Position, target: Position) -> None:
+        key = chunk_key(array, position)
+        self.write(chunk_key(array, target), self.read(key) or b"", twin=key)
 
     def remove(self, array: str, position: Position) -> None:
-        self.delete(_key(array, position))
+        self.delete(chunk_key(array, position))
 
 
-def _key(array: str, position: Position) -> str:
+def chunk_key(array: str, position: Position) -> str:
     return f"cells/{array}/" + ".".join(["c", *map(str, position)])

@@ -1,7 +1,7 @@
-"""The differences in settings, code and data for which a store refuses to go on."""
+"""The differences in settings, code and data between a store and a workflow."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -9,9 +9,12 @@ from pydantic_core import to_jsonable_python
 
 from ...tasks.spec.train_settings import TrainSettings
 from ..workflow.axes import identity, label
+from ..workflow.comments import only_gained_comments
 from ..workflow.schema import CellSpec, Checkpoint
 from .manifest import CHECKPOINT_OPTIONS, Manifest, flattened, shared_versions
+from .records import Record
 
+_AXIS = "an axis"
 _SECTIONS: dict[str, type[BaseModel]] = {
     "": CellSpec,
     "train.": TrainSettings,
@@ -20,16 +23,32 @@ _SECTIONS: dict[str, type[BaseModel]] = {
 }
 
 
-def differences(old: Manifest, new: Manifest) -> Iterator[str]:
-    before, after = _settings(old), _settings(new)
+# The limits that may be raised on a store, and for each whether a finished cell then goes on.
+RAISABLE: dict[str, Callable[[Record], bool]] = {"train.iterations": lambda record: True}
+
+
+def raised_limits(old: Manifest, new: Manifest) -> list[str]:
+    limits = {key: (old.fixed.get(key), new.fixed.get(key)) for key in RAISABLE}
+    return [key for key, (was, now) in limits.items() if was and now and now > was]
+
+
+def changed_settings(old: Manifest, new: Manifest) -> Iterator[str]:
+    before, after, raised = stored_settings(old), stored_settings(new), raised_limits(old, new)
     for key in before | after:
         was, now = before.get(key, "not set"), after.get(key, "not set")
-        if identity(was) != identity(now):
-            yield f"{key}: was {label(was)}, is now {label(now)}"
-    yield from dict.fromkeys(_changed_files(old, new))
+        if identity(was) != identity(now) and key not in raised:
+            unknown = ", and its value in the stored cells is not known" * (now == _AXIS)
+            yield f"{key}: was {label(was)}, is now {label(now)}{unknown}"
 
 
-def _settings(manifest: Manifest) -> dict[str, Any]:
+def changed_code(old: Manifest, new: Manifest, code: Mapping[str, bytes]) -> dict[str, str]:
+    """How each file, or torch, has changed. `code` holds the Python files as they are now."""
+    changed = dict(_changed_files(old, new, code))
+    was, now = (shared_versions(manifest.versions)["torch"] for manifest in (old, new))
+    return changed if was == now else changed | {"torch version": f"was {was}, is now {now}"}
+
+
+def stored_settings(manifest: Manifest) -> dict[str, Any]:
     """With the defaults of settings that did not exist when the manifest was written."""
     swept = [axis.key for axis in manifest.axes]
     settings = dict(manifest.fixed)
@@ -44,26 +63,32 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
             if not field.is_required() and not any(k.startswith(f"{prefix}{name}.") for k in given):
                 default = to_jsonable_python(field.get_default(call_default_factory=True))
                 settings |= flattened({name: default}, prefix)
-    torch = {"torch version": shared_versions(manifest.versions)["torch"]}
-    return settings | dict.fromkeys(swept, "an axis") | torch
+    return settings | dict.fromkeys(swept, _AXIS)
 
 
-def _changed_files(old: Manifest, new: Manifest) -> Iterator[str]:
+def _changed_files(
+    old: Manifest, new: Manifest, code: Mapping[str, bytes]
+) -> Iterator[tuple[str, str]]:
     gone, appeared = "was there in an earlier run, and is gone", "was not there in an earlier run"
     for name in sorted(old.hashes.keys() & new.hashes.keys()):
         was, now = old.hashes[name], new.hashes[name]
         if was and was != now:
-            yield f"{name}: {'its contents changed' if now else gone}"
+            if name in old.syntax_hashes:
+                same = old.syntax_hashes[name] == new.syntax_hashes.get(name)
+            else:
+                same = name in code and only_gained_comments(code[name], was)
+            if not same:
+                yield name, "its contents changed" if now else gone
         # A factory may write to an absolute path, such as a log.
         elif now and not was and (name in old.unwritten or not os.path.isabs(name)):
-            yield f"{name}: {appeared}"
+            yield name, appeared
     for entry, names in new.file_sets.items():
         if names and (known := old.file_sets.get(entry)):
-            yield from (f"{name}: {gone}" for name in known if name not in names)
-            yield from (f"{name}: {appeared}" for name in names if name not in known)
+            yield from ((name, gone) for name in known if name not in names)
+            yield from ((name, appeared) for name in names if name not in known)
     if not old.file_sets and _lists_every_name(old, new):
         lost = [name for name, digest in old.hashes.items() if digest and name not in new.hashes]
-        yield from (f"{name}: {gone}" for name in lost if name.endswith(".py"))
+        yield from ((name, gone) for name in lost if name.endswith(".py"))
 
 
 def _lists_every_name(old: Manifest, new: Manifest) -> bool:

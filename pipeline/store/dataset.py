@@ -1,8 +1,10 @@
 """The named variables of a sweep, assembled from its cells' records."""
 
+import json
 import math
 import zlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import dask.array
@@ -11,9 +13,11 @@ import xarray
 
 from ...tasks.spec.results import VARIABLES, Result
 from ..workflow.axes import coordinate
-from .chunks import DamagedChunk, Store
+from .chunks import DamagedChunk, Position, Store
+from .history import page_rows, read_cell, read_rows
 from .manifest import Manifest
-from .records import RECORD, read_array, read_record, read_records
+from .origins import current_versions
+from .records import BULKY, RECORD, read_array, read_each, read_record
 from .table import Labels, Table, place
 
 CHUNK_BYTES = 16 * 2**20
@@ -25,32 +29,39 @@ def from_records(store: Store, manifest: Manifest) -> xarray.Dataset:
     status = np.full(table.rows, "pending", dtype=object)
     errors = np.full(table.rows, "", dtype=object)
     bulky: dict[str, np.dtype[Any]] = {}
+    stored = VARIABLES.keys() - manifest.drop
     present = store.positions(RECORD)
     rows = {
         row: position for row, position in enumerate(manifest.positions()) if position in present
     }
-    for row, record in zip(rows, read_records(store, rows.values()), strict=True):
+    for row, record in zip(rows, read_each(read_cell, store, rows.values()), strict=True):
         if record is None:
             continue
         status[row], errors[row] = record["status"], record.get("error", "")
-        values = {k: v for k, v in record.get("values", {}).items() if k in VARIABLES}
+        values = {k: v for k, v in record.get("values", {}).items() if k in stored}
         table.put(row, Result(values, record.get("labels", {})))
-        for name, layout in record.get("arrays", {}).items():
-            if name in VARIABLES:
-                table.make_room(table.dims(name), layout["shape"])
-                bulky[name] = np.promote_types(layout["dtype"], bulky.get(name, layout["dtype"]))
+        for name, info in record.get("arrays", {}).items():
+            if name in stored:
+                table.make_room(table.dims(name), info["shape"])
+                bulky[name] = np.promote_types(info["dtype"], bulky.get(name, info["dtype"]))
 
     sweep = tuple(axis.dimension for axis in manifest.axes)
     variables: dict[str, Any] = {
         "status": (sweep, status.reshape(manifest.shape), {"long_name": "state of the cell"}),
         "error": (sweep, errors.reshape(manifest.shape), {"long_name": "why the cell failed"}),
     }
-    columns = table.result().values
+    columns = dict(table.result().values)
+    for name, version in current_versions(manifest).items():
+        if name in columns and np.nanmin(columns[name]) == np.nanmax(columns[name]) == version:
+            del columns[name]  # It would tell nothing.
     for name in (name for name in VARIABLES if name in columns or name in bulky):
         shape = (*manifest.shape, *(table.sizes[dim] for dim in table.dims(name)))
         # A bulky variable starts as a view of one NaN, which `with_bulky` replaces.
         data = columns[name] if name in columns else np.broadcast_to(bulky[name].type("nan"), shape)
         attrs = {"long_name": VARIABLES[name].long_name}
+        if name == "code_version":
+            earlier = enumerate(manifest.earlier_code, 1)
+            attrs["earlier"] = json.dumps({number: code.model_dump() for number, code in earlier})
         variables[name] = (sweep + table.dims(name), data.reshape(shape), attrs)
     dataset = xarray.Dataset(variables, _coordinates(manifest, table), manifest.attrs())
     return with_bulky(dataset, list(bulky), store, manifest)
@@ -67,27 +78,38 @@ def _coordinates(manifest: Manifest, table: Table) -> dict[str, Any]:
     }
     if "iteration" in table.sizes:
         coordinates["iteration"] = np.arange(table.sizes["iteration"])
-    return coordinates | {dim: np.array(names, object) for dim, names in table.labels.items()}
+    labels = table.labels.items()
+    return coordinates | {dim: np.array(names, object) for dim, names in labels if names}
 
 
 def with_bulky(
     dataset: xarray.Dataset, names: list[str], store: Store, manifest: Manifest
 ) -> xarray.Dataset:
     """Back these variables lazily by `cells/`, where a later run changes and moves nothing."""
-    ended, replaced = dataset["status"].values != "pending", {}
+    shown, replaced = dataset["status"].values != "pending", {}
+    if manifest.trains and names:  # A training shows its iterations so far.
+        shown = shown | dataset["loss"].notnull().any("iteration").values
     for name in names:
         variable = dataset[name].variable
-        dims, shape = tuple(map(str, variable.dims[ended.ndim :])), variable.shape[ended.ndim :]
+        dims, shape = tuple(map(str, variable.dims[shown.ndim :])), variable.shape[shown.ndim :]
         labels = {dim: dataset[dim].values.tolist() for dim in dims if dim in dataset.coords}
         orders = [axis.order for axis in manifest.axes]
         reader = _BulkyReader(
-            store, name, orders, ended, dims, labels, variable.shape, variable.dtype
+            store, name, orders, shown, dims, labels, variable.shape, variable.dtype
         )
-        cells = cell_chunks(ended.shape, math.prod(shape) * variable.dtype.itemsize, CHUNK_CELLS)
+        cells = cell_chunks(shown.shape, math.prod(shape) * variable.dtype.itemsize, CHUNK_CELLS)
+        chunks = page_chunks(dataset, name) if manifest.trains else (*cells, *shape)
         meta = np.empty((0,) * variable.ndim, variable.dtype)
-        data = dask.array.from_array(reader, (*cells, *shape), name=False, fancy=False, meta=meta)
+        data = dask.array.from_array(reader, chunks, name=False, fancy=False, meta=meta)
         replaced[name] = xarray.Variable(variable.dims, data, variable.attrs)
     return dataset.assign(replaced)
+
+
+def page_chunks(dataset: xarray.Dataset, name: str) -> tuple[int, ...]:
+    """A large variable of a training has one chunk for each page of each cell."""
+    axes = dataset["status"].ndim
+    shapes = {other: dataset[other].shape[axes + 1 :] for other in BULKY if other in dataset}
+    return (1,) * axes + (page_rows(max(map(math.prod, shapes.values()))), *shapes[name])
 
 
 def checksum(dataset: xarray.Dataset) -> int:
@@ -119,29 +141,52 @@ class _BulkyReader:
     store: Store
     name: str
     orders: list[list[int]]
-    ended: np.ndarray
+    shown: np.ndarray
     dims: tuple[str, ...]
     labels: Labels
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    # A training of release 0.1.0 is one chunk, which each of its pages here would read again.
+    last: dict[Position, np.ndarray] = field(default_factory=dict)
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     def __getitem__(self, index: tuple[int | slice, ...]) -> np.ndarray:
-        axes = self.ended.ndim
-        chosen = np.arange(self.ended.size).reshape(self.ended.shape)[index[:axes]]
-        block = np.full(chosen.shape + self.shape[axes:], np.nan, self.dtype)
+        axes = self.shown.ndim
+        chosen = np.arange(self.shown.size).reshape(self.shown.shape)[index[:axes]]
+        shape, inner = self.shape[axes:], index[axes:]
+        start, stop = 0, shape[0]
+        if self.dims[0] == "iteration" and inner:  # Only these iterations are read.
+            rows = np.arange(stop)[inner[0]]
+            start, stop = (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 0)
+            step = inner[0].step if isinstance(inner[0], slice) else None
+            inner = (slice(None, None, step) if rows.ndim else 0, *inner[1:])
+        block = np.full((*chosen.shape, stop - start, *shape[1:]), np.nan, self.dtype)
         for target, number in np.ndenumerate(chosen):
-            cell = np.unravel_index(number, self.ended.shape)
-            if not self.ended[cell]:
-                continue
+            cell = np.unravel_index(number, self.shown.shape)
             position = tuple(order[i] for order, i in zip(self.orders, cell, strict=True))
-            record = read_record(self.store, position)
-            if record is None:
-                raise DamagedChunk(f"{self.store.url} has a damaged record; run the workflow again")
-            if self.name in record.get("arrays", ()):
+            parts = self._parts(position, start, stop) if self.shown[cell] else ()
+            for first, array, labels in parts:
+                array = array[max(start - first, 0) : stop - first]
+                places = place(self.dims, array.shape, labels, self.labels)
+                block[target][max(first - start, 0) :][places] = array
+        return block[(slice(None),) * chosen.ndim + inner]
+
+    def _parts(
+        self, position: Position, start: int, stop: int
+    ) -> Iterator[tuple[int, np.ndarray, Labels]]:
+        """A cell's array in parts along its first dimension: first index, values and labels."""
+        record = read_record(self.store, position)
+        if record is None:
+            raise DamagedChunk(f"{self.store.url} has a damaged record; run the workflow again")
+        if record.get("page_rows"):
+            yield from read_rows(self.store, position, record, self.name, start, stop)
+        elif self.name in record.get("arrays", ()):
+            if (array := self.last.get(position)) is None:
                 array = read_array(self.store, self.name, position)
-                block[target][place(self.dims, array.shape, record["labels"], self.labels)] = array
-        return block[(slice(None),) * chosen.ndim + index[axes:]]
+                self.last.clear()
+                if stop < len(array):
+                    self.last[position] = array
+            yield 0, array, record["labels"]

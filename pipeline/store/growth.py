@@ -1,92 +1,76 @@
-"""Fits a workflow to a store: new axis values grow it, and any other difference is refused."""
+"""Fits a workflow to a store: plans how the store grows, or refuses with the differences."""
 
-import json
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import product
-from typing import Any
-
-import zarr
-from zarr.codecs import ZstdCodec
-from zarr.dtype import VariableLengthBytes
+from typing import Any, Literal
 
 from ..errors import InputError
 from ..workflow.axes import Axis, identity
 from ..workflow.grid import Point, Workflow
 from ..workflow.size import check_cell_count
-from .chunks import LEVEL, RUN_FOLDER, Position, Store
-from .compatibility import differences
-from .manifest import Manifest, StoredAxis, describe, find_manifest, versions, write_manifest
-from .nodes import write_node
-from .records import BULKY, RECORD, TRAINING, read_records
-from .root import added_nodes, clear_arrays, consolidate, written_arrays
+from .chunks import Position, Store
+from .compatibility import changed_code, changed_settings
+from .layout import holds_nothing
+from .manifest import CodeVersion, Manifest, StoredAxis, describe, find_manifest, versions
+from .new_axes import with_new_axes
+from .records import RECORD, read_each, read_record
+from .root import added_nodes, written_arrays
 
-_ARRAYS = (RECORD, TRAINING, *BULKY)
+OnChange = Literal["refuse", "recompute", "accept"]
+
+_OTHER_SETTINGS = (
+    "A store can gain axes, axis values and iterations. Name another store, or undo the change. "
+    "To compare two values of a setting, list both under `sweep`"
+)
+_OTHER_CODE = (
+    "Add --recompute to compute its cells again, or --accept-changes to keep them and record which "
+    'cells came from which version. In Python, pass on_change="recompute" or "accept"'
+)
 
 
-def planned_manifest(store: Store, workflow: Workflow) -> Manifest:
+def planned_manifest(store: Store, workflow: Workflow, on_change: OnChange = "refuse") -> Manifest:
     """The manifest that this run will write. Nothing is written yet."""
-    new, old = describe(workflow, versions()), find_manifest(store)
+    old = find_manifest(store)
     if old is None:
-        return new
+        return describe(workflow, versions())
     with store.access("read"):
-        new.arrays = written_arrays(store, old)
-        added = added_nodes(store, new.arrays).values()
-    if _holds_nothing(store):
-        return new
-    if found := list(differences(old, new)):
+        arrays = written_arrays(store, old)
+        added = added_nodes(store, arrays).values()
+    if holds_nothing(store):
+        return describe(workflow, versions()).model_copy(update={"arrays": arrays})
+    workflow = with_stored_defaults(workflow, old)
+    new = describe(workflow, versions())
+    changed = changed_code(old, new, workflow.folder.code)
+    old = with_new_axes(old, new, workflow, same_code=not changed)
+    code = [f"{name}: {how}" for name, how in changed.items()] + _no_longer_dropped(store, old, new)
+    settings = list(changed_settings(old, new))
+    if settings or (code and on_change == "refuse"):
         raise InputError(
             f"{store.url} holds results of other settings or code, so it was left as it is:\n"
-            + "".join(f"  {difference}\n" for difference in found)
-            + "Only new axis values can be added. Name another store, or undo the change"
+            + "".join(f"  {difference}\n" for difference in settings + code)
+            + (_OTHER_SETTINGS if settings else _OTHER_CODE)
         )
     given = {axis.key: axis for axis in new.axes}
     in_use = {dim for node in added for dim in node.get("dimension_names") or ()}
     axes = [_grown(axis, given[axis.key], axis.dimension in in_use) for axis in old.axes]
     check_cell_count([Axis(axis.key, axis.values) for axis in axes])
     sweep = {axis.key: [axis.values[index] for index in axis.order] for axis in axes}
-    if old.versions["gradsweep"] != new.versions["gradsweep"]:
-        old.versions.setdefault("gradsweep_first", old.versions["gradsweep"])
     return new.model_copy(
         update={
             "workflow": new.workflow | {"sweep": sweep},
             "axes": axes,
+            "arrays": arrays,
             "compile": old.compile,
-            "versions": old.versions | {"gradsweep": new.versions["gradsweep"]},
-            "hashes": new.hashes | old.hashes,
-            "file_sets": old.file_sets | {k: names for k, names in new.file_sets.items() if names},
+            "defaults": new.defaults | old.defaults,
+            **_provenance(old, new, changed),
         }
     )
 
 
-def initialize_store(store: Store, manifest: Manifest) -> None:
-    """Commit the manifest, and give each array under `cells/` the sweep's shape."""
-    old, fresh = find_manifest(store), _holds_nothing(store)
-    with store.access():
-        for name in _ARRAYS if old else ():
-            # A cell that the manifest does not know would be taken for the next new value.
-            for position in store.positions(name):
-                if fresh or (old and not old.contains(position)):
-                    store.remove(name, position)
-        write_manifest(store, manifest)
-        if fresh:
-            consolidate(store, manifest, {}, manifest.arrays or ())
-            clear_arrays(store, manifest.arrays or ())
-    dimensions = [axis.dimension for axis in manifest.axes]
-    with store.access(), warnings.catch_warnings(action="ignore"):
-        template: dict[str, Any] = {}
-        zarr.create_array(
-            template,
-            shape=manifest.shape,
-            chunks=(1,) * len(dimensions),
-            dtype=VariableLengthBytes(),
-            compressors=ZstdCodec(level=LEVEL, checksum=True),
-            chunk_key_encoding={"name": "default", "separator": "."},
-            dimension_names=dimensions,
-        )
-        # The run's folder is declared as an array too, so that Zarr readers do not look inside.
-        for folder in (RUN_FOLDER, *(f"cells/{name}" for name in _ARRAYS)):
-            write_node(store, folder, json.loads(template["zarr.json"].to_bytes()))
+def with_stored_defaults(workflow: Workflow, manifest: Manifest) -> Workflow:
+    """A setting that the workflow leaves out keeps the default with which the store began."""
+    return replace(workflow, defaults=manifest.outdated_defaults())
 
 
 def placed_points(manifest: Manifest, workflow: Workflow) -> Iterator[tuple[Position, Point]]:
@@ -102,10 +86,28 @@ def placed_points(manifest: Manifest, workflow: Workflow) -> Iterator[tuple[Posi
         yield tuple(choice[index][0] for index in stored_order), point
 
 
-def _holds_nothing(store: Store) -> bool:
-    """A store in which every cell failed can start again, for example with corrected code."""
-    records = read_records(store, store.positions(RECORD))
-    return not store.positions(TRAINING) and all(r and r["status"] == "failed" for r in records)
+def _provenance(old: Manifest, new: Manifest, changed: Mapping[str, str]) -> dict[str, Any]:
+    """The manifest's fields on code. It remembers the files of axis values no longer listed."""
+    packages = old.versions | (new.versions if changed else {})
+    if old.versions["gradsweep"] != new.versions["gradsweep"]:
+        packages.setdefault("gradsweep_first", old.versions["gradsweep"])
+    replaced = {*changed, *(name for name in new.syntax_hashes if old.hashes.get(name))}
+    syntax = {name: digest for name, digest in old.syntax_hashes.items() if name not in changed}
+    earlier = [CodeVersion(hashes=old.hashes, versions=old.versions)] if changed else []
+    return {
+        "versions": packages | {"gradsweep": new.versions["gradsweep"]},
+        "hashes": new.hashes | {k: digest for k, digest in old.hashes.items() if k not in replaced},
+        "syntax_hashes": syntax | new.syntax_hashes,
+        "file_sets": old.file_sets | {k: names for k, names in new.file_sets.items() if names},
+        "earlier_code": old.earlier_code + earlier,
+    }
+
+
+def _no_longer_dropped(store: Store, old: Manifest, new: Manifest) -> list[str]:
+    wanted = set(old.drop) - set(new.drop)
+    records = read_each(read_record, store, store.positions(RECORD) if wanted else ())
+    missing = wanted & {name for record in records if record for name in record.get("dropped", ())}
+    return [f"drop: no longer lists {name}, which stored cells lack" for name in sorted(missing)]
 
 
 def _grown(old: StoredAxis, new: StoredAxis, keep_order: bool) -> StoredAxis:

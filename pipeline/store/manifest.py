@@ -11,17 +11,27 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from ...tasks.spec.results import VARIABLES
+from ...tasks.spec.results import METHOD_VERSION, VARIABLES
 from ..errors import InputError, RunError
 from ..workflow.axes import Axis
+from ..workflow.comments import syntax_digest
 from ..workflow.files import Folder
 from ..workflow.grid import Workflow
+from ..workflow.schema import present_defaults
 from ..workflow.size import repays_compiling
 from .chunks import RUN_FOLDER, Position, Store
 from .nodes import Metadata, group, members_of, read_node, write_node
 
 FORMAT_VERSION = 1
 CHECKPOINT_OPTIONS = "checkpoint options"
+
+# Release 0.1.0 did not record its defaults. Those that were None, false or 0 are left out.
+_FIRST_DEFAULTS = {
+    **{"horizon": 32, "trajectories": 1024, "block": 256, "sigma": 0.3, "discount": 1},
+    **{"reward_scale": 1, "baseline": "leave_one_out", "reward_to_go": True, "direction": "hybrid"},
+    **{"check": True, "device": "auto", "compile": "auto", "train.iterations": 100},
+    **{"train.curvature_every": 20, "train.optimizer": {"name": "curvature_sgd"}},
+}
 
 
 class _Names(list[str]):
@@ -44,6 +54,13 @@ class StoredAxis(BaseModel):
     order: list[int]
 
 
+class CodeVersion(BaseModel):
+    """The user's files and the packages as they were before a change."""
+
+    hashes: dict[str, str | None]
+    versions: dict[str, str]
+
+
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     name: str
@@ -54,6 +71,14 @@ class Manifest(BaseModel):
     compile: bool
     versions: dict[str, str]
     hashes: dict[str, str | None]
+    # Of the Python files in `hashes`, without their comments and layout.
+    syntax_hashes: dict[str, str] = {}
+    # Of the last run. Cells keep their own.
+    method_version: int = 1
+    earlier_code: list[CodeVersion] = []
+    # Each setting's default when the store began.
+    defaults: dict[str, Any] = _FIRST_DEFAULTS
+    drop: list[str] = []
     # The names in `hashes` that belong to each factory's module and to each entry of `files`.
     file_sets: dict[str, list[str]] = {}
     # The absolute paths that were still empty when the last run ended.
@@ -66,6 +91,19 @@ class Manifest(BaseModel):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(axis.values) for axis in self.axes)
+
+    @property
+    def code_version(self) -> int:
+        return len(self.earlier_code) + 1
+
+    def outdated_defaults(self) -> dict[str, Any]:
+        present = present_defaults()
+        return {key: old for key, old in self.defaults.items() if present.get(key, old) != old}
+
+    def setting(self, key: str, position: Position) -> Any:
+        """A cell's value of a fixed or swept setting, or None."""
+        swept = {a.key: a.values[index] for a, index in zip(self.axes, position, strict=True)}
+        return (self.fixed | dict(flattened(swept))).get(key)
 
     def positions(self) -> Iterator[Position]:
         """Every cell, in the order of the root variables."""
@@ -105,9 +143,11 @@ def describe(workflow: Workflow, packages: dict[str, str]) -> Manifest:
         given = workflow.base.get("checkpoint")
         settings[CHECKPOINT_OPTIONS] = given | {"path": None} if isinstance(given, dict) else None
     sweep = {axis.key: axis.values for axis in workflow.axes}
+    drop = {"drop": list(workflow.drop)} if workflow.drop else {}
+    code = workflow.folder.code.items()
     return Manifest(
         name=workflow.name,
-        workflow={"name": workflow.name, **workflow.base, "sweep": sweep},
+        workflow={"name": workflow.name, **workflow.base, **drop, "sweep": sweep},
         fixed={
             key: value
             for key, value in flattened(settings)
@@ -126,6 +166,10 @@ def describe(workflow: Workflow, packages: dict[str, str]) -> Manifest:
         compile=repays_compiling(workflow),
         versions=packages,
         hashes=workflow.folder.hashes,
+        syntax_hashes={name: found for name, text in code if (found := syntax_digest(text))},
+        method_version=METHOD_VERSION,
+        defaults=present_defaults(),
+        drop=list(workflow.drop),
         file_sets=workflow.folder.file_sets,
         arrays=[],
     )
@@ -206,7 +250,7 @@ def _recovered(store: Store) -> Manifest | None:
         return None
     base = json.loads(attributes["workflow"])
     name, axes = base.pop("name"), [Axis(*item) for item in base.pop("sweep").items()]
-    manifest = describe(
-        Workflow(name, None, base, axes, Folder(Path())), json.loads(attributes["versions"])
-    )
-    return manifest.model_copy(update={"hashes": json.loads(attributes["hashes"])})
+    workflow = Workflow(name, None, base, axes, Folder(Path()), defaults=_FIRST_DEFAULTS)
+    manifest = describe(workflow, json.loads(attributes["versions"]))
+    found = {"hashes": json.loads(attributes["hashes"]), "defaults": _FIRST_DEFAULTS}
+    return manifest.model_copy(update=found)

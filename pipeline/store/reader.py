@@ -11,14 +11,15 @@ from ..workflow.axes import coordinate
 from .chunks import Location, Store
 from .dataset import checksum, from_records, with_bulky
 from .manifest import Manifest, read_manifest
-from .records import BULKY, read_training
+from .records import BULKY, first_versions
+from .state import read_state
 
 
 def open_results(store: Location) -> xarray.Dataset:
     """A sweep's results, with the sweep's dimensions in front of those that `analyze` gives.
 
     A cell whose `status` is not "done" holds NaN and empty text, but for the iterations that a
-    failed training completed. Variables along `parameter` or `trajectory` are read on demand; the
+    training has completed. Variables along `parameter` or `trajectory` are read on demand; the
     others are in memory.
     """
     opened = Store(store)
@@ -48,7 +49,13 @@ def _from_root(store: Store, manifest: Manifest) -> xarray.Dataset | None:
         dataset = with_bulky(dataset, bulky, store, manifest)
     except (OSError, RuntimeError, ValueError, KeyError, TypeError):
         return None
-    return dataset if checksum(dataset) == manifest.root_checksum else None
+    if checksum(dataset) != manifest.root_checksum:
+        return None
+    if manifest.method_version == 1 and "trajectory_count" in dataset:
+        count, name = dataset["trajectory_count"].variable, "method_version"
+        attrs = {"long_name": VARIABLES[name].long_name}
+        dataset[name] = count.dims, first_versions(count.values)[name], attrs
+    return dataset
 
 
 def _loaded(root: xarray.Dataset, name: str) -> xarray.Variable:
@@ -73,8 +80,8 @@ def trained_policy(store: Location, **coordinates: Any) -> dict[str, Any]:
         if value not in values:
             raise InputError(f"{axis.dimension} must be one of {values}, found {value!r}")
         position.append(values.index(value))
-    saved = read_training(opened, tuple(position))
+    saved = read_state(opened, tuple(position))
     if saved is None:
         raise InputError(f"{opened.url} holds no training state for this cell")
-    state = torch.load(io.BytesIO(saved[0]), map_location="cpu", weights_only=True)
+    state = torch.load(io.BytesIO(saved.content), map_location="cpu", weights_only=True)
     return dict(state["policy"])

@@ -21,7 +21,7 @@ def written_arrays(store: Store, manifest: Manifest) -> list[str]:
 
 def _likely_arrays(store: Store, manifest: Manifest) -> Collection[str]:
     """For a manifest without a list. It is exact if the root was built from these records."""
-    dataset = from_records(store, manifest)
+    dataset = from_records(store, manifest).drop_vars("method_version", errors="ignore")
     names = set(map(str, dataset.variables))
     if checksum(dataset) == manifest.root_checksum:
         return names

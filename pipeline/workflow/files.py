@@ -71,6 +71,10 @@ class Folder:
         self.hashes: dict[str, str | None] = {}
         self.file_sets: dict[str, list[str]] = {}
         self.listed: dict[str, str] = {}
+        # The contents of the Python files in `hashes`.
+        self.code: dict[str, bytes] = {}
+        # From the factories' signatures, by dotted key.
+        self.argument_defaults: dict[str, Any] = {}
         self._modules: dict[str, tuple[str, Requirements]] = {}
         self._texts: dict[tuple[str, bool], str | File] = {}
 
@@ -109,6 +113,8 @@ class Folder:
         self.file_sets[f"files: {pattern}"] = names
         for name in names:
             self.hashes[name] = self.listed[str(paths[name])] = self._digest(paths[name])
+            if name.endswith(".py"):
+                self.code[name] = paths[name].read_bytes()
 
     def _target(self, name: str, needs: Requirements) -> str:
         where, _, attribute = name.rpartition(":")
@@ -143,6 +149,7 @@ class Folder:
             if module not in code.elsewhere:
                 path = source.path if absolute else os.path.relpath(source.path, self.path)
                 module = Path(path).as_posix()
+            self.code[module] = source.content
             digests[module] = hashlib.sha256(source.content).hexdigest()
         return digests
 

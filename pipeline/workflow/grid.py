@@ -43,6 +43,9 @@ class Workflow:
     base: dict[str, Any]
     axes: list[Axis]
     folder: Folder
+    drop: tuple[str, ...] = ()
+    # By dotted key, the defaults of an older store that differ from the present ones.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return math.prod(len(axis.values) for axis in self.axes)
@@ -73,6 +76,11 @@ class Workflow:
                 data = with_value(data, "checkpoint.path", value)
             else:
                 data = with_value(data, axis.key, value)
+        for key, default in self.defaults.items():
+            section, _, name = key.rpartition(".")
+            given = data.get(section) if section else data
+            if isinstance(given, dict) and name not in given:
+                data = with_value(data, key, default)
         return validated(CellSpec, data)
 
     def cell_at(self, point: Point) -> Cell:

@@ -88,7 +88,7 @@ def _workflow(data: dict[str, Any], path: Path | None) -> Workflow:
         if (other := dimensions.setdefault(axis.dimension, axis)) is not axis:
             raise InputError(f"sweep: {other.key} and {axis.key} are one dimension; keep one")
     name = header.name or (path.stem if path else "")
-    workflow = Workflow(name, header.timeout, base, axes, Folder(folder))
+    workflow = Workflow(name, header.timeout, base, axes, Folder(folder), tuple(header.drop))
     workflow.spec({})
     with located("files"):
         for pattern in [header.files] if isinstance(header.files, str) else header.files:

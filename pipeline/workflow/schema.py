@@ -4,8 +4,9 @@ import re
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, to_jsonable_python
 
+from ...tasks.spec.results import VARIABLES
 from ...tasks.spec.settings import Real, Settings
 from ...tasks.spec.train_settings import TrainSettings
 from ..errors import InputError, suggestion
@@ -61,15 +62,40 @@ class Header(BaseModel):
     name: str | None = Field(None, description="Title of the study")
     timeout: Real | None = Field(None, gt=0, le=1e9, description="Seconds that one task may take")
     files: list[str] | str = Field([], description="Further files that must not change")
+    drop: list[str] = Field([], description="Result variables that are not stored")
     sweep: dict[str, Any] | None = Field(None, description="Axes, each a key and its values")
 
+    @field_validator("drop", mode="before")
+    @classmethod
+    def _variables(cls, names: Any) -> Any:
+        names = [names] if isinstance(names, str) else names or []
+        known = [name for name in VARIABLES if name not in _NEVER_DROPPED]
+        for name in names if isinstance(names, list) else ():
+            if name in _NEVER_DROPPED:
+                raise ValueError(f"{name} is needed to read and resume the store; remove it")
+            if name not in known:
+                raise ValueError(f"{name!r} is not a result; {suggestion(str(name), known)}")
+        return names
 
+
+_NEVER_DROPPED = ("status", "error", "loss", "trajectory_count", "method_version", "code_version")
 _SETTINGS = tuple(Settings.model_fields)
 _KEYS = {
     (): [*CellSpec.model_fields, *Header.model_fields],
     ("checkpoint",): list(Checkpoint.model_fields),
     ("train",): list(TrainSettings.model_fields),
 }
+
+
+def present_defaults() -> dict[str, Any]:
+    """Each setting's default as JSON data, by dotted key."""
+    sections: dict[str, type[BaseModel]] = {"": CellSpec, "train.": TrainSettings}
+    return {
+        prefix + name: to_jsonable_python(field.get_default(call_default_factory=True))
+        for prefix, model in sections.items()
+        for name, field in model.model_fields.items()
+        if not field.is_required()
+    }
 
 
 def validated(model: type[Model], data: dict[str, Any]) -> Model:
@@ -94,7 +120,8 @@ def _problem(details: ErrorDetails) -> tuple[str, str]:
     if kind == "missing":
         return key, "this key is required"
     if kind == "value_error":
-        return key, details["msg"].removeprefix("Value error, ")
+        message = details["msg"].removeprefix("Value error, ")
+        return key, message.replace("an estimator;", "known;") if key == "estimators" else message
     if kind == "literal_error":
         choices = re.findall(r"'(\w+)'", details["ctx"]["expected"])
         return key, f"{found!r} is not known; {suggestion(str(found), choices)}"

@@ -3,12 +3,14 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..errors import InputError, located, suggestion
 from . import imports
 from .files import Folder, file_digest
 from .grid import Cell
+from .text import plain_data
 
 # What gradsweep passes, if the signature names it and the workflow does not give it.
 _FOR_ANY = ("num_envs", "horizon", "device", "dtype")
@@ -46,6 +48,10 @@ def check_factories(cell: Cell, folder: Folder, remote: bool) -> None:
                 raise InputError(f"importing {module} raised {error!r}") from None
         _check_arguments(role, found, factory.arguments)
         _hash_installed(factory.target, cell, folder)
+        for name, parameter in (named_parameters(found) or {}).items():
+            with suppress(InputError):  # No default, or one that is not plain data.
+                if name not in OFFERED.get(role, ()):
+                    folder.argument_defaults[f"{role}.{name}"] = plain_data(parameter.default)
 
 
 def _check_arguments(role: str, factory: Callable[..., Any], given: Mapping[str, Any]) -> None:

@@ -17,6 +17,9 @@ class Variable:
     dtype: type = float
 
 
+# Raise it when a release changes the numbers that the same settings give. Release 0.1.0 had 1.
+METHOD_VERSION = 2
+
 _EACH = ("estimator",)
 
 VARIABLES: dict[str, Variable] = {
@@ -90,6 +93,9 @@ VARIABLES: dict[str, Variable] = {
     "greedy_tour": Variable("cities of the greedy tour in order, from 0", ("instance", "stop")),
     # In training
     "update_norm": Variable("distance that the parameters moved after this analysis"),
+    # In a store, if some cells are not up to date
+    "method_version": Variable("version of gradsweep's methods that gave this result", dtype=int),
+    "code_version": Variable("version of the user's code and data that gave it", dtype=int),
     # With `keep_gradients`
     "trajectory_loss": Variable("each trajectory's loss", ("trajectory",)),
     "score_gradients": Variable("each trajectory's score gradient", ("trajectory", "parameter")),

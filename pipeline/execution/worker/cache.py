@@ -178,12 +178,10 @@ def _planned(built: Components, microbatches: int, recordings: RecordingCache) -
 def _check_result_size(job: Job, built: Components) -> None:
     """Refuse now what could not be stored after the work is done."""
     trained = [p for p in built.policy.parameters() if p.requires_grad]
-    size, train = sum(p.numel() * p.element_size() for p in trained), job.cell.train
-    if train:  # Its history is float64.
-        size = 8 * train.iterations * sum(p.numel() for p in trained)
-        check_array_size("gradient", size * len(built.settings.estimators or range(10)))
-    if built.settings.keep_gradients:
-        check_array_size("score_gradients", size * built.settings.trajectories)
+    size = sum(p.numel() * p.element_size() for p in trained)
+    kept = {"score_gradients", "pathwise_gradients"} - set(job.run.options.drop)
+    if built.settings.keep_gradients and kept:
+        check_array_size(max(kept), size * built.settings.trajectories)
 
 
 def _local_path(file: File, content: bytes) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...store.chunks import Position, Store
+from ...store.records import DEFAULT_OPTIONS, WriteOptions
 from ...workflow.grid import Cell
 
 
@@ -17,6 +18,7 @@ class RunContext:
     cells: int
     timeout: float | None
     versions: dict[str, str]
+    options: WriteOptions = DEFAULT_OPTIONS
     # How long a cell trains before it saves its state.
     save_seconds: float = 30.0
 
@@ -28,6 +30,11 @@ class Job:
     run: RunContext
     position: Position
     cell: Cell
+
+    @property
+    def in_segments(self) -> bool:
+        """Whether its graph does only some of the work, and is submitted until the cell is done."""
+        return self.cell.train is not None
 
     def __dask_tokenize__(self) -> tuple[str, Position]:
         """Spares Dask from hashing the whole cell, which costs more than a small task."""

@@ -4,42 +4,64 @@ import time
 from collections.abc import Mapping
 
 from ....tasks.api.training import Training
-from ...store.records import read_training, write_result, write_training
-from ...store.table import Table
+from ....tasks.spec.results import Result
+from ...store.chunks import DamagedChunk
+from ...store.history import History
+from ...store.records import BULKY
+from ...store.state import STATE, SavedState, read_state, write_state
 from ...workflow import imports
 from .cache import with_microbatches, worker_cache
-from .guard import TaskGuard, describe, require_current
+from .guard import TaskGuard
 from .job import Job
+
+# How often the iterations so far are shown to readers, the progress bar among them.
+COMMIT_SECONDS = 2.0
 
 
 def train_segment(job: Job, files: Mapping[str, bytes], guard: TaskGuard) -> None:
-    run = job.run
+    run, block = job.run, job.cell.settings.block
     with guard.deadline():
         training = _training(job, files)
-    history = Table(training.train.iterations)
-    if saved := read_training(run.store, job.position):
-        training.restore(saved[0])
-        history.put(slice(training.iteration), saved[1])
-    microbatches, until = 1, time.monotonic() + run.save_seconds
+    history = History(run.store, job.position, run.options)
+    if saved := read_state(run.store, job.position):
+        training.restore(saved.content)
+        _resume(history, saved, training.iteration)
+    microbatches, committed = 1, (started := time.monotonic())
     while not training.finished:
-        completed = training.iteration
         try:
             with guard.deadline():
-                result, microbatches = with_microbatches(
-                    training.step, microbatches, job.cell.settings.block
-                )
-        except BaseException as error:
+                result, microbatches = with_microbatches(training.step, microbatches, block)
+        except BaseException:
             # The state is not saved, since the optimizer may have stopped halfway through a step.
-            write_result(run.store, job.position, history.result(completed), describe(error))
+            history.commit()
             raise
-        history.put(training.iteration - 1, result)
-        if time.monotonic() >= until:
+        history.append(result)
+        if time.monotonic() - started >= run.save_seconds:
             break
-    so_far = history.result(training.iteration)
-    require_current(run)
-    write_training(run.store, job.position, training.state(), so_far)
+        if time.monotonic() - committed >= COMMIT_SECONDS:
+            history.commit()
+            committed = time.monotonic()
+    history.commit()  # First, because the state relies on the iterations before it being stored.
+    write_state(run.store, job.position, training.state(), history.page_rows)
     if training.finished:
-        write_result(run.store, job.position, so_far)
+        history.commit("done")
+
+
+def _resume(history: History, saved: SavedState, iterations: int) -> None:
+    if saved.history is None:
+        try:
+            history.resume(iterations, saved.page_rows)
+        except DamagedChunk:
+            history.store.remove(STATE, history.position)  # The next run starts the cell again.
+            raise
+        return
+    # Release 0.1.0 kept the results in the state and in one chunk for each large variable.
+    for row in range(iterations):
+        values = {name: rows[row] for name, rows in saved.history.values.items()}
+        history.append(Result(values, saved.history.labels))
+    history.commit()
+    for name in BULKY:
+        history.store.remove(name, history.position)
 
 
 def _training(job: Job, files: Mapping[str, bytes]) -> Training:

@@ -126,6 +126,10 @@ def test_a_task_that_outlives_its_run_writes_nothing(tmp_path, one_worker, monke
 @POSIX
 def test_random_kills_of_workers_and_coordinators_change_nothing():
     script = Path(__file__).parents[3] / "benchmarks" / "faults.py"
-    ended = subprocess.run([sys.executable, script, "--kills", "3"], capture_output=True, text=True)
+    ended = subprocess.run(
+        [sys.executable, script, "--kills", "3", "--studies", "new_axis"],
+        capture_output=True,
+        text=True,
+    )
     assert ended.returncode == 0, ended.stderr
     assert "identical to an undisturbed run's" in ended.stdout

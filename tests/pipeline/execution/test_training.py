@@ -7,12 +7,15 @@ from sweeps import SIM, TINY, line_study, run
 
 import gradsweep
 from gradsweep.pipeline.analysis.axes import at_end, in_memory
+from gradsweep.pipeline.cli.status import status
 from gradsweep.pipeline.errors import InputError
-from gradsweep.pipeline.execution import runner
+from gradsweep.pipeline.execution import progress, runner
+from gradsweep.pipeline.execution.worker import training
 from gradsweep.pipeline.execution.worker.job import RunContext
+from gradsweep.pipeline.store import history
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.lock import exclusive
-from gradsweep.pipeline.store.records import read_record, write_failure, write_training
+from gradsweep.pipeline.store.records import WriteOptions, write_failure
 from gradsweep.tasks.spec.results import Result
 
 PLUG_INS = """
@@ -109,11 +112,103 @@ def test_a_failed_training_keeps_its_rows(tmp_path, one_worker, name, rows, reas
     np.testing.assert_allclose(at_end(in_memory(result)).loss, [[-0.3, np.nan]], atol=1e-3)
 
 
-def test_a_training_whose_worker_died_keeps_the_rows_of_its_last_save(tmp_path):
+def counted(log):
+    """The simulator's steps since the last call."""
+    steps = len(log.read_text().split())
+    log.write_text("")
+    return steps
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_raising_the_iterations_continues_each_run(tmp_path, one_worker, monkeypatch, rows):
+    monkeypatch.setattr(history, "PAGE_ROWS", rows)
+    log, store = tmp_path / "log.txt", tmp_path / "store"
+
+    def train(store, iterations=1, **axes):
+        train = {"iterations": iterations, "optimizer": "adam"}
+        study = line_study(tmp_path, {"log": str(log)}, train=train, sweep={"seed": [0]} | axes)
+        return run(study, store, one_worker).load()
+
+    whole = train(tmp_path / "whole", 5)
+    each = counted(log) / 5
+    train(store, 3)
+    assert counted(log) == 3 * each
+    xarray.testing.assert_identical(train(store, 5), whole)
+    assert counted(log) == 2 * each
+    xarray.testing.assert_identical(xarray.open_zarr(store), whole)
+    with pytest.raises(InputError, match=r"train\.iterations: was 5, is now 4"):
+        train(store, 4)
+    longer = train(store, **{"train.iterations": [5, 6]})
+    assert counted(log) == each
+    xarray.testing.assert_identical(
+        longer, train(tmp_path / "both", **{"train.iterations": [5, 6]})
+    )
+    for rows in (3, slice(1, 4), slice(None, None, -2), slice(2, 2)):
+        lazy = gradsweep.open_results(store).gradient.isel(iteration=rows)
+        np.testing.assert_array_equal(lazy, longer.gradient.isel(iteration=rows))
+
+
+def test_the_root_and_the_cells_share_one_copy_of_the_gradients(tmp_path, one_worker):
+    run(TINY | {"train": {"iterations": 2}, "sweep": {"seed": [1, 0]}}, tmp_path, one_worker)
+    for cell in (0, 1):
+        page = tmp_path / f"cells/history/gradient/c.{cell}.0"
+        assert page.samefile(tmp_path / f"gradient/c/{cell}/0/0/0")
+    assert not list(tmp_path.glob("cells/gradient/c.*"))
+
+
+@pytest.mark.parametrize("lost", ["history/c.0", "history/gradient/c.0"])
+def test_a_training_with_a_damaged_page_starts_again(tmp_path, one_worker, lost):
+    study = line_study(tmp_path, train={"iterations": 2, "optimizer": "adam"})
+    expected = run(study, tmp_path / "store", one_worker).load()
+    (tmp_path / "store/cells" / lost).write_bytes(b"")
+    xarray.testing.assert_identical(run(study, tmp_path / "store", one_worker), expected)
+
+
+SLOW = """
+class Waiting(Line):
+    def transition(self, state, action):
+        while action.mean() < -1.5 and not os.path.exists(self.gate):
+            time.sleep(0.02)
+        return super().transition(state, action)
+"""
+
+
+def test_a_training_can_be_watched(tmp_path, one_worker, monkeypatch, capsys):
+    monkeypatch.setattr(training, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    (tmp_path / "sim.py").write_text(SIM + SLOW)
+    store, gate, seen = tmp_path / "store", tmp_path / "gate.txt", []
+    train = {"iterations": 4, "estimator": "pathwise", "optimizer": {"name": "sgd", "lr": 1}}
+    env = {"name": "sim.py:Waiting", "gate": str(gate)}
+    advanced = progress.Display.cell_advanced
+
+    def look(display, job, record):
+        advanced(display, job, record)
+        if record["iterations"] == 2 and not seen:
+            seen.append(gradsweep.open_results(store).load())
+            status(str(store))
+            gate.touch()
+
+    monkeypatch.setattr(progress.Display, "cell_advanced", look)
+    study = line_study(tmp_path, env, sigma=1e-4, train=train, sweep={"seed": [0]})
+    gradsweep.run(study, store, one_worker)
+    assert seen[0].status == "pending"
+    np.testing.assert_allclose(seen[0].loss, [[0, -1]], atol=1e-3)
+    assert seen[0].gradient.values.ravel().tolist() == [1, 1]
+    printed = capsys.readouterr()
+    assert "  seed=0: 2 of 4 iterations, 16 trajectories\n" in printed.out
+    assert "0 of 1 cells, 16 trajectories\n  seed=0: 2 of 4 iterations\n" in printed.err
+    assert "1 of 1 cells, 32 trajectories" in printed.err
+
+
+def test_a_training_whose_worker_died_keeps_its_rows(tmp_path):
     store = Store(tmp_path)
     with exclusive(store, "run"):
-        write_training(store, (), b"", Result({"loss": [3.0, 2.0]}))
+        rows = history.History(store, (), WriteOptions())
+        for loss in (3.0, 2.0):
+            rows.append(Result({"loss": loss}))
+        rows.commit()
         write_failure(store, (), "WorkerDied")
-    record = read_record(store, ())
+    record = history.read_cell(store, ())
     assert (record["status"], record["error"]) == ("failed", "WorkerDied")
-    assert record["values"] == {"loss": [3, 2]}
+    assert record["values"]["loss"].tolist() == [3, 2]

@@ -51,10 +51,9 @@ def finished(tmp_path_factory, one_worker):
     [
         ({"horizon": 2}, {}, "horizon: was 1, is now 2"),
         ({"env": {"gate": "table.txt", "gain": 2}}, {}, "env.gain: was not set, is now 2"),
-        ({"sweep": {"seed": [0], "sigma": [0.3]}}, {}, "sigma: was 0.3, is now an axis"),
         ({"sweep": {}}, {}, "seed: was an axis, is now 0"),
         ({"train": {}}, {}, "train.iterations: was not set"),
-        ({}, {"sim.py": SIM + "# edited"}, "sim.py: its contents changed"),
+        ({}, {"sim.py": SIM + "EDITED = 1"}, "sim.py: its contents changed"),
         ({}, {"table.txt": "2"}, "table.txt: its contents changed"),
     ],
 )

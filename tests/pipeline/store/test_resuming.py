@@ -2,14 +2,20 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import xarray
-from sweeps import gains, line_study, run, snapshot
+from sweeps import SIM, gains, line_study, run, snapshot
 
 import gradsweep
 from gradsweep.pipeline.errors import InputError
+from gradsweep.pipeline.store.chunks import Store
+from gradsweep.pipeline.store.growth import planned_manifest, with_stored_defaults
+from gradsweep.pipeline.workflow.load import load_workflow
+from gradsweep.tasks.spec.results import METHOD_VERSION
+from gradsweep.tasks.spec.train_settings import TrainSettings
 
 TRAIN = {"iterations": 3, "optimizer": {"name": "sgd", "lr": 0.5}}
 HARMS = {
@@ -94,6 +100,59 @@ def test_a_released_store_notices_a_module_that_is_gone(released, one_worker):
     study = line_study(released, sweep={"env.gain": [2], "env.fault": [None, "raise"]})
     with pytest.raises(InputError, match=r"aid\.py: was there in an earlier run"):
         run(study, released / "grown.zarr", one_worker)
+
+
+def test_a_released_store_shows_which_cells_the_earlier_methods_computed(released, one_worker):
+    store = released / "grown.zarr"
+    np.testing.assert_array_equal(gradsweep.open_results(store).method_version, [[1, np.nan]] * 3)
+    with pytest.warns(UserWarning, match="An earlier gradsweep computed 3 cells"):
+        result = grow(released, one_worker, [7, 4])
+    assert result.method_version.values.tolist() == [METHOD_VERSION, 1, 1, 1]
+    study = line_study(released, sweep={"env.gain": [7, 4, 2, 0], "env.fault": [None]})
+    renewed = run(study, store, one_worker, on_change="recompute").isel(env_fault=[0])
+    xarray.testing.assert_equal(renewed, run(study, released / "whole", one_worker))
+
+
+@pytest.mark.parametrize(
+    ("edited", "same"),
+    [
+        (SIM.replace("\n", "\r\n"), True),
+        ("# A line.\n\n" + SIM.replace("size = 1", "size = 1  # One.") + "# The end.", True),
+        (SIM.replace("size = 1", "size = 1 + 0"), False),
+    ],
+    ids=["line ends", "comments", "code"],
+)
+def test_comments_do_not_lock_a_released_store(released, edited, same):
+    (released / "sim.py").write_bytes(edited.encode())
+    workflow = load_workflow(line_study(released, sigma=1e-4, train=TRAIN))
+    with nullcontext() if same else pytest.raises(InputError, match="its contents changed"):
+        assert planned_manifest(Store(released / "trained.zarr"), workflow).code_version == 1
+
+
+def test_a_released_training_goes_on(released, one_worker):
+    store = released / "trained.zarr"
+    before = gradsweep.open_results(store).load()
+    study = line_study(released, sigma=1e-4, train=TRAIN | {"iterations": 5}, sweep={"seed": [0]})
+    with pytest.warns(UserWarning, match="An earlier gradsweep computed 1 cell,"):
+        result = run(study, store, one_worker).isel(seed=0, drop=True)
+    np.testing.assert_allclose(result.loss, [0, -0.5, -1, -1.5, -2], atol=1e-3)
+    assert result.method_version.values.tolist() == [1] * 3 + [METHOD_VERSION] * 2
+    xarray.testing.assert_equal(result[list(before)].reindex_like(before), before)
+    assert gradsweep.trained_policy(store, seed=0)["w"].item() == -2.5
+
+
+def test_a_released_store_keeps_the_defaults_that_it_began_with(released, monkeypatch):
+    def on_the_default_optimizer(manifest):
+        del manifest["fixed"]["train.optimizer.lr"]
+        manifest["fixed"]["train.optimizer.name"] = "curvature_sgd"
+
+    store = Store(released / "trained.zarr")
+    edit_manifest(released / "trained.zarr", on_the_default_optimizer)
+    monkeypatch.setitem(TrainSettings.model_fields["optimizer"].default, "name", "adam")
+    workflow = load_workflow(line_study(released, sigma=1e-4, train={"iterations": 3}))
+    assert workflow.cell(0).train.optimizer == {"name": "adam"}
+    resumed = with_stored_defaults(workflow, planned_manifest(store, workflow))
+    assert resumed.cell(0).train.optimizer == {"name": "curvature_sgd"}
 
 
 def test_results_can_be_saved_as_netcdf(released, one_worker):
