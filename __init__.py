@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .tasks.core.trajectories import Trajectories as Trajectories
     from .tasks.estimators.protocol import Estimator as Estimator
     from .tasks.estimators.protocol import Mixture as Mixture
+    from .tasks.checkpoints import load_agent as load_agent
     from .tasks.optimizers import CurvatureSGD as CurvatureSGD
     from .tasks.optimizers import RMSProp as RMSProp
     from .tasks.spec.errors import GradsweepWarning as GradsweepWarning
@@ -43,6 +44,7 @@ _HOMES = {
     "plots": ".pipeline.report",
     "write_report": ".pipeline.report",
     "Normalized": ".tasks.actors",
+    "load_agent": ".tasks.checkpoints",
     "TorchRLEnv": ".tasks.adapters",
     "analyze": ".tasks.api.analyze",
     "check": ".tasks.api.check",

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from .normalizers import MAIN_KEY, normalizers_by_key
 from .policies import (
     ACTIVATIONS,
     Activation,
@@ -21,19 +22,25 @@ from .policies import (
 )
 from .spec.settings import Real
 
-MAIN_KEY = "obs"  # mineral's key for an observation that is a plain tensor
-_MOMENT_NAMES = (("running_mean", "running_var"), ("mean", "var"))
+_ENCODED_KEY = "z"  # The entry of a MultiEncoder's output that mineral's networks read
 
 
 class Normalized(nn.Module):
     """An actor or a critic behind a frozen observation normaliser and an optional encoder.
 
-    `obs_rms` has `running_mean` and `running_var` (or `mean` and `var`), or maps observation keys
-    to such statistics, or is the state dict of either. They are copied, so later updates do not
-    reach this module. Keys without statistics pass unchanged.
+    Each observation becomes `(x - mean) / sqrt(var + epsilon)`, and is then clamped.
 
-    `encoder` is a module that takes the dict of observations, or a dict of modules, one a key,
-    whose outputs are joined in that dict's order. A plain tensor has the key "obs".
+    Args:
+        network: A module. Of DiffRL's sampling actor and TorchRL's probabilistic one, the
+            distribution is taken in place of a sample.
+        obs_rms: A normaliser of mineral, DiffRL, Stable-Baselines3, rsl_rl or TorchRL, or anything
+            with `running_mean` and `running_var` (or `mean` and `var`); a dict of those by
+            observation key; or the state dict of either. The statistics are copied, so later
+            updates do not reach this module. Keys without statistics pass unchanged.
+        encoder: A module that takes the dict of observations, or a dict of modules, one a key,
+            whose outputs are joined in that dict's order. A plain tensor has the key "obs".
+        epsilon: By default the normaliser's own, or 1e-5 if it has none.
+        clip: Clamp to [-clip, clip]. By default the normaliser's own range, if it has one.
     """
 
     def __init__(
@@ -42,15 +49,17 @@ class Normalized(nn.Module):
         obs_rms: Any = None,
         *,
         encoder: nn.Module | Mapping[str, nn.Module] | None = None,
-        epsilon: float = 1e-5,
+        epsilon: float | None = None,
         clip: float | None = None,
     ) -> None:
         super().__init__()
         self.epsilon, self.clip = epsilon, clip
+        normalizers = normalizers_by_key(obs_rms, verify=epsilon is None and clip is None)
+        for normalizer in normalizers.values():
+            normalizer.epsilon = normalizer.epsilon if epsilon is None else epsilon
+            normalizer.bounds = normalizer.bounds if clip is None else (-clip, clip)
         like = next(network.parameters(), torch.empty(0))
-        self.obs_rms = nn.ModuleDict(
-            {key: _Moments(*pair, like) for key, pair in _moments_by_key(obs_rms).items()}
-        )
+        self.obs_rms = nn.ModuleDict(normalizers).to(like)
         self.encoder = nn.ModuleDict(encoder) if isinstance(encoder, Mapping) else encoder
         self.network = network
         # DiffRL's stochastic actor returns a sample, with noise of its own, unless asked not to.
@@ -58,6 +67,8 @@ class Normalized(nn.Module):
             isinstance(getattr(network, "logstd", None), Tensor)
             and "deterministic" in inspect.signature(network.forward).parameters
         )
+        self._takes_tensordict = is_tensordict_module(network)
+        self._takes_tensor = _takes_tensor(network)
 
     @property
     def initial_state(self) -> Callable[[int], Any]:
@@ -69,84 +80,63 @@ class Normalized(nn.Module):
         network: Any = self.network
         if self._samples:
             return network(inputs, deterministic=True), network.logstd.exp()
+        if self._takes_tensordict:
+            return _through_tensordict(network, inputs)
         return network(inputs, *state)
 
     def _normalize(self, observation: Observation) -> dict[str, Tensor]:
         parts = dict(observation) if isinstance(observation, Mapping) else {MAIN_KEY: observation}
-        for key, moments in self.obs_rms.items():
+        for key, normalizer in self.obs_rms.items():
             if key not in parts:
                 raise ValueError(
                     f"obs_rms has statistics for {key!r}, but the observation has {list(parts)}"
                 )
-            assert isinstance(moments, _Moments)
-            part = (parts[key] - moments.running_mean) / (moments.running_var + self.epsilon).sqrt()
-            parts[key] = part if self.clip is None else part.clamp(-self.clip, self.clip)
+            parts[key] = normalizer(parts[key])
         return parts
 
     def _encode(self, parts: dict[str, Tensor]) -> Any:
         if isinstance(self.encoder, nn.ModuleDict):
             codes = [features(encoder(parts[key])) for key, encoder in self.encoder.items()]
             return torch.cat(codes, -1)
-        if self.encoder is not None:
-            return self.encoder(parts)
-        return parts[MAIN_KEY] if list(parts) == [MAIN_KEY] else parts
+        if self.encoder is None:
+            return parts[MAIN_KEY] if list(parts) == [MAIN_KEY] else parts
+        code = self.encoder(parts)
+        is_keyed = isinstance(code, Mapping) and _ENCODED_KEY in code
+        return code[_ENCODED_KEY] if is_keyed and self._takes_tensor else code
 
 
-class _Moments(nn.Module):
-    running_mean: Tensor
-    running_var: Tensor
-
-    def __init__(self, mean: Any, variance: Any, like: Tensor) -> None:
-        super().__init__()
-        for name, value in (("running_mean", mean), ("running_var", variance)):
-            self.register_buffer(name, torch.as_tensor(value).detach().to(like, copy=True))
+def is_tensordict_module(module: Any) -> bool:
+    return any(cls.__name__ == "TensorDictModuleBase" for cls in type(module).__mro__)
 
 
-def _moments_by_key(obs_rms: Any) -> dict[str, tuple[Any, Any]]:
-    if obs_rms is None:
-        return {}
-    if isinstance(obs_rms, nn.ModuleDict):
-        obs_rms = dict(obs_rms.items())
-    if (pair := _moments(obs_rms)) is not None:
-        return {MAIN_KEY: pair}
-    if not isinstance(obs_rms, Mapping):
-        raise ValueError(_no_moments(type(obs_rms).__name__))
-
-    by_key: dict[str, Any] = {}
-    for name, item in obs_rms.items():
-        key, dot, field = name.rpartition(".")
-        if dot:
-            by_key.setdefault(key, {})[field] = item
-        elif not isinstance(item, nn.Module) or item.state_dict() or _moments(item):
-            by_key[name] = item  # What is skipped is mineral's Identity, which has no state.
-    pairs = {}
-    for key, item in by_key.items():
-        if (pair := _moments(item)) is None:
-            raise ValueError(_no_moments(f"neither under {key!r}"))
-        pairs[key] = pair
-    return pairs
+def _takes_tensor(network: nn.Module) -> bool:
+    """A class of the user's own may want an encoder's whole output. Torch's and ours do not."""
+    while type(network) is nn.Sequential and len(network):
+        network = network[0]
+    return type(network).__module__.startswith(("torch.nn.", "gradsweep."))
 
 
-def _moments(statistics: Any) -> tuple[Any, Any] | None:
-    for names in _MOMENT_NAMES:
-        if isinstance(statistics, Mapping):
-            mean, variance = (statistics.get(name) for name in names)
-        else:
-            mean, variance = (getattr(statistics, name, None) for name in names)
-        if hasattr(mean, "shape") and hasattr(variance, "shape"):
-            return mean, variance
-    return None
+def _through_tensordict(module: Any, inputs: Observation) -> Any:
+    from tensordict import TensorDict
 
-
-def _no_moments(found: str) -> str:
-    return f"obs_rms needs running_mean and running_var, or mean and var; found {found}"
+    keys = list(module.in_keys)
+    names = [key if isinstance(key, str) else "_".join(key) for key in keys]  # As in TorchRLEnv
+    parts = inputs if isinstance(inputs, Mapping) else {names[0]: inputs}
+    if not set(names) <= set(parts):
+        raise ValueError(f"the TorchRL module reads {names}, but the observation has {list(parts)}")
+    entries = {key: parts[name] for key, name in zip(keys, names, strict=True)}
+    data = TensorDict(entries, [len(parts[names[0]])])
+    if any(hasattr(part, "distribution_class") for part in module.modules()):
+        return module.get_dist(data)
+    return module(data)[module.out_keys[-1]]
 
 
 class MineralActor(nn.Module):
     """The architecture of mineral's actor, so that its checkpoints load without mineral.
 
     A checkpoint records neither the activation nor the range of the log-std: give the ones that
-    it was trained with. It applies no tanh; set `squash: 1` for BPTT, SHAC and SAPO alike.
+    it was trained with, or let `load_agent` read them from the run's configuration. It applies no
+    tanh; set `squash: 1` for BPTT, SHAC and SAPO alike.
     """
 
     @checked

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..actors import MAIN_KEY
+from ..normalizers import MAIN_KEY
 from ..policies import MASK, Observation
 
 

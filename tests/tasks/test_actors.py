@@ -1,6 +1,7 @@
 import pytest
 import torch
 from foreign_actors import DiffRLStatistics, DiffRLStyleActor, MineralStatistics, MineralStyleActor
+from sb3_files import VecNormalize
 from torch import nn
 
 from gradsweep import Normalized
@@ -90,3 +91,69 @@ def test_the_built_in_actor_takes_minerals_weights(std):
 def test_the_log_std_keeps_to_its_range():
     _, std = MineralActor(3, 2, log_std_range=[-0.5, 2])(X)
     torch.testing.assert_close(std.log(), torch.full((4, 2), -0.5))
+
+
+class Clamping(MineralStatistics):
+    """With the constants that mineral's normaliser has."""
+
+    def __init__(self, size, eps=0.3, with_clamp=True):
+        super().__init__(size)
+        self.eps, self.with_clamp, self.clamp_range = eps, with_clamp, (-0.5, 1.0)
+
+    def normalize(self, x):
+        x = (x - self.running_mean.to(x)) / (self.running_var.to(x) + self.eps).sqrt()
+        return x.clamp(*self.clamp_range) if self.with_clamp else x
+
+
+def test_each_normaliser_keeps_its_own_epsilon_and_clamp():
+    rms = nn.ModuleDict({"a": Clamping(3), "b": Clamping(3, 2.0, with_clamp=False)})
+    expected = {key: statistics.normalize(X) for key, statistics in rms.items()}
+    policy = Normalized(nn.Identity(), rms)
+    torch.testing.assert_close(policy({"a": X, "b": X}), expected)
+    torch.testing.assert_close(
+        Normalized(nn.Identity(), policy.obs_rms)({"a": X, "b": X}), expected
+    )
+
+
+def test_given_constants_overrule_the_normalisers():
+    rms = Clamping(3)
+    expected = MineralStatistics.normalize(rms, X).clamp(-2, 2)
+    torch.testing.assert_close(Normalized(nn.Identity(), rms, epsilon=1e-5, clip=2)(X), expected)
+
+
+def test_a_wrapper_gives_its_constants_to_its_statistics():
+    wrapper = VecNormalize()
+    torch.testing.assert_close(Normalized(nn.Identity(), wrapper)(X), wrapper.normalize_obs(X))
+
+
+def test_an_epsilon_that_is_only_a_first_count_is_not_taken():
+    rms = DiffRLStatistics(3)
+    rms.epsilon = 0.5
+    torch.testing.assert_close(Normalized(nn.Identity(), rms)(X), rms.normalize(X))
+
+
+def test_a_clamp_that_no_attribute_shows_is_not_ignored():
+    class Hidden(MineralStatistics):
+        def normalize(self, x):
+            self.running_count += 1
+            return super().normalize(x).clamp(-1, 1)
+
+    rms = Hidden(3)
+    with pytest.raises(ValueError, match=r"Hidden does not compute.*`clip`"):
+        Normalized(nn.Identity(), rms)
+    assert rms.running_count == 100
+    torch.testing.assert_close(Normalized(nn.Identity(), rms, clip=1)(X), rms.normalize(X))
+
+
+def test_torchs_layers_get_an_encoders_entry_z_and_a_users_class_the_whole_dict():
+    class Encoder(nn.Module):
+        def forward(self, observation):
+            return {"mlp": observation["obs"], "z": 2 * observation["obs"]}
+
+    class Both(nn.Module):
+        def forward(self, code):
+            return code["z"] + code["mlp"]
+
+    stock = nn.Sequential(nn.Linear(3, 1))
+    torch.testing.assert_close(Normalized(stock, encoder=Encoder())(X), stock(2 * X))
+    torch.testing.assert_close(Normalized(Both(), encoder=Encoder())(X), 3 * X)

@@ -110,3 +110,13 @@ def test_a_checkpoint_that_does_not_fit_says_why_and_changes_nothing(content, me
     with pytest.raises(ValueError, match=message):
         load_checkpoint(policy, content)
     assert torch.equal(policy(X), before)
+
+
+def test_new_statistics_keep_the_constants_of_the_policys_normaliser():
+    first, rms = MineralStatistics(3).state_dict(), MineralStatistics(3)
+    constants = {"eps": 0.5, "with_clamp": True, "clamp_range": (-1, 0.5)}
+    network = nn.Linear(3, 2)
+    content = saved({"actor": network.state_dict(), "obs_rms": rms.state_dict()})
+    policy = load_checkpoint(Normalized(network, first | constants), content)
+    seen = (X - rms.running_mean) / (rms.running_var + 0.5).sqrt()
+    torch.testing.assert_close(policy(X), network(seen.clamp(-1, 0.5).float()))

@@ -1,0 +1,156 @@
+"""Other libraries' observation statistics, read into one frozen form."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+MAIN_KEY = "obs"  # mineral's key for an observation that is a plain tensor
+EPSILON = 1e-5  # mineral's and DiffRL's
+
+Bounds = tuple[float, float]
+
+_MOMENT_NAMES = (("running_mean", "running_var"), ("mean", "var"))
+_RSL_RL_EPSILON = 1e-2
+_PROBES = (-1000.0, -1.0, 1.0, 1000.0)  # In stds from the mean: the outer ones meet any clamp.
+
+
+class Normalizer(nn.Module):
+    """`(x - mean) / sqrt(variance + epsilon)`, clamped to `bounds`. The statistics are copied."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(
+        self, mean: Any, variance: Any, epsilon: float = EPSILON, bounds: Bounds | None = None
+    ) -> None:
+        super().__init__()
+        self.epsilon, self.bounds = epsilon, bounds
+        for name, value in (("running_mean", mean), ("running_var", variance)):
+            self.register_buffer(name, torch.as_tensor(value).detach().clone())
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = (x - self.running_mean) / (self.running_var + self.epsilon).sqrt()
+        return x if self.bounds is None else x.clamp(*self.bounds)
+
+
+def normalizers_by_key(obs_rms: Any, verify: bool = True) -> dict[str, Normalizer]:
+    """With `verify`, statistics that can normalise by themselves must do it as their copy does."""
+    if obs_rms is None:
+        return {}
+    if isinstance(obs_rms, nn.ModuleDict):
+        obs_rms = dict(obs_rms.items())
+    if (found := _normalizer(obs_rms, verify)) is not None:
+        return {MAIN_KEY: found}
+    if not isinstance(obs_rms, Mapping):
+        if hasattr(obs_rms, "epsilon") and _field(obs_rms, "norm_obs", "obs_rms") is not None:
+            return _of_wrapper(obs_rms)
+        raise ValueError(_no_moments(type(obs_rms).__name__))
+
+    by_key: dict[str, Any] = {}
+    for name, item in obs_rms.items():
+        key, dot, field = name.rpartition(".")
+        if dot and hasattr(item, "shape"):
+            by_key.setdefault(key, {})[field] = item
+        elif not isinstance(item, nn.Module) or item.state_dict() or _normalizer(item, False):
+            by_key[name] = item  # What is skipped is mineral's Identity, which has no state.
+    normalizers = {}
+    for key, item in by_key.items():
+        if (found := _normalizer(item, verify)) is None:
+            raise ValueError(_no_moments(f"neither under {key!r}"))
+        normalizers[key] = found
+    return normalizers
+
+
+def _of_wrapper(wrapper: Any) -> dict[str, Normalizer]:
+    """Stable-Baselines3's VecNormalize and Gymnasium's NormalizeObservation keep the constants."""
+    if not getattr(wrapper, "norm_obs", True):
+        return {}
+    normalizers = normalizers_by_key(wrapper.obs_rms)
+    clip = getattr(wrapper, "clip_obs", None)
+    for normalizer in normalizers.values():
+        normalizer.epsilon = float(wrapper.epsilon)
+        normalizer.bounds = None if clip is None else (-float(clip), float(clip))
+    return normalizers
+
+
+def _normalizer(statistics: Any, verify: bool) -> Normalizer | None:
+    candidates = _candidates(statistics)
+    if not candidates or not verify:
+        return next(iter(candidates), None)
+    for candidate in candidates:
+        if _behaves_like(statistics, candidate):
+            return candidate
+    raise ValueError(
+        f"{type(statistics).__name__} does not compute (x - mean) / sqrt(var + epsilon) with the "
+        "epsilon and the clamp that its attributes show; give Normalized `epsilon` and `clip`, or "
+        "make the normaliser a layer of the policy"
+    )
+
+
+def _candidates(statistics: Any) -> list[Normalizer]:
+    if isinstance(statistics, Normalizer):
+        return [copy.deepcopy(statistics)]
+    epsilon = _field(statistics, "eps", "epsilon")
+    if pair := _arrays(statistics, "_mean", "_std"):  # rsl_rl adds its epsilon to the std.
+        std = pair[1] + (_RSL_RL_EPSILON if epsilon is None else epsilon)
+        return [Normalizer(pair[0].squeeze(0), std.squeeze(0) ** 2, 0.0)]
+    if (standard := _field(statistics, "standard_normal")) is not None:
+        return _of_torchrl(statistics, bool(standard))
+    bounds = None
+    if _field(statistics, "with_clamp"):
+        low, high = _field(statistics, "clamp_range")
+        bounds = float(low), float(high)
+    # Some classes call the count that they start from epsilon, so the default is tried next.
+    epsilons = [EPSILON] if epsilon is None else [float(epsilon), EPSILON]
+    for names in _MOMENT_NAMES:
+        if pair := _arrays(statistics, *names):
+            return [Normalizer(*pair, epsilon, bounds) for epsilon in epsilons]
+    return []
+
+
+def _of_torchrl(statistics: Any, standard_normal: bool) -> list[Normalizer]:
+    """An ObservationNorm is `(x - loc) / scale` if `standard_normal`, or else `x * scale + loc`."""
+    pair = _arrays(statistics, "loc", "scale")
+    if pair is None or not all(isinstance(x, Tensor) for x in pair) or (pair[1] <= 0).any():
+        return []
+    loc, scale = (x.double() for x in pair)
+    mean, std = (loc, scale) if standard_normal else (-loc / scale, 1 / scale)
+    return [Normalizer(mean, std**2, 0.0)]
+
+
+@torch.no_grad()
+def _behaves_like(statistics: Any, normalizer: Normalizer) -> bool:
+    if not isinstance(_field(statistics, "running_mean", "mean"), Tensor):
+        return True
+    is_layer = (
+        isinstance(statistics, nn.Module) and type(statistics).forward is not nn.Module.forward
+    )
+    if not is_layer and not hasattr(statistics, "normalize"):
+        return True
+    twin = copy.deepcopy(statistics)  # A call may update the statistics.
+    if isinstance(twin, nn.Module):
+        twin.eval()
+    mean, std = normalizer.running_mean, (normalizer.running_var + normalizer.epsilon).sqrt()
+    probes = torch.stack([mean + distance * std for distance in _PROBES])
+    theirs, ours = getattr(twin, "normalize", twin)(probes.clone()), normalizer(probes)
+    rounding = 4 * torch.finfo(torch.float32).eps * mean.abs() / std
+    return not ((theirs - ours).abs() > 1e-4 * (1 + ours.abs()) + rounding).any()
+
+
+def _arrays(statistics: Any, first: str, second: str) -> tuple[Any, Any] | None:
+    pair = _field(statistics, first), _field(statistics, second)
+    return pair if all(hasattr(x, "shape") for x in pair) else None
+
+
+def _field(source: Any, *names: str) -> Any:
+    """The first of these entries or attributes that exists, or None."""
+    is_mapping = isinstance(source, Mapping)
+    found = (source.get(name) if is_mapping else getattr(source, name, None) for name in names)
+    return next((value for value in found if value is not None), None)
+
+
+def _no_moments(found: str) -> str:
+    return f"obs_rms needs running_mean and running_var, or mean and var; found {found}"
