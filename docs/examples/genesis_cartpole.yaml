@@ -1,0 +1,8 @@
+name: genesis-cartpole
+env: {name: "genesis_cartpole.py:CartPole", model: cartpole.xml}
+policy: {name: mlp, hidden: [16]}
+squash: 1
+trajectories: 256
+block: 64
+sweep:
+  horizon: [8, 16]
