@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from .tasks.api.analyze import prepare as prepare
     from .tasks.api.check import check as check
     from .tasks.api.train import train as train
+    from .tasks.checkpoints import load_agent as load_agent
     from .tasks.core.backend import Backend as Backend
     from .tasks.core.backward import Adjoint as Adjoint
     from .tasks.core.backward import BackwardRule as BackwardRule
     from .tasks.core.trajectories import Trajectories as Trajectories
     from .tasks.estimators.protocol import Estimator as Estimator
     from .tasks.estimators.protocol import Mixture as Mixture
-    from .tasks.checkpoints import load_agent as load_agent
     from .tasks.optimizers import CurvatureSGD as CurvatureSGD
     from .tasks.optimizers import RMSProp as RMSProp
     from .tasks.spec.errors import GradsweepWarning as GradsweepWarning

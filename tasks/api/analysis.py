@@ -97,12 +97,14 @@ class GradientAnalysis:
             if settings.profile and estimate.direction is not None:
                 direction = torch.tensor(estimate.direction, device=self.actor.device)
                 result |= profile(self._simulator(), direction, curvature.step_size)
+        usage = estimate.usage.merge(samples.usage) if samples else estimate.usage
         findings = (
-            quick_findings(problem.env, problem.policy, settings, problem.value)
+            quick_findings(
+                problem.env, problem.policy, settings, problem.value, usage.episode_ended
+            )
             if settings.check
             else []
         )
-        usage = estimate.usage.merge(samples.usage) if samples else estimate.usage
         unit = np.full(self.size, np.nan) if estimate.direction is None else estimate.direction
         values = {
             "direction": unit,

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..core.backend import Backend, Derivatives, Rollout
 from ..core.backward import Adjoint, BackwardRule
 from ..core.declining import Attempt
+from ..core.env_adapters import StatefulEnv
 from ..core.precision import Precision
 from ..core.problem import Problem
 from ..core.randomness import BatchKey, Purpose, Stream, global_state, seed_globals
@@ -34,6 +35,7 @@ class Simulator:
         self.problem, self.backends, self.microbatches = problem, backends, microbatches
         self.eager = cast(EagerBackend, backends[-1])
         self.usage = Usage()
+        self._earlier_ends = self._episode_ends()
         self._starts: dict[BatchKey, Start] = {}
 
     def keys(self, block: int, purpose: Purpose) -> list[BatchKey]:
@@ -98,12 +100,19 @@ class Simulator:
         """A rollout with its whole graph, for second derivatives by autograd."""
         self._starts.pop(key, None)
         start = self.problem.start(key)
-        self._count(key.count * (self.problem.settings.warmup + len(start.noise)))
         with unfused():
-            return self.eager.run(start)
+            rollout = self.eager.run(start)
+        self._count(key.count * (self.problem.settings.warmup + len(start.noise)))
+        return rollout
 
     def _count(self, steps: int) -> None:
-        self.usage = self.usage.merge(Usage(steps))
+        ends = self._episode_ends()
+        ended = ends is None or ends != self._earlier_ends
+        self.usage = self.usage.merge(Usage(steps, episode_ended=ended))
+
+    def _episode_ends(self) -> int | None:
+        adapter = self.problem.adapter
+        return int(adapter.episode_ends) if isinstance(adapter, StatefulEnv) else None
 
     def _first(self, start: Start, work: Callable[[Backend], Output], job: str = "") -> Output:
         """`job` names the work if it is more than a plain rollout."""
@@ -115,8 +124,8 @@ class Simulator:
         return self._done(self.eager, start, work(self.eager), job)
 
     def _done(self, backend: Backend, start: Start, output: Output, job: str) -> Output:
-        steps = start.noise.shape[:2].numel()
-        self.usage = self.usage.merge(Usage(steps, () if job else (backend.name,)))
+        self._count(start.noise.shape[:2].numel())
+        self.usage = self.usage.merge(Usage(backends=() if job else (backend.name,)))
         return output
 
     def _note(self, backend: Backend, attempt: Attempt, job: str) -> None:

@@ -79,6 +79,7 @@ class StatefulEnv:
 
     def __init__(self, env: Any) -> None:
         self.env, self.width, self.fixed_size = env, int(env.num_actions), int(env.num_envs)
+        self.episode_ends: Tensor | int = 0
         self._like: Tensor | None = None
 
     def start(self, key: BatchKey, actor: Actor) -> tuple[Tree, Tree]:
@@ -98,6 +99,7 @@ class StatefulEnv:
         like = self._like if self._like is not None else action
         dtype = like.dtype if action.is_floating_point() else action.dtype
         action = action.to(like.device, dtype, copy=True)
+        at_limit = self._reaches_limit()
         with torch.enable_grad():  # It may take forces by `autograd.grad`.
             observation, reward, *ends, info = self.env.step(action)
         info = info if isinstance(info, Mapping) else {}
@@ -108,7 +110,11 @@ class StatefulEnv:
             )
             if timed_out is not None:
                 done = done | timed_out
-                timed_out = timed_out if terminated is None else timed_out & ~terminated
+            elif at_limit is not None:
+                timed_out = done & at_limit.to(done.device)
+            if timed_out is not None and terminated is not None:
+                timed_out = timed_out & ~terminated
+        self.episode_ends = self.episode_ends + done.sum()
         observation = self._receive(observation, actor)
         last = None
         for key in LAST_OBSERVATION_KEYS:
@@ -128,6 +134,13 @@ class StatefulEnv:
                 fresh = self.env.initialize_trajectory()
             observation = observation if fresh is None else self._receive(fresh, actor)
         return (), tree_map(Tensor.detach, observation)
+
+    def _reaches_limit(self) -> Tensor | None:
+        """dflex flags no time-out and clears its clock inside `step`, so read the clock before."""
+        clock, limit = (getattr(self.env, x, None) for x in ("progress_buf", "episode_length"))
+        if isinstance(clock, Tensor) and isinstance(limit, int | float):
+            return clock.reshape(-1) + 1 >= limit
+        return None
 
     def _receive(self, observation: Any, actor: Actor) -> Tree:
         if isinstance(observation, Mapping):

@@ -12,6 +12,8 @@ class Usage:
     notes: tuple[str, ...] = ()
     """Why faster backends declined."""
     warnings: tuple[str, ...] = ()
+    episode_ended: bool = False
+    """False only if it is known that no episode ended, in the warm-up or after it."""
 
     def merge(self, other: Self) -> Self:
         return type(self)(
@@ -19,4 +21,5 @@ class Usage:
             tuple(dict.fromkeys(self.backends + other.backends)),
             tuple(dict.fromkeys(self.notes + other.notes)),
             self.warnings or other.warnings,
+            self.episode_ended or other.episode_ended,
         )

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -55,9 +56,16 @@ def all_checks(
 
 
 def quick_findings(
-    env: Any, policy: nn.Module, settings: Settings, value: Value | None = None
+    env: Any,
+    policy: nn.Module,
+    settings: Settings,
+    value: Value | None = None,
+    episode_ended: bool = True,
 ) -> list[str]:
-    """One line for each failure. A sound simulator costs four rollouts of three steps."""
+    """One line for each failure. A sound simulator costs four rollouts of three steps.
+
+    `episode_ended` says whether one did in the analysis that the lines are for.
+    """
     short = {"horizon": min(settings.horizon, QUICK_HORIZON), "warmup": 0}
     probe = Probe(
         adapt(env, settings), policy, settings.model_copy(update=short), value, QUICK_TRAJECTORIES
@@ -68,6 +76,9 @@ def quick_findings(
     with probe.problem.actor.isolated(), _collecting(errors):
         findings.extend(_quick(probe))
     findings += [crash("quick checks", error, "`check=False` skips them") for error in errors]
+    if not episode_ended:
+        note = "This does not affect this result, in which no episode ended"
+        findings = [replace(x, remedy=note) if x.check == "reset" else x for x in findings]
     return [" ".join(str(finding).split()) for finding in findings if finding.status == "failed"]
 
 
@@ -101,7 +112,10 @@ def _quick(probe: Probe) -> Iterator[Finding]:
         replay = independence.replay()
         failures = [finding for finding in (replay, leakage, reset) if finding.status == "failed"]
         yield from failures[:1]
-        if failures:
+        # A faulty reset leaves the gradient of unbroken episodes to be checked.
+        if failures and (
+            failures[0] is not reset or probe.base.lengths.min() < probe.settings.horizon
+        ):
             return
     if derivatives.not_differentiable(probe):
         return
