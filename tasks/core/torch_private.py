@@ -41,6 +41,11 @@ def is_under_vmap(x: Tensor) -> bool:
     return torch._C._functorch.is_batchedtensor(x)
 
 
+def inside_custom_function() -> bool:
+    """Unlike `no_grad`, the forward of an `autograd.Function` also turns forward mode off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def writes_in_place(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
 
