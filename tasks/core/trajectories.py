@@ -13,7 +13,7 @@ from .trees import Tree, choose, tree_map
 
 _BY_TRAJECTORY = (
     *("observations", "dist_params", "samples", "noise", "alive", "costs"),
-    *("memories", "own_score"),
+    *("memories", "own_score", "ends", "next_values", "direct"),
 )
 
 
@@ -40,6 +40,16 @@ class Trajectories:
     own_score: DistParams = ()
     """The score, where only each step's own distribution object can give it."""
 
+    ends: Tensor | None = None
+    """In a `Window`, where an episode ends. The row goes on into the next one, with the discount
+    and the policy's memory restarted. Elsewhere a row is one episode, and this is None."""
+    next_values: Tensor | None = None
+    """In a `Window`, the value of the observation that each step reached, as a cost: negated, and
+    discounted like the next reward. `costs` includes it at each end and at the last step."""
+    direct: DistParams = ()
+    """The loss's own derivative in `dist_params` at fixed samples, as from an entropy bonus.
+    It is added to every estimator's cotangent, so no estimator includes it."""
+
     def __len__(self) -> int:
         return len(self.alive)
 
@@ -54,7 +64,7 @@ class Trajectories:
     def policy_inputs(self) -> Tree:
         """What running the policy again needs. A score-only distribution needs its samples."""
         drawn = (self.samples,) if isinstance(self.distribution.base, ScoreOnly) else ()
-        return self.observations, self.memories, drawn
+        return self.observations, self.memories, drawn, self.ends
 
     @cached_property
     def loss(self) -> Tensor:
@@ -92,6 +102,16 @@ class Trajectories:
 
 def costs_of(rewards: Tensor, alive: Tensor, cost_weights: Tensor) -> Tensor:
     return torch.where(alive, rewards.double() * cost_weights, 0.0)
+
+
+def to_go(x: Tensor, steps: int, ends: Tensor | None = None) -> Tensor:
+    """The sum from each step to its episode's end, along the dimension `steps`."""
+    if ends is None:
+        return x.flip(steps).cumsum(steps).flip(steps)
+    sums = [torch.zeros_like(x.select(steps, 0))]
+    for own, ended in zip(x.unbind(steps)[::-1], ends.unbind(steps)[::-1], strict=True):
+        sums.append(own + torch.where(ended, 0.0, sums[-1]))
+    return torch.stack(sums[:0:-1], steps)
 
 
 def stack_steps(steps: Sequence[Tree]) -> Tree:

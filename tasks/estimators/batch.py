@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.backward import Adjoint, BackwardRule
 from ..core.distributions import DistParams
-from ..core.trajectories import Trajectories
+from ..core.trajectories import Trajectories, to_go
 from ..spec.capabilities import Capabilities
 from ..spec.settings import Settings
 
@@ -31,7 +31,8 @@ class Batch:
     @cached_property
     def advantages(self) -> Tensor:
         """[trajectory, step]: the cost that an action is credited with, less its baseline."""
-        return advantages(self.trajectories.costs, self.zero_noise_costs, self.settings)
+        costs, ends = self.trajectories.costs, self.trajectories.ends
+        return advantages(costs, self.zero_noise_costs, self.settings, ends)
 
     @cached_property
     def score(self) -> DistParams:
@@ -46,16 +47,18 @@ class Batch:
         )
 
 
-def to_go(x: Tensor, steps: int) -> Tensor:
-    """The sum from each step on, along the dimension `steps`."""
-    return x.flip(steps).cumsum(steps).flip(steps)
-
-
-def advantages(costs: Tensor, zero_noise_costs: Tensor | None, settings: Settings) -> Tensor:
+def advantages(
+    costs: Tensor, zero_noise_costs: Tensor | None, settings: Settings, ends: Tensor | None = None
+) -> Tensor:
     """What multiplies each step's score: a return, less a baseline that its noise cannot move."""
 
     def returns(x: Tensor) -> Tensor:
-        return to_go(x, 1) if settings.reward_to_go else x.sum(1, keepdim=True).expand_as(x)
+        if settings.reward_to_go:
+            return to_go(x, 1, ends)
+        if ends is None:
+            return x.sum(1, keepdim=True).expand_as(x)
+        episode = ends.cumsum(1) - ends.long()
+        return torch.zeros_like(x).scatter_add(1, episode, x).gather(1, episode)
 
     own = returns(costs)
     if zero_noise_costs is not None:

@@ -72,7 +72,10 @@ def _checked(name: str, cotangent: DistParams, trajectories: Trajectories) -> Di
             f"the cotangent of {name} must be tensors of shapes {wanted}, found {found}"
         )
     pairs = zip(parts, trajectories.dist_params, strict=True)
-    return trajectories.masked(tuple(part.detach().to(like) for part, like in pairs))
+    parts = tuple(part.detach().to(like) for part, like in pairs)
+    if trajectories.direct:
+        parts = tuple(map(torch.add, parts, trajectories.direct))
+    return trajectories.masked(parts)
 
 
 def _parameter_noise(

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ..core.distributions import DistParams, Gaussian
-from ..core.trajectories import Trajectories
+from ..core.trajectories import Trajectories, to_go
 from ..core.trees import tensors
 from ..spec.capabilities import Capabilities
-from .batch import Batch, to_go
+from .batch import Batch
 from .protocol import Estimator
 from .regression import Ridge, standardized
 
@@ -47,12 +47,13 @@ class ScoreCv(Estimator):
         )
         slopes, noise, costs, alive = map(_by_step, columns)
         seen = _observed(trajectories)
-        returns = to_go(costs if baseline is None else costs - _by_step(baseline), 0)
-        usable = (returns[0] + slopes.square().sum((0, 1))).isfinite()
+        ends = None if trajectories.ends is None else _by_step(trajectories.ends) > 0
+        returns = to_go(costs if baseline is None else costs - _by_step(baseline), 0, ends)
+        usable = (returns.sum(0) + slopes.square().sum((0, 1))).isfinite()
 
         odd = torch.arange(len(trajectories), device=usable.device) % 2 == 1
         halves = [
-            _model(seen, noise, slopes, returns, alive, alive * (usable & other))
+            _model(seen, noise, slopes, returns, alive, alive * (usable & other), ends)
             for other in (~odd, odd)
         ]
         merged = [torch.where(odd, a, b).permute(2, 0, 1) for a, b in zip(*halves, strict=True)]
@@ -62,11 +63,17 @@ class ScoreCv(Estimator):
 
 
 def _model(
-    seen: Tensor, noise: Tensor, slopes: Tensor, returns: Tensor, alive: Tensor, fitted: Tensor
+    seen: Tensor,
+    noise: Tensor,
+    slopes: Tensor,
+    returns: Tensor,
+    alive: Tensor,
+    fitted: Tensor,
+    ends: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The advantage, and the model's gradients in the mean and the std, times the std."""
     seen, slope, diagonal, effects = _in_spans(_effects, seen, noise, slopes, fitted)
-    control = to_go(alive * effects, 0)
+    control = to_go(alive * effects, 0, ends)
     plain, left = _in_spans(_unexplained, seen, fitted, returns, returns - control)
     explained = plain - left
     # Under chaos the model is noise, and this factor switches it off.

@@ -7,6 +7,7 @@ about a module, and each use of a weight takes the fastest path that is right fo
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -51,10 +52,10 @@ class Replay:
         """Of the samples, under the policy's present parameters, in float64."""
         parts = (self.trajectories[rows] for rows in self.chunks())
         found = [
-            _over_time(self.actor, x, (x.observations, x.memories, (x.samples,)), _log_prob)[0]
+            _over_time(self.actor, x, (x.observations, x.memories, (x.samples,), x.ends), _log_prob)
             for x in parts
         ]
-        return torch.where(self.trajectories.alive, torch.cat(found), 0.0)
+        return torch.where(self.trajectories.alive, torch.cat([x for (x,) in found]), 0.0)
 
     def gradients(self, rows: slice, cotangents: Sequence[DistParams], out: Tensor) -> None:
         """Fill `out`, which is [cotangent, trajectory, parameter]."""
@@ -140,10 +141,10 @@ def _over_time(
     actor: Actor, chunk: Trajectories, inputs: Tree, read: Callable[..., DistParams] = _output
 ) -> DistParams:
     """What `read` makes of each step's distribution, as [trajectory, step, ...]."""
-    observations, memories, drawn = inputs
+    observations, memories, drawn, ends = inputs
     rows, steps = len(tensors(observations)[0]), chunk.horizon
     if not _remembers(chunk):
-        observations, memories, drawn = tree_map(lambda x: x.flatten(0, 1).clone(), inputs)
+        observations, memories, drawn = tree_map(lambda x: x.flatten(0, 1).clone(), inputs[:3])
         *decided, _ = actor.forward(observations, memories, rows * steps, *drawn)
         return tuple(part.unflatten(0, (rows, steps)) for part in read(*decided, *drawn))
     first = tree_map(lambda x: x[:, 0], memories)
@@ -152,6 +153,8 @@ def _over_time(
         observation, sample = tree_map(lambda x, t=t: x[:, t].clone(), (observations, drawn))
         *decided, memory = actor.forward(observation, memory, rows, *sample)
         found.append(read(*decided, *sample))
+        if ends is not None:
+            memory = tree_map(partial(choose, ends[:, t]), actor.initial_memory(rows), memory)
     return stack_steps(found)  # type: ignore[no-any-return]
 
 
