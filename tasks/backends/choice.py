@@ -5,8 +5,12 @@ from ..core.problem import Problem
 from ..spec.factories import resolved
 from ..spec.settings import BACKENDS
 from .eager import EagerBackend
+from .native.backend import NativeBackend
 from .recorded.backend import InductorBackend, RecordedBackend
 from .recording.recorder import Recorder, RecordingCache
+
+# A second or two of compiling, once on a machine, saves about 0.1 s in each analysis of this size.
+STEPS_FOR_NATIVE = 2**13
 
 
 def choose_backends(problem: Problem, recordings: RecordingCache) -> list[Backend]:
@@ -16,7 +20,17 @@ def choose_backends(problem: Problem, recordings: RecordingCache) -> list[Backen
         return [eager]
     if settings.backend not in BACKENDS:
         return [resolved(settings.backend)(problem), eager]
-    recorder = Recorder(eager, recordings)
-    if settings.backend == "inductor" or (settings.backend == "auto" and settings.compiles):
-        return [InductorBackend(recorder), RecordedBackend(recorder), eager]
-    return [RecordedBackend(recorder), eager]
+    recorder, auto = Recorder(eager, recordings), settings.backend == "auto"
+    backends: list[Backend] = []
+    if settings.backend == "native" or (auto and _native_repays(problem)):
+        backends.append(NativeBackend(recorder))
+    if settings.backend == "inductor" or (auto and settings.compiles):
+        backends.append(InductorBackend(recorder))
+    return [*backends, RecordedBackend(recorder), eager]
+
+
+def _native_repays(problem: Problem) -> bool:
+    """From the problem alone, so that a result never depends on what is in the cache."""
+    settings = problem.settings
+    large = settings.trajectories * settings.horizon >= STEPS_FOR_NATIVE and settings.horizon > 1
+    return problem.actor.device.type == "cpu" and (large or settings.compiles)

@@ -130,10 +130,10 @@ class Simulator:
 
     def _note(self, backend: Backend, attempt: Attempt, job: str) -> None:
         settings, reason = self.problem.settings, attempt.failure
-        if any(note.endswith(reason) for note in self.usage.notes):
-            return
         note = f"{backend.name} declined{f' {job}' if job else ''}: {reason}"
-        asked = not job and (settings.compiles or settings.backend != "auto")
+        # Inductor comes after the native backend, and may yet give the kernels that were asked for.
+        hope = backend.name == "native" and settings.backend == "auto"
+        asked = not job and not hope and (settings.compiles or settings.backend != "auto")
         lead = "could not compile the step, so it ran uncompiled" if settings.compiles else ""
         warning = f"{lead or f'the {backend.name} backend could not run, so another did'}: {reason}"
         warnings = (warning,) if asked or attempt.unexpected else ()

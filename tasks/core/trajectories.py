@@ -16,6 +16,10 @@ _BY_TRAJECTORY = (
     *("memories", "own_score", "ends", "next_values", "direct"),
 )
 
+Pullback = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[DistParams], Tensor], None]
+"""From the policy's inputs, its weights and some cotangents, fills an array [cotangent,
+trajectory, parameter]. It may raise `UnsupportedError`."""
+
 
 @dataclass(frozen=True)
 class Trajectories:
@@ -39,6 +43,8 @@ class Trajectories:
     """Whether the policy's first memory depends on its parameters."""
     own_score: DistParams = ()
     """The score, where only each step's own distribution object can give it."""
+    pullback: Pullback | None = None
+    """A backend's own fast way to per-trajectory gradients."""
 
     ends: Tensor | None = None
     """In a `Window`, where an episode ends. The row goes on into the next one, with the discount

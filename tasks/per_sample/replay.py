@@ -25,6 +25,7 @@ from .layers import LinearCalls, Sums, contract
 CHUNK_NUMBERS = {"cpu": 2**22, "cuda": 2**26}
 LAYER_NUMBERS = {"cpu": 2**18, "cuda": 2**23}
 MOST_ROWS = {"cpu": 2**12, "cuda": 2**17}
+NATIVE_NUMBERS = 2**19
 FEWEST_ROWS = 256
 FEWEST_IN_A_CHUNK = 16
 
@@ -42,6 +43,10 @@ class Replay:
         rows //= 1 if _remembers(trajectories) else trajectories.horizon
         most = max(CHUNK_NUMBERS[kind] // sum(actor.sizes), FEWEST_IN_A_CHUNK)
         self.chunk = max(min(4 * max(rows, 1), most) // microbatches, 1)
+        self.pullback = trajectories.pullback
+        if self.pullback:  # It takes whole tiles, and its memory does not grow with their number.
+            most = max(NATIVE_NUMBERS // sum(actor.sizes) // FEWEST_IN_A_CHUNK, 1)
+            self.chunk = max(most * FEWEST_IN_A_CHUNK // microbatches, 1)
 
     def chunks(self) -> Iterator[slice]:
         count = len(self.trajectories)
@@ -60,6 +65,11 @@ class Replay:
     def gradients(self, rows: slice, cotangents: Sequence[DistParams], out: Tensor) -> None:
         """Fill `out`, which is [cotangent, trajectory, parameter]."""
         chunk, cotangents = self.trajectories[rows], [tuple(x[rows] for x in c) for c in cotangents]
+        if self.pullback:
+            with Attempt():
+                weights = list(self.actor.weights.values())
+                return self.pullback(tensors(chunk.policy_inputs), weights, cotangents, out)
+            self.pullback = None
         columns = dict(zip(self.actor.weights, out.split(self.actor.sizes, 2), strict=True))
         if self.vectorized:
             with Attempt(), refusals_as(UnsupportedError):

@@ -16,6 +16,7 @@ from numerics import DEVICE, Springs, analyze, assert_equals_loop, perceptron
 from odd_policies import POLICIES, two_layers
 from recordings import SMALL, Wrapped, assert_agree, assert_same
 
+from gradsweep.tasks.backends import choice
 from gradsweep.tasks.backends.recorded import backend
 from gradsweep.tasks.backends.recording import step
 from gradsweep.tasks.compiler import cuda_graphs, inductor, kernel
@@ -33,8 +34,10 @@ class Rough(Springs):
         return state, reward + ((state[:, 1] < 1) + 0 * action[:, 0]).sqrt(), done
 
 
-def test_inductor_agrees_with_episode_ends_and_nonfinite_trajectories():
+def test_inductor_agrees_with_episode_ends_and_nonfinite_trajectories(monkeypatch):
+    monkeypatch.setattr(choice, "_native_repays", lambda _: False)
     result = assert_agree(Rough(limit=1.0), perceptron(), 1e-4, dtype=torch.float32)
+    assert result.backend == "inductor"
     assert 0 < result.nonfinite.sel(estimator="pathwise") < 16
 
 

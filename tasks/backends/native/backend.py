@@ -1,0 +1,60 @@
+"""Rollouts by generated C, which stands in for a recorded step."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ...compiler.jet_rules import jet_of
+from ...compiler.jets import Taylor, moving
+from ...core.backend import Derivatives
+from ...core.backward import BackwardRule
+from ...core.precision import Precision
+from ...core.step import Start
+from ...core.trees import tensors
+from ...spec.errors import UnsupportedError
+from ..recording.recorder import Recorder
+from ..recording.step import RecordedStep
+from .rollout import NativeRollout
+from .step import NativeStep
+
+STEPS = WeakKeyDictionary[RecordedStep, NativeStep]()
+
+
+class NativeBackend:
+    name = "native"
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.problem = recorder, recorder.problem
+
+    def rollout(self, start: Start, rule: BackwardRule | None) -> NativeRollout:
+        step = self._step(start)
+        rollout = NativeRollout(self.problem, start, step, *start.begin(self.problem.actor))
+        rollout.simulate()
+        return rollout
+
+    def jet(self, start: Start, direction: Sequence[Tensor]) -> Derivatives:
+        step, actor = self._step(start), self.problem.actor
+        if actor.recurrent:
+            jets = [(part, None) for part in direction]
+            with moving(list(actor.weights.values()), jets), Taylor():
+                carry, memory = start.begin(actor)
+        else:
+            carry, memory = start.begin(actor)
+        moved = [[jet_of(x)[order] for x in tensors(memory)] for order in range(2)]
+        rollout = NativeRollout(self.problem, start, step, carry, memory)
+        slope, curvature = rollout.differentiate(direction, moved)
+        return Derivatives(slope, curvature, rollout)
+
+    def precision(self, start: Start) -> tuple[Precision, None]:
+        return self.recorder.step(start).precision, None
+
+    def _step(self, start: Start) -> NativeStep:
+        actor = self.problem.actor
+        if {actor.device.type, torch.get_default_device().type} != {"cpu"}:
+            raise UnsupportedError("it runs only on a CPU")
+        recorded = self.recorder.step(start)
+        if recorded not in STEPS:
+            STEPS[recorded] = NativeStep(recorded, len(actor.weights), actor.dtype)
+        return STEPS[recorded]

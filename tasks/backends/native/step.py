@@ -1,0 +1,96 @@
+"""A recorded step's programs as compiled functions, and what each of their ports is."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from ...compiler.native.contraction import Contraction
+from ...compiler.native.function import Function
+from ...core.declining import Attempt
+from ...core.trees import tensors
+from ...spec.errors import FailedError, UnsupportedError
+from ..recording.step import RecordedStep, Recording
+
+REALS = (torch.float32, torch.float64)
+
+
+@dataclass
+class Compiled:
+    """One program. All steps with that program share it, whatever their constants are."""
+
+    function: Function
+    contraction: Contraction | None = None
+    verdicts: dict[str, Attempt] = field(default_factory=dict)
+
+    def require(self, job: str, check: Callable[[], None]) -> None:
+        """The first use of each kernel compiles and verifies it. A refusal stands from then on."""
+        if job not in self.verdicts:
+            with Attempt() as attempt:
+                check()
+            self.verdicts[job] = attempt
+        if (verdict := self.verdicts[job]).failure:
+            raise (FailedError if verdict.unexpected else UnsupportedError)(verdict.failure)
+
+
+COMPILED = LRUCache[Hashable, Compiled | str](64)
+"""Or the reason why the program has no native form."""
+
+
+@dataclass(frozen=True)
+class Half:
+    """The policy's or the simulator's half of a step."""
+
+    compiled: Compiled
+    constants: Sequence[Tensor]
+    tables: dict[str, Tensor]
+
+    @property
+    def function(self) -> Function:
+        return self.compiled.function
+
+
+class NativeStep:
+    """A carry's tensors are the `states`, then those that are `seen`, and last `alive`."""
+
+    def __init__(self, step: RecordedStep, weights: int, real: torch.dtype) -> None:
+        carry, dist_params = step.simulator.result[0], step.policy.result[0]
+        self.real, self.rows, self.distribution = real, len(carry.alive), step.distribution
+        self.states, self.carried = len(tensors(carry.state)), len(tensors(carry))
+        self.seen, self.parts = range(self.states, self.carried - 1), len(dist_params)
+        if real not in REALS or any(x.dtype != real for x in dist_params):
+            raise UnsupportedError("the policy is neither all float32 nor all float64")
+        per_row = tensors((carry.observation, step.policy.result))
+        if any(x.shape[:1] != (self.rows,) for x in per_row):
+            raise UnsupportedError("an observation or a memory has no entry for each trajectory")
+
+        self.learned = [k for k, x in enumerate(dist_params) if x.requires_grad]
+        fixed = [k for k in range(self.parts) if k not in self.learned]
+        self.policy = self._half(step.policy, weights, summed=range(len(self.seen)))
+        # No derivative is taken in the noise, and none of the sample.
+        still = tuple(self.carried + k for k in (*fixed, self.parts))
+        self.simulators = [
+            self._half(x, 0, still=still, unread=(self.carried,)) for x in step.recordings[1:]
+        ]
+        """The second, if there is one, is for the last step."""
+        before = self.policy.function.input_types[len(self.seen) :]
+        after = self.policy.function.output_types[self.parts :]
+        for function in (x.function for x in self.simulators):
+            before += function.input_types[: self.carried]
+            after += function.output_types[: self.carried]
+        if before != after:
+            raise UnsupportedError("the shapes or types of its state change from step to step")
+
+    def _half(self, recording: Recording, weights: int, **options: Sequence[int]) -> Half:
+        program, constants = recording.program, recording.constants
+        key = program.key, self.rows, weights, self.real, *options.items()
+        known = COMPILED.get(key)
+        if not known or not (isinstance(known, str) or known.function.lowered.fits(constants)):
+            with Attempt() as attempt:
+                function = Function(program, self.rows, weights, constants, self.real, **options)
+            known = COMPILED[key] = attempt.failure or Compiled(function)
+        if isinstance(known, str):
+            raise UnsupportedError(known)
+        return Half(known, constants, known.function.tables(constants))

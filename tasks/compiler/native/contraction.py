@@ -1,0 +1,158 @@
+"""Each row's own gradient in the weights, for a function that is applied at every step.
+
+A tile of rows goes forward once, and keeps what the adjoint reads. Each cotangent then goes back,
+and the products of each layer's inputs and cotangents are summed over time while they are cached.
+"""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.autograd import pull_back
+from ...spec.errors import FailedError, UnsupportedError
+from .derivatives import adjoint
+from .function import Function
+from .graph import WEIGHTS, Node, ancestors, literal, load, reads_weights, substituted
+from .kernel import Kernel, call, in_lanes, lanes, padded, workspace
+from .probe import TOLERANCE, Probe, flat
+from .toolchain import hand_written
+
+
+class _Term(NamedTuple):
+    """The weight at `start + down * i + across * j` gains `left[i] * right[j]`. If it `scatters`,
+    the one at `start + right[i]` gains `left[i]`."""
+
+    left: Node
+    right: Node
+    start: int
+    down: int = 1
+    across: int = 1
+    scatters: bool = False
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The weights that it reaches, if they are consecutive."""
+        rows, columns = self.left.size, self.right.size
+        last = self.down * (rows - 1) + self.across * (columns - 1)
+        whole = not self.scatters and last + 1 == rows * columns
+        return (self.start, self.start + last + 1) if whole else (-1, -1)
+
+
+class Contraction:
+    """The function's last `carried` outputs are the next step's last inputs."""
+
+    def __init__(self, function: Function, carried: int) -> None:
+        self.function, self.real, self.count = function, function.real, carried
+        self.size = function.weight_count
+        inputs, outputs = len(function.input_types), len(function.output_types)
+        self.carried = {
+            inputs - k: outputs - k for k in range(1, carried + 1) if inputs - k in function.inputs
+        }
+        found = adjoint(function.seeds(), [function.inputs[k] for k in self.carried], weights=True)
+        one, masked = literal(1, self.real), dict[object, Node]()
+        self.terms = [
+            _term(x, masked.setdefault(g, g.or_zero), one)
+            for x, g in found.items()
+            if reads_weights(x)
+        ]
+        spans = sorted(term.span for term in self.terms)
+        edges = [0, *(edge for span in spans for edge in span)]
+        self.disjoint = edges[::2] == [*edges[1::2], self.size]
+        """Whether each weight is reached exactly once."""
+
+        stores = function.cotangent_stores(found, self.carried)
+        lefts, rights = (list(dict.fromkeys(term[k] for term in self.terms)) for k in range(2))
+        forward = set(ancestors([*function.outputs.values(), *rights]))
+        read = [
+            y for x in ancestors([*stores.values(), *lefts]) if x not in forward for y in x.args
+        ]
+        kept = [x for x in dict.fromkeys(read) if x in forward and x.args]
+        self.tape = {x: f"tape{k}" for k, x in enumerate(dict.fromkeys([*rights, *kept]))}
+        self.lefts = {x: f"left{k}" for k, x in enumerate(lefts)}
+        stores |= {port: x for x, port in self.lefts.items()}
+        loads = {x: load(self.tape[x], x.dtype, x.size) for x in kept}
+        self.forward = Kernel({port: x for x, port in self.tape.items()}, self.real)
+        backward = zip(stores, substituted(list(stores.values()), loads), strict=True)
+        self.backward = Kernel(dict(backward), self.real)
+
+    def gradients(
+        self,
+        inputs: Sequence[Tensor],
+        cotangents: Sequence[Sequence[Tensor]],
+        shared: Mapping[str, Tensor],
+        out: Tensor,
+    ) -> None:
+        """Fill `out` [cotangent, row, weight]. Inputs and cotangents are [row, step, ...]."""
+        real, (channels, rows, size), steps = self.real, out.shape, inputs[0].shape[1]
+        self._require_fit([*inputs, *(x for parts in cotangents for x in parts)], steps, out)
+        count, width = lanes(real), padded(rows, real)
+        scratch = {
+            port: torch.empty(steps, x.size, count, dtype=x.dtype)
+            for x, port in (*self.tape.items(), *self.lefts.items())
+        }
+        ports = {**shared, **scratch, **{f"x{k}": by_step(x, real) for k, x in enumerate(inputs)}}
+        stages, present = [self.forward.bind(ports)], torch.ones(1, count, dtype=torch.bool)
+        for parts in cotangents:
+            for k, x in enumerate(parts):
+                ports[f"gy{k}"], ports[f"hy{k}"] = by_step(x, real), present
+            for k, j in self.carried.items():
+                node = self.function.inputs[k]
+                ports[f"gx{k}"] = ports[f"gy{j}"] = torch.zeros(node.size, width, dtype=node.dtype)
+                ports[f"hx{k}"] = ports[f"hy{j}"] = torch.zeros(1, width, dtype=torch.bool)
+            stages.append(self.backward.bind(ports))
+        terms = array("q")
+        for left, right, *place in self.terms:
+            factors = scratch[self.lefts[left]], scratch[self.tape[right]]
+            terms.extend([*map(Tensor.data_ptr, factors), left.size, right.size, *place])
+        call(
+            hand_written(__package__, "contraction.c", real).contract,
+            *(array("q", [k for x in stages for k in x.addresses]), channels),
+            *(terms, len(self.terms), int(self.disjoint), steps),
+            *(out, out.stride(0), out.stride(1), rows, size),
+            *(torch.empty(padded(size, real), count, dtype=real), workspace(stages)),
+        )
+
+    def _require_fit(self, arrays: Sequence[Tensor], steps: int, out: Tensor) -> None:
+        """The C trusts every size."""
+        function, (channels, rows, size) = self.function, out.shape
+        outputs = function.output_types[: len(function.output_types) - self.count]
+        types = [*function.input_types, *outputs * channels]
+        expected = [((rows, steps, *x.shape[1:]), x.dtype) for x in types]
+        found = [(x.shape, x.dtype) for x in arrays]
+        if found != expected or (size, out.dtype, out.stride(2)) != (self.size, self.real, 1):
+            raise UnsupportedError("the arrays differ from those that were recorded")
+
+    def verify(self, probe: Probe) -> None:
+        """By the first row's gradient at one step."""
+        inputs = [x[:1].expand(x.shape).contiguous() for x in probe.inputs]
+        weights = [x.detach().requires_grad_() for x in probe.weights]
+        outputs = probe.program(inputs, weights)[: len(self.function.output_types) - self.count]
+        cotangents = [probe.random(y) for y in outputs]
+        for x in cotangents:
+            x[1:] = 0
+        pairs = zip(pull_back(outputs, cotangents, weights), weights, strict=True)
+        expected = flat([torch.zeros_like(x) if g is None else g.to_dense() for g, x in pairs])
+        shared = self.function.tables(probe.constants) | {WEIGHTS: flat(weights)}
+        found = expected.new_empty(1, 1, len(expected))
+        first = [[x[:1, None] for x in group] for group in (inputs, cotangents)]
+        self.gradients(first[0], first[1:], shared, found)
+        if (found - expected).norm() > torch.finfo(self.real).eps ** TOLERANCE * expected.norm():
+            raise FailedError("its compiled policy gives other gradients than the recording")
+
+
+def by_step(x: Tensor, real: torch.dtype) -> Tensor:
+    """From [row, step, ...] to a port that is only read, with no copy if it came from one."""
+    x = x.reshape(*x.shape[:2], x.shape[2:].numel()).permute(1, 2, 0)
+    return x if x.stride(2) == 1 and x.shape[2] % lanes(real) == 0 else in_lanes(x, real)
+
+
+def _term(node: Node, cotangent: Node, one: Node) -> _Term:
+    start = node.detail.start
+    if node.op == "dense":
+        return _Term(cotangent, node.args[0], start, *node.detail[-2:])
+    if node.op == "lookup":
+        return _Term(cotangent, node.args[0], start, scatters=True)
+    return _Term(cotangent, one, start)

@@ -1,0 +1,210 @@
+"""Write a graph as one C function, which does one step for one tile of rows.
+
+Only numbers and the fixed texts of this package enter the source.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from .graph import Moves, Node, ancestors
+from .operations import OPERATIONS
+
+TYPES = {
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.bool: "mask",
+}
+SIGNATURE = "EXPORT void step(const Port *port, long t, long tile, char *work)"
+# Fewer moves than this are written out, and more get a loop over a table.
+FEWEST_IN_A_TABLE = 5
+
+
+class Source(NamedTuple):
+    text: str
+    ports: tuple[str, ...]
+    """The names of the ports and shared buffers, in the order in which the function takes them."""
+    read: frozenset[str]
+    workspace: int
+    """The bytes that each lane needs for arrays."""
+    floats: frozenset[torch.dtype]
+
+
+@dataclass
+class _Loop:
+    """Elementwise nodes of one size, which share a pass over their entries."""
+
+    size: int
+    nodes: dict[Node, None] = field(default_factory=dict)
+
+
+def emit(stores: dict[str, Node]) -> Source:
+    """All loads come before any store, so a port can be both read and written."""
+    nodes, same = _distinct(ancestors(stores.values()))
+    return _Emitter({port: same[x] for port, x in stores.items()}, _fused(nodes)).source()
+
+
+def _distinct(nodes: list[Node]) -> tuple[list[Node], dict[Node, Node]]:
+    """One node for each value, and the one that stands for each of the given nodes."""
+    same: dict[Node, Node] = {}
+    seen: dict[object, Node] = {}
+    for x in nodes:
+        args = tuple([same[y] for y in x.args])
+        if x.op == "detach":
+            same[x] = args[0]
+            continue
+        # 0.0 and -0.0 are equal, and NaN is not equal to itself.
+        detail = repr(x.detail) if x.op == "literal" else x.detail
+        key = x.op, frozenset(args) if x.op in ("add", "mul") else args, x.dtype, x.size, detail
+        if key not in seen:
+            seen[key] = Node(x.op, args, x.dtype, x.size, x.detail)
+        same[x] = seen[key]
+    return list(seen.values()), same
+
+
+def _fused(nodes: list[Node]) -> list[Node | _Loop]:
+    items: list[Node | _Loop] = []
+    loop = _Loop(0)
+    for x in nodes:
+        joins = x.size > 1 and x.op in OPERATIONS
+        if x.size != loop.size if joins else any(y in loop.nodes for y in x.args):
+            items += [loop] if loop.nodes else []
+            loop = _Loop(x.size if joins else 0)
+        if joins:
+            loop.nodes[x] = None
+        else:
+            items.append(x)
+    return [*items, loop] if loop.nodes else items
+
+
+class _Emitter:
+    def __init__(self, stores: dict[str, Node], items: list[Node | _Loop]) -> None:
+        self.stores, self.items = stores, items
+        self.lines: list[str] = []
+        self.names: dict[Node, str] = {}
+        self.ports: dict[str, int] = {}
+        self.last_use = {y: k for k, item in enumerate(items) for x in _of(item) for y in x.args}
+        self.last_use |= dict.fromkeys(stores.values(), len(items))
+        self.offsets: dict[Node, int] = {}
+        self.free: dict[int, list[int]] = defaultdict(list)
+        self.workspace = 0
+
+    def source(self) -> Source:
+        for k, item in enumerate(self.items):
+            for x in _of(item):
+                self.names[x] = f"v{len(self.names)}"
+                if x.size > 1 and self.last_use.get(x, k) > k:
+                    self._allocate(x)
+            if isinstance(item, _Loop):
+                self._loop(item)
+            else:
+                self._node(item)
+            # An array's memory is used again, so that a step stays in the cache.
+            for y in dict.fromkeys(y for x in _of(item) for y in x.args):
+                if y in self.offsets and self.last_use[y] == k:
+                    self.free[y.size].append(self.offsets[y])
+        read = frozenset(self.ports)
+        for port, x in self.stores.items():
+            store = f"STORE_{TYPES[x.dtype]}({self._port(port)}, i, {self._entry(x)});"
+            self.lines.append(f"if ({self._port(port)}.data) EACH({x.size}) {store}")
+        body = "\n    ".join(self.lines)
+        text = f"{SIGNATURE} {{\n    {body}\n}}\n"
+        floats = frozenset(x.dtype for x in self.names if x.dtype.is_floating_point)
+        return Source(text, tuple(self.ports), read, self.workspace, floats)
+
+    def _allocate(self, x: Node) -> None:
+        if self.free[x.size]:
+            self.offsets[x] = self.free[x.size].pop()
+        else:
+            self.offsets[x], self.workspace = self.workspace, self.workspace + 8 * x.size
+        self.names[x] = f"ARRAY({TYPES[x.dtype]}, {self.offsets[x]})"
+
+    def _port(self, name: str) -> str:
+        return f"port[{self.ports.setdefault(name, len(self.ports))}]"
+
+    def _entry(self, x: Node, index: object = "i") -> str:
+        return f"{self.names[x]}[{index}]" if x in self.offsets else self.names[x]
+
+    def _value(self, x: Node, args: list[str]) -> str:
+        """Of entry `i`."""
+        kind, i = TYPES[x.dtype], "i" if x.size > 1 else "0"
+        if x.op == "literal":
+            return f"SPLAT({kind}, {_number(x.detail)})"
+        if x.op == "load":
+            return f"LOAD_{kind}({self._port(x.detail)}, {i})"
+        if x.op in ("shared", "lookup"):
+            buffer, start = self._port(x.detail.buffer), x.detail.start
+            if x.op == "lookup":
+                return f"lookup_{kind}(SHARED({kind}, {buffer}) + {start}, {args[0]})"
+            sign = "-" if x.dtype == torch.bool else ""
+            return f"SPLAT({kind}, {sign}SHARED({kind}, {buffer})[{start} + {i}])"
+        return OPERATIONS[x.op].code.format(*args, t=kind)
+
+    def _loop(self, loop: _Loop) -> None:
+        self.lines.append(f"EACH({loop.size}) {{")
+        local: dict[Node, str] = {}
+        for x in loop.nodes:
+            value = self._value(x, [local.get(y) or self._entry(y) for y in x.args])
+            local[x] = f"e{len(local)}"
+            kept = f"{self._entry(x)} = " if x in self.offsets else ""
+            self.lines.append(f"    {TYPES[x.dtype]} {local[x]} = {kept}{value};")
+        self.lines.append("}")
+
+    def _node(self, x: Node) -> None:
+        kind, name = TYPES[x.dtype], self.names[x]
+        if x.op in ("route", "dense") and x.size == 1:
+            self.lines.append(f"{kind} {name};")
+        if x.op == "route":
+            self._route(x)
+        elif x.op == "dense":
+            buffer, start, *shape = x.detail
+            matrix = f"SHARED({kind}, {self._port(buffer)}) + {start}, {', '.join(map(str, shape))}"
+            vectors = ", ".join(f"&{self._entry(y, 0)}" for y in (*x.args, x))
+            self.lines.append(f"dense_{kind}({matrix}, {vectors});")
+        else:
+            target = f"{kind} {name}" if x.size == 1 else f"EACH({x.size}) {name}[i]"
+            self.lines.append(f"{target} = {self._value(x, [self._entry(y) for y in x.args])};")
+
+    def _route(self, x: Node) -> None:
+        targets = [target for moves in x.detail for _, target in moves]
+        adds = len(targets) > len(set(targets))
+        if adds or len(targets) < x.size:
+            self.lines.append(f"EACH({x.size}) {self._entry(x)} = ({TYPES[x.dtype]}){{0}};")
+        sign = "+=" if adds else "="
+        for y, moves in zip(x.args, x.detail, strict=True):
+            if len(moves) < FEWEST_IN_A_TABLE:
+                self.lines += [f"{self._entry(x, b)} {sign} {self._entry(y, a)};" for a, b in moves]
+            else:
+                source, target = _sequences(moves)
+                move = f"{self._entry(x, target)} {sign} {self._entry(y, source)};"
+                self.lines.append(f"EACH({len(moves)}) {move}")
+
+
+def _of(item: Node | _Loop) -> list[Node]:
+    return list(item.nodes) if isinstance(item, _Loop) else [item]
+
+
+def _sequences(moves: Moves) -> list[str]:
+    """The source and the target of move `i`."""
+    found = []
+    for entries in zip(*moves, strict=True):
+        first, stride = entries[0], entries[1] - entries[0]
+        regular = all(entry == first + stride * k for k, entry in enumerate(entries))
+        table = ", ".join(map(str, entries))
+        found.append(f"{first} + {stride} * i" if regular else f"NTH(i, {table})")
+    return found
+
+
+def _number(value: float) -> str:
+    if isinstance(value, bool):
+        return "-1" if value else "0"
+    if isinstance(value, int):
+        return f"{value % 2**64}ULL"
+    if math.isfinite(value):
+        return repr(value)
+    return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"

@@ -1,0 +1,77 @@
+/* Vectors with one lane for each row, in the extensions that gcc and clang share.
+   REAL_BYTES is the size of the program's main float, a vector of which fills one register. */
+
+#if defined(__AVX512F__)
+#define REGISTER_BYTES 64
+#elif defined(__AVX2__)
+#define REGISTER_BYTES 32
+#else
+#define REGISTER_BYTES 16
+#endif
+#define LANES (REGISTER_BYTES / REAL_BYTES)
+
+#define VECTOR(name, type, stored) \
+    typedef type name##_lane; \
+    typedef stored name##_stored; \
+    typedef type name __attribute__((vector_size(LANES * sizeof(type)), aligned(1)));
+VECTOR(f32, float, float)
+VECTOR(f64, double, double)
+VECTOR(i8, signed char, signed char)
+VECTOR(i32, int, int)
+VECTOR(i64, long long, long long)
+/* A mask is -1 where it is true. */
+#if REAL_BYTES == 4
+VECTOR(real, float, float)
+VECTOR(mask, int, signed char)
+#else
+VECTOR(real, double, double)
+VECTOR(mask, long long, signed char)
+#endif
+typedef i32 f32_bits, i32_bits;
+typedef i64 f64_bits, i64_bits;
+typedef mask mask_bits, real_bits;
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+#define EACH(count) for (long i = 0; i < (count); i++)
+#define UNROLLED _Pragma("GCC unroll 32")
+#define NTH(i, ...) ({ static const int table[] = {__VA_ARGS__}; table[i]; })
+
+#define CAST __builtin_convertvector
+#define MASK(test) CAST(test, mask)
+#define SPLAT(type, x) ((type##_lane)(x) - (type){0})
+#define WHERE(type, m, a, b) \
+    ((type)((CAST(m, type##_bits) & (type##_bits)(a)) | (~CAST(m, type##_bits) & (type##_bits)(b))))
+/* These pass on a NaN from either side. */
+#define MAXIMUM(type, a, b) ({ type p = a, q = b; WHERE(type, (p > q) | (p != p), p, q); })
+#define MINIMUM(type, a, b) ({ type r = a, s = b; WHERE(type, (r < s) | (r != r), r, s); })
+#define ABS(type, x) WHERE(type, x <= 0, 0 - x, x)
+
+/* An array [step, entry, row], with its strides in bytes. A null port is not written. */
+typedef struct { char *data; long step, entry, tile; } Port;
+typedef struct { void (*step)(const Port *, long t, long tile, char *work); const Port *port; } Stage;
+
+#define AT(type, p, i) (*(type *)((p).data + t * (p).step + tile * (p).tile + (i) * (p).entry))
+#define LOAD_f32(p, i) AT(f32, p, i)
+#define LOAD_f64(p, i) AT(f64, p, i)
+#define LOAD_i32(p, i) AT(i32, p, i)
+#define LOAD_i64(p, i) AT(i64, p, i)
+#define LOAD_mask(p, i) (-CAST(AT(i8, p, i), mask))
+#define STORE_f32(p, i, x) AT(f32, p, i) = x
+#define STORE_f64(p, i, x) AT(f64, p, i) = x
+#define STORE_i32(p, i, x) AT(i32, p, i) = x
+#define STORE_i64(p, i, x) AT(i64, p, i) = x
+#define STORE_mask(p, i, x) AT(i8, p, i) = CAST(-x, i8)
+#define SHARED(type, p) ((const type##_stored *)(p).data)
+#define ARRAY(type, offset) ((type *)(work + (offset) * LANES))
+
+/* What elementary.c defines, once for each float. */
+#define DECLARE(T) \
+    T acos_##T(T), asin_##T(T), asinh_##T(T), atan_##T(T), atanh_##T(T), ceil_##T(T), cos_##T(T), \
+        cosh_##T(T), erf_##T(T), exp_##T(T), expm1_##T(T), floor_##T(T), log_##T(T), log1p_##T(T), \
+        round_##T(T), sigmoid_##T(T), sin_##T(T), sinh_##T(T), sqrt_##T(T), tan_##T(T), \
+        tanh_##T(T), trunc_##T(T), atan2_##T(T, T), fmod_##T(T, T), hypot_##T(T, T), \
+        pow_##T(T, T), softplus_##T(T, T), lookup_##T(const T##_lane *, i64); \
+    void dense_##T(const T##_lane *, long, long, long, long, const T *, T *);
+DECLARE(f32)
+DECLARE(f64)

@@ -1,0 +1,232 @@
+"""ATen's reductions and products, and what is built from them."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from .calls import Call, Rules
+from .elementwise import larger, smaller
+from .graph import WEIGHTS, Node, apply, literal, where
+from .operations import power
+from .symbolic import Symbols
+
+Dims = int | Sequence[int] | None
+
+RULES = Rules()
+# A smaller constant matrix is spelled out, which saves a call.
+SMALLEST_DENSE = 16
+MOST_PRODUCTS = 2**24
+
+
+def _last(x: Symbols, dims: Dims) -> tuple[Symbols, Callable[[Symbols, bool], Symbols]]:
+    """With `dims` as one last dimension, and a function that gives a reduction its shape."""
+    shape = x.ids.shape
+    listed = [dims] if isinstance(dims, int) else dims or range(len(shape))
+    chosen = sorted(k % len(shape) for k in listed) if shape else []
+    others = [k for k in range(len(shape)) if k not in chosen]
+    kept = [1 if k in chosen else size for k, size in enumerate(shape)]
+    flat = x.moved(
+        lambda ids: ids.permute([*others, *chosen]).reshape(*(shape[k] for k in others), -1)
+    )
+    return flat, lambda y, keepdim: y.moved(lambda ids: ids.reshape(kept)) if keepdim else y
+
+
+def _entries(x: Symbols) -> list[Symbols]:
+    return [Symbols(ids, x.dtype) for ids in x.ids.unbind(-1)]
+
+
+def _fold(call: Call, function: Callable[..., Node], x: Symbols, dims: Dims, keep: bool) -> Symbols:
+    flat, shaped = _last(x, dims)
+    return shaped(call.space.map(lambda *xs: reduce(function, xs), *_entries(flat)), keep)
+
+
+@RULES.of("sum")
+def _sum(call: Call, x: Symbols, dims: Dims = None, keepdim: bool = False, **_: Any) -> Symbols:
+    if not x.ids.numel():
+        return call.cast(0)
+    flat, shaped = _last(call.cast(x), dims)
+    return shaped(call.space.sum(flat), keepdim)
+
+
+@RULES.of("mean")
+def _mean(call: Call, x: Symbols, dims: Dims = None, keepdim: bool = False, **_: Any) -> Symbols:
+    count = _last(x, dims)[0].ids.shape[-1]
+    return call.map(operator.truediv, _sum(call, x, dims, keepdim), count)
+
+
+@RULES.of("prod", "any", "all")
+def _folded(call: Call, x: Symbols, dims: Dims = None, keepdim: bool = False, **_: Any) -> Symbols:
+    function = {"prod": operator.mul, "any": operator.or_, "all": operator.and_}[call.name]
+    return _fold(call, function, call.cast(x), dims, keepdim)
+
+
+@RULES.of("cumsum", "cumprod")
+def _running(call: Call, x: Symbols, dim: int, **_: Any) -> Symbols:
+    function = operator.add if call.name == "cumsum" else operator.mul
+    found, *rest = (Symbols(ids, call.dtype) for ids in call.cast(x).ids.unbind(dim))
+    parts = [found.ids, *((found := call.map(function, found, y)).ids for y in rest)]
+    return Symbols(torch.stack(parts, dim), call.dtype)
+
+
+def _extreme(call: Call, pick: Callable[..., Node], x: Symbols, dims: Dims, keep: bool) -> Symbols:
+    """Ties share the derivative evenly."""
+    if not x.dtype.is_floating_point:
+        return _fold(call, pick, x, dims, keep)
+
+    def shared(*xs: Node) -> Node:
+        best = apply("detach", reduce(pick, xs))
+        ties = [y.equals(best).to(y.dtype) for y in xs]
+        count = reduce(operator.add, ties)
+        # Each term is 0 in value, and carries its entry's share of the derivative.
+        moves = [apply("displacement", y) * (tie / count) for y, tie in zip(xs, ties, strict=True)]
+        return reduce(operator.add, moves, best)
+
+    flat, shaped = _last(x, dims)
+    return shaped(call.space.map(shared, *_entries(flat)), keep)
+
+
+@RULES.of("amax", "amin")
+def _amax(call: Call, x: Symbols, dims: Dims = None, keepdim: bool = False) -> Symbols:
+    return _extreme(call, larger if call.name == "amax" else smaller, x, dims, keepdim)
+
+
+@RULES.of("max", "min", "argmax", "argmin")
+def _first_extreme(call: Call, x: Symbols, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The first of a tie takes the whole derivative, and the first NaN wins."""
+    most, indexed = call.name.endswith("max"), call.name.startswith("arg")
+    if dim is None and not indexed:
+        return _extreme(call, larger if most else smaller, x, None, False)
+
+    def search(*xs: Node) -> tuple[Node, Node]:
+        best, index = xs[0], literal(0, torch.int64)
+        for k, y in enumerate(xs[1:], 1):
+            wins = ~(y <= best if most else y >= best) & best.equals(best)
+            best, index = where(wins, y, best), where(wins, k, index)
+        return best, index
+
+    flat, shaped = _last(call.cast(x, torch.int32) if x.dtype == torch.bool else x, dim)
+    found = [call.space.map(lambda *xs, k=k: search(*xs)[k], *_entries(flat)) for k in range(2)]
+    return shaped(found[1], keepdim) if indexed else [shaped(y, keepdim) for y in found]
+
+
+@RULES.of("linalg_vector_norm")
+def _norm(
+    call: Call, x: Symbols, order: float = 2, dims: Dims = None, keepdim: bool = False, **_: Any
+) -> Any:
+    if order == 2:
+        squares = _sum(call, call.map(lambda y: y * y, x), dims, keepdim)
+        return call.map(partial(apply, "norm"), squares)
+    sizes = call.map(partial(apply, "abs"), x)
+    if order == math.inf:
+        return _extreme(call, larger, sizes, dims, keepdim)
+    return _sum(call, sizes, dims, keepdim) if order == 1 else NotImplemented
+
+
+@RULES.of("var", "std")
+def _variance(
+    call: Call, x: Symbols, dims: Dims = None, correction: Any = None, keepdim: bool = False
+) -> Symbols:
+    count = _last(x, dims)[0].ids.shape[-1] - (1 if correction is None else correction)
+    squares = call.map(lambda y, mean: power(y - mean, 2), x, _mean(call, x, dims, True))
+    variance = call.map(operator.truediv, _sum(call, squares, dims, keepdim), max(count, 0))
+    return variance if call.name == "var" else call.map(partial(apply, "norm"), variance)
+
+
+def _exponentials(call: Call, x: Symbols, dims: Dims) -> tuple[Symbols, Symbols, Symbols]:
+    """The largest entry, the exponentials of the entries less that, and their sum."""
+    top = call.map(partial(apply, "detach"), _fold(call, larger, x, dims, True))
+    if call.name == "logsumexp":
+        top = call.map(lambda y: where(apply("abs", y).equals(math.inf), 0, y), top)
+    terms = call.map(lambda y, top: apply("exp", y - top), x, top)
+    return top, terms, _sum(call, terms, dims, True)
+
+
+@RULES.of("_softmax", "_safe_softmax", "_log_softmax")
+def _softmax(call: Call, x: Symbols, dim: int, *_: Any) -> Symbols:
+    top, terms, total = _exponentials(call, x, dim)
+    if call.name == "_log_softmax":
+        logarithm = call.map(partial(apply, "log"), total)
+        return call.map(lambda y, top, log: y - top - log, x, top, logarithm)
+    return call.map(operator.truediv, terms, total)
+
+
+@RULES.of("logsumexp")
+def _logsumexp(call: Call, x: Symbols, dims: Dims, keepdim: bool = False) -> Symbols:
+    top, _, total = _exponentials(call, x, dims)
+    return _sum(call, call.map(lambda top, y: top + apply("log", y), top, total), dims, keepdim)
+
+
+def _scaled(call: Call, x: Symbols, weight: Symbols | None, bias: Symbols | None) -> Symbols:
+    x = x if weight is None else call.map(operator.mul, x, weight)
+    return x if bias is None else call.map(operator.add, x, bias)
+
+
+@RULES.of("native_layer_norm")
+def _layer_norm(
+    call: Call, x: Symbols, shape: list[int], weight: Any, bias: Any, eps: float
+) -> list[Symbols]:
+    dims = range(-len(shape), 0)
+    mean = _mean(call, x, dims, True)
+    centred = call.map(operator.sub, x, mean)
+    variance = _mean(call, call.map(lambda y: y * y, centred), dims, True)
+    scale = call.map(lambda y: power(y + eps, -0.5), variance)
+    return [_scaled(call, call.map(operator.mul, centred, scale), weight, bias), mean, scale]
+
+
+@RULES.of("native_batch_norm")
+def _batch_norm(call: Call, x: Symbols, *options: Any) -> Any:
+    *tensors, training, _, eps = options
+    if training:
+        return NotImplemented
+    shape = -1, *[1] * (x.ids.ndim - 2)
+    weight, bias, mean, variance = (y and y.moved(lambda ids: ids.reshape(shape)) for y in tensors)
+    unit = call.map(lambda y, m, v: (y - m) / apply("sqrt", v + eps), x, mean, variance)
+    return [_scaled(call, unit, weight, bias), call.cast(0), call.cast(0)]
+
+
+@RULES.of("mm", "bmm")
+def _product(call: Call, a: Symbols, b: Symbols) -> Any:
+    space, transposed = call.space, partial(Symbols.moved, function=lambda ids: ids.mT)
+    if not a.ids.numel():
+        return call.cast(0)
+    if call.dtype.is_floating_point:
+        for fixed, other, back in ((transposed(b), a, False), (a, transposed(b), True)):
+            first = fixed.moved(lambda ids: ids[0] if ids.ndim == 3 else ids)
+            matrix = space.matrix(first) if (fixed.ids == first.ids).all() else None
+            large = matrix and (matrix.buffer == WEIGHTS or first.ids.numel() >= SMALLEST_DENSE)
+            if matrix and large and space.in_rows(other):
+                found = space.times(matrix, other)
+                return transposed(found) if back else found
+    if a.ids.numel() * b.ids.shape[-1] > MOST_PRODUCTS:
+        return NotImplemented
+    left, right = a.moved(lambda ids: ids[..., None, :]), b.moved(lambda ids: ids.mT.unsqueeze(-3))
+    return space.sum(call.map(operator.mul, left, right))
+
+
+@RULES.of("mv")
+def _matrix_times_vector(call: Call, a: Symbols, b: Symbols) -> Any:
+    found = _product(call, a, b.moved(lambda ids: ids[:, None]))
+    return found if found is NotImplemented else _sum(call, found, -1)
+
+
+@RULES.of("dot")
+def _dot(call: Call, a: Symbols, b: Symbols) -> Symbols:
+    return _sum(call, call.map(operator.mul, a, b))
+
+
+@RULES.of("addmm", "baddbmm", "addmv")
+def _affine(call: Call, x: Symbols, a: Symbols, b: Symbols, beta: Any = 1, alpha: Any = 1) -> Any:
+    found = (_matrix_times_vector if call.name == "addmv" else _product)(call, a, b)
+    if found is NotImplemented:
+        return found
+    return call.map(lambda x, y: x * beta + y * alpha if beta else y * alpha, x, found)
+
+
+@RULES.of("linalg_cross")
+def _cross(call: Call, a: Symbols, b: Symbols, dim: int = -1) -> Symbols:
+    rolled = [x.moved(lambda ids, k=k: ids.roll(k, dim)) for k in (-1, 1) for x in (a, b)]
+    return call.map(lambda a1, b1, a2, b2: a1 * b2 - a2 * b1, *rolled)

@@ -1,0 +1,151 @@
+"""Compile C with the machine's own compiler, and keep the results in the user's cache.
+
+An entry is a folder named for the source, the options, the compiler and the CPU. Its file is named
+for its own content, so a damaged one is recognised, and is put in place by renaming, so several
+processes can fill the cache at once.
+"""
+
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+
+from ...spec.errors import FailedError, UnsupportedError
+
+CACHE_VARIABLE = "GRADSWEEP_CACHE"
+OPTIONS = (
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fwrapv",
+    "-w",
+)
+# Generated code is long and straight, so more optimisation would only take longer. It rounds after
+# every operation as torch does, which puts kinks and ties in the same places.
+GENERATED = ("-O1", "-ffp-contract=off")
+HAND_WRITTEN = ("-O2", "-ftree-vectorize", "-ffp-contract=fast")
+
+
+def library(source: str, real: torch.dtype, floats: Sequence[torch.dtype] = ()) -> ctypes.CDLL:
+    """Load generated code, which calls the elementary functions for these `floats`."""
+    objects = [
+        _built(
+            f"#define FLOAT_BYTES {x.itemsize}\n{text_of('elementary.c')}",
+            real,
+            (*HAND_WRITTEN, "-c"),
+        )
+        for x in sorted(floats, key=str)
+    ]
+    return _loaded(_built(source, real, (*GENERATED, "-shared"), objects))
+
+
+@cache
+def hand_written(package: str, name: str, real: torch.dtype) -> ctypes.CDLL:
+    """Load a C file that a package ships."""
+    return _loaded(_built(text_of(name, package), real, (*HAND_WRITTEN, "-shared")))
+
+
+@cache
+def text_of(name: str, package: str = __package__) -> str:
+    return files(package).joinpath(name).read_text("utf-8")
+
+
+def compiler() -> tuple[str, ...]:
+    """The command, with the option that selects this CPU."""
+    named = os.environ.get("CC", "").strip()
+    for command in [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]:
+        if os.name == "posix" and shutil.which(command[0]):
+            option = "-march" if platform.machine() in ("x86_64", "amd64") else "-mcpu"
+            return command[0], f"{option}=native", *command[1:]
+    missing = f"CC names {named!r}, which was not found" if named else "no C compiler was found"
+    raise UnsupportedError(f"{missing}; install gcc or clang")
+
+
+@cache
+def _identity(command: tuple[str, ...]) -> str:
+    """The compiler's own macros give its version and every feature of the CPU that it will use."""
+    return "".join(sorted(_run([*command, "-dM", "-E", "-x", "c", "-"], "").splitlines()))
+
+
+def _built(
+    source: str, real: torch.dtype, options: Sequence[str], objects: Sequence[Path] = ()
+) -> Path:
+    source = f"#define REAL_BYTES {real.itemsize}\n{text_of('lanes.h')}\n{source}"
+    command = compiler()
+    key = repr((source, command, OPTIONS, options, [x.name for x in objects], _identity(command)))
+    suffix = ".o" if "-c" in options else ".so"
+    try:
+        entry = _folder() / _digest(key.encode())
+        for path in sorted(entry.glob(f"*{suffix}")):
+            # Another process may be removing the same damaged file.
+            with suppress(FileNotFoundError):
+                if _digest(path.read_bytes()) == path.stem:
+                    return path
+                path.unlink()
+        entry.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=entry) as scratch:
+            output = Path(scratch, "output")
+            linked = [*map(str, objects), "-lm"] if suffix == ".so" else []
+            inputs = ["-x", "c", "-", "-x", "none", *linked]
+            _run([*command, *OPTIONS, *options, *inputs, "-o", str(output)], source)
+            return output.replace(entry / f"{_digest(output.read_bytes())}{suffix}")
+    except OSError as error:
+        raise FailedError(f"the cache of kernels cannot be used: {error}") from error
+
+
+def _run(command: list[str], source: str) -> str:
+    try:
+        done = subprocess.run(
+            command, input=source, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise FailedError(f"the C compiler does not start: {error}") from error
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+        line = next((x for x in lines if "error" in x), lines[-1])
+        raise FailedError(f"the C compiler failed: {line.strip()}")
+    return done.stdout
+
+
+def _loaded(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise FailedError(f"a kernel does not load: {error}") from error
+
+
+def _folder() -> Path:
+    """Code from it is run, so one that is not the user's own gives way to a temporary folder."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "gradsweep")).absolute()
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        if (
+            status.st_uid == os.getuid()
+            and not status.st_mode & 0o002
+            and os.access(folder, os.W_OK)
+        ):
+            return folder
+    return Path(_temporary().name)
+
+
+@cache
+def _temporary() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="gradsweep-")
+
+
+def _digest(content: bytes) -> str:
+    return sha256(content).hexdigest()[:32]

@@ -1,0 +1,38 @@
+"""Run a function of tensors through the native generator, and through autograd."""
+
+import torch
+
+from gradsweep.tasks.compiler.native.function import Function
+from gradsweep.tasks.compiler.native.probe import Probe
+from gradsweep.tasks.compiler.recorder import record
+
+
+def compiled(function, inputs):
+    """`function` maps tensors with rows first to a list of such tensors."""
+    leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
+    program, constants = record(lambda: function(*leaves), leaves, user_code=True)
+    native = Function(program, len(inputs[0]), 0, constants, inputs[0].dtype)
+    return Probe(native, inputs, [], constants)
+
+
+def autograd_adjoint(function, inputs, cotangents):
+    leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
+    pairs = zip(function(*leaves), cotangents, strict=True)
+    pairs = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+    if pairs:
+        torch.autograd.backward(*zip(*pairs, strict=True))
+    return [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+
+
+def autograd_jet(function, inputs, firsts, seconds):
+    """The two derivatives of a weighted sum of each row's outputs, and those weights."""
+    t = torch.zeros(len(inputs[0]), dtype=inputs[0].dtype, requires_grad=True)
+    moved = []
+    for x, first, second in zip(inputs, firsts, seconds, strict=True):
+        s = t.view(-1, *[1] * (x.ndim - 1))
+        moved.append(x + s * first + s * s / 2 * second if x.is_floating_point() else x)
+    outputs = function(*moved)
+    weights = [torch.rand(y.shape, dtype=t.dtype) for y in outputs]
+    total = sum((y * w).sum() for y, w in zip(outputs, weights, strict=True)) + (t**3).sum()
+    (slope,) = torch.autograd.grad(total, t, create_graph=True)
+    return slope.detach(), torch.autograd.grad(slope.sum(), t)[0], weights

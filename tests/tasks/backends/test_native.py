@@ -1,0 +1,166 @@
+"""The native backend gives the numbers of the user's own code, or says why it was not used."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from numerics import Springs, analyze, flat_gradient, perceptron
+from odd_policies import POLICIES
+from random_simulators import RandomSimulator
+from recordings import SMALL, Wrapped, assert_same
+
+from gradsweep.tasks.backends import choice
+from gradsweep.tasks.backends.native.backend import NativeBackend
+from gradsweep.tasks.backends.native.step import COMPILED
+from gradsweep.tasks.backends.simulator import Simulator
+from gradsweep.tasks.compiler.native import kernel, operations
+from gradsweep.tasks.core.backward import PLAIN
+from gradsweep.tasks.core.problem import Problem
+from gradsweep.tasks.core.randomness import Purpose
+from gradsweep.tasks.per_sample.replay import Replay
+from gradsweep.tasks.policies import OpenLoop
+from gradsweep.tasks.spec.settings import Settings
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("GRADSWEEP_TEST_DEVICE", "cpu") != "cpu", reason="runs on a CPU"
+)
+# Each program takes a second to compile, so only a few run by default.
+PROGRAMS = int(os.environ.get("GRADSWEEP_TEST_PROGRAMS", "5"))
+EXACT = {"rtol": 1e-9, "atol": 1e-9, "equal_nan": True}
+
+
+def assert_native_agrees(env, policy, tolerance=1e-9, **settings):
+    settings = SMALL | {"trajectories": 19} | settings
+    native, eager = (analyze(env, policy, backend=x, **settings) for x in ("native", "eager"))
+    assert (native.backend, native.backend_note) == ("native", "")
+    assert_same(native, eager, tolerance, "")
+    np.testing.assert_allclose(native.alpha, eager.alpha, 100 * tolerance, tolerance)
+    return native
+
+
+def simulator_of(env, policy, backend):
+    problem = Problem(env, policy, Settings(horizon=6, trajectories=61, backend=backend))
+    simulator = Simulator(problem, choice.choose_backends(problem, choice.RecordingCache()))
+    return simulator, problem.key(0, Purpose.GRADIENT)
+
+
+def first_order(simulator, key):
+    """Each trajectory's costs, cotangents and gradient."""
+    actor, (rollout, adjoint) = simulator.problem.actor, simulator.vjp(key, PLAIN)
+    trajectories, gradients = rollout.trajectories(), torch.empty(1, 61, sum(actor.sizes)).double()
+    cotangent = trajectories.masked(adjoint.cotangent)
+    Replay(actor, trajectories).gradients(slice(61), [cotangent], gradients)
+    return rollout.costs.detach(), *cotangent, gradients[0]
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS))
+def test_a_random_program_has_the_values_gradients_and_curvature_of_eager(seed):
+    env, policy = RandomSimulator(seed), perceptron().double()
+    (native, key), (eager, _) = (simulator_of(env, policy, x) for x in ("native", "eager"))
+    expected = first_order(eager, key)
+    torch.testing.assert_close(first_order(native, key), expected, **EXACT)
+    finite = expected[2].isfinite().all(1)
+    assert not finite.all()
+
+    direction = torch.arange(expected[2].shape[1]).double().sin()
+    jet, bends = native.jet(key, direction), {}
+    torch.testing.assert_close(jet.slope[finite], expected[2][finite] @ direction, **EXACT)
+    # One at a time, since a NaN in one trajectory would reach the others through the weights.
+    for row in finite.nonzero()[:8, 0].tolist():
+        loss = eager.run_users_code(replace(key, first=row, last=row + 1)).loss.sum()
+        slope = flat_gradient(loss, policy, create_graph=True) @ direction
+        bends[row] = flat_gradient(slope, policy) @ direction
+    torch.testing.assert_close({row: jet.curvature[row] for row in bends}, bends, **EXACT)
+    assert (native.usage.backends, native.usage.notes) == (("native",), ())
+
+
+@pytest.mark.parametrize("name", ["layer called twice", "free std", "GRU cell"])
+def test_a_policy(name):
+    assert_native_agrees(Springs(limit=1.0), POLICIES[name]())
+
+
+def test_a_learned_first_memory():
+    assert_native_agrees(Springs(limit=1.0), POLICIES["LSTM cell, learned start"]())
+
+
+def test_an_open_loop_with_a_value_a_warm_up_and_a_short_last_block():
+    settings = {"baseline": "zero_noise", "warmup": 2, "block": 8, "discount": 0.9, "squash": 2}
+    assert_native_agrees(Springs(), OpenLoop(2, 6, 0.1), value=lambda x: x[:, 0] ** 2, **settings)
+
+
+def test_float32_with_a_wide_layer_and_a_long_horizon():
+    env, policy = Springs(rate=0.02), perceptron(width=37)
+    assert_native_agrees(env, policy, 1e-3, dtype=torch.float32, horizon=70)
+
+
+def test_numbers_weights_and_sizes_are_inputs(monkeypatch):
+    assert_native_agrees(Springs(limit=1.0), perceptron())
+    monkeypatch.setattr(kernel, "library", None)
+    policy = perceptron()
+    torch.nn.init.normal_(policy[0].weight)
+    settings = {"horizon": 9, "seed": 3, "sigma": 0.5, "trajectories": 40, "discount": 0.5}
+    assert_native_agrees(Springs(limit=2, rate=0.1), policy, **settings)
+
+
+def test_auto_decides_from_the_size_of_the_problem():
+    def first(**settings):
+        problem = Problem(Springs(), perceptron(), Settings(**settings))
+        return choice.choose_backends(problem, choice.RecordingCache())[0]
+
+    assert isinstance(first(), NativeBackend)
+    assert isinstance(first(trajectories=4, compile=True), NativeBackend)
+    assert not isinstance(first(trajectories=4), NativeBackend)
+
+
+@pytest.fixture
+def nothing_compiled():
+    COMPILED.clear()
+    yield
+    COMPILED.clear()
+
+
+def assert_declines(env, reason):
+    found = analyze(env, perceptron(), backend="native", **SMALL)
+    assert found.backend == "recorded"
+    assert found.backend_note.item().count(reason) == 1
+    assert_same(found, analyze(env, perceptron(), backend="eager", **SMALL), 1e-9, reason)
+
+
+def test_a_step_that_does_not_suit_it_takes_the_next_backend():
+    assert_declines(Wrapped(lambda _, a: a.sort(1).values), "no rule for aten.sort")
+    assert_declines(Wrapped(lambda _, a: a - a.mean(0).detach()), "mixes trajectories")
+
+
+@pytest.mark.parametrize(("command", "reason"), [("no-such-cc", "not found"), ("false", "failed")])
+def test_without_a_compiler_the_next_backend_runs(nothing_compiled, monkeypatch, command, reason):
+    monkeypatch.setenv("CC", command)
+    assert_declines(Wrapped(lambda _, a: a.sinh()), reason)
+
+
+def test_a_wrong_kernel_is_caught(nothing_compiled, monkeypatch):
+    wrong = operations.OPERATIONS["sinh"]._replace(rules=(lambda g, y, x: 2 * g,))
+    monkeypatch.setitem(operations.OPERATIONS, "sinh", wrong)
+    assert_declines(Wrapped(lambda _, a: a.sinh()), "other gradients")
+
+
+FILL = """
+import torch
+from gradsweep.tasks.compiler.native.toolchain import library
+assert library("EXPORT int answer(void) { return 42; }", torch.float32).answer() == 42
+"""
+
+
+def test_two_processes_fill_one_cache_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADSWEEP_CACHE", str(tmp_path))
+    forked = FILL.replace("assert", "import os; child = os.fork()\nassert")
+    forked += "assert not child or os.wait()[1] == 0"
+    subprocess.run([sys.executable, "-c", forked], check=True)
+    (entry,) = tmp_path.glob("*/*")
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[: len(whole) // 2])
+    exec(FILL)
+    assert [x.read_bytes() for x in tmp_path.glob("*/*")] == [whole]
