@@ -1,9 +1,11 @@
 """The user's own code under plain autograd. It is the reference for every other backend."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
+from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -11,20 +13,22 @@ from torch import Tensor
 from ..compiler.jet_rules import jet_of
 from ..compiler.jets import Taylor, moving
 from ..core.actor import Decision
-from ..core.autograd import has_custom_backward
 from ..core.backend import Derivatives
-from ..core.backward import Adjoint, BackwardRule, StepMixer
+from ..core.backward import Adjoint, BackwardRule
 from ..core.custom_distributions import Reparameterized
 from ..core.declining import refusals_as
 from ..core.distributions import ActionDistribution, DistParams
+from ..core.env_adapters import PureEnv
 from ..core.precision import Precision, coarsest
 from ..core.problem import Problem
-from ..core.randomness import Stream, seed_globals
+from ..core.randomness import Stream, preserved_globals, seed_globals
 from ..core.step import Carry, Plan, Start
 from ..core.trajectories import Trajectories, costs_of, stack_steps
-from ..core.trees import Tree, tensors
+from ..core.trees import Tree, floats, tensors, with_floats
 from ..spec.errors import UnsupportedError
 from ..tools.precision import PrecisionWatch
+from .gates import Gates
+from .graph import Graph
 
 Decide = Callable[[Tree, Tree, int], Decision]
 """Stands in for `Actor.forward`."""
@@ -38,11 +42,20 @@ class AutogradRollout:
     problem: Problem
     distributions: list[ActionDistribution] = field(default_factory=list)
     carries: list[Carry] = field(default_factory=list)
-    memories: list[Tree] = field(default_factory=list)
-    dist_params: list[DistParams] = field(default_factory=list)
     samples: list[Tensor] = field(default_factory=list)
-    rewards: list[Tensor] = field(default_factory=list)
-    graph_freed: bool = False
+    graph: Graph = field(default_factory=Graph)
+
+    @property
+    def memories(self) -> list[Tree]:
+        return self.graph.memories
+
+    @property
+    def dist_params(self) -> list[DistParams]:
+        return self.graph.dist_params
+
+    @property
+    def rewards(self) -> list[Tensor]:
+        return self.graph.rewards
 
     @property
     def alive(self) -> Tensor:
@@ -77,42 +90,28 @@ class AutogradRollout:
         )
 
     def vjp(self, rule: BackwardRule) -> Adjoint:
-        """Trajectories are independent, so the gradient of their sum holds each one's own."""
-        if rule.acts_on_state:
-            raise UnsupportedError("it cannot apply this backward rule")
-        if self.graph_freed:
-            raise UnsupportedError("this simulator's backward pass can run only once")
-        parts = {
-            (t, k): part
-            for t, step in enumerate(self.dist_params)
-            for k, part in enumerate(step)
-            if part.requires_grad
-        }
-        if not parts or not self.costs.requires_grad or self.distributions[0].base.no_pathwise:
+        if self.distributions[0].base.no_pathwise:
             return Adjoint(None)
-        # Many hand-written backward passes can run only once.
-        custom = has_custom_backward([self.costs])
-        self.graph_freed = custom or self.problem.stateful
-        mixer = StepMixer(rule, len(self.costs)) if rule.mix else None
-        with ExitStack() as hooks:
-            for place, part in parts.items():
-                if mixer:
-                    hooks.enter_context(part.register_hook(partial(mixer, *place)))
-            found = torch.autograd.grad(
-                self.costs.sum(), [*parts.values()], None, not self.graph_freed, allow_unused=True
-            )
-        known = {place: x for place, x in zip(parts, found, strict=True) if x is not None}
-        if mixer:
-            return Adjoint(mixer.mixed, mixer.alphas, custom)
-        if not known:
-            return Adjoint(None, custom_backward=custom)
-        by_step = [
-            tuple(
-                known[t, k] if (t, k) in known else torch.zeros_like(x) for k, x in enumerate(step)
-            )
-            for t, step in enumerate(self.dist_params)
-        ]
-        return Adjoint(stack_steps(by_step), custom_backward=custom)
+        return self.graph.vjp(rule, self.alive, self.problem.cost_weights)
+
+
+class _GatedEnv:
+    """A pure environment whose states pass a gate before they are observed."""
+
+    def __init__(self, env: Any, graph: Graph) -> None:
+        self.env, self.graph = env, graph
+        self.action_size, self.observe = env.action_size, env.observe
+
+    def transition(self, state: Tree, action: Tensor) -> tuple[Any, ...]:
+        state, *outcome = self.env.transition(state, action)
+        return self.graph.state(state), *outcome
+
+    def first(self, carry: Carry) -> Carry:
+        """The observation keeps its value, in case observing draws random numbers."""
+        state = self.graph.state(carry.state)
+        pairs = zip(floats(carry.observation), floats(self.observe(state)), strict=True)
+        seen = with_floats(carry.observation, [x + (y - y.detach()) for x, y in pairs])
+        return Carry(state, seen, carry.alive)
 
 
 class EagerBackend:
@@ -123,10 +122,17 @@ class EagerBackend:
         self.spare: AutogradRollout | None = None
         """A rollout made to verify a recording that was then refused. It serves as the result,
         because the user's code may keep count of its calls."""
+        self._live: ref[Graph] | None = None
+        """A stateful simulator's last graph, whose buffers the next rollout may overwrite."""
 
     def rollout(self, start: Start, rule: BackwardRule | None) -> AutogradRollout:
         spare, self.spare = self.spare, None
-        return spare if spare and spare.start is start else self.run(start)
+        gated = rule is not None and rule.acts_on_state
+        if spare and spare.start is start:
+            if not gated:
+                return spare
+            start = self.problem.start(start.key)
+        return self.run(start, gated=gated)
 
     def jet(self, start: Start, direction: Sequence[Tensor]) -> Derivatives:
         start, weights = self._unused(start), list(self.problem.actor.weights.values())
@@ -151,13 +157,24 @@ class EagerBackend:
             rollout = self.run(start, decide)
         return Precision(coarsest(*in_policy), coarsest(watch.dtype, *in_policy)), rollout
 
-    def run(self, start: Start, decide: Decide | None = None) -> AutogradRollout:
-        """Step through the horizon, with `decide` in the policy's place if it is given."""
+    def run(
+        self, start: Start, decide: Decide | None = None, gated: bool = False
+    ) -> AutogradRollout:
+        """Step through the horizon, with `decide` in the policy's place if it is given.
+
+        A `gated` rollout allows every backward rule.
+        """
         problem, actor = self.problem, self.problem.actor
         decide, seed = decide or actor.forward, start.key.integer(Stream.GLOBAL_STEPS)
+        graph, stepper = self._new_graph(gated), problem.stepper
+        rollout = AutogradRollout(start, problem, graph=graph)
         seed_globals(seed, actor.device)
-        rollout = AutogradRollout(start, problem)
         carry, memory = start.begin(actor)
+        if gated and isinstance(problem.adapter, PureEnv):
+            stepper, env = copy(stepper), _GatedEnv(problem.adapter.env, graph)
+            stepper.adapter = PureEnv(env)
+            with preserved_globals(actor.device):
+                carry = env.first(carry)
         all_alive = carry.alive
         # Masks cost time until an episode ends, but looking for an end would stall a GPU.
         masked = actor.device.type != "cpu"
@@ -166,18 +183,25 @@ class EagerBackend:
             if problem.stateful:
                 # Else one trajectory's reset would shift the random numbers of all the others.
                 seed_globals((seed + t + 1) % 2**32, actor.device)
-            distribution, dist_params, next_memory = decide(carry.observation, memory, len(noise))
+            seen, memory = graph.policy_inputs(carry.observation, memory)
+            distribution, dist_params, next_memory = decide(seen, memory, len(noise))
             rollout.distributions.append(distribution)
             rollout.carries.append(carry)
-            rollout.memories.append(memory)
             rollout.dist_params.append(dist_params)
             valued = t + 1 == len(start.noise) and problem.value is not None
             plan = Plan(distribution, start.noisy, masked, valued)
-            carry, sample, reward = problem.stepper.advance(plan, carry, dist_params, noise)
+            carry, sample, reward = stepper.advance(plan, carry, dist_params, noise)
             rollout.samples.append(sample)
             rollout.rewards.append(reward)
             memory, masked = next_memory, masked or carry.alive is not all_alive
         return rollout
+
+    def _new_graph(self, gated: bool) -> Graph:
+        if earlier := self._live and self._live():
+            earlier.spent = True
+        graph = Graph(Gates() if gated else None)
+        self._live = ref(graph) if self.problem.stateful else None
+        return graph
 
     def _unused(self, start: Start) -> Start:
         """A new start if the user's code has stepped from this one, and so may have changed it."""

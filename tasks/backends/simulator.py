@@ -22,6 +22,7 @@ from ..spec.errors import UnsupportedError
 from ..spec.usage import Usage
 from ..tools.unfused import unfused
 from .eager import AutogradRollout, EagerBackend
+from .graph import require_no_state
 
 Output = TypeVar("Output")
 
@@ -69,6 +70,8 @@ class Simulator:
         self, key: BatchKey, rule: BackwardRule, rollout: Rollout | None = None
     ) -> tuple[Rollout, Adjoint]:
         """A backward pass, through an earlier `rollout` of this key if that allows one."""
+        if self.problem.stateful:
+            require_no_state(rule)
         if rollout is not None:
             with Attempt():
                 return rollout, rollout.vjp(rule)

@@ -53,5 +53,7 @@ def has_custom_backward(outputs: Iterable[Tensor]) -> bool:
 
 
 def _is_custom(node: Node) -> bool:
+    if getattr(node, "is_identity", False):  # One of our own gates.
+        return False
     # C++ extensions and TorchScript's fused graphs have no Python type of their own.
     return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"

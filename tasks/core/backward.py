@@ -1,12 +1,17 @@
 """How a backward pass through a rollout runs, as data, and what it gives."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from .distributions import DistParams
-from .trees import Tree, tree_map
+from .trajectories import stack_steps
+from .trees import Tree, choose, floats, tree_map, with_floats
+
+Cotangents = Sequence[Tensor | None]
+"""None stands for zero."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,8 @@ class BackwardRule:
     With s[t] the simulator's state at the start of step t, from which that step's observation is
     made, the first three fields change the cotangent of s[t] before it flows on into step t - 1.
     That cotangent includes the path through the observation. A policy's memory is never changed.
+    Nor is a terminal value, which belongs to the reward of the step that it follows. The decay
+    comes before the clip, and neither touches `closing`.
     """
 
     decay: float = 1.0
@@ -45,6 +52,13 @@ class BackwardRule:
     def plain(self) -> bool:
         return not self.acts_on_state and not self.mix
 
+    def cuts(self, step: int) -> bool:
+        return self.truncate is not None and step % self.truncate == 0
+
+    def closing_at(self, step: int) -> list[Tensor]:
+        """For the `floats` of that step's observation. Empty if there is no `closing`."""
+        return [x[:, step] for x in floats(self.closing)]
+
     def for_rows(self, rows: slice) -> "BackwardRule":
         mix, closing = tree_map(lambda x: x[rows], (self.mix, self.closing))
         return replace(self, mix=mix, closing=closing)
@@ -63,7 +77,60 @@ class Adjoint:
     """Whether the pass went through a hand-written backward."""
     states: Tree = ()
     """With `record_norms`, the state's cotangent [trajectory, step, ...]. A simulator that hides
-    its state gives the observation's."""
+    its state gives the observation's. It is 0 in integer tensors and after an episode's end."""
+
+
+class StateGate:
+    """Applies a rule to the cotangents of each state's `floats`, during one backward pass."""
+
+    def __init__(
+        self, rule: BackwardRule, alive: Tensor, closing: Mapping[int, Cotangents]
+    ) -> None:
+        """`alive` is [trajectory, step]. `closing` is the rule's, pulled back to the state."""
+        self.rule, self.alive, self.closing = rule, alive, closing
+        self.recorded: dict[int, Cotangents] = {}
+
+    def __call__(self, step: int, cotangents: Cotangents) -> Cotangents:
+        if step == self.alive.shape[1]:
+            return cotangents
+        alive = self.alive[:, step]
+        if self.rule.record_norms:
+            self.recorded[step] = [x if x is None else choose(alive, x, 0.0) for x in cotangents]
+        pairs = zip(self._changed(step, cotangents), cotangents, strict=True)
+        # What comes from an ended episode is its terminal value's, and passes unchanged.
+        return [_either(alive, new, old) for new, old in pairs]
+
+    def states(self, like: Tree) -> Tree:
+        """`Adjoint.states`, in the form of the state `like`."""
+        zeros = tree_map(torch.zeros_like, like)
+
+        def at(step: int) -> Tree:
+            pairs = zip(self.recorded.get(step, floats(zeros)), floats(zeros), strict=True)
+            state = with_floats(zeros, [zero if x is None else x for x, zero in pairs])
+            return tree_map(lambda x: x if x.ndim else x.expand(len(self.alive)), state)
+
+        return stack_steps([at(step) for step in range(self.alive.shape[1])])
+
+    def _changed(self, step: int, cotangents: Cotangents) -> Cotangents:
+        rule, present = self.rule, [x for x in cotangents if x is not None]
+        if rule.cuts(step):
+            return self.closing.get(step, [None] * len(cotangents))
+        if not present or (rule.decay == 1 and rule.state_clip is None):
+            return cotangents
+        factor = torch.full_like(self.alive[:, step], rule.decay, dtype=torch.float64)
+        if rule.state_clip is not None:
+            norm = torch.cat([x.reshape(len(x), -1).double() for x in present], 1).norm(dim=1)
+            factor = factor.minimum(rule.state_clip / norm)
+        return [
+            x if x is None else x * factor.to(x.dtype).view(-1, *[1] * (x.ndim - 1))
+            for x in cotangents
+        ]
+
+
+def _either(mask: Tensor, chosen: Tensor | None, other: Tensor | None) -> Tensor | None:
+    if chosen is None:
+        return None if other is None else choose(~mask, other, 0.0)
+    return chosen if chosen is other else choose(mask, chosen, 0.0 if other is None else other)
 
 
 class StepMixer:

@@ -38,6 +38,17 @@ def refilled(tree: Tree, values: Iterable[Tensor]) -> Tree:
     return tree_map(lambda _: next(rest), tree)
 
 
+def floats(tree: Tree) -> list[Tensor]:
+    """The tensors that can have a cotangent for each trajectory."""
+    return [x for x in tensors(tree) if x.is_floating_point() and x.ndim]
+
+
+def with_floats(tree: Tree, values: Iterable[Tensor]) -> Tree:
+    """The same tree, with `values` in place of its `floats`."""
+    rest = iter(values)
+    return tree_map(lambda x: next(rest) if x.is_floating_point() and x.ndim else x, tree)
+
+
 def choose(mask: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
     """`torch.where` with the mask on the leading dimensions."""
     return torch.where(mask.reshape(mask.shape + (1,) * (chosen.ndim - mask.ndim)), chosen, other)

@@ -1,7 +1,5 @@
 """Simulate one block, and hand it to the estimators as a `Batch`."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -11,6 +9,7 @@ from ..core.backward import PLAIN, Adjoint, BackwardRule
 from ..core.distributions import Gaussian
 from ..core.randomness import BatchKey, Purpose
 from ..core.trajectories import Trajectories
+from ..core.trees import tree_map
 from ..spec.capabilities import Capabilities
 from ..spec.errors import UnsupportedError
 from .batch import Batch
@@ -23,6 +22,8 @@ def simulate_batch(simulator: Simulator, block: int, backward: bool) -> Batch:
     parts: list[Trajectories] = []
     adjoints: list[Adjoint] = []
     kept: Rollout | None = None
+    # First, since a further rollout ends the use of a stateful simulator's graph.
+    baseline = zero_noise_costs(simulator, keys, count)
     for key in keys:
         kept, adjoint = simulator.vjp(key, PLAIN) if backward else (simulator.rollout(key), None)
         parts.append(kept.trajectories())
@@ -34,12 +35,14 @@ def simulate_batch(simulator: Simulator, block: int, backward: bool) -> Batch:
     precision = torch.finfo(problem.actor.dtype).eps ** 0.5
 
     def vjp(rule: BackwardRule) -> Adjoint:
+        nonlocal kept
         found = []
         for key, part in zip(keys, parts, strict=True):
             rollout, adjoint = simulator.vjp(key, rule.for_rows(key.rows), kept)
             if not rollout.costs.sum(1).allclose(part.loss, precision, 0, equal_nan=True):
                 raise UnsupportedError("the simulator does not replay exactly")
             found.append(adjoint)
+            kept = rollout if len(keys) == 1 else None
         return _joined(found, parts, trajectories)
 
     base = trajectories.distribution.base
@@ -54,7 +57,6 @@ def simulate_batch(simulator: Simulator, block: int, backward: bool) -> Batch:
         custom_backward=any(adjoint.custom_backward for adjoint in adjoints),
     )
     pathwise = _joined(adjoints, parts, trajectories).cotangent if backward and not reason else ()
-    baseline = zero_noise_costs(simulator, keys, count)
     return Batch(trajectories, problem.settings, capabilities, pathwise or (), vjp, baseline)
 
 
@@ -70,4 +72,5 @@ def _joined(adjoints: list[Adjoint], parts: list[Trajectories], whole: Trajector
     cotangent = tuple(torch.cat(column)[: len(whole)] for column in zip(*found, strict=True))
     alphas = [x.alphas for x in adjoints if x.alphas is not None]
     mean_alphas = torch.stack(alphas).mean(0) if alphas else None
-    return replace(adjoints[0], cotangent=whole.masked(cotangent), alphas=mean_alphas)
+    states = tree_map(lambda *xs: torch.cat(xs)[: len(whole)], *(x.states for x in adjoints))
+    return Adjoint(whole.masked(cotangent), mean_alphas, adjoints[0].custom_backward, states)

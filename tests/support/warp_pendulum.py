@@ -24,7 +24,7 @@ class _Swing(torch.autograd.Function):
     def forward(ctx, gravity, *tensors):
         ctx.inputs = [wp.from_torch(x.detach().clone(), requires_grad=True) for x in tensors]
         ctx.outputs = [wp.zeros_like(ctx.inputs[0], requires_grad=True) for _ in range(2)]
-        with wp.Trajectories() as ctx.tape:
+        with wp.Tape() as ctx.tape:
             wp.launch(_swing, len(tensors[0]), [*ctx.inputs, gravity], ctx.outputs, device="cpu")
         return tuple(wp.to_torch(x, requires_grad=False).clone() for x in ctx.outputs)
 

@@ -13,7 +13,7 @@ from ...compiler.cuda_graphs import captured
 from ...compiler.jet_rules import jet_of
 from ...compiler.jets import Taylor, moving
 from ...core.backend import Derivatives
-from ...core.backward import Adjoint, BackwardRule, StepMixer
+from ...core.backward import Adjoint, BackwardRule, StateGate, StepMixer
 from ...core.declining import refusals_as
 from ...core.precision import Precision
 from ...core.problem import Problem
@@ -75,6 +75,7 @@ class RecordedBackend:
             start.noise,
             [*map(Tensor.detach, self.problem.actor.weights.values()), *policy],
             simulators,
+            step.observe.constants,
         )
 
 
@@ -121,28 +122,28 @@ class RecordedRollout:
         )
 
     def vjp(self, rule: BackwardRule) -> Adjoint:
-        if rule.acts_on_state:
-            raise UnsupportedError("it cannot apply this backward rule")
         if not self.kept:
             raise UnsupportedError("the rollout kept nothing for a backward pass")
         history, loops = self.history, self.loops
         factors = torch.where(history.seen[-1], self.problem.cost_weights[:, None], 0.0)
         mixer = StepMixer(rule, len(self.costs)) if rule.mix else None
-        found = _run(
-            loops,
-            loops.backward,
-            self.inputs,
-            history,
-            self.kept,
-            factors.to(history.outcome[1]),
-            mixer,
-        )
+        arguments = self.inputs, history, self.kept, factors.to(history.outcome[1]), mixer
+        states = ()
+        if rule.acts_on_state:
+            with torch.no_grad(), refusals_as(FailedError):
+                closing = loops.closing(self.inputs, self.kept, rule)
+                gate = StateGate(rule, history.seen[-1].T, closing)
+                found = loops.backward_by_rule(*arguments, gate)
+            states = gate.states(self.start.state) if rule.record_norms else ()
+        else:
+            found = _run(loops, loops.backward, *arguments)
         if mixer:
-            return Adjoint(mixer.mixed, mixer.alphas)
+            return Adjoint(mixer.mixed, mixer.alphas, states=states)
         if all(x is None for x in found):
-            return Adjoint(None)
+            return Adjoint(None, states=states)
         pairs = zip(found, history.dist_params, strict=True)
-        return Adjoint(_by_trajectory([torch.zeros_like(y) if x is None else x for x, y in pairs]))
+        parts = [torch.zeros_like(y) if x is None else x for x, y in pairs]
+        return Adjoint(_by_trajectory(parts), states=states)
 
 
 @torch.no_grad()

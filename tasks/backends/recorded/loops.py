@@ -9,8 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...compiler.kernel import Function, Group, Kernel
-from ...core.backward import StepMixer
-from ...core.trees import tensors
+from ...core.backward import BackwardRule, StateGate, StepMixer
+from ...core.trees import floats, tensors
 from ..recording.step import RecordedStep
 from .columns import Columns
 from .step_functions import StepFunctions
@@ -25,6 +25,8 @@ class Inputs(NamedTuple):
     """The weights, and then the constants of the policy's program."""
     simulators: Sequence[Sequence[Tensor]]
     """The constants of each simulator's program."""
+    observe: Sequence[Tensor]
+    """The constants of the program that observes a state."""
 
 
 class History(NamedTuple):
@@ -52,6 +54,10 @@ class Loops:
         pairs = list(zip(functions, (compile, False), strict=False))
         self.value = [Kernel(x.value, fused, carried=2) for x, fused in pairs]
         self.adjoint = [Kernel(x.adjoint, fused, carried=3) for x, fused in pairs]
+        # The halves of `adjoint`, for rules that change the state's cotangent between them.
+        self.policy_adjoint = [Kernel(x.policy_adjoint, False) for x in functions]
+        self.simulator_adjoint = [Kernel(x.simulator_adjoint, False) for x in functions]
+        self.observe_adjoint = Kernel(functions[0].observe_adjoint, False)
         self.jet = [Kernel(x.jet, fused, carried=6) for x, fused in pairs]
 
     def forward(self, inputs: Inputs, keep: bool) -> tuple[History, Kept]:
@@ -95,6 +101,52 @@ class Loops:
                 dist_params = [x if x is None else mix(t, k, x) for k, x in enumerate(dist_params)]
             columns.write(t, dist_params)
         return columns.whole[0]
+
+    def backward_by_rule(
+        self,
+        inputs: Inputs,
+        history: History,
+        kept: Kept,
+        factors: Tensor,
+        mix: StepMixer | None,
+        gate: StateGate,
+    ) -> Group:
+        """As `backward`, with `gate` applied to the whole cotangent of each state."""
+        simulators = _steps(self.simulator_adjoint, inputs)
+        policy = _steps(self.policy_adjoint, inputs)[0]
+        observe, columns = self.observe_adjoint.bind(inputs.observe), Columns(len(kept))
+        carry: Group = [None] * len(inputs.carry)
+        memory: Group = [None] * len(inputs.memory)
+        unseen = carry[self.states :]
+        gated = [k for k, x in enumerate(inputs.carry[: self.states]) if floats(x)]
+        for t in reversed(range(len(kept))):
+            state, by_policy, by_simulator = kept[t]
+            here = [*state, *(x[t] for x in (*history.seen, *history.dist_params))]
+            carry, dist_params = simulators[t](
+                carry, here, by_simulator, [inputs.noise[t], factors[t]]
+            )
+            if mix:
+                dist_params = [x if x is None else mix(t, k, x) for k, x in enumerate(dist_params)]
+            columns.write(t, dist_params)
+            given = [x[t] for x in (*history.seen[:-1], *history.memory)]
+            through, memory = policy(carry, memory, dist_params, given, by_policy)
+            whole = [*observe(carry if gate.rule.detach_observation else through, state)[0]]
+            for k, x in zip(gated, gate(t, [whole[k] for k in gated]), strict=True):
+                whole[k] = x
+            carry = [*whole, *unseen]
+        return columns.whole[0]
+
+    def closing(self, inputs: Inputs, kept: Kept, rule: BackwardRule) -> dict[int, Group]:
+        """`rule.closing`, pulled back from the observations to the states' `floats`."""
+        if not (rule.truncate and floats(rule.closing)):
+            return {}
+        observe, found = self.observe_adjoint.bind(inputs.observe), {}
+        for t in range(rule.truncate, len(kept), rule.truncate):
+            given, state = iter(rule.closing_at(t)), kept[t][0]
+            seen = [next(given) if floats(x) else None for x in inputs.carry[self.states :]]
+            (whole,) = observe([*[None] * self.states, *seen], state)
+            found[t] = [x for x, like in zip(whole, state, strict=True) if floats(like)]
+        return found
 
     def jets(
         self, inputs: Inputs, direction: Sequence[Tensor], memory: Sequence[Group]

@@ -6,7 +6,7 @@ Each is the function of a `Kernel`, so it runs once, to be recorded.
 from collections.abc import Sequence
 from typing import Any
 
-from ...compiler.derivatives import Split, jet
+from ...compiler.derivatives import Split, adjoint, jet
 from ...compiler.jet_rules import plus
 from ...compiler.kernel import Group
 from ...compiler.program import Program
@@ -17,6 +17,7 @@ from ..recording.step import RecordedStep
 class StepFunctions:
     def __init__(self, step: RecordedStep, simulator: Program, fused: bool) -> None:
         self.policy = Split(step.policy.program, saves=True)
+        self.observe = step.observe.program
         # Once fused, a simulator's many small results cost less to compute again than to keep.
         self.simulator = Split(simulator, saves=not fused)
         carry, dist_params = step.simulator.result[0], step.policy.result[0]
@@ -33,15 +34,29 @@ class StepFunctions:
     def adjoint(self, *groups: Any) -> Sequence[Group]:
         """Back through the later step's policy and this step's simulator."""
         carry, memory, dist_params, later, by_policy, here, by_simulator, *rest = groups
-        (noise, reward), weights, constants = rest
-        through = self.policy.backward(later, weights, by_policy, [*dist_params, *memory])
-        edge = len(later) - len(memory)
+        own, *fixed = rest
+        carry, memory = self.policy_adjoint(carry, memory, dist_params, later, by_policy, *fixed)
+        carry, dist_params = self.simulator_adjoint(carry, here, by_simulator, own, *fixed)
+        return carry, memory, dist_params
+
+    def policy_adjoint(self, *groups: Any) -> Sequence[Group]:
+        carry, memory, dist_params, inputs, saved, weights, _ = groups
+        through = self.policy.backward(inputs, weights, saved, [*dist_params, *memory])
+        edge = len(inputs) - len(memory)
         carry[self.seen] = map(plus, carry[self.seen], through[:edge])
-        found = self.simulator.backward(
-            here, [noise, *constants], by_simulator, [*carry, None, reward]
-        )
+        return carry, through[edge:]
+
+    def simulator_adjoint(self, *groups: Any) -> Sequence[Group]:
+        carry, here, saved, (noise, reward), _, constants = groups
+        found = self.simulator.backward(here, [noise, *constants], saved, [*carry, None, reward])
         parts = zip(found[len(carry) :], self.learned, strict=True)
-        return found[: len(carry)], through[edge:], [x if learned else None for x, learned in parts]
+        return found[: len(carry)], [x if learned else None for x, learned in parts]
+
+    def observe_adjoint(self, *groups: Any) -> Sequence[Group]:
+        """The state's whole cotangent, from its own and its observation's."""
+        carry, state, constants = groups
+        through = adjoint(self.observe, state, constants, carry[self.seen])
+        return [list(map(plus, carry[: len(state)], through))]
 
     def jet(self, *groups: Any) -> Sequence[Group]:
         """The carry and the memory each come as values and two derivatives."""

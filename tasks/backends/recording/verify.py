@@ -46,7 +46,7 @@ def _replayed(step: RecordedStep, reference: AutogradRollout) -> AutogradRollout
             *carry, *dist_params, noise, *simulator.constants
         )
         replayed.dist_params.append(tuple(dist_params))
-        replayed.rewards += _forced([reward], [reference.rewards[t]])
+        replayed.rewards.extend(_forced([reward], [reference.rewards[t]]))
         if t + 1 < horizon:
             carry = _forced(moved, tensors(reference.carries[t + 1]))
             memory = _forced(decided[parts:], tensors(reference.memories[t + 1]))
