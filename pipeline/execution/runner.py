@@ -23,7 +23,7 @@ from ..store.layout import initialize_store
 from ..store.lock import exclusive
 from ..store.manifest import Manifest, shared_versions
 from ..store.origins import Origins
-from ..store.records import RECORD, WriteOptions, read_each, trajectories_used
+from ..store.records import RECORD, Status, WriteOptions, read_each, trajectories_used
 from ..workflow.grid import Workflow
 from ..workflow.load import WorkflowLike, load_workflow
 from . import cluster as clusters
@@ -171,7 +171,7 @@ def _compute(
     return display.failures
 
 
-def _survey(store: Store) -> tuple[dict[Position, str], int]:
+def _survey(store: Store) -> tuple[dict[Position, Status], int]:
     """The status of each cell with a record, and the trajectories that the done ones used."""
     status, trajectories, present = {}, 0, list(store.positions(RECORD))
     records = read_each(partial(read_cell, verify=True), store, present)
@@ -185,7 +185,7 @@ def _survey(store: Store) -> tuple[dict[Position, str], int]:
 
 
 def _jobs(
-    workflow: Workflow, manifest: Manifest, context: RunContext, status: dict[Position, str]
+    workflow: Workflow, manifest: Manifest, context: RunContext, status: dict[Position, Status]
 ) -> Iterator[Job]:
     """Pending cells come before those that failed last time, which may well fail again."""
     for wanted in ("pending", "failed"):

@@ -146,7 +146,8 @@ def _joined(store: Store, position: Position, record: Record, verify: bool) -> R
                 _read_array(store, position, number, page, name)
             own = map(max, info["shape"][1:], arrays.get(name, info)["shape"][1:])
             arrays[name] = {"shape": [iterations, *own], "dtype": info["dtype"]}
-    return record | {"labels": table.labels, "values": {**table.result().values}, "arrays": arrays}
+    values = dict(table.result().values)
+    return {**record, "labels": table.labels, "values": values, "arrays": arrays}
 
 
 def _read_page(store: Store, position: Position, number: int) -> Record:

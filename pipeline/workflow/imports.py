@@ -105,7 +105,7 @@ def _stale(installed: dict[str, Source], listed: Collection[str]) -> list[str]:
     started, stale = psutil.Process().create_time() - _CLOCK_SECONDS, []
     for name in list(sys.modules) if listed else installed.keys() & sys.modules.keys():
         module = getattr(sys.modules.get(name), "__dict__", {})
-        path, loader = module.get("__file__"), module.get("__loader__")
+        path, loader = module.get("__file__", ""), module.get("__loader__")
         if name in installed and isinstance(loader, _Loader):
             fresh = loader.source == installed[name]
         elif name in installed:

@@ -8,8 +8,10 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, Node, SafeConstructor, ScalarNode, VersionedResolver
+from ruamel.yaml import YAML, Node, ScalarNode
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.tag import Tag
 
 from ..errors import InputError
@@ -35,7 +37,6 @@ _AMBIGUOUS = {
 _HINTS = {
     "\t": "YAML does not allow a tab here; use spaces",
     "```": "this is a Markdown fence; remove it",
-    "\u00a0": "there is a no-break space; use plain spaces",
     "undefined alias|escape|an alias": "put text with * or \\ in single quotes",
     "duplicate key": "keep one",
     "max_depth": _TOO_DEEP,
@@ -62,6 +63,8 @@ def parse_yaml(content: str | bytes) -> Any:
     except MarkedYAMLError as error:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         hints = [hint for sign, hint in _HINTS.items() if re.search(sign, str(error))]
+        if "\u00a0" in (error.problem_mark.buffer or ""):
+            hints.append("the file has a no-break space; use plain spaces")
         # A key that lacks its colon is noticed only on the next line.
         line = 1 + (error.context_mark if "simple key" in problem else error.problem_mark).line
         raise InputError("; ".join([f"line {line}: {problem}", *hints[:1]])) from None

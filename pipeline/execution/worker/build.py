@@ -43,8 +43,7 @@ class Builder:
     def __init__(self, cell: Cell, locate: Locate) -> None:
         self.cell, self.locate = cell, locate
         self.device = _device(cell.device)
-        gpu = torch.cuda.current_device() if self.device == "cuda" else None
-        self.torch_device = torch.device(self.device, gpu)
+        self.torch_device = torch.empty(0, device=self.device).device  # With the GPU's index.
         self.dtype = getattr(torch, cell.dtype) if cell.dtype else None
         self._estimators: dict[str, object] = {}
         imports.install(cell.needs)
