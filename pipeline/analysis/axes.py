@@ -56,6 +56,16 @@ def in_memory(dataset: xr.Dataset) -> xr.Dataset:
     return small if SEED in small.dims else small.expand_dims(SEED)
 
 
+def along_epochs(dataset: xr.Dataset) -> xr.Dataset:
+    """With epochs in place of the checkpoints' paths, where they are those of one training."""
+    if "epoch" not in dataset.coords or dataset["epoch"].dims != ("checkpoint",):
+        return dataset
+    epochs = dataset["epoch"].values
+    if epochs.dtype.kind != "i" or (np.diff(epochs) <= 0).any():
+        return dataset
+    return dataset.swap_dims(checkpoint="epoch").drop_vars("checkpoint")
+
+
 def has_status(dataset: xr.Dataset, status: str) -> xr.DataArray:
     """Per cell. What `analyze` returns has no status, and is done."""
     if "status" in dataset:

@@ -11,7 +11,7 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from .axes import ITERATION, SEED, at_end, in_memory, is_numeric, measured
+from .axes import ITERATION, SEED, along_epochs, at_end, in_memory, is_numeric, measured
 from .bias import LEVEL
 from .comparison import IF_UNBIASED
 from .findings import findings
@@ -46,7 +46,7 @@ class Column:
 def print_summary(dataset: xr.Dataset, console: Console | None = None) -> None:
     """Print medians over seeds, with as many columns as the terminal has room for."""
     console = console or Console()
-    history = in_memory(dataset)
+    history = in_memory(along_epochs(dataset))
     final = at_end(history)
     found = findings(final)
     name = plain(str(dataset.attrs.get("name") or ""))

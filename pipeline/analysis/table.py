@@ -15,7 +15,8 @@ def tidy(dataset: xr.Dataset) -> pd.DataFrame:
     dims = [*sweep_axes(dataset), ITERATION, "estimator", STATISTIC]
     sizes = {dim: dataset.sizes[dim] for dim in dims if dim in dataset.dims}
     columns = {dim: dataset[dim] for dim in sizes}
-    columns |= {str(name): array for name, array in dataset.coords.items() if not array.dims}
+    coordinates = dataset.coords.items()
+    columns |= {str(name): array for name, array in coordinates if set(array.dims) <= set(sizes)}
     for name in small_variables(dataset):
         array = dataset[name]
         others = [dim for dim in array.dims if dim not in sizes]

@@ -10,7 +10,7 @@ from typing import Any
 import xarray as xr
 from jinja2 import Environment, StrictUndefined
 
-from ..analysis.axes import ITERATION, SEED, at_end, has_status, in_memory, sweep_axes
+from ..analysis.axes import ITERATION, SEED, along_epochs, at_end, has_status, in_memory, sweep_axes
 from ..analysis.findings import findings
 from ..analysis.sentences import answers, progress
 from ..analysis.summary import caption, columns
@@ -29,6 +29,7 @@ def write_report(results: xr.Dataset, path: str | os.PathLike[str]) -> None:
 
 
 def render(results: xr.Dataset) -> str:
+    results = along_epochs(results)
     dataset = in_memory(results)
     found = findings(at_end(dataset))
     done = has_status(dataset, "done")

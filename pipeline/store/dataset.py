@@ -76,6 +76,9 @@ def _coordinates(manifest: Manifest, table: Table) -> dict[str, Any]:
         )
         for axis in manifest.axes
     }
+    if manifest.epochs and "checkpoint" in coordinates:
+        epochs = [manifest.epochs.get(path, np.nan) for path in coordinates["checkpoint"][1]]
+        coordinates["epoch"] = ("checkpoint", np.array(epochs), {"long_name": "epoch"})
     if "iteration" in table.sizes:
         coordinates["iteration"] = np.arange(table.sizes["iteration"])
     labels = table.labels.items()

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ..errors import InputError
 from ..workflow.axes import Axis, identity
 from ..workflow.grid import Point, Workflow
+from ..workflow.saved_agents import in_training_order
 from ..workflow.size import check_cell_count
 from .chunks import Position, Store
 from .compatibility import changed_code, changed_settings
@@ -53,13 +54,15 @@ def planned_manifest(store: Store, workflow: Workflow, on_change: OnChange = "re
         )
     given = {axis.key: axis for axis in new.axes}
     in_use = {dim for node in added for dim in node.get("dimension_names") or ()}
-    axes = [_grown(axis, given[axis.key], axis.dimension in in_use) for axis in old.axes]
+    epochs = old.epochs | new.epochs
+    axes = [_grown(axis, given[axis.key], axis.dimension in in_use, epochs) for axis in old.axes]
     check_cell_count([Axis(axis.key, axis.values) for axis in axes])
     sweep = {axis.key: [axis.values[index] for index in axis.order] for axis in axes}
     return new.model_copy(
         update={
             "workflow": new.workflow | {"sweep": sweep},
             "axes": axes,
+            "epochs": epochs,
             "arrays": arrays,
             "compile": old.compile,
             "defaults": new.defaults | old.defaults,
@@ -110,13 +113,18 @@ def _no_longer_dropped(store: Store, old: Manifest, new: Manifest) -> list[str]:
     return [f"drop: no longer lists {name}, which stored cells lack" for name in sorted(missing)]
 
 
-def _grown(old: StoredAxis, new: StoredAxis, keep_order: bool) -> StoredAxis:
+def _grown(
+    old: StoredAxis, new: StoredAxis, keep_order: bool, epochs: Mapping[str, int]
+) -> StoredAxis:
     """`keep_order` is for an axis along which a user's variable lies, which cannot be reordered."""
     known = _places(old.values)
     values = old.values + [value for value in new.values if identity(value) not in known]
     places = _places(values)
     listed = [places[identity(value)] for value in new.values]
     order = dict.fromkeys(old.order + listed if keep_order else listed + old.order)
+    if old.key == "checkpoint" and epochs and not keep_order:  # A trainer deletes its former best.
+        paths = in_training_order([values[index] for index in order], epochs)
+        order = dict.fromkeys(places[identity(path)] for path in paths)
     return old.model_copy(update={"values": values, "order": list(order)})
 
 

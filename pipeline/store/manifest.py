@@ -67,6 +67,8 @@ class Manifest(BaseModel):
     workflow: dict[str, Any]
     fixed: dict[str, Any]
     axes: list[StoredAxis]
+    # Of the checkpoints that record theirs, by path.
+    epochs: dict[str, int] = {}
     trains: bool
     compile: bool
     versions: dict[str, str]
@@ -162,6 +164,7 @@ def describe(workflow: Workflow, packages: dict[str, str]) -> Manifest:
             )
             for axis in workflow.axes
         ],
+        epochs=dict(workflow.epochs),
         trains=spec.train is not None,
         compile=repays_compiling(workflow),
         versions=packages,

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...tasks.spec.catalog import ENVIRONMENTS, POLICIES
+from ...tasks.spec.catalog import ENVIRONMENTS, POLICIES, VALUES
 from ..errors import InputError, RunError, suggestion
 from .sources import Code, Source, file_code, module_code
 
 MAX_FILE_BYTES = 2**30
 
-_BUILT_IN = {"env": ENVIRONMENTS, "policy": POLICIES}
+_BUILT_IN = {"env": ENVIRONMENTS, "policy": POLICIES, "value": VALUES}
 
 
 @dataclass(frozen=True)

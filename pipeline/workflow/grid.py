@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+from ...tasks.spec.catalog import SAVED
 from ...tasks.spec.settings import Settings, is_factory
 from ...tasks.spec.train_settings import Component, TrainSettings
 from ..errors import InputError, located
 from .axes import Axis, label
 from .files import Factory, File, Folder, Requirements
+from .saved_agents import with_checkpoint
 from .schema import CellSpec, validated
 
 Point = Mapping[str, Any]
@@ -46,6 +48,8 @@ class Workflow:
     drop: tuple[str, ...] = ()
     # By dotted key, the defaults of an older store that differ from the present ones.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Of the checkpoints that record theirs, by path.
+    epochs: Mapping[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return math.prod(len(axis.values) for axis in self.axes)
@@ -88,8 +92,9 @@ class Workflow:
         needs = Requirements(listed=self.folder.listed)
         for role, component in components(spec).items():
             with located(role):
+                component = with_checkpoint(component, spec, self.folder.path)
                 factories[role] = self.folder.factory(role, component, needs)
-        if spec.checkpoint:
+        if spec.checkpoint and spec.policy["name"] != SAVED:
             with located("checkpoint"):
                 checkpoint = self.folder.file(spec.checkpoint.path)
             needs.files.append(checkpoint)

@@ -12,6 +12,7 @@ from . import imports
 from .axes import Axis, expand, identity, is_pattern, label
 from .files import Folder
 from .grid import Cell, Point, Workflow, with_value
+from .saved_agents import with_trainers_keys
 from .schema import CellSpec, Header, validated
 from .signatures import check_factories, is_number_as_text
 from .size import check_cell_count, check_memory
@@ -74,7 +75,7 @@ def _workflow(data: dict[str, Any], path: Path | None) -> Workflow:
     folder = path.parent if path else Path.cwd()
     header = validated(Header, {k: v for k, v in data.items() if k in Header.model_fields})
     base = {key: value for key, value in data.items() if key not in Header.model_fields}
-    sweep = dict(header.sweep or {})
+    base, sweep, epochs = with_trainers_keys(base, dict(header.sweep or {}), folder)
     given = base.get("checkpoint")
     pattern = given.get("path") if isinstance(given, dict) else given
     if isinstance(pattern, str) and is_pattern(pattern, folder) and "checkpoint.path" not in sweep:
@@ -93,7 +94,7 @@ def _workflow(data: dict[str, Any], path: Path | None) -> Workflow:
     with located("files"):
         for pattern in [header.files] if isinstance(header.files, str) else header.files:
             workflow.folder.watch(pattern)
-    return replace(workflow, axes=[_checked(axis, workflow) for axis in axes])
+    return replace(workflow, axes=[_checked(axis, workflow) for axis in axes], epochs=epochs)
 
 
 def _axis(key: str, given: Any, folder: Path) -> Axis:

@@ -15,6 +15,8 @@ ENVIRONMENTS: dict[str, str] = {
     "gymnasium": "gradsweep.tasks.adapters.gymnasium_env:make",
 }
 
+SAVED = "saved"  # The policy or value function that a trainer's checkpoint holds
+
 POLICIES: dict[str, str] = {
     "mlp": "gradsweep.tasks.policies:MLP",
     "linear": "gradsweep.tasks.policies:Linear",
@@ -23,7 +25,10 @@ POLICIES: dict[str, str] = {
     "edge_scores": "gradsweep.tasks.routing:EdgeScores",
     "edge_network": "gradsweep.tasks.routing:EdgeNetwork",
     "mineral": "gradsweep.tasks.actors:MineralActor",
+    SAVED: "gradsweep.tasks.checkpoints.saved:saved_policy",
 }
+
+VALUES: dict[str, str] = {SAVED: "gradsweep.tasks.checkpoints.saved:saved_value"}
 
 OPTIMIZERS: dict[str, str] = {
     "curvature_sgd": "gradsweep.tasks.optimizers:CurvatureSGD",

@@ -15,6 +15,7 @@ from ....tasks.spec.settings import Settings
 from ....tasks.spec.train_settings import TrainSettings
 from ...workflow import imports
 from ...workflow.files import File
+from ...workflow.forwarding import forwards
 from ...workflow.grid import Cell
 from ...workflow.signatures import OFFERED, named_parameters
 
@@ -90,6 +91,9 @@ class Builder:
             )
             if name in OFFERED.get(role, ()) and name not in arguments and not keeps_default:
                 arguments[name] = offers[name]()
+        # Without it, rewarped's simulators would take their base class's default, a GPU.
+        if role == "env" and "device" not in arguments and forwards(self.found[role], "device"):
+            arguments["device"] = self.device
         return arguments
 
     def seed_generators(self, seed: int) -> None:

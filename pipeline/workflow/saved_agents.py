@@ -1,0 +1,180 @@
+"""`policy: saved`, the agent that a trainer's checkpoint holds, as ordinary keys of a workflow.
+
+Torch is imported only by a workflow that has such a policy.
+"""
+
+import inspect
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...tasks.spec.catalog import SAVED
+from ..errors import InputError, located, suggestion
+from .axes import expand, is_pattern
+from .schema import CellSpec
+
+_AXIS_KEYS = ("checkpoint", "checkpoint.path")
+
+
+class Completed(NamedTuple):
+    base: dict[str, Any]
+    sweep: dict[str, Any]
+    epochs: dict[str, int]
+    """By each checkpoint's value on the axis."""
+
+
+class _Found(NamedTuple):
+    text: str
+    epoch: int | None
+    keys: dict[str, Any]
+    """The workflow's keys that this checkpoint can fill."""
+
+
+def with_trainers_keys(base: dict[str, Any], sweep: dict[str, Any], folder: Path) -> Completed:
+    """Folders and patterns become an axis, and keys that are left out come from the checkpoints."""
+    axis_key = next((key for key in _AXIS_KEYS if key in sweep), None)
+    given = base.get("checkpoint")
+    section = given if isinstance(given, dict) else {"path": given}
+    listed = sweep[axis_key] if axis_key else section.get("path")
+    entries = listed if isinstance(listed, list) else [listed]
+    if not entries or not all(isinstance(entry, str) for entry in entries):
+        return Completed(base, sweep, {})
+    has_folder = any(os.path.isdir(_path(entry, folder)) for entry in entries)
+    policy = base.get("policy")
+    policy = policy if isinstance(policy, dict) else {} if policy is None else {"name": policy}
+    # The bare built-in `mineral` would guess an architecture that the run's folder records.
+    policy = {} if has_folder and policy == {"name": "mineral"} else policy
+    if policy.get("name", SAVED) != SAVED or "policy" in sweep or section.get("loader"):
+        if has_folder and not section.get("loader"):
+            raise InputError(
+                "checkpoint: a run's folder brings its own policy, so leave `policy` out. To load "
+                "its weights into yours, name the files with a pattern such as run/ckpt/*.pth"
+            )
+        return Completed(base, sweep, {})
+
+    options = {key: value for key, value in policy.items() if key != "name"}
+    for key, values in sweep.items():
+        if key.startswith("policy.") and isinstance(values, list) and values:
+            options[key.removeprefix("policy.")] = values[0]
+    options = _checked(options, folder) | {"unpickle": section.get("unpickle") is True}
+    with located("checkpoint"):
+        found = [item for run in _runs(entries, folder) for item in _read(run, options)]
+    base = _filled(base | {"policy": policy | {"name": SAVED}}, sweep, found)
+    if axis_key or has_folder or is_pattern(entries[0], folder):
+        texts = [item.text for item in found]
+        sweep = sweep | {axis_key: texts} if axis_key else {"checkpoint": texts} | sweep
+    return Completed(base, sweep, {x.text: x.epoch for x in found if x.epoch is not None})
+
+
+def with_checkpoint(component: dict[str, Any], spec: CellSpec, folder: Path) -> dict[str, Any]:
+    """A `saved` policy or value function, with this cell's checkpoint and the files beside it."""
+    if component["name"] != SAVED:
+        return component
+    from ...tasks.checkpoints.files import companions
+
+    if spec.checkpoint is None or spec.checkpoint.loader:
+        raise InputError(f"`{SAVED}` needs a `checkpoint`, and takes no `loader`")
+    text = spec.checkpoint.path
+    beside = companions(_path(text, folder)).items()
+    files = {argument: _spelt_like(text, file, folder) for argument, file in beside}
+    # Only a text with a dot or a slash is taken for a file.
+    files["checkpoint"] = text if "." in text or "/" in text else f"./{text}"
+    shared = spec.policy if spec.policy["name"] == SAVED else {}
+    return files | shared | component | {"unpickle": spec.checkpoint.unpickle}
+
+
+def in_training_order(texts: Sequence[Any], epochs: Mapping[str, int]) -> list[Any]:
+    """Each run's checkpoints together and by epoch. The runs keep their order."""
+    runs = list(dict.fromkeys(os.path.dirname(str(text)) for text in texts))
+
+    def place(text: Any) -> tuple[int, float]:
+        return runs.index(os.path.dirname(str(text))), epochs.get(str(text), float("inf"))
+
+    return sorted(texts, key=place)
+
+
+def _checked(options: dict[str, Any], folder: Path) -> dict[str, Any]:
+    from ...tasks.checkpoints import load_agent
+
+    known = inspect.signature(load_agent).parameters.keys() - {"source", "unpickle"}
+    for key in options.keys() - known:
+        hint = (
+            "it belongs under `checkpoint`" if key == "unpickle" else suggestion(key, sorted(known))
+        )
+        raise InputError(f"policy.{key}: `{SAVED}` has no such argument; {hint}")
+    files = (key for key in ("config", "normalizer") if isinstance(options.get(key), str))
+    return options | {key: _path(options[key], folder) for key in files}
+
+
+def _runs(entries: list[str], folder: Path) -> Iterable[dict[Path, str]]:
+    """The checkpoints of each folder that has some, with their values on the axis."""
+    from ...tasks.checkpoints.files import checkpoints_in
+
+    runs: dict[Path, dict[Path, str]] = {}
+    for entry in entries:
+        if os.path.isdir(path := _path(entry, folder)):
+            try:
+                texts = [_spelt_like(entry, file, folder) for file in checkpoints_in(path)]
+            except ValueError as error:
+                raise InputError(str(error)) from None
+        else:
+            texts = expand("checkpoint", entry, folder)
+        for text in texts:
+            file = _path(text, folder)
+            runs.setdefault(file.parent, {})[file] = text
+    return runs.values()
+
+
+def _read(run: dict[Path, str], options: dict[str, Any]) -> list[_Found]:
+    """Every checkpoint is loaded here, so that one that is refused costs no cluster."""
+    from ...tasks.checkpoints import Agent, load_agent
+    from ...tasks.checkpoints.files import companions
+    from ...tasks.checkpoints.mineral_config import read_config
+    from ...tasks.checkpoints.saved import by_epoch
+
+    keys: dict[Path, dict[str, Any]] = {}
+
+    def load(path: Path) -> Agent:
+        agent = load_agent(path, **options)
+        keys[path] = {**agent.settings, "value": None if agent.value is None else SAVED}
+        return agent
+
+    try:
+        ordered = by_epoch(list(run), load)
+        config = options.get("config") or companions(ordered[0][0]).get("config")
+        env = read_config(config).simulator() if config else None
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
+    return [_Found(run[path], epoch, keys[path] | {"env": env}) for path, epoch in ordered]
+
+
+def _filled(base: dict[str, Any], sweep: dict[str, Any], found: list[_Found]) -> dict[str, Any]:
+    base = dict(base)
+    for key in dict.fromkeys(key for item in found for key in item.keys):
+        given = base.get(key)
+        # An `env` without a name changes arguments of the run's own simulator.
+        is_partial = key == "env" and isinstance(given, dict) and "name" not in given
+        if key in sweep or (key in base and not is_partial):
+            continue
+        first = found[0].keys.get(key)
+        if other := next((item for item in found if item.keys.get(key) != first), None):
+            raise InputError(
+                f"{key}: {found[0].text} and {other.text} were trained with different ones; "
+                f"give `{key}` in the workflow, or sweep one run at a time"
+            )
+        if first is not None:
+            base[key] = first | given if is_partial else first
+    return base
+
+
+def _path(text: str, folder: Path) -> Path:
+    return Path(os.path.normpath(folder / os.path.expanduser(text)))
+
+
+def _spelt_like(text: str, path: Path, folder: Path) -> str:
+    """Relative if `text` is, so that the workflow's folder can move without a change of hashes."""
+    is_absolute = os.path.isabs(os.path.expanduser(text))
+    return Path(path if is_absolute else os.path.relpath(path, folder)).as_posix()
