@@ -1,5 +1,6 @@
 """The four stages of a gradient analysis, which `analyze`, `train` and the Dask graph all run."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -22,10 +23,13 @@ from ..estimators.block import summarise_batch
 from ..estimators.estimate import Estimate, estimate
 from ..estimators.selection import Selection
 from ..estimators.simulated_batch import simulate_batch
+from ..jumps.search import early_ends, simulated_jumps, watched_jumps
+from ..jumps.steps import watched_steps
 from ..spec.results import Result
 from ..spec.settings import METHODS, Settings
 from ..spec.stages import Analysis
 from ..stats.gradient_stats import GradientStats
+from ..stats.verdict import FEWEST_TRAJECTORIES
 
 
 def plan_analysis(
@@ -36,18 +40,25 @@ def plan_analysis(
     value: Value | None = None,
     microbatches: int = 1,
     recordings: RecordingCache | None = None,
+    checks_passed: bool = False,
 ) -> Analysis:
-    """The stages for one cell. `microbatches` splits each block to save memory."""
+    """The stages for one cell. `microbatches` splits each block to save memory.
+
+    `checks_passed` skips the quick checks, all but the search for jumps, which the verdict needs.
+    """
     if runs_own_analysis(env):
         own: Analysis = env.analysis(policy, settings)
         return own
     problem = Problem(adapt(env, settings), policy, settings, value)
-    return GradientAnalysis(problem, microbatches, recordings or RecordingCache())
+    return GradientAnalysis(problem, microbatches, recordings or RecordingCache(), checks_passed)
 
 
 class GradientAnalysis:
-    def __init__(self, problem: Problem, microbatches: int, recordings: RecordingCache) -> None:
+    def __init__(
+        self, problem: Problem, microbatches: int, recordings: RecordingCache, checks_passed: bool
+    ) -> None:
         self.problem, self.actor, self.settings = problem, problem.actor, problem.settings
+        self.checks_passed = checks_passed
         self.microbatches, self.backends = microbatches, choose_backends(problem, recordings)
         self.selection, self.size = Selection(self.settings), sum(self.actor.sizes)
         self.methods = METHODS if self.settings.curvature is None else self.settings.curvature
@@ -63,17 +74,38 @@ class GradientAnalysis:
         simulator, with_direction = self._simulator(), bool(self.methods or self.settings.profile)
         second_order = "pathwise" in self.methods or self.settings.wants_hessian
         backward = second_order or self.selection.needs_pathwise(with_direction)
-        first = block * self.problem.block
-        rows = range(first, first + self.problem.counted(block))
+        problem = self.problem
+        # A stateful simulator is watched now, because another rollout of it would cost too much.
+        watching = block == 0 and problem.stateful and backward and self._seeks_jumps
         with self.actor.isolated():
-            batch = simulate_batch(simulator, block, backward)
+            with watched_steps(problem) if watching else nullcontext() as steps:
+                batch = simulate_batch(simulator, block, backward)
             estimators = self.selection.cotangents(batch.capabilities, with_direction, backward)
+            rows = problem.rows(block)
             stats = summarise_batch(self.actor, batch, estimators, rows, self.microbatches)
-        return replace(stats, usage=simulator.usage)
+            jumps = None if steps is None else watched_jumps(steps)
+        if block == 0 and self._seeks_jumps and batch.capabilities.custom_backward and not jumps:
+            jumps = early_ends(batch.trajectories) or jumps
+        return replace(stats, usage=simulator.usage, jumps=jumps)
 
     def estimate(self, stats: GradientStats) -> Estimate:
+        compared = not stats.capabilities.no_pathwise and {"score", "pathwise"} <= {
+            *stats.estimators
+        }
+        if compared and self._seeks_jumps and not self.problem.stateful:
+            # Counting crossings costs a rollout, so only a growing batch counts in later blocks.
+            blocks = 1 + 2 * (stats.count // self.settings.trajectories - 1).bit_length()
+            with self.actor.isolated():
+                jumps = simulated_jumps(
+                    self._simulator(), min(blocks, self._blocks_of(stats.count)), stats.count
+                )
+            stats = replace(stats, jumps=jumps or stats.jumps or ())
         precision = 100 * torch.finfo(self.actor.dtype).eps
         return estimate(stats, self.selection, self.settings, self.actor.sizes, precision)
+
+    def further_blocks(self, estimate: Estimate) -> range:
+        done = self._blocks_of(estimate.result.values["trajectory_count"])
+        return range(done, self._blocks_of(estimate.next_count))
 
     def curvature(self, estimate: Estimate, block: int) -> Samples:
         if estimate.direction is None:
@@ -102,13 +134,12 @@ class GradientAnalysis:
             quick_findings(
                 problem.env, problem.policy, settings, problem.value, usage.episode_ended
             )
-            if settings.check
+            if settings.check and not self.checks_passed
             else []
         )
         unit = np.full(self.size, np.nan) if estimate.direction is None else estimate.direction
         values = {
             "direction": unit,
-            "trajectory_count": settings.trajectories,
             "parameter_count": self.size,
             "simulator_steps": usage.steps,
             "backend": ", ".join(estimate.usage.backends),
@@ -118,6 +149,17 @@ class GradientAnalysis:
         }
         methods = {"method": list(self.methods)} if self.methods else {}
         return result | Result(values, {"tensor": list(self.actor.weights)} | methods)
+
+    @property
+    def _seeks_jumps(self) -> bool:
+        settings = self.settings
+        return (
+            settings.check
+            and (settings.max_trajectories or settings.trajectories) >= FEWEST_TRAJECTORIES
+        )
+
+    def _blocks_of(self, count: int) -> int:
+        return count // self.settings.trajectories * self.blocks
 
     def _simulator(self) -> Simulator:
         return Simulator(self.problem, self.backends, self.microbatches)

@@ -72,11 +72,15 @@ class Analyzer:
         return self._run(changes)
 
     def _run(self, changes: SettingsKeywords) -> "xarray.Dataset":
-        unchecked = {"check": False} if self._passed else {}
-        settings = Settings.from_keywords(dict(self.settings) | unchecked | dict(changes))
+        settings = Settings.from_keywords(dict(self.settings) | dict(changes))
         with TURN:
             analysis = plan_analysis(
-                self.env, self.policy, settings, value=self.value, recordings=self._recordings
+                self.env,
+                self.policy,
+                settings,
+                value=self.value,
+                recordings=self._recordings,
+                checks_passed=self._passed,
             )
             result = run_stages(analysis)
         self._passed |= settings.check and not result.values.get("checks")

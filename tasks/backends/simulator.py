@@ -23,6 +23,7 @@ from ..spec.usage import Usage
 from ..tools.unfused import unfused
 from .eager import AutogradRollout, EagerBackend
 from .graph import require_no_state
+from .recording.step import RecordedStep
 
 Output = TypeVar("Output")
 
@@ -98,6 +99,14 @@ class Simulator:
                 return _optional(backend, "precision")(start)  # type: ignore[no-any-return]
         del self._starts[key]
         return self._done(self.eager, start, self.eager.precision(start), "precision")
+
+    def recorded(self, key: BatchKey) -> tuple[RecordedStep, Start] | None:
+        """The verified recording of a step, if a backend has one, and the start that it fits."""
+        for backend in self.backends[:-1]:
+            with Attempt():
+                return _optional(backend, "recorded")(self._start(key)), self._start(key)
+        self.eager.spare = None
+        return None
 
     def run_users_code(self, key: BatchKey) -> AutogradRollout:
         """A rollout with its whole graph, for second derivatives by autograd."""

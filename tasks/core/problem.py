@@ -40,8 +40,14 @@ class Problem:
         return -(self.settings.discount**steps)
 
     def counted(self, block: int) -> int:
-        """How many of a block's trajectories count."""
-        return min(self.block, self.settings.trajectories - block * self.block)
+        """How many of a block's trajectories count. A batch that grows repeats the first sizes."""
+        return min(self.block, self.settings.trajectories - block % self.blocks * self.block)
+
+    def rows(self, block: int) -> range:
+        """The numbers of those trajectories in the whole batch."""
+        repeats, rest = divmod(block, self.blocks)
+        first = repeats * self.settings.trajectories + rest * self.block
+        return range(first, first + self.counted(block))
 
     def key(self, block: int, purpose: Purpose) -> BatchKey:
         # A lone last trajectory gets a companion, which gives it a baseline.

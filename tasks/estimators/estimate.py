@@ -13,7 +13,8 @@ from ..spec.usage import Usage
 from ..stats.covariance import Array
 from ..stats.estimator_stats import EstimatorStats
 from ..stats.gradient_stats import GradientStats
-from ..stats.verdict import decide
+from ..stats.stopping import Look, stop_reason
+from ..stats.verdict import Evidence, decide
 from .evaluation import Evaluation
 from .selection import Selection
 
@@ -29,6 +30,8 @@ class Estimate:
     capabilities: Capabilities
     warnings: tuple[str, ...]
     usage: Usage
+    next_count: int = 0
+    """How many trajectories the next look needs, or 0 if the batch is complete."""
 
 
 @np.errstate(all="ignore")
@@ -40,11 +43,26 @@ def estimate(
     precision: float,
 ) -> Estimate:
     """`sizes` are those of the parameter tensors."""
+    look = None
+    if settings.max_trajectories is not None:
+        look = Look(stats.count, settings.trajectories, settings.max_trajectories)
+        settings = settings.model_copy(update={"trajectories": stats.count})
     capabilities, evaluation = stats.capabilities, Evaluation(stats, selection, settings, precision)
     names = selection.reported(capabilities)
     estimators = {name: evaluation.of(name) for name in names}
     loss, bias = stats.loss, evaluation.bias("pathwise")
-    recommended, verdict = decide(estimators, bias, loss.count, capabilities.no_pathwise)
+    if look:
+        estimators = {name: look.at_first_size(x) for name, x in estimators.items()}
+        bias = bias and look.adjusted(bias)
+    jumps, code_is_read = (
+        stats.jumps or (),
+        stats.jumps is not None and not capabilities.custom_backward,
+    )
+    batch_size = look.first if look else loss.count
+    evidence = Evidence(
+        estimators, bias, loss.count, batch_size, capabilities.no_pathwise, jumps, code_is_read
+    )
+    recommended, verdict = decide(evidence)
     overall = {
         "loss": loss.mean[0, 0] if loss.count else math.nan,
         "loss_se": np.sqrt(loss.covariance[0, 0] / loss.count),
@@ -54,7 +72,13 @@ def estimate(
         "bias_detectable": bias.detectable if bias else math.nan,
         "recommended": recommended,
         "verdict": verdict,
+        "trajectory_count": settings.trajectories,
     }
+    next_count = 0
+    if look:
+        reason = stop_reason(look, estimators, recommended, jumps)
+        overall |= {"stop_reason": reason, "error_batch_size": look.first}
+        next_count = 0 if reason else look.next_count
     result = Result(overall, {"estimator": names, "other_estimator": names})
     result |= _by_estimator(list(estimators.values()), sizes, settings)
     result |= _kept(stats, names, (settings.trajectories, sum(sizes)))
@@ -65,7 +89,7 @@ def estimate(
         found = estimators.get(selection.direction) or evaluation.of(selection.direction)
         vector = np.asarray(found.gradient)
     warnings = _warnings(estimators, stats, settings.trajectories)
-    return Estimate(result, _unit(vector), capabilities, warnings, stats.usage)
+    return Estimate(result, _unit(vector), capabilities, warnings, stats.usage, next_count)
 
 
 def _by_estimator(rows: Sequence[EstimatorStats], sizes: list[int], settings: Settings) -> Result:

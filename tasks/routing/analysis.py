@@ -104,6 +104,9 @@ class RoutingAnalysis:
     def estimate(self, stats: Tally) -> Tally:
         return stats
 
+    def further_blocks(self, estimate: Tally) -> range:
+        return range(0)
+
     def curvature(self, estimate: Tally, block: int) -> Tally:
         raise IndexError("a routing analysis has no curvature blocks")
 

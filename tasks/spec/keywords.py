@@ -15,6 +15,7 @@ class SettingsKeywords(TypedDict, total=False):
 
     horizon: int
     trajectories: int
+    max_trajectories: int | None
     block: int
     seed: int
     sigma: float

@@ -96,6 +96,9 @@ VARIABLES: dict[str, Variable] = {
     # In a store, if some cells are not up to date
     "method_version": Variable("version of gradsweep's methods that gave this result", dtype=int),
     "code_version": Variable("version of the user's code and data that gave it", dtype=int),
+    # With `max_trajectories`
+    "stop_reason": Variable("why the batch stopped growing: certain, close or limit", dtype=str),
+    "error_batch_size": Variable("trajectories for which `mse` and `snr` are stated", dtype=int),
     # With `keep_gradients`
     "trajectory_loss": Variable("each trajectory's loss", ("trajectory",)),
     "score_gradients": Variable("each trajectory's score gradient", ("trajectory", "parameter")),

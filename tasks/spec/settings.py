@@ -86,6 +86,9 @@ class Settings(BaseModel):
 
     horizon: Whole = Field(32, ge=1, description="Steps in a trajectory")
     trajectories: Whole = Field(1024, ge=2, description="Trajectories in the batch")
+    max_trajectories: Whole | None = Field(
+        None, description="Double the batch up to this size, until the recommendation is settled"
+    )
     block: Whole = Field(256, ge=2, description="Trajectories simulated together")
     seed: Whole = Field(0, ge=0, description="Seed of all random numbers")
     sigma: Real = Field(0.3, gt=0, description="Action noise, if the policy returns only a mean")
@@ -179,6 +182,15 @@ class Settings(BaseModel):
         if isinstance(vector, list | tuple) and not any(vector):
             raise ValueError("a direction must not be the zero vector")
         return vector
+
+    @model_validator(mode="after")
+    def _limit_leaves_room(self) -> Self:
+        if self.max_trajectories is not None and self.max_trajectories < self.trajectories:
+            raise ValueError(
+                f"max_trajectories must be at least trajectories, which is {self.trajectories}; "
+                f"found {self.max_trajectories}"
+            )
+        return self
 
     @model_validator(mode="after")
     def _profile_has_a_curve(self) -> Self:

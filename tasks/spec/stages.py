@@ -2,6 +2,7 @@
 
     rollout (per block) -> estimate (merge) -> curvature (per block) -> finish (merge)
 
+With `max_trajectories`, the first two repeat for as long as the estimate asks for further blocks.
 A block's numbers depend only on the settings and its index. Blocks are merged left to right, so
 any schedule gives the same bits. Everything that passes between stages is small and picklable.
 """
@@ -33,6 +34,8 @@ class Analysis(Protocol):
 
     def estimate(self, stats: Any) -> Any: ...
 
+    def further_blocks(self, estimate: Any) -> range: ...
+
     def curvature(self, estimate: Any, block: int) -> Mergeable: ...
 
     def finish(self, estimate: Any, samples: Any | None) -> Result: ...
@@ -44,7 +47,9 @@ def merge(first: Summary, second: Summary) -> Summary:
 
 def run_stages(analysis: Analysis) -> Result:
     """Run every stage here, one block in memory at a time."""
-    estimate = analysis.estimate(reduce(merge, map(analysis.rollout, range(analysis.blocks))))
+    stats = reduce(merge, map(analysis.rollout, range(analysis.blocks)))
+    while blocks := analysis.further_blocks(estimate := analysis.estimate(stats)):
+        stats = reduce(merge, map(analysis.rollout, blocks), stats)
     curvatures = (analysis.curvature(estimate, k) for k in range(analysis.curvature_blocks))
     merged = reduce(merge, curvatures) if analysis.curvature_blocks else None
     return analysis.finish(estimate, merged)

@@ -49,6 +49,11 @@ class EstimatorStats:
     def mse_upper(self) -> float:
         return self.mse + 2 * self.mse_se
 
+    def mse_lower(self, standard_errors: float, n: int) -> float:
+        # Outliers inflate a standard error, but the error cannot be less than it is without them.
+        without_tail = self.variance * (1 - self.tail_share) / (2 * n)
+        return max(self.mse - standard_errors * self.mse_se, without_tail)
+
 
 def describe(moments: Moments, mix: Array) -> EstimatorStats:
     """The mean, variance and tails of the estimators' sum with the weights `mix`."""

@@ -8,6 +8,7 @@ from ..spec.capabilities import Capabilities
 from ..spec.results import Result
 from ..spec.usage import Usage
 from .covariance import RunningCovariance
+from .jumps import Jump
 from .moments import FiniteMask, Moments
 
 
@@ -27,6 +28,12 @@ class GradientStats:
     capabilities: Capabilities
     usage: Usage
     warnings: tuple[str, ...] = ()
+    jumps: tuple[Jump, ...] | None = None
+    """None unless the simulator's code was searched for them."""
+
+    @property
+    def count(self) -> int:
+        return sum(part.running.count for part in self.moments.values())
 
     def merge(self, other: Self) -> Self:
         both = self.moments.keys() & other.moments.keys()
@@ -41,4 +48,5 @@ class GradientStats:
             self.capabilities.merge(other.capabilities),
             self.usage.merge(other.usage),
             self.warnings + other.warnings,
+            self.jumps,
         )

@@ -1,10 +1,12 @@
 """Which estimator to use, judged by mean squared error and how well that is known."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from .bias import LEVEL, Bias
 from .estimator_stats import EstimatorStats
+from .jumps import Jump
 
 INCONCLUSIVE = "inconclusive"
 FEWEST_TRAJECTORIES = 32
@@ -13,57 +15,88 @@ MARGIN = 1.5
 PLAIN_FIRST = ("score", "hybrid", "score_cv")
 
 
-def _lower(stats: EstimatorStats, n: int) -> float:
-    # Outliers inflate a standard error, but the error cannot be less than it is without them.
-    return max(stats.mse - 2 * stats.mse_se, stats.variance * (1 - stats.tail_share) / (2 * n))
+@dataclass(frozen=True)
+class Evidence:
+    estimators: Mapping[str, EstimatorStats]
+    bias: Bias | None
+    """Of pathwise."""
+    count: int
+    batch_size: int
+    """For which the errors are stated."""
+    no_pathwise: str
+    jumps: Sequence[Jump]
+    code_is_read: bool
+    """Whether the search for jumps saw all of the simulator's code."""
 
 
-def decide(
-    estimators: Mapping[str, EstimatorStats], bias: Bias | None, n: int, no_pathwise: str
-) -> tuple[str, str]:
+def decide(evidence: Evidence) -> tuple[str, str]:
     """The recommended estimator and the reason."""
-    judged = {name: stats for name, stats in estimators.items() if math.isfinite(stats.mse_upper)}
-    if no_pathwise and "score" in judged:
-        return "score", f"the only estimator that applies ({no_pathwise})"
+    bias, n = evidence.bias, evidence.count
+    judged = {name: x for name, x in evidence.estimators.items() if math.isfinite(x.mse_upper)}
+    if evidence.no_pathwise and "score" in judged:
+        return "score", f"the only estimator that applies ({evidence.no_pathwise})"
     if len(judged) < 2 or bias is None:
         return INCONCLUSIVE, "it takes pathwise and an unbiased estimator, both finite, to compare"
     if n < FEWEST_TRAJECTORIES:
         return INCONCLUSIVE, f"{n} trajectories are too few to compare errors"
 
-    biased = bias.pvalue < LEVEL
-    if biased:
-        finding = f"pathwise is biased (p = {bias.pvalue:.2g})"
-    else:
-        finding = (
-            f"no bias found in pathwise (p = {bias.pvalue:.2g}; a squared bias of "
-            f"{bias.detectable:.2g} would likely show)"
-        )
-    best = min(stats.mse_upper for stats in judged.values())
-    candidates = [name for name in PLAIN_FIRST if name in judged]
-    candidates += sorted(judged, key=lambda name: judged[name].mse_upper)
-    candidates = [name for name in candidates if judged[name].mse_upper <= MARGIN * best]
-    if not biased and _pathwise_is_as_quiet_as_any(judged):
-        candidates.insert(0, "pathwise")
-
     rivals: list[str] = [name for name in ("score", "pathwise") if name in judged] or list(judged)
-    for name in candidates:
-        beaten = [rival for rival in rivals if judged[name].mse_upper < _lower(judged[rival], n)]
-        if beaten:
+    finding = _finding(bias, evidence.jumps, n)
+    for name in _candidates(judged, evidence, bias):
+        stats = judged[name]
+        if beaten := [
+            x for x in rivals if stats.mse_upper < judged[x].mse_lower(2, evidence.batch_size)
+        ]:
             errors = " and ".join(f"{judged[rival].mse:.2g} for {rival}" for rival in beaten)
-            return name, (
-                f"mean squared error {judged[name].mse:.2g} (at most "
-                f"{judged[name].mse_upper:.2g}) against {errors}; {finding}"
-            )
+            bound = _bound(stats, evidence, bias)
+            return name, f"mean squared error {stats.mse:.2g}{bound} against {errors}; {finding}"
     return INCONCLUSIVE, f"the errors are within each other's uncertainty; {finding}"
 
 
+def _candidates(judged: Mapping[str, EstimatorStats], evidence: Evidence, bias: Bias) -> list[str]:
+    """Those whose error may be the least, in the order of preference."""
+    if any(jump.is_rare(evidence.count) for jump in evidence.jumps):
+        # The others would look better than they are, for as long as few have met the jump.
+        judged = {name: x for name, x in judged.items() if name in PLAIN_FIRST or x.alpha == 0}
+    best = min((stats.mse_upper for stats in judged.values()), default=0.0)
+    ranked = sorted(judged, key=lambda name: judged[name].mse_upper)
+    ranked = [name for name in PLAIN_FIRST if name in judged] + ranked
+    plain = bias.pvalue >= LEVEL and not evidence.jumps and _pathwise_is_as_quiet_as_any(judged)
+    return ["pathwise"] * plain + [
+        name for name in ranked if judged[name].mse_upper <= MARGIN * best
+    ]
+
+
+def _bound(stats: EstimatorStats, evidence: Evidence, bias: Bias) -> str:
+    """At a jump pathwise is surely biased, and the batches that hide it best would recommend it."""
+    if any(jump.is_rare(evidence.count) or stats.alpha != 0 for jump in evidence.jumps):
+        return ""
+    share = 1.0 if math.isnan(stats.alpha) else stats.alpha**2
+    unseen = share * bias.detectable if share and not evidence.code_is_read else 0.0
+    return f" (at most {stats.mse_upper + unseen:.2g})"
+
+
+def _finding(bias: Bias, jumps: Sequence[Jump], n: int) -> str:
+    p = f"p = {bias.pvalue:.2g}"
+    if not jumps and bias.pvalue < LEVEL:
+        return f"pathwise is biased ({p})"
+    if not jumps:
+        detectable = f"a squared bias of {bias.detectable:.2g} would likely show"
+        return f"no bias found in pathwise ({p}; {detectable})"
+    jump = min(jumps, key=lambda jump: jump.crossed / jump.watched)
+    others = f" (and {len(jumps) - 1} more)" if len(jumps) > 1 else ""
+    seen = f"pathwise is biased ({p}): it" if bias.pvalue < LEVEL else "pathwise"
+    if jump.is_rare(n):
+        ending = ". That is too few to bound any error, so use more trajectories"
+    else:
+        ending = "" if bias.pvalue < LEVEL else f", though this batch shows no bias ({p})"
+    return f"{seen} cannot see {jump.describe(n)}{others}{ending}"
+
+
 def _pathwise_is_as_quiet_as_any(estimators: Mapping[str, EstimatorStats]) -> bool:
-    if (
-        "pathwise" not in estimators
-        or estimators["pathwise"].nonfinite
-        or estimators["pathwise"].few_share > 0.5
-    ):
+    pathwise = estimators.get("pathwise")
+    if pathwise is None or pathwise.nonfinite or pathwise.few_share > 0.5:
         return False
-    return estimators["pathwise"].variance <= MARGIN * min(
-        stats.variance for stats in estimators.values()
-    )
+    # A damped estimator is quiet because it leaves part of the gradient out.
+    undamped = (x.variance for x in estimators.values() if not math.isnan(x.alpha))
+    return pathwise.variance <= MARGIN * min(undamped)

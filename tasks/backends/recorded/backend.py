@@ -64,6 +64,9 @@ class RecordedBackend:
         slope, curvature = (x if x is None else rollout.costs_of(x).sum(1) for x in rewards)
         return Derivatives.of_jet(slope, curvature, rollout)
 
+    def recorded(self, start: Start) -> RecordedStep:
+        return self.recorder.step(start)
+
     def precision(self, start: Start) -> tuple[Precision, None]:
         return self.recorder.step(start).precision, None
 

@@ -176,6 +176,9 @@ class Counting:
     def estimate(self, rollouts):
         return rollouts
 
+    def further_blocks(self, estimate):
+        return range(0)
+
     def finish(self, estimate, curvatures):
         return Result({"verdict": str(estimate)})
 """

@@ -1,0 +1,28 @@
+"""A place where the loss jumps, and how many trajectories crossed it."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+FEWEST_CROSSINGS = 30
+"""Below this many, the score estimator has seen too little of a jump to bound any error."""
+
+
+@dataclass(frozen=True)
+class Jump:
+    place: str
+    crossed: int
+    watched: int
+    """How many trajectories were looked at. They are the batch's first."""
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(self.place, self.crossed + other.crossed, self.watched + other.watched)
+
+    def is_rare(self, n: int) -> bool:
+        """Whether too few of all `n` trajectories can be relied on to have crossed it."""
+        rate = max(self.crossed - 2 * math.sqrt(self.crossed), 0.0) / self.watched
+        return self.crossed + rate * max(n - self.watched, 0) < FEWEST_CROSSINGS
+
+    def describe(self, n: int) -> str:
+        among = f"the first {self.watched}" if self.watched < n else self.watched
+        return f"a jump at {self.place}, which {self.crossed} of {among} trajectories crossed"
