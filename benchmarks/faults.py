@@ -45,7 +45,12 @@ def longer_training(seeds):
     return [study | {"train": {"iterations": iterations}} for iterations in (3, 6)]
 
 
-STUDIES = {study.__name__: study for study in (plain, new_axis, longer_training)}
+def higher_limit(seeds):
+    study = plain(seeds)[0] | {"trajectories": 16, "sweep": {"seed": seeds}}
+    return [study | {"max_trajectories": limit} for limit in (48, 256)]
+
+
+STUDIES = {study.__name__: study for study in (plain, new_axis, longer_training, higher_limit)}
 
 
 def start(workflow, store):
@@ -74,6 +79,8 @@ def check_so_far(store, expected):
     found = gradsweep.open_results(store)
     assert not (found.status == "failed").any(), set(found.error.values.flat)
     done = (found.status == "done").values
+    if "stop_reason" in found:  # A higher limit lets these cells go on.
+        done &= (found.stop_reason != "limit").values
     if not done.any():
         return
     # An axis that a later step adds has its old value first.

@@ -6,6 +6,9 @@ Only a worker knows how many blocks there are, because a stateful simulator sets
 each task takes its share of them and returns their summaries unmerged. These are then merged left
 to right, as `analyze` does, and the bits do not depend on how the work was divided.
 
+With `max_trajectories` a graph is one look. It starts from the stats that the last look saved, and
+if the batch must grow again it saves its own in place of a result.
+
 The scheduler unpickles these functions, so they import torch only when they run.
 """
 
@@ -18,7 +21,10 @@ from dask.task_spec import List, Task, TaskRef
 from ...tasks.spec.results import Result
 from ...tasks.spec.stages import Analysis, run_stages
 from ...tasks.spec.stages import merge as merge_summaries
-from ..store.records import write_result
+from ...tasks.stats.stopping import LIMIT
+from ..store.partial_stats import read_stats, saved_count, write_stats
+from ..store.records import write_record, write_result
+from ..store.state import STATE
 from .worker.guard import require_current
 from .worker.job import Job, StageOutput
 from .worker.own_random import separate_random_from_dask
@@ -58,17 +64,29 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
         return graph, add(train, 0)
     count = -(-settings.trajectories // settings.block)
     small = count == 1 and settings.trajectories * settings.horizon <= FEW_STEPS
-    if small and job.run.cells >= MANY_CELLS:
+    if small and job.run.cells >= MANY_CELLS and not job.grows:
         return graph, add(all_stages, 0)
-    estimated = add(estimate, 0, *folded([add(rollout, k, k, count) for k in range(count)]))
+    new = count * len(job.batches)
+    parts = [add(saved_stats, 0)] if job.saved else []
+    parts = folded(parts + [add(rollout, k, k, new) for k in range(new)])
+    if job.grows:
+        parts = [add(merge, len(graph), len(graph), *parts)]
+    estimated = add(estimate, 0, *parts)
     count = 1 if settings.curvature == () else count
     curvatures = folded([add(curvature, k, k, count, estimated) for k in range(count)])
+    if job.grows:
+        return graph, add(write_look, 0, parts[0], estimated, *curvatures)
     return graph, add(write, 0, estimated, *curvatures)
+
+
+def saved_stats(job: Job, files: Files) -> StageOutput:
+    return StageOutput(read_stats(job.run.store, job.position, job.run.stamp, job.saved))
 
 
 def rollout(job: Job, files: Files, part: int, parts: int) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
-        return StageOutput([analysis.rollout(k) for k in _share(analysis.blocks, part, parts)])
+        blocks = range(job.batches.start * analysis.blocks, job.batches.stop * analysis.blocks)
+        return StageOutput([analysis.rollout(k) for k in _share(blocks, part, parts)])
 
     return _stage(job, files, f"rollout {part}", work)
 
@@ -83,7 +101,9 @@ def estimate(job: Job, files: Files, *parts: StageOutput) -> StageOutput:
 
 def curvature(job: Job, files: Files, part: int, parts: int, estimated: StageOutput) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
-        blocks = _share(analysis.curvature_blocks, part, parts)
+        if analysis.further_blocks(estimated.open()):
+            return StageOutput([])
+        blocks = _share(range(analysis.curvature_blocks), part, parts)
         return StageOutput([analysis.curvature(estimated.open(), k) for k in blocks])
 
     return _stage(job, files, f"curvature {part}", work)
@@ -92,6 +112,32 @@ def curvature(job: Job, files: Files, part: int, parts: int, estimated: StageOut
 def write(job: Job, files: Files, estimated: StageOutput, *parts: StageOutput) -> None:
     def work(analysis: Analysis) -> None:
         _write(job, analysis.finish(estimated.open(), next(iter(_merged(parts)), None)))
+
+    _stage(job, files, "write", work)
+
+
+def write_look(
+    job: Job, files: Files, stats: StageOutput, estimated: StageOutput, *parts: StageOutput
+) -> None:
+    store, position, stamp = job.run.store, job.position, job.run.stamp
+    count = job.batches.stop * job.cell.settings.trajectories
+
+    def work(analysis: Analysis) -> None:
+        # After a worker's death Dask may repeat a look that has already been saved.
+        if saved_count(store, position, stamp) != job.saved:
+            return
+        result = None
+        if not analysis.further_blocks(estimated.open()):
+            result = analysis.finish(estimated.open(), next(iter(_merged(parts)), None))
+        require_current(job.run)
+        if undecided := result is None or result.values.get("stop_reason") == LIMIT:
+            write_stats(store, position, stamp, count, stats.open()[0])
+        if result is None:
+            write_record(store, position, {"status": "pending", "trajectories": count})
+        else:
+            _write(job, result)
+        if not undecided:
+            store.remove(STATE, position)
 
     _stage(job, files, "write", work)
 
@@ -126,8 +172,8 @@ def _write(job: Job, result: Result) -> None:
     write_result(job.run.store, job.position, result, job.run.options)
 
 
-def _share(blocks: int, part: int, parts: int) -> range:
-    return range(part * blocks // parts, (part + 1) * blocks // parts)
+def _share(blocks: range, part: int, parts: int) -> range:
+    return blocks[part * len(blocks) // parts : (part + 1) * len(blocks) // parts]
 
 
 def _merged(parts: tuple[StageOutput, ...]) -> list[Any]:

@@ -6,7 +6,7 @@ import queue
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from distributed import Client, Future, KilledWorker
 
 from ..errors import CellError, RunError
+from ..store.partial_stats import saved_count
 from ..store.records import Record, read_record, trajectories_used, write_failure
 from ..workflow.files import File
 from .graph import cell_graph
@@ -66,7 +67,10 @@ class Submitter:
                 future.release()
 
     def _submit(self, submitted: _Submitted) -> None:
-        graph, last = cell_graph(submitted.job, submitted.files, submitted.submissions)
+        job = submitted.job
+        if job.grows:
+            job = replace(job, saved=saved_count(job.run.store, job.position, job.run.stamp))
+        graph, last = cell_graph(job, submitted.files, submitted.submissions)
         submitted.submissions += 1
         future = self.client.get(graph, last, sync=False, priority=submitted.priority)
         self._running[future] = submitted

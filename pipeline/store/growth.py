@@ -21,8 +21,8 @@ from .root import added_nodes, written_arrays
 OnChange = Literal["refuse", "recompute", "accept"]
 
 _OTHER_SETTINGS = (
-    "A store can gain axes, axis values and iterations. Name another store, or undo the change. "
-    "To compare two values of a setting, list both under `sweep`"
+    "A store can gain axes, axis values, iterations and a higher max_trajectories. Name another "
+    "store, or undo the change. To compare two values of a setting, list both under `sweep`"
 )
 _OTHER_CODE = (
     "Add --recompute to compute its cells again, or --accept-changes to keep them and record which "

@@ -2,9 +2,13 @@
 
 import pickle
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
+from ....tasks.spec.results import METHOD_VERSION
+from ....tasks.stats.stopping import Look
 from ...store.chunks import Position, Store
+from ...store.partial_stats import Stamp
 from ...store.records import DEFAULT_OPTIONS, WriteOptions
 from ...workflow.grid import Cell
 
@@ -22,6 +26,10 @@ class RunContext:
     # How long a cell trains before it saves its state.
     save_seconds: float = 30.0
 
+    @property
+    def stamp(self) -> Stamp:
+        return version("gradsweep"), METHOD_VERSION, self.options.code_version
+
 
 @dataclass(frozen=True)
 class Job:
@@ -30,11 +38,24 @@ class Job:
     run: RunContext
     position: Position
     cell: Cell
+    saved: int = 0
+    """Of a cell that grows: the trajectories in its saved stats, when this graph was made."""
+
+    @property
+    def grows(self) -> bool:
+        return self.cell.train is None and self.cell.settings.max_trajectories is not None
+
+    @property
+    def batches(self) -> range:
+        """What this graph simulates, in units of the setting `trajectories`."""
+        first, limit = self.cell.settings.trajectories, self.cell.settings.max_trajectories
+        count = Look(self.saved, first, limit).next_count if self.saved and limit else first
+        return range(self.saved // first, count // first)
 
     @property
     def in_segments(self) -> bool:
         """Whether its graph does only some of the work, and is submitted until the cell is done."""
-        return self.cell.train is not None
+        return self.cell.train is not None or self.grows
 
     def __dask_tokenize__(self) -> tuple[str, Position]:
         """Spares Dask from hashing the whole cell, which costs more than a small task."""

@@ -1,0 +1,73 @@
+"""Cells with `max_trajectories` on real workers."""
+
+import os
+import pickle
+
+import numpy as np
+import pytest
+import xarray
+from sweeps import SIM, line_study, run
+
+import gradsweep
+from gradsweep.pipeline.errors import InputError
+from gradsweep.pipeline.execution.worker.build import build
+from gradsweep.pipeline.store.chunks import Store
+from gradsweep.pipeline.store.partial_stats import read_stats, write_stats
+from gradsweep.pipeline.workflow.load import load_workflow
+
+pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
+
+# With a gain of 0 both estimators are exactly 0, so that cell can never be settled.
+STUDY = {"estimators": ["score", "pathwise"], "trajectories": 48, "block": 32}
+
+
+def test_a_higher_limit_continues_undecided_cells_and_simulates_nothing_twice(
+    tmp_path, two_workers
+):
+    log = tmp_path / "log"
+    ripples = "-self.gain * (action[:, 0] > 0) + 0 * action[:, 0]"
+    (tmp_path / "sim.py").write_text(SIM.replace("-self.gain * action[:, 0]", ripples))
+
+    def run_to(limit, store):
+        log.write_text("")
+        keys = STUDY | {"max_trajectories": limit, "sweep": {"env.gain": [0.0, 1.0]}}
+        results = run(
+            line_study(tmp_path, {"log": str(log)}, backend="eager", **keys),
+            tmp_path / store,
+            two_workers,
+        )
+        return results.load(), [log.read_text().split().count(gain) for gain in ("0.0", "1.0")]
+
+    whole, calls = run_to(1000, "whole")
+    assert whole.stop_reason.values.tolist() == ["limit", "certain"]
+    assert whole.trajectory_count[0] == 960 > whole.trajectory_count[1]
+    assert calls[0] == 2 * 960 // 48
+    first, first_calls = run_to(150, "grown")
+    assert first.trajectory_count[0] == 144
+    grown, later_calls = run_to(1000, "grown")
+    assert np.add(first_calls, later_calls).tolist() == calls
+    xarray.testing.assert_equal(grown, whole)
+    with pytest.raises(InputError, match="max_trajectories: was 1000, is now 500"):
+        run_to(500, "grown")
+
+
+def test_a_growing_cell_equals_analyze(tmp_path, two_workers):
+    study = {"env": "pushing", "policy": "linear", "horizon": 4, "trajectories": 12, "block": 8}
+    study |= {"max_trajectories": 192}
+    stored = run(study, tmp_path / "store", two_workers)
+    built = build(load_workflow(study).cell_at({}))
+    direct = gradsweep.analyze(built.env, built.policy, **dict(built.settings) | {"compile": False})
+    assert stored.trajectory_count == direct.trajectory_count > 12
+    for name in ("gradient", "mse", "curvature_by_method", "verdict", "stop_reason"):
+        np.testing.assert_array_equal(stored[name], direct[name])
+
+
+def test_saved_stats_hold_no_code_and_are_ignored_by_other_versions(tmp_path, two_workers):
+    run(line_study(tmp_path), tmp_path / "store", two_workers)
+    store = Store(tmp_path / "store")
+    write_stats(store, (), ("this",), 8, np.arange(3))
+    assert read_stats(store, (), ("this",), 8)[0].tolist() == [0, 1, 2]
+    assert read_stats(store, (), ("other",), 8) == []
+    write_stats(store, (), ("this",), 8, os.getcwd)
+    with pytest.raises(pickle.UnpicklingError, match="may not hold"):
+        read_stats(store, (), ("this",), 8)
