@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .tasks.api.analyze import prepare as prepare
     from .tasks.api.check import check as check
     from .tasks.api.train import train as train
+    from .tasks.api.window import Window as Window
     from .tasks.checkpoints import load_agent as load_agent
     from .tasks.core.backend import Backend as Backend
     from .tasks.core.backward import Adjoint as Adjoint
@@ -57,6 +58,7 @@ _HOMES = {
     "batch_hessian": ".tasks.tools.hessians",
     "hvp": ".tasks.tools.hessians",
     "train": ".tasks.api.train",
+    "Window": ".tasks.api.window",
     "prepare": ".tasks.api.analyze",
     "Estimator": ".tasks.estimators.protocol",
     "Mixture": ".tasks.estimators.protocol",
@@ -76,7 +78,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in ("analyze", "prepare", "open_results"):
+    if name in ("analyze", "prepare", "open_results", "Window"):
         import_module(".pipeline.analysis.accessor", __name__)  # Gives results `.gradsweep`.
     return getattr(import_module(_HOMES[name], __name__), name)
 

@@ -58,7 +58,7 @@ class Actor(nn.Module):
     ) -> Decision:
         """A replay gives the samples that were `drawn`."""
         assert self.reading is not None
-        output, memory = self._call(observation, memory)
+        output, memory = self.call(observation, memory)
         return *read_output(output, rows, self.width, self.settings, self.reading, drawn), memory
 
     @torch.enable_grad()
@@ -75,7 +75,7 @@ class Actor(nn.Module):
                 lambda x: x.detach().requires_grad_(x.is_floating_point()).clone(),
                 self.initial_memory(size),
             )
-            return distribution_in(self._call(seen, memory)[0])
+            return distribution_in(self.call(seen, memory)[0])
 
         with preserved_globals(self.device):
             if (first := example(rows)) is None:
@@ -85,7 +85,7 @@ class Actor(nn.Module):
             size = next(size for size in count(7) if size not in taken)
             self.reading = choose_reading(example(size), size, self.width, self.settings)
 
-    def _call(self, observation: Tree, memory: Tree) -> tuple[Any, Tree]:
+    def call(self, observation: Tree, memory: Tree) -> tuple[Any, Tree]:
         if not self.recurrent:
             return with_autograd(self.policy, observation), memory
         return self._split(with_autograd(self.policy, observation, memory))

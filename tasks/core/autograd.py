@@ -1,6 +1,6 @@
 """Looking into an autograd graph, and going back through it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,20 +39,21 @@ def pull_back(
 
 def has_custom_backward(outputs: Iterable[Tensor]) -> bool:
     """Whether a hand-written backward lies on the way. Its own derivative may be silently wrong."""
+    return any(map(is_custom, nodes_behind(outputs)))
+
+
+def nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Node]:
     pending = [x.grad_fn for x in outputs if x.grad_fn is not None]
     seen = set(pending)
     while pending:
-        node = pending.pop()
-        if _is_custom(node):
-            return True
+        yield (node := pending.pop())
         for parent, _ in node.next_functions:
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 pending.append(parent)
-    return False
 
 
-def _is_custom(node: Node) -> bool:
+def is_custom(node: Node) -> bool:
     if getattr(node, "is_identity", False):  # One of our own gates.
         return False
     # C++ extensions and TorchScript's fused graphs have no Python type of their own.

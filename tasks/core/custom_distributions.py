@@ -82,10 +82,17 @@ class Reparameterized:
         return torch.autograd.grad(total, leaves, materialize_grads=True)
 
     def around(self, dist_params: Sequence[Tensor]) -> Any:
+        return _rebuilt(self.distribution, self._by_path(dist_params), (), {})
+
+    def pairs(self, dist_params: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Each of the distribution's learned tensors, with the one that takes its place."""
+        given = self._by_path(dist_params)
+        return [(x, given[path]) for path, x, _ in tensors_in(self.distribution) if path in given]
+
+    def _by_path(self, dist_params: Sequence[Tensor]) -> dict[Path, Tensor]:
         columns = dist_params[0].split([math.prod(shape) for shape in self.shapes.values()], 1)
         pairs = zip(self.shapes.items(), columns, strict=True)
-        given = {path: x.reshape(len(x), *shape) for (path, shape), x in pairs}
-        return _rebuilt(self.distribution, given, (), {})
+        return {path: x.reshape(len(x), *shape) for (path, shape), x in pairs}
 
 
 class Joint(Distribution):
@@ -142,6 +149,13 @@ def log_prob_by_row(distribution: Any, sample: Tensor) -> Tensor:
 def tensors_in(root: Any) -> Iterator[tuple[Path, Tensor, int]]:
     """Each tensor, with the number of dimensions of a sample from the distribution that owns it."""
     return _walk(root, (), 0, set())
+
+
+def with_tensors(distribution: Any, pairs: Sequence[tuple[Tensor, Tensor]]) -> Any:
+    """A copy with the second tensor of each pair wherever the first one stands."""
+    new = {id(old): x for old, x in pairs}
+    given = {path: new[id(x)] for path, x, _ in tensors_in(distribution) if id(x) in new}
+    return _rebuilt(distribution, given, (), {})
 
 
 def learned_tensors(distribution: Any, shapes: Shapes, rows: int) -> tuple[Tensor, ...]:

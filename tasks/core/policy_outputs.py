@@ -44,7 +44,7 @@ def read_output(
     output: Any, rows: int, width: int, settings: Settings, reading: Reading, drawn: Tensor | None
 ) -> tuple[ActionDistribution, DistParams]:
     """For `rows` observations and `width` actions. A replay gives the samples that were `drawn`."""
-    distribution, transforms = _unwrapped(distribution_in(output), reading.fixed_transforms)
+    distribution, transforms = unwrapped(distribution_in(output), reading.fixed_transforms)
     base: BaseDistribution
     if distribution is None or _samples_like(distribution, Normal):
         parts = output if isinstance(output, tuple | list) else (output,)
@@ -71,8 +71,8 @@ def choose_reading(example: Any, rows: int, width: int, settings: Settings) -> R
 
     Its tensors require a gradient exactly where they depend on the policy's weights.
     """
-    fixed = not any(x.requires_grad for _, x, _ in tensors_in(_unwrapped(example, True)[1]))
-    distribution, _ = _unwrapped(example, fixed)
+    fixed = not any(x.requires_grad for _, x, _ in tensors_in(unwrapped(example, True)[1]))
+    distribution, _ = unwrapped(example, fixed)
     if _samples_like(distribution, Normal):
         return Reading(fixed)
     name, sample = type(distribution).__name__, distribution.sample()
@@ -106,7 +106,7 @@ def choose_reading(example: Any, rows: int, width: int, settings: Settings) -> R
     return Reading(fixed, shapes)
 
 
-def _unwrapped(distribution: Any, transformed: bool) -> tuple[Any, list[Transform]]:
+def unwrapped(distribution: Any, transformed: bool) -> tuple[Any, list[Transform]]:
     """The distribution that the noise comes from, and the maps that follow it."""
     transforms: list[Transform] = []
     while _samples_like(distribution, Independent) or (

@@ -39,7 +39,7 @@ def summarise_batch(
         if isinstance(found, StepwiseMix):
             alphas[estimator.name] = (found.alpha,)
             found = found.cotangent
-        cotangents[estimator.name] = _checked(estimator.name, found, batch.trajectories)
+        cotangents[estimator.name] = completed(estimator.name, found, batch.trajectories)
 
     trajectories, first = batch.trajectories[: len(rows)], rows.start == 0
     moments, kept = summarise(Replay(actor, trajectories, microbatches), cotangents, rows.start)
@@ -62,7 +62,7 @@ def summarise_batch(
     )
 
 
-def _checked(name: str, cotangent: DistParams, trajectories: Trajectories) -> DistParams:
+def completed(name: str, cotangent: DistParams, trajectories: Trajectories) -> DistParams:
     """A user's estimator could broadcast into a wrong gradient, or count steps after the end."""
     wanted = [list(part.shape) for part in trajectories.dist_params]
     parts = (cotangent,) if isinstance(cotangent, Tensor) else cotangent

@@ -28,6 +28,12 @@ MOST_ROWS = {"cpu": 2**12, "cuda": 2**17}
 NATIVE_NUMBERS = 2**19
 FEWEST_ROWS = 256
 FEWEST_IN_A_CHUNK = 16
+_NOT_ALONE = (
+    "the policy's output for one observation changes with the rest of the batch, or from call to "
+    "call, so a trajectory has no gradient of its own; return a mean and not a sample, remove "
+    "batch statistics and dropout, freeze running averages, and carry any memory through "
+    "initial_state"
+)
 
 
 class Replay:
@@ -61,6 +67,16 @@ class Replay:
             for x in parts
         ]
         return torch.where(self.trajectories.alive, torch.cat([x for (x,) in found]), 0.0)
+
+    def total(self, cotangent: DistParams) -> Tensor:
+        """The sum of all trajectories' gradients, which takes only one plain backward pass."""
+        weights = list(self.actor.weights.values())
+        replayed = _over_time(self.actor, self.trajectories, self.trajectories.policy_inputs)
+        if not _agree(replayed, self.trajectories):
+            raise ValueError(_NOT_ALONE)
+        pairs = zip(weights, pull_back(replayed, cotangent, weights), strict=True)
+        parts = (torch.zeros_like(p) if x is None else x.to_dense() for p, x in pairs)
+        return torch.cat([x.flatten() for x in parts])
 
     def gradients(self, rows: slice, cotangents: Sequence[DistParams], out: Tensor) -> None:
         """Fill `out`, which is [cotangent, trajectory, parameter]."""
@@ -121,12 +137,7 @@ class Replay:
                 for column, gradient in zip(out.values(), found, strict=True):
                     column[k, row] = 0 if gradient is None else gradient.to_dense().flatten()
         if not _agree(tuple(torch.cat(part) for part in zip(*outputs, strict=True)), chunk):
-            raise ValueError(
-                "the policy's output for one observation changes with the rest of the batch, or "
-                "from call to call, so a trajectory has no gradient of its own; return a mean and "
-                "not a sample, remove batch statistics and dropout, freeze running averages, and "
-                "carry any memory through initial_state"
-            )
+            raise ValueError(_NOT_ALONE)
 
 
 def _remembers(trajectories: Trajectories) -> bool:

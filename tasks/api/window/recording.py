@@ -1,0 +1,171 @@
+"""The steps of one window, as the user's loop hands them over."""
+
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.gates import Gates
+from ...backends.graph import Graph
+from ...core.actor import Actor
+from ...core.backward import Adjoint, BackwardRule
+from ...core.custom_distributions import Reparameterized
+from ...core.distributions import DistParams
+from ...core.trajectories import Trajectories, stack_steps
+from ...core.trees import Tree, choose, tensors, tree_map
+from .paths import DIRECT, SAMPLE, mark
+from .sampling import Draw, draw
+
+
+class Recording:
+    """Each list has one entry a step. The cached properties are for when the window is over."""
+
+    def __init__(self, actor: Actor, rows: int, memory: Tree | None) -> None:
+        self.actor, self.rows, self.settings = actor, rows, actor.settings
+        self.graph, self.token = Graph(Gates()), object()
+        self.memory = actor.initial_memory(rows) if memory is None else memory
+        self.learned_memory = any(x.requires_grad for x in tensors(self.memory))
+        self.draws: list[Draw] = []
+        self.inputs: list[tuple[Tree, Tree]] = []
+        """Copies of the observation and the memory that the policy got."""
+        self.observed: list[Tree] = []
+        """The observation with its graph, which the user can no longer overwrite."""
+        self.rewards: list[Tensor] = []
+        self.dones: list[Tensor] = []
+        self.values: list[Tensor | None] = []
+        self._first = {name: x.detach().clone() for name, x in self._policy_tensors().items()}
+
+    @property
+    def awaits_record(self) -> bool:
+        return len(self.draws) > len(self.rewards)
+
+    def sample(self, observation: Tree, noise: Tensor | None) -> Tensor:
+        observation = tree_map(Tensor.clone, observation)
+        inputs = tree_map(Tensor.detach, (observation, self.memory))
+        try:
+            seen, memory = self.graph.policy_inputs(observation, self.memory)
+            drawn, self.memory = draw(self.actor, seen, memory, self.rows, noise)
+        except BaseException:
+            del self.graph.observations[len(self.draws) :], self.graph.memories[len(self.draws) :]
+            raise
+        mark(drawn.to_sample, self.token, SAMPLE)
+        mark(drawn.to_user, self.token, DIRECT)
+        self.graph.dist_params.append(drawn.to_sample)
+        self.draws.append(drawn)
+        self.inputs.append(inputs)
+        self.observed.append(observation)
+        return drawn.action
+
+    def record(self, reward: Any, done: Any, next_value: Any) -> None:
+        reward = self._per_row(reward, "reward").to(torch.float64, copy=True)
+        ended = self._per_row([False] * self.rows if done is None else done, "done")
+        if next_value is not None:
+            next_value = self._per_row(next_value, "next_value").to(torch.float64, copy=True)
+        self.rewards.append(reward)
+        self.dones.append(ended.detach().to(torch.bool, copy=True))
+        self.values.append(next_value)
+        if self.actor.recurrent and done is not None:
+            first = self.actor.initial_memory(self.rows)
+            self.memory = tree_map(partial(choose, self.dones[-1]), first, self.memory)
+
+    def changed(self) -> list[str]:
+        """The policy's parameters and buffers that differ from what they were at the first step."""
+        now = self._policy_tensors()
+        return [
+            name
+            for name, first in self._first.items()
+            if name not in now
+            or now[name].shape != first.shape
+            or not (now[name].equal(first) or now[name].isclose(first, 0, 0, True).all())
+        ]
+
+    @cached_property
+    def ends(self) -> Tensor:
+        return torch.stack(self.dones, 1)
+
+    @cached_property
+    def closes(self) -> Tensor:
+        """Where `next_value` counts: at an episode's end, and at the last step."""
+        closes = self.ends.clone()
+        closes[:, -1] = True
+        return closes
+
+    @cached_property
+    def closing_values(self) -> dict[int, Tensor]:
+        """By step, the values of which some count."""
+        steps = enumerate(zip(self.values, self.closes.any(0).tolist(), strict=True))
+        return {t: value for t, (value, counts) in steps if counts and value is not None}
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """The factor from each reward to its cost: -discount**(steps since the episode began)."""
+        steps = torch.arange(len(self.rewards), device=self.ends.device)
+        began = torch.where(self.ends, steps + 1, 0).cummax(1).values.roll(1, 1)
+        began[:, 0] = 0
+        return -(self.settings.discount ** (steps - began).double())
+
+    @cached_property
+    def earned(self) -> list[Tensor]:
+        """The scaled rewards, with the discounted values that count."""
+        earned = [self.settings.reward_scale * reward for reward in self.rewards]
+        for t, value in self.closing_values.items():
+            earned[t] = earned[t] + self.settings.discount * value.where(self.closes[:, t], 0.0)
+        return earned
+
+    @cached_property
+    def costs(self) -> Tensor:
+        """As in `Trajectories`, with the graph."""
+        return torch.stack(self.earned, 1) * self.weights
+
+    @cached_property
+    def bootstraps(self) -> list[Tensor]:
+        """The discounted values. Empty unless every step has one."""
+        given = [self.settings.discount * value for value in self.values if value is not None]
+        return given if len(given) == len(self.values) else []
+
+    def vjp(self, rule: BackwardRule) -> Adjoint:
+        self.graph.rewards = self.earned
+        if rule.truncate:
+            pairs = zip(self.bootstraps, self.closes.T, strict=False)
+            self.graph.bootstraps = [value.where(~closed, 0.0) for value, closed in pairs]
+        return self.graph.vjp(rule, torch.ones_like(self.ends), self.weights)
+
+    @torch.no_grad()
+    def trajectories(self, direct: DistParams) -> Trajectories:
+        draws, kind = self.draws, self.draws[0].kind
+        observations, memories = stack_steps(self.inputs)
+        own_score = [
+            x.kind.base.score(x.to_sample, x.sample, x.noise)
+            for x in (draws if isinstance(kind.base, Reparameterized) else ())
+        ]
+        return Trajectories(
+            kind,
+            observations,
+            stack_steps([x.to_sample for x in draws]),
+            stack_steps([x.sample for x in draws]),
+            stack_steps([x.noise for x in draws]),
+            torch.ones_like(self.ends),
+            self.costs.detach(),
+            memories,
+            self.learned_memory,
+            stack_steps(own_score) if own_score else (),
+            ends=self.ends,
+            next_values=torch.stack(self.bootstraps, 1) * self.weights if self.bootstraps else None,
+            direct=direct,
+        )
+
+    def _policy_tensors(self) -> dict[str, Tensor]:
+        policy = self.actor.policy
+        named = chain(policy.named_parameters(), policy.named_buffers())
+        return {name: x for name, x in named if x.is_floating_point() and not x.is_sparse}
+
+    def _per_row(self, x: Any, name: str) -> Tensor:
+        tensor = torch.as_tensor(x).to(self.actor.device)
+        if tensor.shape not in ((self.rows,), (self.rows, 1)):
+            raise ValueError(
+                f"{name} needs shape [{self.rows}], one for each environment; "
+                f"found {list(tensor.shape)}"
+            )
+        return tensor.reshape(self.rows)

@@ -1,0 +1,186 @@
+"""`Window`: the three calls that go into the user's loop."""
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...core.torch_private import pytree_map
+from ...core.trees import Tree, tensors, tree_map
+from ...spec.errors import GradsweepWarning
+from ...spec.keywords import SettingsKeywords, shows_settings
+from ...spec.settings import Named, Settings
+from .analysis import Outcome, WindowAnalysis
+from .gradients import Gradients
+from .recording import Recording
+from .sampling import Draw, actor_for
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class Window:
+    """Any estimator's gradient, and the results of `analyze`, inside your own training loop.
+
+        window = gradsweep.Window(actor, discount=0.99)
+        for t in range(horizon):
+            action = window.sample(obs)
+            obs, reward, done, info = env.step(action.tanh())
+            window.record(reward, done, next_value=critic(info["obs_before_reset"])[:, 0])
+        result = window.backward("hybrid")
+        optimizer.step()
+
+    A row is one environment's whole window, and the loss is the mean over rows of
+
+        L = -sum(discount**k * (reward_scale * reward[t] + closes[t] * discount * next_value[t]))
+
+    where k counts the steps since the window's start or the row's last `done`, and `closes` is
+    true at each `done` and at the last step. After `backward`, `sample` begins the next window.
+    """
+
+    @shows_settings
+    def __init__(
+        self,
+        policy: nn.Module,
+        *,
+        every: int = 1,
+        memory: Tree | None = None,
+        env: Any = None,
+        step: Callable[[Tensor], tuple[Any, ...]] | None = None,
+        **settings: Unpack[SettingsKeywords],
+    ) -> None:
+        """
+        Args:
+            policy: Maps observations to a mean, to (mean, std) or to a distribution.
+            every: Analyse only every so many calls of `backward`. The others give just the
+                gradient and the loss, and a mixture keeps its last weight.
+            memory: What a recurrent policy remembers at the start, such as an earlier window's
+                `memory`. By default it is the policy's `initial_state`.
+            env: A simulator with `get_state` and `set_state`, or DiffRL's or rewarped's. With it,
+                the curvature and the step are measured by replaying the window.
+            step: The body of your loop, for a replay. It takes an action, and returns the next
+                observation and the arguments of `record`. By default it is `env.step`.
+        """
+        if not isinstance(policy, nn.Module):
+            raise TypeError(f"policy must be a torch.nn.Module, found {type(policy).__name__}")
+        if isinstance(every, bool) or not isinstance(every, int) or every < 1:
+            raise ValueError(f"every must be a whole number of at least 1, found {every!r}")
+        self.policy, self.settings = policy, Settings.from_keywords(settings)
+        self.memory = tree_map(Tensor.detach, memory)
+        """A recurrent policy's memory at the end of the last window, with no graph."""
+        self._analysis = WindowAnalysis(self.settings, every, env, step)
+        self._recording: Recording | None = None
+        self._gradients: Gradients | None = None
+        self._closed = False
+
+    def sample(self, observation: Any, *, noise: Tensor | None = None) -> Tensor:
+        """Call the policy and draw an action, with its graph, as `rsample` would.
+
+        Args:
+            observation: A tensor, or a dict or tuple of them, with one row an environment.
+            noise: Standard normal numbers for Gaussian actions, in place of torch's generator.
+        """
+        observation = pytree_map(_as_tensor, observation)
+        rows = _rows_of(observation)
+        recording = None if self._closed else self._recording
+        if recording is None:
+            recording = self._begin(observation, rows)
+        elif recording.awaits_record:
+            raise RuntimeError("sample() was called twice; call record() after each step")
+        elif rows != recording.rows:
+            raise ValueError(f"this window has {recording.rows} rows, but the observation {rows}")
+        action = recording.sample(recording.actor.adopt(observation), noise)
+        self._recording, self._gradients, self._closed = recording, None, False
+        return action
+
+    def record(self, reward: Any, done: Any = None, next_value: Any = None) -> None:
+        """Note what the last action brought. Each argument has one entry an environment.
+
+        Args:
+            reward: With its graph. It may include a bonus from `distribution` or `log_prob`.
+            done: Where an episode ended with this step, for whatever reason.
+            next_value: The value of the observation reached, before any reset, with its graph.
+                Make it 0 where an episode terminated. Left out, it counts as 0.
+        """
+        if self._recording is None or not self._recording.awaits_record:
+            raise RuntimeError("record() needs a sample() before it, once for each step")
+        self._recording.record(reward, done, next_value)
+
+    def backward(
+        self, estimator: str | Named = "hybrid", *, scale: float = 1.0
+    ) -> "xarray.Dataset":
+        """Add an estimate of the loss's gradient to the `.grad` of the policy's parameters.
+
+        Args:
+            estimator: Any estimator or remedy. If it would be wrong for this window, a
+                `ValueError` says why, `.grad` is unchanged, and you may ask for another.
+            scale: A factor on what is added to `.grad`, such as 1 / horizon. Results ignore it.
+
+        Returns:
+            The dataset of `analyze`. Each line of its `warnings` is also a `GradsweepWarning`.
+        """
+        recording = self._recording
+        if recording is None:
+            raise RuntimeError(
+                "there is no window to go back through: each backward() needs new calls of "
+                "sample() and record()"
+            )
+        if recording.awaits_record:
+            raise RuntimeError("the last sample() has no record(); call that before backward()")
+        self._closed = True
+        if recording.actor.recurrent:
+            self.memory = tree_map(Tensor.detach, recording.memory)
+        with torch.inference_mode(False), torch.enable_grad():
+            self._gradients = self._gradients or Gradients(recording)
+            outcome: Outcome = self._analysis.run(self._gradients, estimator)
+        self.clear()
+        for line in str(outcome.result.values.get("warnings", "")).splitlines():
+            warnings.warn(line, GradsweepWarning, stacklevel=2)
+        parts = recording.actor.unflatten(scale * outcome.gradient)
+        torch.autograd.backward(list(recording.actor.weights.values()), list(parts.values()))
+        return outcome.result.to_dataset()
+
+    def clear(self) -> None:
+        """Drop the steps since the last `backward`."""
+        self._recording = self._gradients = None
+
+    @property
+    def distribution(self) -> Any:
+        """The distribution of the last action, before any `squash`. Compute bonuses from this."""
+        return self._last_draw().distribution
+
+    @property
+    def log_prob(self) -> Tensor:
+        """Of the last action under `distribution`, with one entry an environment."""
+        return self._last_draw().log_prob
+
+    def _last_draw(self) -> Draw:
+        if self._recording is None:
+            raise RuntimeError("there is no action yet; call sample() first")
+        return self._recording.draws[-1]
+
+    def _begin(self, observation: Tree, rows: int) -> Recording:
+        if any(len(x) != rows for x in tensors(self.memory)):
+            raise ValueError(f"the policy's memory does not have the observation's {rows} rows")
+        actor = actor_for(self.policy, observation, rows, self.settings)
+        if self.memory is not None and not actor.recurrent:
+            raise ValueError("memory is for a recurrent policy, which has an initial_state method")
+        self._analysis.begin()
+        return Recording(actor, rows, self.memory)
+
+
+def _as_tensor(x: Any) -> Any:
+    return torch.tensor(x) if isinstance(x, np.ndarray) else x
+
+
+def _rows_of(observation: Tree) -> int:
+    shapes = [list(x.shape) for x in tensors(observation)]
+    if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1 or shapes[0][0] < 2:
+        raise ValueError(
+            "an observation needs tensors with one row for each of at least 2 environments, "
+            f"found {shapes or type(observation).__name__}"
+        )
+    return shapes[0][0]
