@@ -1,7 +1,7 @@
 """The four stages of a gradient analysis, which `analyze`, `train` and the Dask graph all run."""
 
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,12 @@ from ..backends.recording.recorder import RecordingCache
 from ..backends.simulator import Simulator
 from ..core.problem import Problem
 from ..core.value import Value
-from ..curvature.block import Samples, measure_block
+from ..curvature.block import Orders, measure_block
 from ..curvature.hessian import hessian_parts
+from ..curvature.pilot import Pilot, run_pilot
 from ..curvature.profile import profile
+from ..curvature.samples import Samples
+from ..curvature.step import measured_falls, measured_step, search_points, with_parabola, yardstick
 from ..curvature.trust import Curvature, trusted
 from ..diagnosis.checks import quick_findings
 from ..estimators.block import summarise_batch
@@ -28,6 +31,7 @@ from ..jumps.steps import watched_steps
 from ..spec.results import Result
 from ..spec.settings import METHODS, Settings
 from ..spec.stages import Analysis
+from ..stats.best_step import BestStep
 from ..stats.gradient_stats import GradientStats
 from ..stats.verdict import FEWEST_TRAJECTORIES
 
@@ -53,6 +57,13 @@ def plan_analysis(
     return GradientAnalysis(problem, microbatches, recordings or RecordingCache(), checks_passed)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Piloted(Estimate):
+    """The estimate, and the pilot that says what the blocks are to measure along its direction."""
+
+    pilot: Pilot
+
+
 class GradientAnalysis:
     def __init__(
         self, problem: Problem, microbatches: int, recordings: RecordingCache, checks_passed: bool
@@ -63,7 +74,7 @@ class GradientAnalysis:
         self.selection, self.size = Selection(self.settings), sum(self.actor.sizes)
         self.methods = METHODS if self.settings.curvature is None else self.settings.curvature
         self.blocks = problem.blocks
-        self.curvature_blocks = self.blocks if self.methods else 0
+        self.curvature_blocks = self.blocks if self.methods or self.settings.searches else 0
         if isinstance(vector := self.settings.direction, tuple) and len(vector) != self.size:
             raise ValueError(
                 f"direction needs one entry for each of the policy's {self.size} trainable "
@@ -71,7 +82,8 @@ class GradientAnalysis:
             )
 
     def rollout(self, block: int) -> GradientStats:
-        simulator, with_direction = self._simulator(), bool(self.methods or self.settings.profile)
+        simulator = self._simulator()
+        with_direction = bool(self.curvature_blocks or self.settings.profile)
         second_order = "pathwise" in self.methods or self.settings.wants_hessian
         backward = second_order or self.selection.needs_pathwise(with_direction)
         problem = self.problem
@@ -88,7 +100,7 @@ class GradientAnalysis:
             jumps = early_ends(batch.trajectories) or jumps
         return replace(stats, usage=simulator.usage, jumps=jumps)
 
-    def estimate(self, stats: GradientStats) -> Estimate:
+    def estimate(self, stats: GradientStats) -> Piloted:
         compared = not stats.capabilities.no_pathwise and {"score", "pathwise"} <= {
             *stats.estimators
         }
@@ -101,25 +113,27 @@ class GradientAnalysis:
                 )
             stats = replace(stats, jumps=jumps or stats.jumps or ())
         precision = 100 * torch.finfo(self.actor.dtype).eps
-        return estimate(stats, self.selection, self.settings, self.actor.sizes, precision)
+        found = estimate(stats, self.selection, self.settings, self.actor.sizes, precision)
+        return Piloted(**vars(found), pilot=self._pilot(found))
 
     def further_blocks(self, estimate: Estimate) -> range:
         done = self._blocks_of(estimate.result.values["trajectory_count"])
         return range(done, self._blocks_of(estimate.next_count))
 
-    def curvature(self, estimate: Estimate, block: int) -> Samples:
-        if estimate.direction is None:
+    def curvature(self, estimate: Piloted, block: int) -> Samples:
+        if estimate.direction is None or block < estimate.pilot.blocks:
             return Samples({})
         with self.actor.isolated():
             direction = torch.tensor(estimate.direction, device=self.actor.device)
             return measure_block(
-                self._simulator(), block, direction, self.methods, estimate.capabilities
+                self._simulator(), block, direction, estimate.pilot.orders, estimate.capabilities
             )
 
-    def finish(self, estimate: Estimate, samples: Samples | None) -> Result:
+    def finish(self, estimate: Piloted, others: Samples | None) -> Result:
         problem, settings = self.problem, self.settings
-        curvature = self._curvature(estimate, samples)
-        result, warnings = estimate.result | Result.of(curvature), list(estimate.warnings)
+        samples = estimate.pilot.samples.merge(others or Samples({}))
+        curvature, step = self._along_the_direction(estimate, samples)
+        result, warnings = estimate.result | Result.of(curvature) | step, list(estimate.warnings)
         with self.actor.isolated():
             if settings.wants_hessian:
                 parts, unresolved = hessian_parts(
@@ -128,8 +142,9 @@ class GradientAnalysis:
                 result, warnings = result | Result.of(parts), warnings + unresolved
             if settings.profile and estimate.direction is not None:
                 direction = torch.tensor(estimate.direction, device=self.actor.device)
-                result |= profile(self._simulator(), direction, curvature.step_size)
-        usage = estimate.usage.merge(samples.usage) if samples else estimate.usage
+                reach = np.nan_to_num(curvature.step_size) or step.values["best_step"]
+                result |= profile(self._simulator(), direction, reach)
+        usage = estimate.usage.merge(samples.usage)
         findings = (
             quick_findings(
                 problem.env, problem.policy, settings, problem.value, usage.episode_ended
@@ -164,14 +179,29 @@ class GradientAnalysis:
     def _simulator(self) -> Simulator:
         return Simulator(self.problem, self.backends, self.microbatches)
 
-    def _curvature(self, estimate: Estimate, samples: Samples | None) -> Curvature:
-        if samples is None:
-            return Curvature("no method was asked for")
-        curvature = trusted(samples, self.methods, estimate.capabilities)
+    def _pilot(self, estimate: Estimate) -> Pilot:
+        if estimate.direction is None or not self.curvature_blocks or self.further_blocks(estimate):
+            return Pilot(Orders(self.methods))
+        with self.actor.isolated():
+            direction = torch.tensor(estimate.direction, device=self.actor.device)
+            return run_pilot(self._simulator(), direction, self.methods, estimate.capabilities)
+
+    def _along_the_direction(self, estimate: Piloted, samples: Samples) -> tuple[Curvature, Result]:
+        """The curvature, and the results of the search for a step."""
+        pilot, searches = estimate.pilot, self.settings.searches
+        lost = f"there is no direction: the {self.selection.direction} gradient is 0 or missing"
+        best = BestStep(lost if searches else "no search was asked for; set step_search")
+        if searches and estimate.direction is not None:
+            best = measured_step(pilot, samples)
+        falls = measured_falls(pilot, samples)
+        step = Result.of(best) | Result.of(search_points(falls)) if searches else Result.of(best)
+        if not self.methods:
+            return Curvature("no method was asked for"), step
+        size = yardstick(pilot, samples, best)
+        curvature = trusted(samples, self.methods, estimate.capabilities, pilot.stencils, size)
         if estimate.direction is None:
-            note = f"there is no direction: the {self.selection.direction} gradient is 0 or missing"
-            return replace(curvature, curvature_note=note)
-        return curvature
+            return replace(curvature, curvature_note=lost), step
+        return with_parabola(curvature, falls, searches), step
 
     def _no_hessian(self, estimate: Estimate, curvature: Curvature) -> str:
         """Why the pathwise Hessian cannot be trusted, or ""."""

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from ..backends.recording.recorder import RecordingCache
 from ..core.randomness import preserved_globals, seed_globals
+from ..curvature.step import Search
 from ..curvature.trust import Curvature
 from ..estimators.selection import Selection
 from ..optimizers import CurvatureSGD, find_optimizer
@@ -25,6 +26,7 @@ from ..spec.results import Result
 from ..spec.settings import ESTIMATORS, Named, Settings
 from ..spec.stages import run_stages
 from ..spec.train_settings import Component, TrainSettings
+from ..stats.best_step import BestStep
 from .analysis import plan_analysis
 
 Loader = Callable[[str], Callable[..., Any]]
@@ -32,12 +34,15 @@ Transform = Callable[[Tensor], Tensor]
 
 _NO_SECOND_ORDER = {
     "curvature": (),
+    "step_search": False,
     "profile": 0,
     "eigenvalues": 0,
     "trace_probes": 0,
     "action_hessian": False,
 }
-_SECOND_ORDER = {"direction", *(field.name for field in fields(Curvature))}
+_SECOND_ORDER = {"direction"} | {
+    field.name for record in (Curvature, BestStep, Search) for field in fields(record)
+}
 
 
 class NoGradientError(ValueError):

@@ -143,7 +143,11 @@ class EagerBackend:
 
     @torch.no_grad()
     def precision(self, start: Start) -> tuple[Precision, AutogradRollout]:
-        start, actor = self._unused(start), self.problem.actor
+        return self.watch(self._unused(start))
+
+    def watch(self, start: Start) -> tuple[Precision, AutogradRollout]:
+        """Run, and note the types in which that computes."""
+        actor = self.problem.actor
         watch = PrecisionWatch(actor.weights.values())
         in_policy = set(watch.dtypes)
 

@@ -110,12 +110,19 @@ class Simulator:
 
     def run_users_code(self, key: BatchKey) -> AutogradRollout:
         """A rollout with its whole graph, for second derivatives by autograd."""
+        return self._with_graph(key, self.eager.run)
+
+    def watch_users_code(self, key: BatchKey) -> tuple[Precision, AutogradRollout]:
+        """`precision` and `run_users_code` from one rollout."""
+        return self._with_graph(key, self.eager.watch)
+
+    def _with_graph(self, key: BatchKey, run: Callable[[Start], Output]) -> Output:
         self._starts.pop(key, None)
         start = self.problem.start(key)
         with unfused():
-            rollout = self.eager.run(start)
+            output = run(start)
         self._count(key.count * (self.problem.settings.warmup + len(start.noise)))
-        return rollout
+        return output
 
     def _count(self, steps: int) -> None:
         ends = self._episode_ends()

@@ -1,11 +1,9 @@
 """The curvature stage: one block of fresh trajectories, measured along the direction."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,86 +11,121 @@ from ..backends.simulator import Simulator
 from ..core.backend import Rollout
 from ..core.declining import Attempt
 from ..core.precision import Precision
-from ..core.randomness import Purpose
+from ..core.randomness import BatchKey, Purpose
 from ..core.trajectories import Trajectories
 from ..estimators.batch import advantages
 from ..estimators.simulated_batch import zero_noise_costs
 from ..spec.capabilities import Capabilities
-from ..spec.usage import Usage
 from ..stats.covariance import Array
-from .differences import differences, shared_rounding
-from .pathwise import differentiate
-from .score import natural_step, score_derivatives
+from .natural_step import natural_step
+from .pathwise import by_autograd, differentiate
+from .samples import Samples
+from .score import score_derivatives
 
 
 @dataclass(frozen=True)
-class Samples:
-    """A few numbers for each trajectory, by name. NaN where one was not measured."""
+class Orders:
+    """What every block measures. The pilot decides it, so that the blocks can be pooled."""
 
-    columns: dict[str, Array]
-    count: int = 0
-    failure: str = ""
-    """Why the simulator gave no second derivative."""
-    usage: Usage = field(default_factory=Usage)
-    precision: Precision = field(default_factory=Precision)
-
-    def __getitem__(self, name: str) -> Array:
-        return self.columns.get(name, np.full(self.count, np.nan))
-
-    def merge(self, other: Self) -> Self:
-        names = self.columns | other.columns
-        return type(self)(
-            {name: np.concatenate([self[name], other[name]]) for name in names},
-            self.count + other.count,
-            self.failure or other.failure,
-            self.usage.merge(other.usage),
-            self.precision.merge(other.precision),
-        )
+    methods: tuple[str, ...]
+    distances: tuple[float, ...] = ()
+    """Against the direction, where the loss is wanted. If there are any, 0 is the first."""
+    scale: float = math.nan
+    """The natural step, or NaN if the block is to find it."""
 
 
 def measure_block(
-    simulator: Simulator,
-    block: int,
-    direction: Tensor,
-    methods: Collection[str],
-    capabilities: Capabilities,
+    simulator: Simulator, block: int, direction: Tensor, orders: Orders, capabilities: Capabilities
 ) -> Samples:
     problem, keys = simulator.problem, simulator.keys(block, Purpose.CURVATURE)
-    actor, count, custom = problem.actor, problem.counted(block), capabilities.custom_backward
-    precision = Precision(actor.dtype, actor.dtype)
-    rollouts: list[Rollout | None] = [None] * len(keys)
-    # On the user's own code this takes a rollout, which only the pathwise method cannot use.
-    if block == 0 or set(methods) != {"pathwise"}:
-        precisions, watched = zip(*map(simulator.precision, keys), strict=True)
-        precision, rollouts = reduce(Precision.merge, precisions), list(watched)
-    methods = [method for method in methods if not precision.skip_reason(method)]
-
+    actor, count = problem.actor, problem.counted(block)
+    with_batch = bool(orders.distances) or "score" in orders.methods
+    parts = [
+        _at_zero(simulator, key, direction, orders, capabilities, block == 0 or with_batch)
+        for key in keys
+    ]
+    precision = reduce(Precision.merge, (part.precision for part in parts))
     columns: dict[str, Tensor] = {}
-    with Attempt() as attempt:
-        if "pathwise" in methods and not capabilities.no_pathwise:
-            # Where no differences will check the second derivative, its symmetry must.
-            guard = None if "finite_difference" in methods or custom else precision.loss
-            found = [differentiate(simulator, key, direction, custom, guard) for key in keys]
-            rollouts = [x or new.rollout for x, new in zip(rollouts, found, strict=True)]
-            columns["pathwise"] = torch.cat([part.curvature for part in found])
-            columns["pathwise_slope"] = torch.cat([part.slope for part in found])
+    failure = next(filter(None, (part.failure for part in parts)), "")
+    if not failure:
+        columns = {name: torch.cat([x.columns[name] for x in parts]) for name in parts[0].columns}
 
-    # A hand-written backward is checked even if no one asked.
-    with_differences = "finite_difference" in methods or (custom and bool(columns))
-    if with_differences or "score" in methods:
-        pairs = zip(rollouts, keys, strict=True)
-        batch = Trajectories.join(
-            [x.trajectories() if x else simulator.trajectories([key]) for x, key in pairs]
-        )
-        scale = natural_step(actor, batch, direction)
-        if with_differences:
-            columns |= differences(simulator, keys, batch, direction, scale, precision.loss)
-        if "score" in methods and not capabilities.no_score:
+    scale, losses = orders.scale, {}
+    if with_batch:
+        pairs = zip(parts, keys, strict=True)
+        batch = Trajectories.join([x.batch or simulator.trajectories([key]) for x, key in pairs])
+        scale = natural_step(actor, batch, direction) if math.isnan(scale) else scale
+        columns |= {"length": batch.alive.sum(1), "magnitude": batch.costs.abs().sum(1)}
+        if "score" in orders.methods and not (
+            capabilities.no_score or precision.skip_reason("score")
+        ):
             baseline = zero_noise_costs(simulator, keys, len(batch))
             advantage = advantages(batch.costs, baseline, problem.settings)
             columns |= score_derivatives(actor, batch, advantage, direction, scale)
-        if precision.policy != actor.dtype:
-            columns |= shared_rounding(actor, batch, columns, scale, precision.policy)
+        for distance in orders.distances:
+            losses[distance] = (
+                losses_at(simulator, block, direction, distance)
+                if distance
+                else _counted(batch.loss, count)
+            )
+    arrays = {name: _counted(x, count) for name, x in columns.items()}
+    return Samples(arrays, count, failure, simulator.usage, precision, losses, scale)
 
-    arrays = {name: x[:count].detach().double().cpu().numpy() for name, x in columns.items()}
-    return Samples(arrays, count, attempt.failure, simulator.usage, precision)
+
+def losses_at(simulator: Simulator, block: int, direction: Tensor, distance: float) -> Array:
+    """Each trajectory's loss, `distance` against the direction. Both signs round alike."""
+    offset, _ = simulator.problem.actor.representable(direction, abs(distance))
+    keys = simulator.keys(block, Purpose.CURVATURE)
+    costs = simulator.costs(keys, offset=-offset if distance > 0 else offset)
+    return _counted(costs.sum(1), simulator.problem.counted(block))
+
+
+@dataclass(frozen=True)
+class _Microbatch:
+    precision: Precision
+    batch: Trajectories | None
+    columns: dict[str, Tensor]
+    failure: str = ""
+
+
+def _at_zero(
+    simulator: Simulator,
+    key: BatchKey,
+    direction: Tensor,
+    orders: Orders,
+    capabilities: Capabilities,
+    watched: bool,
+) -> _Microbatch:
+    """The trajectories, their precision and their derivatives, from as few rollouts as can be."""
+    actor, custom = simulator.problem.actor, capabilities.custom_backward
+    pathwise = "pathwise" in orders.methods and not capabilities.no_pathwise
+    # Only autograd knows of a hand-written backward. A stateful simulator could keep a tangent.
+    graph, rollout = None, None
+    precision = Precision(actor.dtype, actor.dtype)
+    if pathwise and (custom or simulator.problem.stateful):
+        precision, graph = simulator.watch_users_code(key)
+    elif watched:
+        precision, rollout = simulator.precision(key)
+
+    def seen(rollout: Rollout | None) -> Trajectories | None:
+        wanted = bool(orders.distances) or "score" in orders.methods
+        return rollout.trajectories() if rollout and wanted else None
+
+    found = _Microbatch(precision, seen(graph or rollout), {})
+    if not pathwise or precision.skip_reason("pathwise"):
+        return found
+    # Where no differences will check the second derivative, its symmetry must.
+    guard = None if "finite_difference" in orders.methods or custom else precision.loss
+    with Attempt() as attempt:
+        derivatives = (
+            by_autograd(actor, graph.loss, direction, guard)
+            if graph
+            else differentiate(simulator, key, direction, guard)
+        )
+        columns = {"pathwise": derivatives.curvature, "pathwise_slope": derivatives.slope}
+        return replace(found, batch=found.batch or seen(derivatives.rollout), columns=columns)
+    return replace(found, failure=f"the simulator has no second derivative ({attempt.failure})")
+
+
+def _counted(values: Tensor, count: int) -> Array:
+    return values[:count].detach().double().cpu().numpy()

@@ -15,9 +15,9 @@ from ..core.precision import Precision
 from ..core.randomness import Purpose
 from ..spec.errors import UnsupportedError
 from ..stats.covariance import Array
+from ..stats.mean import Mean
 from ..tools.unfused import ASYMMETRIC, asymmetric
 from .pathwise import along, derivative, differentiating_twice, flat
-from .trust import Mean
 
 LANCZOS_TOLERANCE = 1e-4
 

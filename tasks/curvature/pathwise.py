@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends.simulator import Simulator
+from ..core.actor import Actor
 from ..core.backend import Derivatives
 from ..core.declining import Attempt
 from ..core.randomness import BatchKey
@@ -15,25 +16,22 @@ from ..tools.unfused import ASYMMETRIC, asymmetric
 
 
 def differentiate(
-    simulator: Simulator,
-    key: BatchKey,
-    direction: Tensor,
-    custom_backward: bool,
-    guard: torch.dtype | None = None,
+    simulator: Simulator, key: BatchKey, direction: Tensor, guard: torch.dtype | None = None
 ) -> Derivatives:
-    """With `guard`, a double backward must be symmetric to the precision of that type."""
-    # Only autograd knows of a hand-written backward. A stateful simulator could keep a tangent.
-    if not custom_backward and not simulator.problem.stateful:
-        with Attempt():
-            return simulator.jet(key, direction)
-    return _reverse(simulator, key, direction, guard)
+    """By forward derivatives if a backend has them, and else by a double backward pass."""
+    with Attempt():
+        return simulator.jet(key, direction)
+    loss = simulator.run_users_code(key).loss
+    return by_autograd(simulator.problem.actor, loss, direction, guard)
 
 
-def _reverse(
-    simulator: Simulator, key: BatchKey, direction: Tensor, guard: torch.dtype | None
+def by_autograd(
+    actor: Actor, loss: Tensor, direction: Tensor, guard: torch.dtype | None
 ) -> Derivatives:
-    """Plain autograd. A weighted sum's derivatives are linear in the weights, one a trajectory."""
-    actor, loss = simulator.problem.actor, simulator.run_users_code(key).loss
+    """A weighted sum's derivatives are linear in the weights, of which each trajectory has one.
+
+    With `guard`, the double backward must be symmetric to the precision of that type.
+    """
     weights, parts = list(actor.weights.values()), list(actor.unflatten(direction).values())
     share = torch.ones_like(loss, requires_grad=True)
     with differentiating_twice():

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..backends.simulator import Simulator
 from ..core.randomness import Purpose
 from ..spec.results import Result
-from .score import natural_step
-from .trust import Mean
+from ..stats.mean import Mean
+from .natural_step import natural_step
 
 
 def profile(simulator: Simulator, direction: Tensor, step: float) -> Result:

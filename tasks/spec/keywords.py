@@ -30,6 +30,7 @@ class SettingsKeywords(TypedDict, total=False):
     clip: float | None
     curvature: Sequence[MethodName] | MethodName | None
     direction: str | Named | Iterable[float]
+    step_search: bool | None
     profile: int
     eigenvalues: int
     trace_probes: int

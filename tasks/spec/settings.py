@@ -117,6 +117,9 @@ class Settings(BaseModel):
     direction: str | Named | tuple[float, ...] = Field(
         "hybrid", description="Where curvature is measured: an estimator's name, or a vector"
     )
+    step_search: bool | None = Field(
+        None, description="Search for `best_step`; by default wherever finite differences run"
+    )
     profile: Whole = Field(0, ge=0, description="Points of the loss profile along the direction")
     eigenvalues: Whole = Field(0, ge=0, description="Top Hessian eigenvalues to find")
     trace_probes: Whole = Field(0, ge=0, description="Random probes for the Hessian's trace")
@@ -141,6 +144,12 @@ class Settings(BaseModel):
         if self.compile == "auto":
             return self.trajectories * self.horizon >= STEPS_THAT_REPAY_COMPILING
         return self.compile
+
+    @property
+    def searches(self) -> bool:
+        if self.step_search is None:
+            return self.curvature is None or "finite_difference" in self.curvature
+        return self.step_search
 
     @property
     def wants_hessian(self) -> bool:

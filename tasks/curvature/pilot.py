@@ -1,0 +1,96 @@
+"""The first blocks of the curvature stage, which find the distances that all the others use."""
+
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+import numpy as np
+from torch import Tensor
+
+from ..backends.simulator import Simulator
+from ..spec.capabilities import Capabilities
+from ..stats.covariance import Array
+from ..stats.line import Line
+from ..stats.line_search import search, shortlist
+from .block import Orders, losses_at, measure_block
+from .differences import NARROW, WIDE, WIDTHS, Stencils, is_smooth, levels
+from .samples import Samples
+from .trust import wrong_double_backward
+
+ENOUGH_TRAJECTORIES = 128
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Rollouts for the search, beyond those of finite differences."""
+
+    pilot: int
+    others: int
+
+    @classmethod
+    def of(cls, frugal: bool, blocks: int, pilot_blocks: int) -> "Budget":
+        """A frugal pilot spends what the other blocks leave over, at one rollout each."""
+        return cls(2 + min((blocks - 1) // pilot_blocks, 6), 2) if frugal else cls(8, 3)
+
+
+@dataclass(frozen=True)
+class Pilot:
+    orders: Orders
+    blocks: int = 0
+    samples: Samples = field(default_factory=lambda: Samples({}))
+    """With the losses at the distances of `orders` only."""
+    losses: dict[float, Array] = field(default_factory=dict)
+    """At every distance that the pilot tried."""
+    stencils: Stencils = field(default_factory=Stencils)
+
+
+def run_pilot(
+    simulator: Simulator, direction: Tensor, methods: tuple[str, ...], capabilities: Capabilities
+) -> Pilot:
+    problem, settings = simulator.problem, simulator.problem.settings
+    # A hand-written backward is checked even if no one asked.
+    checks = capabilities.custom_backward and "pathwise" in methods and not capabilities.no_pathwise
+    differences = "finite_difference" in methods or checks
+    if not differences and not settings.searches:
+        return Pilot(Orders(methods))
+    count = max(min(-(-ENOUGH_TRAJECTORIES // problem.block), problem.blocks // 3), 1)
+    frugal = problem.stateful and settings.curvature is None
+
+    def measure(distance: float) -> Array:
+        return np.concatenate([losses_at(simulator, k, direction, distance) for k in range(count)])
+
+    first = measure_block(simulator, 0, direction, Orders(methods, (0.0,)), capabilities)
+    orders = Orders(_still_useful(methods, first), (0.0,), first.scale)
+    rest = (measure_block(simulator, k, direction, orders, capabilities) for k in range(1, count))
+    samples = reduce(Samples.merge, rest, first)
+    losses, widths = dict(samples.losses), list[float]()
+
+    def add_pair(natural_steps: float) -> None:
+        widths.append(width := natural_steps * samples.scale)
+        losses.update({width: measure(width), -width: measure(-width)})
+
+    add_pair(WIDTHS[0])
+    if differences and not frugal and not samples.precision.skip_reason("finite_difference"):
+        add_pair(WIDTHS[1])
+        rough = "finite_difference" in methods and not is_smooth(losses, *widths)
+        add_pair(WIDE if rough else NARROW)
+    shared = list(losses)
+
+    if settings.searches:
+        budget = Budget.of(frugal, problem.blocks, count)
+        losses = search(measure, losses, budget.pilot)
+        kept = shortlist(Line(losses), budget.others) if count < problem.blocks else list(losses)
+        shared = [*dict.fromkeys(shared + kept)]
+
+    stencils = Stencils.of(problem.actor, direction, widths)
+    samples = replace(samples, losses={x: losses[x] for x in shared}, usage=simulator.usage)
+    if checks and not samples.failure:
+        samples = replace(
+            samples, failure=wrong_double_backward(samples, levels(samples, stencils))
+        )
+    orders = Orders(_still_useful(methods, samples), tuple(shared), samples.scale)
+    return Pilot(orders, count, samples, losses, stencils)
+
+
+def _still_useful(methods: tuple[str, ...], samples: Samples) -> tuple[str, ...]:
+    """A second derivative that has failed once is not taken again."""
+    return tuple(x for x in methods if x != "pathwise" or not samples.failure)
