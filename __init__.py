@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .pipeline.store.reader import trained_policy as trained_policy
     from .tasks.actors import Normalized as Normalized
     from .tasks.adapters import TorchRLEnv as TorchRLEnv
+    from .tasks.adapters.jax_policy import JaxPolicy as JaxPolicy
     from .tasks.api.analyze import analyze as analyze
     from .tasks.api.analyze import prepare as prepare
     from .tasks.api.check import check as check
@@ -47,6 +48,7 @@ _HOMES = {
     "Normalized": ".tasks.actors",
     "load_agent": ".tasks.checkpoints",
     "TorchRLEnv": ".tasks.adapters",
+    "JaxPolicy": ".tasks.adapters.jax_policy",
     "analyze": ".tasks.api.analyze",
     "check": ".tasks.api.check",
     "GradsweepWarning": ".tasks.spec.errors",

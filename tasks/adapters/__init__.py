@@ -1,5 +1,6 @@
-"""Other libraries' environments as stateful ones. Importing this imports none of the libraries."""
+"""Other libraries' environments and policies. Importing this imports none of the libraries."""
 
+import sys
 from typing import Any
 
 from ..spec.settings import Settings
@@ -20,7 +21,7 @@ def runs_own_analysis(env: Any) -> bool:
 
 
 def adapt(env: Any, settings: Settings | None = None) -> Any:
-    """Wrap a TorchRL or Gymnasium environment. Anything else is returned as it is."""
+    """Wrap a TorchRL, Gymnasium or JAX environment. Anything else is returned as it is."""
     settings = settings or Settings()
     bases = _bases(env)
     if _TORCHRL in bases:
@@ -41,7 +42,17 @@ def adapt(env: Any, settings: Settings | None = None) -> Any:
             "a Gymnasium environment must be a vector environment; use gymnasium.make_vec, "
             "or `env: {name: gymnasium, id: ...}` in a workflow"
         )
+    elif _follows_brax(env):
+        from .jax.environment import JaxEnv
+
+        return JaxEnv(env)
     return env
+
+
+def _follows_brax(env: Any) -> bool:
+    """Whoever wrote it in JAX has imported JAX."""
+    methods = all(hasattr(env, name) for name in ("reset", "step", "action_size"))
+    return sys.modules.get("jax") is not None and methods and not hasattr(env, "transition")
 
 
 def _bases(env: Any) -> set[tuple[str, str]]:

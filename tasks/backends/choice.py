@@ -1,6 +1,7 @@
 """Which backends may run a problem, fastest first."""
 
 from ..core.backend import Backend
+from ..core.env_adapters import Wrapped
 from ..core.problem import Problem
 from ..spec.factories import resolved
 from ..spec.settings import BACKENDS
@@ -20,6 +21,8 @@ def choose_backends(problem: Problem, recordings: RecordingCache) -> list[Backen
         return [eager]
     if settings.backend not in BACKENDS:
         return [resolved(settings.backend)(problem), eager]
+    if isinstance(problem.env, Wrapped) or settings.backend == "jax":
+        return [_jax_backend(problem), eager]
     recorder, auto = Recorder(eager, recordings), settings.backend == "auto"
     backends: list[Backend] = []
     if settings.backend == "native" or (auto and _native_repays(problem)):
@@ -34,3 +37,14 @@ def _native_repays(problem: Problem) -> bool:
     settings = problem.settings
     large = settings.trajectories * settings.horizon >= STEPS_FOR_NATIVE and settings.horizon > 1
     return problem.actor.device.type == "cpu" and (large or settings.compiles)
+
+
+def _jax_backend(problem: Problem) -> Backend:
+    """JAX is imported only for an environment that is written in it."""
+    if not isinstance(problem.env, Wrapped):
+        raise ValueError("the jax backend needs a JAX environment; set `backend` to auto")
+    if (asked := problem.settings.backend) not in ("auto", "jax"):
+        raise ValueError(f"the {asked} backend cannot run a JAX environment; set `backend` to auto")
+    from .jax.backend import JaxBackend
+
+    return JaxBackend(problem)

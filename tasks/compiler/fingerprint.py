@@ -11,7 +11,8 @@ import random
 import sys
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from types import (
     BuiltinFunctionType,
@@ -28,6 +29,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.declining import Attempt
 from ..spec.errors import UnsupportedError
 
 # Their code keeps no state of its own, apart from the random generators.
@@ -139,6 +141,53 @@ class _Walk:
             function.__kwdefaults__,
             vars(function),
         ]
+
+
+@dataclass(frozen=True)
+class Identity:
+    digest: bytes
+    held: list[Any] = field(compare=False)
+    """What counts by its address, which must therefore stay taken."""
+
+
+def identity(roots: Iterable[Any], methods: Iterable[str], libraries: Collection[str]) -> Identity:
+    """A fingerprint for code that is meant to be pure, as JAX's is, so it never doubts.
+
+    The `libraries` keep no state of their own, and what cannot be read counts by its address.
+    """
+    walk = _TrustingWalk(methods, libraries)
+    return Identity(walk.digest(list(roots)), walk.held)
+
+
+class _TrustingWalk(_Walk):
+    def __init__(self, names: Iterable[str], libraries: Collection[str]) -> None:
+        super().__init__(names, ())
+        self.libraries = libraries
+        self.held: list[Any] = []
+
+    def _references(self, x: Any) -> Iterable[Any]:
+        code = isinstance(x, type | FunctionType | ModuleType)
+        module = x.__name__ if isinstance(x, ModuleType) else (x if code else type(x)).__module__
+        if (module or "").partition(".")[0] not in self.libraries:
+            with Attempt():
+                return super()._references(x)
+        elif isinstance(x, FunctionType):
+            closure = [cell.cell_contents for cell in x.__closure__ or () if _is_filled(cell)]
+            return [*self._address(x.__code__), *closure, x.__defaults__, x.__kwdefaults__]
+        elif code:
+            return self._address(x)
+        elif hasattr(type(x), "__array__") and isinstance(getattr(x, "dtype", None), np.dtype):
+            return [np.asarray(x)] if hasattr(type(x), "devices") else self._address(x)
+        elif attributes := getattr(x, "__dict__", None):
+            # A jitted function is the one that it wraps, and Flax numbers its modules in `_id`.
+            own = {name: value for name, value in attributes.items() if name != "_id"}
+            if "__wrapped__" in own or not module.startswith("jax"):
+                return [type(x), own.get("__wrapped__", own)]
+        return self._address(x)
+
+    def _address(self, x: Any) -> list[Any]:
+        self.held.append(x)
+        return [id(x)]
 
 
 def _contents(x: Any) -> list[Any]:

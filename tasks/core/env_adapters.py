@@ -1,6 +1,7 @@
 """Pure and stateful environments behind one pair of methods, `start` and `step`."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -43,6 +44,19 @@ class EnvAdapter(Protocol):
     def detach(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
         """Cut the graph before step 0."""
 
+    def why_not_differentiable(self, actor: Actor) -> str:
+        """Why no gradient passes through a step, or ""."""
+
+
+class Wrapped(ABC):
+    """Another library's environment that brings its own adapter."""
+
+    @abstractmethod
+    def adapter(self) -> EnvAdapter: ...
+
+    @abstractmethod
+    def observation_sizes(self) -> int | dict[str, int]: ...
+
 
 class PureEnv:
     fixed_size: int | None = None
@@ -70,6 +84,9 @@ class PureEnv:
 
     def detach(self, state: Tree, observation: Tree, actor: Actor) -> tuple[Tree, Tree]:
         return state, observation
+
+    def why_not_differentiable(self, actor: Actor) -> str:
+        return declared_not_differentiable(self.env)
 
 
 class StatefulEnv:
@@ -135,6 +152,9 @@ class StatefulEnv:
             observation = observation if fresh is None else self._receive(fresh, actor)
         return (), tree_map(Tensor.detach, observation)
 
+    def why_not_differentiable(self, actor: Actor) -> str:
+        return declared_not_differentiable(self.env)
+
     def _reaches_limit(self) -> Tensor | None:
         """dflex flags no time-out and clears its clock inside `step`, so read the clock before."""
         clock, limit = (getattr(self.env, x, None) for x in ("progress_buf", "episode_length"))
@@ -155,7 +175,13 @@ class StatefulEnv:
         return actor.adopt(tensor.clone())
 
 
+def declared_not_differentiable(env: Any) -> str:
+    return "" if getattr(env, "differentiable", True) else "the simulator is not differentiable"
+
+
 def adapter_of(env: Any) -> EnvAdapter:
+    if isinstance(env, Wrapped):
+        return env.adapter()
     pure, stateful = (
         ", ".join(name for name in names if not hasattr(env, name))
         for names in (

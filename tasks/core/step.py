@@ -15,6 +15,11 @@ from .randomness import BatchKey
 from .trees import Tree, choose, detach_where, tree_map
 from .value import Held, Value
 
+HIDDEN_LAST_OBSERVATION = (
+    "an episode timed out, but the value function cannot see its last observation; "
+    "put that in info['obs_before_reset']"
+)
+
 
 class Carry(NamedTuple):
     """What one step hands to the next."""
@@ -66,7 +71,10 @@ class Stepper:
     def __init__(self, adapter: EnvAdapter, actor: Actor, value: Value | None) -> None:
         self.adapter, self.actor, self.value, self.settings = adapter, actor, value, actor.settings
         self.held = Held(actor.weights.values())
-        self.differentiable = bool(getattr(adapter.env, "differentiable", True))
+
+    @cached_property
+    def differentiable(self) -> bool:
+        return not self.adapter.why_not_differentiable(self.actor)
 
     def advance(
         self, plan: Plan, carry: Carry, dist_params: DistParams, noise: Tensor
@@ -101,10 +109,7 @@ class Stepper:
             if step.last_observation is not None:
                 ends.append((timed_out, step.last_observation))
             elif timed_out.any():
-                raise ValueError(
-                    "an episode timed out, but the value function cannot see its last "
-                    "observation; put that in info['obs_before_reset']"
-                )
+                raise ValueError(HIDDEN_LAST_OBSERVATION)
         for mask, observation in ends:
             seen = tree_map(lambda x, mask=mask: detach_where(mask, x), observation)
             with self.actor.snapshots.watching(self.value), self.held:

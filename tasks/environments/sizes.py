@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..adapters import adapt, runs_own_analysis
+from ..core.env_adapters import Wrapped
 from ..core.randomness import preserved_globals
 
 
@@ -30,8 +31,10 @@ def observation_size(env: Any) -> int | dict[str, int]:
     """
     if runs_own_analysis(env):  # It has no observations to measure.
         return int(env.observation_size)
+    if isinstance(env := adapt(env), Wrapped):
+        return env.observation_sizes()
     with preserved_globals(torch.device("cpu")):
-        observation = _first_observation(adapt(env))
+        observation = _first_observation(env)
     if isinstance(observation, Mapping):
         return {key: math.prod(part.shape[1:]) for key, part in observation.items()}
     return math.prod(observation.shape[1:])

@@ -46,9 +46,7 @@ def simulate_batch(simulator: Simulator, block: int, backward: bool) -> Batch:
         return _joined(found, parts, trajectories)
 
     base = trajectories.distribution.base
-    reason = base.no_pathwise or (
-        "" if problem.differentiable else "the simulator is not differentiable"
-    )
+    reason = base.no_pathwise or problem.adapter.why_not_differentiable(problem.actor)
     capabilities = Capabilities(
         gaussian=isinstance(base, Gaussian),
         stateful=problem.stateful,

@@ -29,7 +29,7 @@ ESTIMATORS = (
 )
 MethodName = Literal["pathwise", "score", "finite_difference"]
 METHODS: tuple[str, ...] = get_args(MethodName)
-BACKENDS = ("auto", "eager", "recorded", "native", "inductor")
+BACKENDS = ("auto", "eager", "recorded", "native", "inductor", "jax")
 
 STEPS_THAT_REPAY_COMPILING = 24_000_000
 

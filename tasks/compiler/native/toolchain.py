@@ -21,9 +21,9 @@ from pathlib import Path
 
 import torch
 
+from ...core.machine import cache_folder
 from ...spec.errors import FailedError, UnsupportedError
 
-CACHE_VARIABLE = "GRADSWEEP_CACHE"
 OPTIONS = (
     "-fPIC",
     "-fvisibility=hidden",
@@ -87,7 +87,7 @@ def _built(
     key = repr((source, command, OPTIONS, options, [x.name for x in objects], _identity(command)))
     suffix = ".o" if "-c" in options else ".so"
     try:
-        entry = _folder() / _digest(key.encode())
+        entry = cache_folder() / _digest(key.encode())
         for path in sorted(entry.glob(f"*{suffix}")):
             # Another process may be removing the same damaged file.
             with suppress(FileNotFoundError):
@@ -124,27 +124,6 @@ def _loaded(path: Path) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise FailedError(f"a kernel does not load: {error}") from error
-
-
-def _folder() -> Path:
-    """Code from it is run, so one that is not the user's own gives way to a temporary folder."""
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "gradsweep")).absolute()
-    with suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-        if (
-            status.st_uid == os.getuid()
-            and not status.st_mode & 0o002
-            and os.access(folder, os.W_OK)
-        ):
-            return folder
-    return Path(_temporary().name)
-
-
-@cache
-def _temporary() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="gradsweep-")
 
 
 def _digest(content: bytes) -> str:

@@ -1,0 +1,65 @@
+"""What can be read from a traced JAX function."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from .runtime import torch_dtype
+
+
+def inputs_read(traced: ClosedJaxpr, outputs: Sequence[bool]) -> list[bool]:
+    """Which inputs the flagged outputs depend on."""
+    return list(dce_jaxpr(traced.jaxpr, list(outputs))[1])
+
+
+def pruned(traced: ClosedJaxpr, outputs: Sequence[bool], inputs: Sequence[bool]) -> ClosedJaxpr:
+    """With only the flagged outputs and inputs, which must include all that those read."""
+    return ClosedJaxpr(dce_jaxpr(traced.jaxpr, list(outputs), list(inputs))[0], traced.consts)
+
+
+def coarsest_dtype(traced: ClosedJaxpr) -> torch.dtype:
+    """The coarsest floating-point type of a value that moves with the inputs."""
+    types = {x.aval.dtype for x in _moving(traced.jaxpr, traced.jaxpr.invars)}
+    return torch_dtype(max(types, key=lambda dtype: jnp.finfo(dtype).eps, default="float64"))
+
+
+def has_custom_vjp(traced: ClosedJaxpr) -> bool:
+    return any(x.primitive.name.startswith("custom_vjp") for x in _equations(traced.jaxpr))
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _moving(jaxpr: Jaxpr, sources: Iterable[Any]) -> set[Any]:
+    found = set(filter(_is_float, sources))
+    for equation in jaxpr.eqns:
+        moves = [not isinstance(x, Literal) and x in found for x in equation.invars]
+        if not any(moves):
+            continue
+        results = list(equation.outvars)
+        for inner in jaxprs_in_params(equation.params):
+            # Calls, loops and branches all pass their last operands on.
+            pairs = zip(reversed(inner.invars), reversed(moves), strict=False)
+            inside = _moving(inner, [x for x, flag in pairs if flag])
+            found |= inside
+            if len(inner.outvars) == len(equation.outvars):
+                # Only a coarser type matters, and one that is made inside has been seen there.
+                results = [x for x in results if _is_float(x) and _type_in(x, inside)]
+        found.update(filter(_is_float, results))
+    return found
+
+
+def _type_in(variable: Any, others: Iterable[Any]) -> bool:
+    return any(x.aval.dtype == variable.aval.dtype for x in others)
+
+
+def _is_float(variable: Any) -> bool:
+    return hasattr(variable.aval, "dtype") and jnp.issubdtype(variable.aval.dtype, jnp.floating)

@@ -1,0 +1,59 @@
+"""A policy's `apply` as a function of flat arrays, shared by all policies that compute the same."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from cachetools import LRUCache
+from torch import Tensor
+
+from ...compiler.fingerprint import identity
+from ...core.trees import Tree
+from .bridge import JaxFunction
+from .environment import LIBRARIES
+from .runtime import Array
+
+NETWORKS = LRUCache[Hashable, "Network"](16)
+
+
+def network_of(apply: Callable[..., Any], structure: Any) -> "Network":
+    key = identity([apply], ("__call__", "apply", "setup"), LIBRARIES), structure
+    return NETWORKS.setdefault(key, Network(apply, structure))
+
+
+class Network:
+    """`structure` is that of the parameters. `inputs` are (observation,) or (observation, memory).
+
+    The results are the mean, perhaps a std, and then the arrays of the next memory.
+    """
+
+    def __init__(self, apply: Callable[..., Any], structure: Any) -> None:
+        self.apply, self.structure = apply, structure
+        self._bridges: dict[Any, JaxFunction] = {}
+        self.traces: dict[Hashable, Any] = {}
+        """By the shapes of its arguments."""
+
+    def on_arrays(self, params: Sequence[Array], inputs: Tree) -> list[Array]:
+        output, memory = self.apply(self.structure.unflatten(params), *inputs), ()
+        if len(inputs) == 2:
+            if not isinstance(output, tuple) or len(output) != 2:
+                raise TypeError("with initial_state, apply must return (output, next state)")
+            output, memory = output
+        parts = output if isinstance(output, tuple | list) else (output,)
+        if len(parts) not in (1, 2) or not all(isinstance(x, jax.Array | float) for x in parts):
+            found = ", ".join(type(part).__name__ for part in parts)
+            raise TypeError(f"apply must return a mean or (mean, std), found {found}")
+        # In the parameters' type, which torch expects, and not in a wider one of a constant.
+        dtype = next(x.dtype for x in params if jnp.issubdtype(x.dtype, jnp.floating))
+        pairs = zip(jax.tree.leaves(memory), jax.tree.leaves(inputs[1:]), strict=True)
+        return [*(jnp.asarray(x, dtype) for x in parts), *(x.astype(y.dtype) for x, y in pairs)]
+
+    def on_tensors(self, params: Sequence[Tensor], inputs: Tree) -> tuple[Tensor, ...]:
+        leaves, nest = jax.tree.flatten(inputs)
+        if nest not in self._bridges:
+            count = len(params)
+            self._bridges[nest] = JaxFunction(
+                lambda *arrays: self.on_arrays(arrays[:count], nest.unflatten(arrays[count:]))
+            )
+        return self._bridges[nest](*params, *leaves)

@@ -1,0 +1,218 @@
+"""An environment's `reset` and `step`, traced once, as functions of arrays that torch can hold.
+
+At their edges floats have the policy's type, and keys and unsigned integers are signed integers.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax.extend.core import jaxpr_as_fun
+
+from ...core.env_adapters import LAST_OBSERVATION_KEYS, TIME_OUT_KEYS
+from ...core.trees import Tree
+from . import jaxprs
+from .bridge import JaxFunction, pull_back, replaced
+from .runtime import Array, configured, is_float, jax_dtype
+
+Shape = jax.ShapeDtypeStruct
+KEY = Shape((2,), jnp.uint32)
+
+
+class Reset:
+    """`names` are the paths of the state's arrays, such as "pipeline_state.q"."""
+
+    def __init__(self, env: Any, dtype: torch.dtype, x64: bool) -> None:
+        self.dtype, self.x64 = dtype, x64
+        with configured(x64):
+            self._traced, state = jax.make_jaxpr(lambda x: env.reset(x), return_shape=True)(KEY)
+        _require_one_environment(state)
+        self.shapes, self.structure = jax.tree.flatten(state)
+        self.names = _names(state)
+        self.observation = _plain(self.structure.unflatten(self.names).obs)
+        """The observation's nest, with a name in place of each array."""
+        self.on_tensors = JaxFunction(jax.vmap(self._one), by_row=True, x64=x64)
+
+    def observe(self, state: Mapping[str, Any]) -> Tree:
+        return jax.tree.map(state.__getitem__, self.observation)
+
+    def _one(self, key: Array) -> list[Array]:
+        arrays = jaxpr_as_fun(self._traced)(_inward(key, KEY))
+        return [_outward(x, self.dtype) for x in arrays]
+
+
+class Step:
+    """Maps (*state, action) to (*state, reward, terminated, truncated), for a batch.
+
+    The state is only the observation and the arrays that later steps read. Those that are merely
+    reported, such as metrics, would cost memory, and their derivatives could be NaN.
+    """
+
+    def __init__(self, env: Any, reset: Reset, action: Shape) -> None:
+        self.reset, self.dtype, self.x64 = reset, reset.dtype, reset.x64
+        with configured(self.x64):
+            traced, shapes = self._trace(env, action)
+            kept = self._needed(traced)
+            self._traced = jaxprs.pruned(traced, [*kept, True, True, True], [*kept, True])
+            self._shapes = list(compress(shapes, [*kept, True]))
+            self._edges = jax.eval_shape(self._outward, *self._shapes[:-1])
+        self._action = action
+        self.names = list(compress(reset.names, kept))
+        self.precision = jaxprs.coarsest_dtype(self._traced)
+        self.custom_backward = jaxprs.has_custom_vjp(self._traced)
+        self._one = jax.jit(self._step)
+        self.on_arrays = jax.vmap(self._one)
+        self.on_tensors = JaxFunction(self.on_arrays, by_row=True, x64=self.x64)
+
+    @cached_property
+    def no_reverse_mode(self) -> str:
+        """JAX's own reason why the step has no backward pass, or ""."""
+
+        def backward(*arguments: Array) -> Sequence[Array]:
+            results = list(filter(is_float, self._one(*arguments)))
+            return pull_back(self._one, arguments, list(map(is_float, arguments)), results)
+
+        try:
+            with configured(self.x64):
+                jax.eval_shape(backward, *self._edges, self._action)
+        except (ValueError, NotImplementedError) as error:
+            return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        return ""
+
+    def first_state(self, everything: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """From all that `Reset` gives."""
+        pairs = zip(self.names, self._edges, strict=True)
+        return {name: everything[name].to(getattr(torch, x.dtype.name)) for name, x in pairs}
+
+    def _step(self, *arguments: Array) -> list[Array]:
+        inside = map(_inward, arguments, self._shapes)
+        *state, reward, terminated, truncated = jaxpr_as_fun(self._traced)(*inside)
+        state = [
+            x if _is_key(x) else x.astype(y.dtype)
+            for x, y in zip(state, self._shapes, strict=False)
+        ]
+        return self._outward(*state, reward, terminated, truncated)
+
+    def _outward(self, *arrays: Array) -> list[Array]:
+        return [_outward(x, self.dtype) for x in arrays]
+
+    def _trace(self, env: Any, action: Shape) -> tuple[Any, list[Shape]]:
+        """With types that a step keeps. `reset` may give an integer where steps give floats."""
+        reset, least = self.reset, jax_dtype(self.dtype)
+        shapes = [_at_least(x, least) for x in reset.shapes]
+        widest = jnp.result_type(least, *(x.dtype for x in shapes if is_float(x)))
+
+        def step(*arrays: Array) -> list[Array]:
+            before = reset.structure.unflatten(arrays[:-1])
+            after = env.step(before, arrays[-1])
+            _require_same_layout(reset, after)
+            return [*_before_any_reset(after, reset), *_outcome(after)]
+
+        while True:
+            given = [*shapes, _at_least(action, widest)]
+            # A new function each time, so that JAX does not answer from its cache.
+            traced = jax.make_jaxpr(lambda *arrays: step(*arrays))(*given)
+            wider = [_promoted(x, y) for x, y in zip(shapes, traced.out_avals, strict=False)]
+            changed = [x.dtype != y.dtype for x, y in zip(shapes, wider, strict=True)]
+            read = self._needed(traced)
+            if not any(map(all, zip(changed, read, strict=True))):
+                return traced, given
+            shapes = replaced(shapes, changed, list(compress(wider, changed)))
+
+    def _needed(self, traced: Any) -> list[bool]:
+        seen = set(jax.tree.leaves(self.reset.observation))
+        kept = [name in seen for name in self.reset.names]
+        while True:
+            read = jaxprs.inputs_read(traced, [*kept, True, True, True])
+            if (more := [a or b for a, b in zip(kept, read, strict=False)]) == kept:
+                return kept
+            kept = more
+
+
+def _names(state: Any) -> list[str]:
+    paths = [path for path, _ in jax.tree.leaves_with_path(state)]
+    return [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
+
+
+def _plain(nest: Any) -> Any:
+    """torch cannot look into a frozen dictionary."""
+    return {key: _plain(nest[key]) for key in sorted(nest)} if isinstance(nest, Mapping) else nest
+
+
+def _info(state: Any) -> Mapping[str, Any]:
+    info = getattr(state, "info", None)
+    return info if isinstance(info, Mapping) else {}
+
+
+def _outcome(state: Any) -> list[Array]:
+    """The reward, terminated and truncated."""
+    info, done = _info(state), jnp.reshape(state.done, ()) != 0
+    truncated = next((jnp.reshape(info[x], ()) != 0 for x in TIME_OUT_KEYS if x in info), False)
+    truncated = jnp.asarray(truncated)
+    return [jnp.reshape(state.reward, ()) * 1.0, done & ~truncated, truncated]
+
+
+def _before_any_reset(state: Any, reset: Reset) -> list[Array]:
+    """The state's arrays, with an episode's own last observation if the step keeps it aside."""
+    arrays = dict(zip(reset.names, map(jnp.asarray, jax.tree.leaves(state)), strict=True))
+    info, (_, terminated, truncated) = _info(state), _outcome(state)
+    last = next((info[key] for key in LAST_OBSERVATION_KEYS if key in info), None)
+    for name, x in zip(jax.tree.leaves(reset.observation), jax.tree.leaves(last), strict=False):
+        arrays[name] = jnp.where(terminated | truncated, x, arrays[name])
+    return list(arrays.values())
+
+
+def _require_one_environment(state: Any) -> None:
+    if missing := [name for name in ("obs", "reward", "done") if not hasattr(state, name)]:
+        raise TypeError(
+            "a JAX environment's reset(key) must return a state with obs, reward and done; "
+            f"the {type(state).__name__} that it returned lacks {', '.join(missing)}"
+        )
+    if state.reward.size != 1:
+        raise ValueError(
+            f"the environment is already a batch, with rewards of shape {list(state.reward.shape)}"
+            "; pass a single environment, which gradsweep maps over its own batch"
+        )
+
+
+def _require_same_layout(reset: Reset, state: Any) -> None:
+    before = dict(zip(reset.names, (x.shape for x in reset.shapes), strict=True))
+    after = dict(zip(_names(state), map(jnp.shape, jax.tree.leaves(state)), strict=True))
+    for name in sorted(before.keys() | after.keys()):
+        if before.get(name) != after.get(name):
+            first, then = (
+                f"has shape {list(x[name])}" if name in x else "is missing" for x in (before, after)
+            )
+            raise ValueError(
+                f"the state's {name} {first} after reset and {then} after step; "
+                "reset must give it as step does"
+            )
+
+
+def _is_key(x: Any) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key))
+
+
+def _at_least(x: Any, dtype: Any) -> Shape:
+    return Shape(x.shape, jnp.promote_types(x.dtype, dtype) if is_float(x) else x.dtype)
+
+
+def _promoted(x: Shape, y: Any) -> Shape:
+    return x if _is_key(x) else Shape(x.shape, jnp.promote_types(x.dtype, y.dtype))
+
+
+def _outward(x: Array, dtype: torch.dtype) -> Array:
+    x = jax.random.key_data(x) if _is_key(x) else jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.unsignedinteger):  # torch can do little with these.
+        return x.view(x.dtype.name.removeprefix("u"))
+    return x.astype(jax_dtype(dtype)) if is_float(x) else x
+
+
+def _inward(x: Array, like: Shape) -> Array:
+    if _is_key(like):
+        return jax.random.wrap_key_data(x.view(jnp.uint32), dtype=like.dtype)
+    return x.astype(like.dtype)
