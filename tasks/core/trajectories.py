@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,9 +17,22 @@ _BY_TRAJECTORY = (
     *("memories", "own_score", "ends", "next_values", "direct"),
 )
 
-Pullback = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[DistParams], Tensor], None]
-"""From the policy's inputs, its weights and some cotangents, fills an array [cotangent,
-trajectory, parameter]. It may raise `UnsupportedError`."""
+
+class CompiledPolicy(Protocol):
+    """A backend's own form of the policy. `inputs` are the tensors of `policy_inputs`. Either
+    method may raise `UnsupportedError`, and the policy itself then runs."""
+
+    def outputs(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> DistParams:
+        """What these weights make of the same observations, from the same first memory."""
+
+    def gradients(
+        self,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        cotangents: Sequence[DistParams],
+        out: Tensor,
+    ) -> None:
+        """Fill `out`, which is [cotangent, trajectory, parameter]."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +57,7 @@ class Trajectories:
     """Whether the policy's first memory depends on its parameters."""
     own_score: DistParams = ()
     """The score, where only each step's own distribution object can give it."""
-    pullback: Pullback | None = None
-    """A backend's own fast way to per-trajectory gradients."""
+    compiled_policy: CompiledPolicy | None = None
 
     ends: Tensor | None = None
     """In a `Window`, where an episode ends. The row goes on into the next one, with the discount

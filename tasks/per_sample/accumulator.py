@@ -14,6 +14,7 @@ from ..stats.moments import GROUPS, SKETCH, FiniteMask, Moments
 
 SLABS = 16
 LEAST_UNCENTRED = 0.05
+LARGEST_SQUARE = 1e300
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Accumulator:
         if gradients.dtype != torch.float64 and not _squares_fit(products.sum(0)):
             gradients = gradients.double()
             products = self._products(gradients)
-        finite = products.sum(0).diagonal(dim1=1, dim2=2) < 1e300
+        finite = products.sum(0).diagonal(dim1=1, dim2=2) < LARGEST_SQUARE
         if finite.all():
             self._absorb((True,) * len(gradients), gradients, products, indices)
             return
@@ -104,7 +105,7 @@ def _sketch(gradients: Tensor) -> Tensor:
         return gradients.clone()
     # In slabs, so that the gradients are read once and the running sum stays in the cache.
     width = SKETCH * -(-size // (SKETCH * SLABS))
-    signs = _signs(size, gradients.device, gradients.dtype)
+    signs = sketch_signs(size, gradients.device, gradients.dtype)
     total = gradients.new_zeros(*gradients.shape[:2], width)
     for slab, sign in zip(gradients.split(width, 2), signs.split(width), strict=True):
         total[..., : len(sign)].addcmul_(slab, sign)
@@ -112,8 +113,10 @@ def _sketch(gradients: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=2)
-def _signs(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).choice([-1.0, 1.0], size)).to(device, dtype)
+def sketch_signs(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A gradient that is short enough is its own sketch."""
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], size) if size > SKETCH else np.ones(size)
+    return torch.from_numpy(signs).to(device, dtype)
 
 
 def _array(x: Tensor) -> Array:

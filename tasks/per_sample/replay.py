@@ -49,8 +49,8 @@ class Replay:
         rows //= 1 if _remembers(trajectories) else trajectories.horizon
         most = max(CHUNK_NUMBERS[kind] // sum(actor.sizes), FEWEST_IN_A_CHUNK)
         self.chunk = max(min(4 * max(rows, 1), most) // microbatches, 1)
-        self.pullback = trajectories.pullback
-        if self.pullback:  # It takes whole tiles, and its memory does not grow with their number.
+        self.compiled = trajectories.compiled_policy
+        if self.compiled:  # It takes whole tiles, and its memory does not grow with their number.
             most = max(NATIVE_NUMBERS // sum(actor.sizes) // FEWEST_IN_A_CHUNK, 1)
             self.chunk = max(most * FEWEST_IN_A_CHUNK // microbatches, 1)
 
@@ -61,6 +61,13 @@ class Replay:
     @torch.no_grad()
     def log_probs(self) -> Tensor:
         """Of the samples, under the policy's present parameters, in float64."""
+        whole, weights = self.trajectories, list(self.actor.weights.values())
+        if self.compiled:
+            with Attempt():
+                dist_params = self.compiled.outputs(tensors(whole.policy_inputs), weights)
+                base, samples = whole.distribution.base, whole.samples.double()
+                terms = base.log_prob(tuple(x.double() for x in dist_params), samples)
+                return torch.where(whole.alive, terms.reshape(*whole.alive.shape, -1).sum(2), 0.0)
         parts = (self.trajectories[rows] for rows in self.chunks())
         found = [
             _over_time(self.actor, x, (x.observations, x.memories, (x.samples,), x.ends), _log_prob)
@@ -81,11 +88,13 @@ class Replay:
     def gradients(self, rows: slice, cotangents: Sequence[DistParams], out: Tensor) -> None:
         """Fill `out`, which is [cotangent, trajectory, parameter]."""
         chunk, cotangents = self.trajectories[rows], [tuple(x[rows] for x in c) for c in cotangents]
-        if self.pullback:
+        if self.compiled:
             with Attempt():
                 weights = list(self.actor.weights.values())
-                return self.pullback(tensors(chunk.policy_inputs), weights, cotangents, out)
-            self.pullback = None
+                return self.compiled.gradients(
+                    tensors(chunk.policy_inputs), weights, cotangents, out
+                )
+            self.compiled = None
         columns = dict(zip(self.actor.weights, out.split(self.actor.sizes, 2), strict=True))
         if self.vectorized:
             with Attempt(), refusals_as(UnsupportedError):

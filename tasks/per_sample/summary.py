@@ -4,10 +4,12 @@ from collections.abc import Mapping
 
 import torch
 
+from ..core.declining import Attempt
 from ..core.distributions import DistParams
 from ..spec.results import Result
 from ..stats.moments import FiniteMask, Moments
 from .accumulator import Accumulator
+from .native_accumulator import NativeAccumulator
 from .replay import Replay
 
 KEPT = ("score", "pathwise")
@@ -25,7 +27,10 @@ def summarise(
     names = [name for name in KEPT if name in cotangents and settings.keep_gradients]
     kept = torch.empty(len(names), len(loss), size, dtype=dtype, device="cpu")
     direct = names == list(cotangents) and actor.device.type == "cpu"
-    accumulator = Accumulator(actor.sizes, first_index)
+    accumulator: Accumulator | NativeAccumulator = Accumulator(actor.sizes, first_index)
+    if replay.trajectories.compiled_policy:
+        with Attempt():
+            accumulator = NativeAccumulator(actor.sizes, first_index, dtype)
     lost = ~loss.isfinite()
     any_lost = bool(lost.any())
     chunks = list(replay.chunks())

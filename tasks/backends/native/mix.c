@@ -46,8 +46,8 @@ static double mix(const Part *part, long t, long width, long count) {
 }
 
 /* The stages are the simulator, the last step's simulator, and then those that follow the mix. */
-EXPORT void mixed_pass(const Stage *stage, const Part *part, long parts, long steps, long width,
-                       long count, double *alphas, char *work) {
+EXPORT void mixed_pass(const Stage *stage, long stages, const Part *part, long parts, long steps,
+                       long width, long count, double *alphas, char *work) {
     for (long t = steps; t--;) {
         const Stage *simulator = stage + (t == steps - 1);
         EACH(width / LANES) simulator->step(simulator->port, t, i, work);
@@ -55,6 +55,7 @@ EXPORT void mixed_pass(const Stage *stage, const Part *part, long parts, long st
             double alpha = mix(part + i, t, width, count);
             if (i == 0) alphas[t] = alpha;
         }
-        EACH(width / LANES) stage[2].step(stage[2].port, t, i, work);
+        for (long k = 2; k < stages; k++)
+            EACH(width / LANES) stage[k].step(stage[k].port, t, i, work);
     }
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from cachetools import LRUCache
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ...compiler.native.contraction import Contraction
 from ...compiler.native.function import Function
+from ...compiler.native.kernel import Kernel, Stage
 from ...core.declining import Attempt
 from ...core.trees import tensors
 from ...spec.errors import FailedError, UnsupportedError
@@ -40,8 +42,8 @@ COMPILED = LRUCache[Hashable, Compiled | str](64)
 
 
 @dataclass(frozen=True)
-class Half:
-    """The policy's or the simulator's half of a step."""
+class Piece:
+    """A part of a step, with the constants that it was recorded with."""
 
     compiled: Compiled
     constants: Sequence[Tensor]
@@ -51,6 +53,11 @@ class Half:
     def function(self) -> Function:
         return self.compiled.function
 
+    def stage(self, job: str, ports: dict[str, Tensor]) -> Stage:
+        """`job` is "values", "adjoint" or "jet"."""
+        kernel: Kernel = getattr(self.function, job)
+        return kernel.bind(ports | self.tables)
+
 
 class NativeStep:
     """A carry's tensors are the `states`, then those that are `seen`, and last `alive`."""
@@ -59,23 +66,23 @@ class NativeStep:
         carry, dist_params = step.simulator.result[0], step.policy.result[0]
         self.real, self.rows, self.distribution = real, len(carry.alive), step.distribution
         self.states, self.carried = len(tensors(carry.state)), len(tensors(carry))
-        self.seen, self.parts = range(self.states, self.carried - 1), len(dist_params)
+        self.seen, self.parts = slice(self.states, self.carried - 1), len(dist_params)
+        self._observe, seen = step.observe, len(tensors(carry.observation))
         if real not in REALS or any(x.dtype != real for x in dist_params):
             raise UnsupportedError("the policy is neither all float32 nor all float64")
         per_row = tensors((carry.observation, step.policy.result))
         if any(x.shape[:1] != (self.rows,) for x in per_row):
             raise UnsupportedError("an observation or a memory has no entry for each trajectory")
 
-        self.learned = [k for k, x in enumerate(dist_params) if x.requires_grad]
-        fixed = [k for k in range(self.parts) if k not in self.learned]
-        self.policy = self._half(step.policy, weights, summed=range(len(self.seen)))
+        fixed = [k for k, x in enumerate(dist_params) if not x.requires_grad]
+        self.policy = self._piece(step.policy, weights, summed=range(seen))
         # No derivative is taken in the noise, and none of the sample.
         still = tuple(self.carried + k for k in (*fixed, self.parts))
         self.simulators = [
-            self._half(x, 0, still=still, unread=(self.carried,)) for x in step.recordings[1:]
+            self._piece(x, 0, still=still, unread=(self.carried,)) for x in step.recordings[1:]
         ]
         """The second, if there is one, is for the last step."""
-        before = self.policy.function.input_types[len(self.seen) :]
+        before = self.policy.function.input_types[seen:]
         after = self.policy.function.output_types[self.parts :]
         for function in (x.function for x in self.simulators):
             before += function.input_types[: self.carried]
@@ -83,7 +90,15 @@ class NativeStep:
         if before != after:
             raise UnsupportedError("the shapes or types of its state change from step to step")
 
-    def _half(self, recording: Recording, weights: int, **options: Sequence[int]) -> Half:
+    @cached_property
+    def observe(self) -> Piece:
+        """Only some backward rules need it."""
+        piece = self._piece(self._observe, 0, summed=range(self.states))
+        if piece.function.output_types != self.simulators[0].function.input_types[self.seen]:
+            raise UnsupportedError("`observe` gives other types than the policy takes")
+        return piece
+
+    def _piece(self, recording: Recording, weights: int, **options: Sequence[int]) -> Piece:
         program, constants = recording.program, recording.constants
         key = program.key, self.rows, weights, self.real, *options.items()
         known = COMPILED.get(key)
@@ -93,4 +108,4 @@ class NativeStep:
             known = COMPILED[key] = attempt.failure or Compiled(function)
         if isinstance(known, str):
             raise UnsupportedError(known)
-        return Half(known, constants, known.function.tables(constants))
+        return Piece(known, constants, known.function.tables(constants))

@@ -1,19 +1,25 @@
 /* The loop of contraction.py. Gradients are summed with a lane for each row, and then transposed. */
 
-typedef struct { const real *left; const void *right; long rows, columns, start, down, across, scatters; } Term;
+typedef struct {
+    const real *left;
+    const void *right;
+    long left_stride, right_stride, rows, columns, start, down, across, scatters;
+} Term;
 
-/* A block of a term's sums stays in registers. That many steps of its factors stay in the cache. */
+/* A block of a term's sums stays in registers, and a span of steps of a panel of its columns stays
+   in the cache. */
 #define TALL 4
 #define WIDE (REGISTER_BYTES == 64 ? 4 : 2)
 #define SPAN 64
+#define PANEL 64
 
 INLINE void block(int tall, int wide, const Term *term, long i, long j, long first, long last,
                   int adds, real *total) {
-    const real *left = term->left + first * term->rows + i;
-    const real *right = (const real *)term->right + first * term->columns + j;
-    long rows = term->rows, columns = term->columns, down = term->down, across = term->across;
+    const real *left = term->left + first * term->left_stride + i;
+    const real *right = (const real *)term->right + first * term->right_stride + j;
+    long down = term->down, across = term->across;
     real sum[TALL][WIDE] = {0};
-    for (long t = first; t < last; t++, left += rows, right += columns)
+    for (long t = first; t < last; t++, left += term->left_stride, right += term->right_stride)
         UNROLLED for (int a = 0; a < tall; a++)
             UNROLLED for (int b = 0; b < wide; b++) sum[a][b] += left[a] * right[b];
     total += term->start + i * down + j * across;
@@ -24,24 +30,30 @@ INLINE void block(int tall, int wide, const Term *term, long i, long j, long fir
         }
 }
 
-INLINE void band(int tall, const Term *term, long i, long first, long last, int adds, real *total) {
-    long j = 0;
-    for (; j + WIDE <= term->columns; j += WIDE) block(tall, WIDE, term, i, j, first, last, adds, total);
-    for (; j < term->columns; j++) block(tall, 1, term, i, j, first, last, adds, total);
+INLINE void band(int tall, const Term *term, long i, long j, long first, long last, int adds,
+                 real *total) {
+    long end = j + PANEL < term->columns ? j + PANEL : term->columns;
+    for (; j + WIDE <= end; j += WIDE) block(tall, WIDE, term, i, j, first, last, adds, total);
+    for (; j < end; j++) block(tall, 1, term, i, j, first, last, adds, total);
 }
 
 static void add_products(const Term *term, long steps, int adds, real *total) {
-    for (long first = 0; first < steps; first += SPAN, adds = 1) {
-        long last = first + SPAN < steps ? first + SPAN : steps, i = 0;
-        for (; i + TALL <= term->rows; i += TALL) band(TALL, term, i, first, last, adds, total);
-        for (; i < term->rows; i++) band(1, term, i, first, last, adds, total);
-    }
+    for (long j = 0; j < term->columns; j += PANEL)
+        for (long first = 0; first < steps; first += SPAN) {
+            long last = first + SPAN < steps ? first + SPAN : steps, i = 0;
+            for (; i + TALL <= term->rows; i += TALL)
+                band(TALL, term, i, j, first, last, adds || first, total);
+            for (; i < term->rows; i++) band(1, term, i, j, first, last, adds || first, total);
+        }
 }
 
 static void scatter(const Term *term, long steps, real *total) {
-    const i64 *place = term->right;
-    for (long k = 0; k < steps * term->rows; k++)
-        EACH(LANES) total[term->start + place[k][i]][i] += term->left[k][i];
+    for (long t = 0; t < steps; t++) {
+        const i64 *place = (const i64 *)term->right + t * term->right_stride;
+        const real *left = term->left + t * term->left_stride;
+        for (long k = 0; k < term->rows; k++)
+            EACH(LANES) total[term->start + place[k][i]][i] += left[k][i];
+    }
 }
 
 /* The lanes of the first or the second half of two vectors, taken in turn. */

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ...core.autograd import pull_back
-from ...spec.errors import FailedError, UnsupportedError
+from ...spec.errors import FailedError
 from .derivatives import adjoint
 from .function import Function
 from .graph import WEIGHTS, Node, ancestors, literal, load, reads_weights, substituted
-from .kernel import Kernel, call, in_lanes, lanes, padded, workspace
+from .kernel import Kernel, call, in_lanes, lanes, padded, table, workspace
 from .probe import TOLERANCE, Probe, flat
 from .toolchain import hand_written
 
@@ -46,7 +46,7 @@ class Contraction:
 
     def __init__(self, function: Function, carried: int) -> None:
         self.function, self.real, self.count = function, function.real, carried
-        self.size = function.weight_count
+        self.size = sum(x.shape.numel() for x in function.weight_types)
         inputs, outputs = len(function.input_types), len(function.output_types)
         self.carried = {
             inputs - k: outputs - k for k in range(1, carried + 1) if inputs - k in function.inputs
@@ -87,10 +87,13 @@ class Contraction:
     ) -> None:
         """Fill `out` [cotangent, row, weight]. Inputs and cotangents are [row, step, ...]."""
         real, (channels, rows, size), steps = self.real, out.shape, inputs[0].shape[1]
-        self._require_fit([*inputs, *(x for parts in cotangents for x in parts)], steps, out)
+        outputs = self.function.output_types[: len(self.function.output_types) - self.count]
+        given = [x for parts in cotangents for x in parts]
+        self.function.require_fit(given, outputs * channels, (), (rows, steps))
+        assert (len(inputs[0]), size, out.dtype, out.stride(2)) == (rows, self.size, real, 1)
         count, width = lanes(real), padded(rows, real)
         scratch = {
-            port: torch.empty(steps, x.size, count, dtype=x.dtype)
+            port: torch.empty(steps, _spaced(x.size), count, dtype=x.dtype)
             for x, port in (*self.tape.items(), *self.lefts.items())
         }
         ports = {**shared, **scratch, **{f"x{k}": by_step(x, real) for k, x in enumerate(inputs)}}
@@ -106,24 +109,15 @@ class Contraction:
         terms = array("q")
         for left, right, *place in self.terms:
             factors = scratch[self.lefts[left]], scratch[self.tape[right]]
-            terms.extend([*map(Tensor.data_ptr, factors), left.size, right.size, *place])
+            terms.extend([*map(Tensor.data_ptr, factors), *(x.shape[1] for x in factors)])
+            terms.extend([left.size, right.size, *place])
         call(
             hand_written(__package__, "contraction.c", real).contract,
-            *(array("q", [k for x in stages for k in x.addresses]), channels),
+            *(table(stages), channels),
             *(terms, len(self.terms), int(self.disjoint), steps),
             *(out, out.stride(0), out.stride(1), rows, size),
             *(torch.empty(padded(size, real), count, dtype=real), workspace(stages)),
         )
-
-    def _require_fit(self, arrays: Sequence[Tensor], steps: int, out: Tensor) -> None:
-        """The C trusts every size."""
-        function, (channels, rows, size) = self.function, out.shape
-        outputs = function.output_types[: len(function.output_types) - self.count]
-        types = [*function.input_types, *outputs * channels]
-        expected = [((rows, steps, *x.shape[1:]), x.dtype) for x in types]
-        found = [(x.shape, x.dtype) for x in arrays]
-        if found != expected or (size, out.dtype, out.stride(2)) != (self.size, self.real, 1):
-            raise UnsupportedError("the arrays differ from those that were recorded")
 
     def verify(self, probe: Probe) -> None:
         """By the first row's gradient at one step."""
@@ -147,6 +141,11 @@ def by_step(x: Tensor, real: torch.dtype) -> Tensor:
     """From [row, step, ...] to a port that is only read, with no copy if it came from one."""
     x = x.reshape(*x.shape[:2], x.shape[2:].numel()).permute(1, 2, 0)
     return x if x.stride(2) == 1 and x.shape[2] % lanes(real) == 0 else in_lanes(x, real)
+
+
+def _spaced(size: int) -> int:
+    """Steps that lie a power of 2 apart would all compete for the same sets of the cache."""
+    return size + 4 if size % 8 == 0 else size
 
 
 def _term(node: Node, cotangent: Node, one: Node) -> _Term:

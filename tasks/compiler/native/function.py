@@ -17,7 +17,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..program import Program, slots_in
+from ...spec.errors import UnsupportedError
+from ..program import Program, TensorType, slots_in
 from .derivatives import Cotangent, Jets, Seed, adjoint
 from .graph import Node, literal, load, spread
 from .kernel import Kernel, in_lanes
@@ -51,13 +52,26 @@ class Function:
             program.layouts[x] for x in program.arguments[: len(self.lowered.inputs)]
         ]
         slots = program.arguments[len(self.input_types) :][:weights]
-        self.weight_count = sum(program.layouts[x].shape.numel() for x in slots)
+        self.weight_types = [program.layouts[x] for x in slots]
         self.output_types = [program.layouts[x] for x in slots_in(program.outputs)]
 
     def tables(self, constants: Sequence[Tensor]) -> dict[str, Tensor]:
         """The ports that hold the constants."""
         tables = self.lowered.tables(constants)
         return {name: x if x.ndim == 1 else in_lanes(x, self.real) for name, x in tables.items()}
+
+    def require_fit(
+        self,
+        arrays: Sequence[Tensor],
+        types: Sequence[TensorType],
+        weights: Sequence[Tensor],
+        leading: Sequence[int],
+    ) -> None:
+        """The C trusts every size. `leading` stands in the place of the recorded rows."""
+        expected = [((*leading, *x.shape[1:]), x.dtype) for x in types]
+        expected += [x[:2] for x in self.weight_types if weights]
+        if [(x.shape, x.dtype) for x in (*arrays, *weights)] != expected:
+            raise UnsupportedError("the arrays differ from those that were recorded")
 
     @cached_property
     def values(self) -> Kernel:

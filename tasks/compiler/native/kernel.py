@@ -53,16 +53,16 @@ class Stage:
                 numbers += x.data_ptr(), step * size, entry * size, tile * size
         self.ports = array("q", numbers)
 
-    @property
-    def addresses(self) -> tuple[int, int]:
-        return self.kernel.address, self.ports.buffer_info()[0]
-
 
 def run(stages: Sequence[Stage], steps: range, rows: int) -> None:
     real = stages[0].kernel.real
-    table, work = array("q", [k for x in stages for k in x.addresses]), workspace(stages)
-    tiles = -(-rows // lanes(real))
-    call(_loops(real).loop, table, len(stages), steps.start, len(steps), steps.step, tiles, work)
+    span = steps.start, len(steps), steps.step, -(-rows // lanes(real))
+    call(_loops(real).loop, table(stages), len(stages), *span, workspace(stages))
+
+
+def table(stages: Sequence[Stage]) -> "array[int]":
+    """The stages as C takes them."""
+    return array("q", [k for x in stages for k in (x.kernel.address, x.ports.buffer_info()[0])])
 
 
 def workspace(stages: Sequence[Stage]) -> Tensor:

@@ -21,7 +21,8 @@ SHARE_OF_OUTLIERS = 0.1
 
 def flat(tensors: Sequence[Tensor]) -> Tensor:
     """As a shared buffer."""
-    return torch.cat([x.detach().reshape(-1) for x in tensors])
+    with torch.no_grad():
+        return torch.cat([x.flatten() for x in tensors])
 
 
 def by_entry(x: Tensor, rows: int) -> Tensor:

@@ -67,25 +67,25 @@ class Case:
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
-@pytest.mark.parametrize("route", ["eager", "recorded", "hidden", "once"])
+@pytest.mark.parametrize("route", ["eager", "recorded", "native", "hidden", "once"])
 def test_each_rule_equals_its_definition(route, recurrent):
     case = Case(route, recurrent)
     rollout, _ = case.vjp(BackwardRule())
     trajectories = rollout.trajectories()
     assert 0 < trajectories.alive[:, -1].sum() < ROWS
-    for fields in RULES + NEED_STATE * (route in ("eager", "recorded")):
+    for fields in RULES + NEED_STATE * (route in ("eager", "recorded", "native")):
         closing = case.closing(trajectories) if "truncate" in fields else ()
         rollout, adjoint = case.vjp(BackwardRule(**fields, closing=closing), rollout)
         case.assert_follows(rollout, adjoint, **fields)
 
 
-@pytest.mark.parametrize("route", ["eager", "recorded", "once"])
+@pytest.mark.parametrize("route", ["eager", "recorded", "native", "once"])
 def test_truncation_without_a_value(route):
     case = Case(route, value=None)
     case.assert_follows(*case.vjp(BackwardRule(truncate=3)), truncate=3)
 
 
-@pytest.mark.parametrize("route", ["eager", "recorded"])
+@pytest.mark.parametrize("route", ["eager", "recorded", "native"])
 def test_states_are_recorded_before_the_change(route):
     case = Case(route, recurrent=True)
     rollout, adjoint = case.vjp(BackwardRule(decay=0.6, record_norms=True))
@@ -110,11 +110,11 @@ def test_a_hidden_state_records_what_the_policy_sends_to_its_observation():
 
 def test_a_mix_combines_with_a_rule_on_the_state():
     found = []
-    for case in (Case("eager"), Case("recorded")):
+    for case in (Case("eager"), Case("recorded"), Case("native")):
         mix = BackwardRule(mix=case.vjp(BackwardRule())[0].trajectories().score)
         found.append(case.vjp(replace(mix, decay=0.5))[1].cotangent)
         assert not torch.allclose(found[-1][0], case.vjp(mix)[1].cotangent[0])
-    torch.testing.assert_close(*found)
+    torch.testing.assert_close(found[1:], found[:1] * 2)
 
 
 def test_a_small_rate_does_not_underflow_on_a_hidden_state():

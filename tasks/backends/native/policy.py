@@ -1,0 +1,60 @@
+"""The compiled policy, run again on the observations of a rollout."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...compiler.native.contraction import Contraction, by_step
+from ...compiler.native.graph import WEIGHTS
+from ...compiler.native.kernel import in_lanes, run
+from ...compiler.native.probe import Probe, flat
+from ...core.distributions import DistParams
+from .ports import by_trajectory, history, named
+from .step import Piece
+
+
+@dataclass(frozen=True)
+class NativePolicy:
+    """A `CompiledPolicy`. Its last `memories` inputs are carried from step to step."""
+
+    piece: Piece
+    memories: int
+
+    def outputs(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> DistParams:
+        function, (rows, steps) = self.piece.function, inputs[0].shape[:2]
+        function.require_fit(inputs, function.input_types, weights, (rows, steps))
+        ports, edge = [by_step(x, function.real) for x in inputs], len(inputs) - self.memories
+        ports[edge:] = memory = [in_lanes(x[0], function.real) for x in ports[edge:]]
+        types = function.output_types[: len(function.output_types) - self.memories]
+        types = [x._replace(shape=torch.Size([rows, *x.shape[1:]])) for x in types]
+        found = [history(x, steps, function.real) for x in types]
+        stage = self.piece.stage(
+            "values", named("", ports, found + memory) | {WEIGHTS: flat(weights)}
+        )
+        run([stage], range(steps), rows)
+        return tuple(
+            by_trajectory(x, like, rows, steps) for x, like in zip(found, types, strict=True)
+        )
+
+    def gradients(
+        self,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        cotangents: Sequence[DistParams],
+        out: Tensor,
+    ) -> None:
+        piece, compiled = self.piece, self.piece.compiled
+
+        def build() -> None:
+            compiled.contraction = Contraction(piece.function, self.memories)
+            rows = torch.zeros(piece.function.rows, dtype=torch.int64)
+            examples = [x[rows, x.shape[1] // 2] for x in inputs]
+            compiled.contraction.verify(Probe(piece.function, examples, weights, piece.constants))
+
+        piece.function.require_fit(inputs, piece.function.input_types, weights, inputs[0].shape[:2])
+        compiled.require("contraction", build)
+        assert compiled.contraction is not None
+        shared = piece.tables | {WEIGHTS: flat(weights)}
+        compiled.contraction.gradients(inputs, cotangents, shared, out)

@@ -1,0 +1,74 @@
+"""What a native rollout keeps of every step."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ...compiler.native.kernel import in_lanes
+from ...compiler.native.probe import Probe, flat
+from ...compiler.program import TensorType
+from ...core.step import Carry, Start
+from ...core.trees import Tree, tensors
+from .ports import by_trajectory, history, history_from
+from .step import NativeStep, Piece
+
+
+class Tape:
+    """Histories, as `ports` describes them. The forward pass fills them."""
+
+    def __init__(
+        self, step: NativeStep, start: Start, carry: Carry, memory: Tree, weights: list[Tensor]
+    ) -> None:
+        self.step, self.rows, self.steps = step, step.rows, len(start.noise)
+        self.weights = [x.detach() for x in weights]
+        self.flat_weights = flat(weights)
+        self.noise = in_lanes(start.noise.mT, step.real)
+        self.carry, self.memory = (
+            [history_from(x, self.rows, self.steps, step.real) for x in tensors(tree)]
+            for tree in (carry, memory)
+        )
+        made = step.policy.function.output_types[: step.parts]
+        made += step.simulators[0].function.output_types[-2:]
+        *self.dist_params, self.sample, self.reward = (
+            history(x, self.steps, step.real) for x in made
+        )
+        self.policy_inputs = [*self.carry[step.seen], *self.memory]
+        self.simulator_inputs = [*self.carry, *self.dist_params, self.noise]
+
+    @cached_property
+    def alive(self) -> Tensor:
+        """[trajectory, step]"""
+        return self.carry[-1][:-1, 0, : self.rows].T
+
+    def by_trajectory(self, arrays: Sequence[Tensor], types: Sequence[TensorType]) -> list[Tensor]:
+        pairs = zip(arrays, types, strict=False)
+        return [by_trajectory(x, like, self.rows, self.steps) for x, like in pairs]
+
+    def verify(self, job: str, check: Callable[[Probe], None]) -> None:
+        """Hold the kernels for this job to the recording, if that has not been done."""
+        self.verify_piece(job, check, self.step.policy, self.policy_inputs, self.weights)
+        for piece in self.step.simulators:
+            self.verify_piece(job, check, piece, self.simulator_inputs)
+
+    def verify_piece(
+        self,
+        job: str,
+        check: Callable[[Probe], None],
+        piece: Piece,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor] = (),
+    ) -> None:
+        def on_this_tape() -> None:
+            examples = list(map(self._example, inputs, piece.function.input_types))
+            check(Probe(piece.function, examples, weights, piece.constants))
+
+        piece.compiled.require(job, on_this_tape)
+
+    def _example(self, x: Tensor, like: TensorType) -> Tensor:
+        """A batch to which each trajectory lends a different step."""
+        rows = torch.arange(self.rows)
+        steps = rows * max(self.steps // self.rows, 1) % self.steps
+        picked = x[steps, :, rows] if like.shape[:1] == (self.rows,) else x[0, :, 0]
+        return picked.reshape(like.shape).clone(memory_format=torch.contiguous_format)

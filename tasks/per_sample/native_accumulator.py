@@ -1,0 +1,105 @@
+"""`Accumulator`, with its passes over the gradients in C and in float64 throughout."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compiler.native.kernel import call
+from ..compiler.native.toolchain import hand_written
+from ..stats.covariance import RunningCovariance
+from ..stats.moments import GROUPS, SKETCH, FiniteMask, Moments
+from .accumulator import LARGEST_SQUARE, sketch_signs
+
+
+class NativeAccumulator:
+    """Raises `UnsupportedError` if its C does not compile."""
+
+    def __init__(self, sizes: list[int], first_index: int, real: torch.dtype) -> None:
+        self.library = hand_written(__package__, "moments.c", real)
+        self.edges, self.next_index, self.real = (0, *accumulate(sizes)), first_index, real
+        self.parts: dict[FiniteMask, _Part] = {}
+
+    def add(self, gradients: Tensor) -> None:
+        """Take [estimator, trajectory, parameter]."""
+        assert (gradients.dtype, gradients.shape[2]) == (self.real, self.edges[-1])
+        count, rows, _ = gradients.shape
+        indices = torch.arange(self.next_index, self.next_index + rows)
+        self.next_index += rows
+        products = self._products(gradients)
+        finite = products.diagonal(dim1=1, dim2=2) < LARGEST_SQUARE
+        if finite.all():
+            self._absorb((True,) * count, gradients, products, indices)
+            return
+        for pattern in finite.unique(dim=0):
+            own = (finite == pattern).all(1)
+            part = torch.where(pattern[:, None, None], gradients[:, own], 0.0)
+            self._absorb(tuple(pattern.tolist()), part, self._products(part), indices[own])
+
+    def moments(self) -> dict[FiniteMask, Moments]:
+        return {key: self._finish(part) for key, part in self.parts.items()}
+
+    def _products(self, gradients: Tensor) -> Tensor:
+        count, rows, _ = gradients.shape
+        found = _zeros(rows, count, count)
+        call(self.library.products, *_described(gradients), found)
+        return found
+
+    def _absorb(
+        self, key: FiniteMask, gradients: Tensor, products: Tensor, indices: Tensor
+    ) -> None:
+        count, rows, size = gradients.shape
+        if key not in self.parts:
+            self.parts[key] = _Part(gradients[:, 0], len(self.edges) - 1)
+        part = self.parts[key]
+        sketches = torch.empty(rows, count, min(size, SKETCH), dtype=torch.float64)
+        signs = sketch_signs(size, gradients.device, self.real)
+        call(
+            self.library.absorb,
+            *_described(gradients),
+            *(torch.tensor(self.edges), signs, part.origin, part.sum, part.squares, sketches),
+        )
+        part.chunks.append((indices, products, sketches))
+
+    def _finish(self, part: "_Part") -> Moments:
+        indices, products, sketches = zip(*part.chunks, strict=True)
+        groups, (count, _) = torch.cat(indices) % GROUPS, part.origin.shape
+        rows, size = len(groups), sketches[0].shape[2]
+        mean = torch.stack([x.sum(0) for x in sketches]).sum(0) / rows
+        group_sums, deviations = _zeros(GROUPS, count, size), _zeros(rows, count, count)
+        for (first, last), x in zip(
+            pairwise(accumulate(map(len, sketches), initial=0)), sketches, strict=True
+        ):
+            call(
+                self.library.compare,
+                *(x, len(x), count, size, groups[first:last], mean, _zeros(count, SKETCH)),
+                *(group_sums, deviations[first:last]),
+            )
+        offset = part.sum.numpy() / rows
+        between = np.stack([offset[:, a:b] @ offset[:, a:b].T for a, b in pairwise(self.edges)])
+        comoment = part.squares.numpy() - rows * between
+        running = RunningCovariance(rows, part.origin.numpy() + offset, comoment, self.edges)
+        arrays = group_sums, groups, torch.cat(products), deviations
+        return Moments(running, *(x.numpy() for x in arrays))
+
+
+class _Part:
+    """Sums over the trajectories with one `FiniteMask`, measured from the first of them. So equal
+    gradients have a variance of exactly 0, and centring loses at most a factor of their number."""
+
+    def __init__(self, origin: Tensor, segments: int) -> None:
+        self.origin = origin.clone(memory_format=torch.contiguous_format)
+        self.sum, self.squares = _zeros(*origin.shape), _zeros(segments, len(origin), len(origin))
+        self.chunks: list[tuple[Tensor, Tensor, Tensor]] = []
+
+
+def _described(gradients: Tensor) -> tuple[Tensor | int, ...]:
+    """The arguments with which each pass begins."""
+    gradients = gradients if gradients.stride(2) == 1 else gradients.contiguous()
+    (count, rows, size), strides = gradients.shape, gradients.stride()
+    return gradients, count, strides[0], rows, strides[1], size, _zeros(count, SKETCH)
+
+
+def _zeros(*shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float64)
