@@ -12,6 +12,7 @@ from ..adapters import adapt, runs_own_analysis
 from ..backends.choice import choose_backends
 from ..backends.recording.recorder import RecordingCache
 from ..backends.simulator import Simulator
+from ..core.backward import PLAIN
 from ..core.problem import Problem
 from ..core.value import Value
 from ..curvature.block import Orders, measure_block
@@ -24,10 +25,12 @@ from ..curvature.trust import Curvature, trusted
 from ..diagnosis.checks import quick_findings
 from ..estimators.block import summarise_batch
 from ..estimators.estimate import Estimate, estimate
+from ..estimators.remedies import ladder
 from ..estimators.selection import Selection
 from ..estimators.simulated_batch import simulate_batch
 from ..jumps.search import early_ends, simulated_jumps, watched_jumps
 from ..jumps.steps import watched_steps
+from ..spec.remedies import Remedy
 from ..spec.results import Result
 from ..spec.settings import METHODS, Settings
 from ..spec.stages import Analysis
@@ -75,6 +78,8 @@ class GradientAnalysis:
         self.methods = METHODS if self.settings.curvature is None else self.settings.curvature
         self.blocks = problem.blocks
         self.curvature_blocks = self.blocks if self.methods or self.settings.searches else 0
+        self._ladder: list[Remedy] = []
+        """Block 0 scales it. A worker that lacks that block simulates it too, and so all agree."""
         if isinstance(vector := self.settings.direction, tuple) and len(vector) != self.size:
             raise ValueError(
                 f"direction needs one entry for each of the policy's {self.size} trainable "
@@ -87,12 +92,20 @@ class GradientAnalysis:
         second_order = "pathwise" in self.methods or self.settings.wants_hessian
         backward = second_order or self.selection.needs_pathwise(with_direction)
         problem = self.problem
+        alone = problem.stateful and not second_order
+        first = self.selection.only_rule(with_direction) if alone else PLAIN
         # A stateful simulator is watched now, because another rollout of it would cost too much.
         watching = block == 0 and problem.stateful and backward and self._seeks_jumps
         with self.actor.isolated():
+            if self.settings.remedies and block and not self._ladder:
+                self._ladder = ladder(simulate_batch(self._simulator(), 0, backward))
             with watched_steps(problem) if watching else nullcontext() as steps:
-                batch = simulate_batch(simulator, block, backward)
-            estimators = self.selection.cotangents(batch.capabilities, with_direction, backward)
+                batch = simulate_batch(simulator, block, backward, first)
+            if self.settings.remedies and block == 0:
+                self._ladder = ladder(batch)
+            estimators = self.selection.cotangents(
+                batch.capabilities, with_direction, backward and first.plain, self._ladder
+            )
             rows = problem.rows(block)
             stats = summarise_batch(self.actor, batch, estimators, rows, self.microbatches)
             jumps = None if steps is None else watched_jumps(steps)

@@ -50,12 +50,17 @@ class Simulator:
         return [replace(key, first=first, last=last) for first, last in pairwise(edges)]
 
     def rollout(
-        self, key: BatchKey, *, noisy: bool = True, offset: Tensor | None = None
+        self,
+        key: BatchKey,
+        *,
+        noisy: bool = True,
+        offset: Tensor | None = None,
+        rule: BackwardRule | None = None,
     ) -> Rollout:
-        """With no backward pass to follow. `offset` is added to the weights after the warm-up."""
+        """`offset` is added to the weights after the warm-up. A pass like `rule` may follow."""
         start = self._start(key) if noisy else self._start(key).without_noise
         with self.problem.actor.shifted(offset):
-            return self._first(start, lambda backend: backend.rollout(start, None))
+            return self._first(start, lambda backend: backend.rollout(start, rule))
 
     @torch.no_grad()
     def trajectories(self, keys: Sequence[BatchKey]) -> Trajectories:

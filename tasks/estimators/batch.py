@@ -1,17 +1,20 @@
 """What an estimator sees of one block of trajectories."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ..core.actor import Actor
 from ..core.backward import Adjoint, BackwardRule
 from ..core.distributions import DistParams
 from ..core.trajectories import Trajectories, to_go
+from ..per_sample.replay import Replay
 from ..spec.capabilities import Capabilities
 from ..spec.settings import Settings
+from .critic import Critic
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class Batch:
     """Another backward pass through the same trajectories. It may raise `UnsupportedError`."""
     zero_noise_costs: Tensor | None = None
     """The costs of a rollout with no noise, if that is the baseline."""
+    critic: Critic | None = None
+    """The user's `value`, if there is one."""
+    actor: Actor = field(kw_only=True)
 
     @cached_property
     def advantages(self) -> Tensor:
@@ -38,6 +44,20 @@ class Batch:
     def score(self) -> DistParams:
         """The cotangent of the score estimator."""
         return self.weighted_score(self.advantages)
+
+    @cached_property
+    def pathwise_norms(self) -> Tensor:
+        """[trajectory]: the norm of each pathwise gradient in the parameters, in float64."""
+        trajectories, actor = self.trajectories, self.actor
+        cotangent = tuple(map(torch.add, self.pathwise, trajectories.direct)) or self.pathwise
+        replay, norms = Replay(actor, trajectories), []
+        dtype = torch.promote_types(actor.dtype, torch.float32)
+        for rows in replay.chunks():
+            shape = 1, rows.stop - rows.start, sum(actor.sizes)
+            gradients = torch.empty(shape, dtype=dtype, device=actor.device)
+            replay.gradients(rows, [trajectories.masked(cotangent)], gradients)
+            norms.append(torch.linalg.vector_norm(gradients[0], dim=1, dtype=torch.float64))
+        return torch.cat(norms)
 
     def weighted_score(self, weights: Tensor) -> DistParams:
         """Each step's gradient of the log-probability, times `weights` [trajectory, step]."""
@@ -65,7 +85,11 @@ def advantages(
         return own - returns(zero_noise_costs)
     if settings.baseline == "none":
         return own
-    finite = costs.sum(1, keepdim=True).isfinite()
-    count = finite.sum()
-    centred = own - torch.where(finite, own, 0.0).sum(0) / count
-    return torch.where(count > 1, centred * count / (count - 1), own)
+    return less_the_others(own, costs.sum(1, keepdim=True).isfinite())
+
+
+def less_the_others(x: Tensor, finite: Tensor) -> Tensor:
+    """Each row, less the mean of the other rows that are `finite`."""
+    count = finite.sum(0)
+    centred = x - torch.where(finite, x, 0.0).sum(0) / count
+    return torch.where(count > 1, centred * count / (count - 1), x)

@@ -1,12 +1,13 @@
 """The estimate stage: merged blocks become the gradient half of a result."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..spec.capabilities import Capabilities
+from ..spec.remedies import is_label
 from ..spec.results import VARIABLES, Result
 from ..spec.settings import Settings
 from ..spec.usage import Usage
@@ -14,12 +15,14 @@ from ..stats.covariance import Array
 from ..stats.estimator_stats import EstimatorStats
 from ..stats.gradient_stats import GradientStats
 from ..stats.stopping import Look, stop_reason
-from ..stats.verdict import Evidence, decide
+from ..stats.verdict import INCONCLUSIVE, Evidence, decide
 from .evaluation import Evaluation
 from .selection import Selection
 
 # The tail of fewer trajectories than this says nothing.
 FEWEST_FOR_TAILS = 64
+# A cosine with a larger standard error than this ranks nothing.
+GUESS = 0.35
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def estimate(
         look = Look(stats.count, settings.trajectories, settings.max_trajectories)
         settings = settings.model_copy(update={"trajectories": stats.count})
     capabilities, evaluation = stats.capabilities, Evaluation(stats, selection, settings, precision)
-    names = selection.reported(capabilities)
+    names = selection.reported(capabilities, stats.estimators)
     estimators = {name: evaluation.of(name) for name in names}
     loss, bias = stats.loss, evaluation.bias("pathwise")
     if look:
@@ -72,6 +75,7 @@ def estimate(
         "bias_detectable": bias.detectable if bias else math.nan,
         "recommended": recommended,
         "verdict": verdict,
+        "best_remedy": _best_remedy(estimators),
         "trajectory_count": settings.trajectories,
     }
     next_count = 0
@@ -90,6 +94,18 @@ def estimate(
         vector = np.asarray(found.gradient)
     warnings = _warnings(estimators, stats, settings.trajectories)
     return Estimate(result, _unit(vector), capabilities, warnings, stats.usage, next_count)
+
+
+def _damped(names: Iterable[str]) -> list[str]:
+    return [name for name in names if is_label(name) and not name.startswith("gae")]
+
+
+def _best_remedy(estimators: Mapping[str, EstimatorStats]) -> str:
+    """By cosine, since Adam and norm clipping ignore a gradient's length."""
+    damped = _damped(estimators)
+    ranked = [name for name in damped if math.isfinite(estimators[name].cosine_rank)]
+    unranked = INCONCLUSIVE if damped else ""
+    return max(ranked, key=lambda name: estimators[name].cosine_rank, default=unranked)
 
 
 def _by_estimator(rows: Sequence[EstimatorStats], sizes: list[int], settings: Settings) -> Result:
@@ -151,4 +167,10 @@ def _warnings(
                 f"a few trajectories carry {estimators[name].few_share:.0%} of the {name} "
                 "variance, so it is uncertain and may be far larger"
             )
+    best = estimators.get(_best_remedy(estimators))
+    if best and len(_damped(estimators)) > 1 and not best.true_cosine_se <= GUESS:
+        found.append(
+            "best_remedy is only a guess, because the unbiased reference is too noisy to show "
+            "which way the true gradient points; use more trajectories"
+        )
     return tuple(found)

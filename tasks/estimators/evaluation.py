@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..spec.remedies import is_label
 from ..spec.settings import Settings
-from ..stats.bias import Bias, measure_bias
+from ..stats.bias import LEVEL, Bias, measure_bias
+from ..stats.cosine import true_cosine
 from ..stats.estimator_stats import EstimatorStats, describe, describe_clipping
 from ..stats.gradient_stats import GradientStats
 from ..stats.mixing import Jackknife
@@ -67,8 +69,21 @@ class Evaluation:
             stats = replace(
                 stats, mse=mse, mse_se=math.hypot(stats.variance_se / n, share * bias.se)
             )
+        paired = self.moments(*sorted({*parts, self.reference})) if self.reference else None
+        references = []
+        if paired and self.reference:
+            k = self.index[self.reference]
+            cosine = true_cosine(paired, mix, k)
+            stats = replace(
+                stats, true_cosine=cosine.value, true_cosine_se=cosine.se, cosine_rank=cosine.rank
+            )
+            references = [np.eye(len(mix))[k]]
         if self.settings.clip is not None:
-            stats = replace(stats, clipping=describe_clipping(moments, mix, self.settings.clip))
+            # A damped estimator is biased by design, whether or not this batch shows it.
+            sound = bias is not None and bias.pvalue >= LEVEL and not is_label(biased)
+            unbiased = references + [mix] * (sound or not share)
+            clipping = describe_clipping(paired or moments, mix, self.settings.clip, unbiased)
+            stats = replace(stats, clipping=clipping)
         return stats
 
     def covariance(self) -> float:
@@ -100,7 +115,7 @@ class Evaluation:
         return self._jackknives[base]
 
     def _is_unbiased(self, name: str) -> bool:
-        estimator = self.selection.known[name]
+        estimator = self.selection.known[self.selection.name_of(name)]
         usable = not self.capabilities.no_score and name not in self.stats.declined
         return usable and not isinstance(estimator, Mixture) and estimator.unbiased
 

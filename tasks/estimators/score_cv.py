@@ -62,6 +62,15 @@ class ScoreCv(Estimator):
         return tuple(x + known.reshape(x.shape).to(x.dtype) / std for x, known in parts)
 
 
+def fitted_values(trajectories: Trajectories) -> Tensor:
+    returns = _by_step(to_go(trajectories.costs, 1, trajectories.ends))
+    seen, alive = _observed(trajectories), _by_step(trajectories.alive)
+    odd = torch.arange(len(trajectories), device=alive.device) % 2 == 1
+    masks = [alive * (returns.sum(0).isfinite() & other) for other in (~odd, odd)]
+    left = [_unexplained(standardized(seen, x, REACH), x, returns)[0] for x in masks]
+    return (returns - torch.where(odd, *left))[:, 0].T
+
+
 def _model(
     seen: Tensor,
     noise: Tensor,

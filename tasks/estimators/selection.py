@@ -1,15 +1,20 @@
 """From the names and objects in the settings to the estimators that an analysis computes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from ..core.backward import PLAIN, BackwardRule
 from ..spec.capabilities import Capabilities
 from ..spec.errors import did_you_mean
 from ..spec.factories import resolved
+from ..spec.remedies import EXAMPLES, Remedy, is_label, read_remedy
 from ..spec.settings import ESTIMATORS, Named, Settings, is_factory
 from ..stats import weights
+from .damped import ByRule
 from .mixtures import ByFormula, Ddcg
 from .pathwise import Pathwise
 from .protocol import AnyEstimator, Estimator, Mixture
+from .remedies import estimator_of
 from .score import Score
 from .score_cv import ScoreCv
 from .stepwise import IvwH, TotalPropagation
@@ -34,39 +39,49 @@ class Selection:
     def __init__(self, settings: Settings) -> None:
         self.known = {estimator.name: estimator for estimator in _BUILT_IN}
         self._made: dict[str, str] = {}
+        self.remedies = settings.remedies
         self.listed = [self.name_of(choice) for choice in settings.estimators or ()]
         direction = settings.direction
         self.direction = None if isinstance(direction, tuple) else self.name_of(direction)
+        if TotalPropagation.name not in (*self.listed, self.direction):
+            self.known[TotalPropagation.name] = TotalPropagation(thrifty=True)
 
     def name_of(self, choice: str | Named) -> str:
         """The name under which an entry of the settings is reported."""
+        if isinstance(choice, str) and choice not in self.known and (remedy := read_remedy(choice)):
+            self.known.setdefault(remedy.label, estimator_of(remedy))
+            return remedy.label
         if isinstance(choice, str) and is_factory(choice):
             if choice not in self._made:
                 self._made[choice] = self.name_of(resolved(choice)())
             return self._made[choice]
         if isinstance(choice, str):
             if choice not in self.known:
-                raise ValueError(
-                    f"{choice!r} is not an estimator{did_you_mean(choice, self.known)}"
-                )
+                hint = did_you_mean(choice, [*self.known, *EXAMPLES])
+                raise ValueError(f"{choice!r} is not an estimator{hint}")
             return choice
         if isinstance(choice, type) or not isinstance(choice, Estimator | Mixture):
             raise TypeError(
                 "an estimator must be an instance of a subclass of gradsweep.Estimator or "
                 f"gradsweep.Mixture, with a name; found {choice!r}"
             )
-        if choice.name in ESTIMATORS:
+        if choice.name in ESTIMATORS or is_label(choice.name):
             raise ValueError(f"{choice.name!r} is a built-in estimator; give yours another name")
         self.known[choice.name] = choice
         return choice.name
 
-    def reported(self, capabilities: Capabilities) -> list[str]:
-        """By default: score, pathwise, hybrid if it is not just score, and the rest that apply."""
+    def reported(self, capabilities: Capabilities, computed: Sequence[str] = ()) -> list[str]:
+        """By default: score, pathwise, hybrid if it is not just score, and the rest that apply.
+
+        The ladder of remedies is known only from the names that the blocks have `computed`.
+        """
         always = ("score", "pathwise", *(["hybrid"] if capabilities.no_score else []))
         applying = [
             x for x in ESTIMATORS if x in always or not self.known[x].skip_reason(capabilities)
         ]
-        return self.listed or applying
+        rungs = [self.name_of(name) for name in computed if self.remedies and is_label(name)]
+        rungs = [name for name in rungs if not self.known[name].skip_reason(capabilities)]
+        return list(dict.fromkeys([*(self.listed or applying), *rungs]))
 
     def get(self, name: str, capabilities: Capabilities) -> AnyEstimator:
         """`hybrid` always has a value, because it is the default direction."""
@@ -77,13 +92,25 @@ class Selection:
         return self.known[name]
 
     def needs_pathwise(self, with_direction: bool) -> bool:
-        return any(x.needs_pathwise for x in self._cotangents(with_direction).values())
+        wanted = self._cotangents(with_direction).values()
+        return self.remedies or any(x.needs_pathwise for x in wanted)
+
+    def only_rule(self, with_direction: bool) -> BackwardRule:
+        """The rule of a remedy, if that is all that needs a backward pass. Otherwise `PLAIN`."""
+        match [x for x in self._cotangents(with_direction).values() if x.needs_pathwise]:
+            case [ByRule(rule=rule)] if not self.remedies and rule.state_clip is None:
+                return rule
+        return PLAIN
 
     def cotangents(
-        self, capabilities: Capabilities, with_direction: bool, with_pathwise: bool
+        self,
+        capabilities: Capabilities,
+        with_direction: bool,
+        with_pathwise: bool,
+        ladder: Sequence[Remedy] = (),
     ) -> list[Estimator]:
         """Those whose gradients a block computes. Score and pathwise come first."""
-        wanted = self._cotangents(with_direction)
+        wanted = self._cotangents(with_direction) | {x.label: estimator_of(x) for x in ladder}
         # Every block must compute the same ones, whether or not a gradient flowed in it.
         capabilities = replace(capabilities, connected=True)
         if capabilities.not_differentiable:

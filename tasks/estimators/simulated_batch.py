@@ -1,5 +1,7 @@
 """Simulate one block, and hand it to the estimators as a `Batch`."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,16 +9,23 @@ from ..backends.simulator import Simulator
 from ..core.backend import Rollout
 from ..core.backward import PLAIN, Adjoint, BackwardRule
 from ..core.distributions import Gaussian
+from ..core.problem import Problem
 from ..core.randomness import BatchKey, Purpose
 from ..core.trajectories import Trajectories
-from ..core.trees import tree_map
+from ..core.trees import Tree, tree_map
 from ..spec.capabilities import Capabilities
 from ..spec.errors import UnsupportedError
 from .batch import Batch
+from .critic import Critic, closed
 
 
-def simulate_batch(simulator: Simulator, block: int, backward: bool) -> Batch:
-    """`backward` says whether any estimator needs the pathwise cotangent."""
+def simulate_batch(
+    simulator: Simulator, block: int, backward: bool, first: BackwardRule = PLAIN
+) -> Batch:
+    """`backward` says whether any estimator needs a backward pass.
+
+    A stateful simulator's can go to the rule `first`, and there is then no pathwise cotangent.
+    """
     problem, keys = simulator.problem, simulator.keys(block, Purpose.GRADIENT)
     count, backward = max(problem.counted(block), 2), backward and problem.differentiable
     parts: list[Trajectories] = []
@@ -25,9 +34,9 @@ def simulate_batch(simulator: Simulator, block: int, backward: bool) -> Batch:
     # First, since a further rollout ends the use of a stateful simulator's graph.
     baseline = zero_noise_costs(simulator, keys, count)
     for key in keys:
-        kept, adjoint = simulator.vjp(key, PLAIN) if backward else (simulator.rollout(key), None)
+        kept, adjoint = _first_pass(simulator, key, first if backward else None)
         parts.append(kept.trajectories())
-        adjoints.append(adjoint or Adjoint(None))
+        adjoints.append(adjoint)
         if len(keys) > 1 or not backward:  # Microbatches are there to save this memory.
             kept = None
     trajectories = Trajectories.join(parts)[:count]
@@ -36,6 +45,8 @@ def simulate_batch(simulator: Simulator, block: int, backward: bool) -> Batch:
 
     def vjp(rule: BackwardRule) -> Adjoint:
         nonlocal kept
+        if not first.plain and not rule.mix and replace(rule, closing=()) == first:
+            return _joined(adjoints, parts, trajectories)
         found = []
         for key, part in zip(keys, parts, strict=True):
             rollout, adjoint = simulator.vjp(key, rule.for_rows(key.rows), kept)
@@ -54,8 +65,39 @@ def simulate_batch(simulator: Simulator, block: int, backward: bool) -> Batch:
         connected=not backward or any(adjoint.cotangent for adjoint in adjoints),
         custom_backward=any(adjoint.custom_backward for adjoint in adjoints),
     )
-    pathwise = _joined(adjoints, parts, trajectories).cotangent if backward and not reason else ()
-    return Batch(trajectories, problem.settings, capabilities, pathwise or (), vjp, baseline)
+    plain = backward and first.plain and not reason
+    pathwise = _joined(adjoints, parts, trajectories).cotangent if plain else ()
+    return Batch(
+        trajectories,
+        problem.settings,
+        capabilities,
+        pathwise or (),
+        vjp,
+        baseline,
+        _critic(problem, trajectories),
+        actor=problem.actor,
+    )
+
+
+def _first_pass(
+    simulator: Simulator, key: BatchKey, rule: BackwardRule | None
+) -> tuple[Rollout, Adjoint]:
+    if rule is None:
+        return simulator.rollout(key), Adjoint(None)
+    if rule.plain:
+        return simulator.vjp(key, rule)
+    rollout = simulator.rollout(key, rule=rule)
+    critic = _critic(simulator.problem, rollout.trajectories())
+    return simulator.vjp(key, closed(rule, critic), rollout)
+
+
+def _critic(problem: Problem, trajectories: Trajectories) -> Critic | None:
+    def value(observation: Tree) -> Tensor:
+        assert problem.value is not None
+        with problem.actor.snapshots.watching(problem.value), problem.stepper.held:
+            return problem.value(observation)
+
+    return None if problem.value is None else Critic(value, trajectories, problem.cost_weights)
 
 
 def zero_noise_costs(simulator: Simulator, keys: list[BatchKey], count: int) -> Tensor | None:

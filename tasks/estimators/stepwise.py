@@ -4,6 +4,7 @@ import torch
 
 from ..core.backward import BackwardRule, batch_variance, inverse_variance_weight, mixed
 from ..spec.capabilities import Capabilities
+from ..spec.errors import UnsupportedError
 from .batch import Batch
 from .protocol import Estimator, StepwiseMix
 
@@ -36,7 +37,15 @@ class TotalPropagation(_Stepwise):
 
     name = "total_propagation"
 
+    def __init__(self, thrifty: bool = False) -> None:
+        self.thrifty = thrifty
+        """Whether to decline where it would take a costly simulator a second rollout."""
+
     def cotangent(self, batch: Batch) -> StepwiseMix:
+        if self.thrifty and batch.capabilities.stateful and batch.capabilities.custom_backward:
+            raise UnsupportedError(
+                "skipped, since it takes this simulator a second rollout; list it in `estimators`"
+            )
         adjoint, reached = batch.vjp(BackwardRule(mix=batch.score)), batch.trajectories.alive.any(0)
         alpha = 1.0 if adjoint.alphas is None else adjoint.alphas[reached].mean().item()
         return StepwiseMix(adjoint.cotangent or (), alpha)

@@ -26,6 +26,7 @@ class SettingsKeywords(TypedDict, total=False):
     baseline: Literal["leave_one_out", "zero_noise", "none"]
     reward_to_go: bool
     estimators: Sequence[str | Named] | Named | None
+    remedies: bool
     aobg_gamma: float | None
     clip: float | None
     curvature: Sequence[MethodName] | MethodName | None

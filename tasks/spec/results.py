@@ -55,6 +55,9 @@ VARIABLES: dict[str, Variable] = {
     "bias_detectable": Variable("smallest squared bias that the batch could detect"),
     "mse": Variable("estimated mean squared error of the estimate", _EACH),
     "mse_se": Variable("standard error of the mean squared error", _EACH),
+    "true_cosine": Variable("cosine between the estimate and the true gradient", _EACH),
+    "true_cosine_se": Variable("standard error of the cosine with the true gradient", _EACH),
+    "best_remedy": Variable("damped pathwise estimator with the highest true cosine", dtype=str),
     "snr": Variable("squared gradient norm over the estimate's mean squared error", _EACH),
     "noise_scale": Variable("trajectories at which the noise equals the gradient", _EACH),
     "recommended": Variable("recommended estimator, or inconclusive", dtype=str),
@@ -90,7 +93,8 @@ VARIABLES: dict[str, Variable] = {
     # With `clip`
     "clipped_gradient": Variable("mean of the clipped gradients", ("estimator", "parameter")),
     "clipped_variance": Variable("variance of the clipped gradients", _EACH),
-    "clip_bias_squared": Variable("squared bias that clipping adds", _EACH),
+    "clip_bias_squared": Variable("squared bias of the clipped gradients", _EACH),
+    "clip_bias_squared_se": Variable("standard error of that squared bias", _EACH),
     "clip_fraction": Variable("fraction of trajectories clipped", _EACH),
     # In routing
     "valid_fraction": Variable("fraction of sampled tours that are valid"),

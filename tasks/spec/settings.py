@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from .errors import did_you_mean
+from .remedies import EXAMPLES, canonical, read_remedy
 
 ESTIMATORS = (
     "score",
@@ -58,19 +59,18 @@ def is_factory(choice: object) -> bool:
 
 
 def known_estimator(choice: Any, own: tuple[str | Named, ...] | None = None) -> Any:
-    """Refuse what is no estimator. `own` are those that the user has listed."""
+    """Refuse what is no estimator, and give a remedy its label. `own` are those in `estimators`."""
     names = (*ESTIMATORS, *map(name_of, own or ()))
     if not isinstance(choice, str | Named):
         raise ValueError(f"an estimator is a name or a gradsweep.Estimator, found {choice!r}")
+    if not isinstance(choice, str) or choice in names:
+        return choice
     # Only a factory knows the name of the estimator that it makes.
-    if (
-        isinstance(choice, str)
-        and choice not in names
-        and not any(map(is_factory, (choice, *names)))
-    ):
-        hint = did_you_mean(choice, names, f"use one of {', '.join(names)}")
-        raise ValueError(f"{choice!r} is not an estimator{hint}")
-    return choice
+    if read_remedy(choice) or any(map(is_factory, (choice, *names))):
+        return canonical(choice)
+    names += EXAMPLES
+    hint = did_you_mean(choice, names, f"use one of {', '.join(names)}")
+    raise ValueError(f"{choice!r} is not an estimator{hint}")
 
 
 Whole = Annotated[int, BeforeValidator(_not_a_flag)]
@@ -104,6 +104,9 @@ class Settings(BaseModel):
     reward_to_go: bool = Field(True, description="Credit an action with later rewards only")
     estimators: tuple[Annotated[str | Named, BeforeValidator(known_estimator)], ...] | None = Field(
         None, min_length=1, description="Estimators to report; by default all that apply"
+    )
+    remedies: bool = Field(
+        False, description="Also rank a ladder of remedies, and name the `best_remedy`"
     )
     aobg_gamma: Real | None = Field(
         None, gt=0, description="Bias that `aobg` accepts; by default the score gradient's norm"

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from .remedies import canonical
 from .settings import Named, Whole
 
 Component = dict[str, Any]
@@ -29,6 +30,11 @@ class TrainSettings(BaseModel):
     transform: Component | None = Field(
         None, description="`file.py:factory` of a function that changes the flat gradient"
     )
+
+    @field_validator("estimator")
+    @classmethod
+    def _labelled(cls, choice: str | Named | None) -> str | Named | None:
+        return canonical(choice) if isinstance(choice, str) else choice
 
     @field_validator("optimizer", "transform", mode="before")
     @classmethod

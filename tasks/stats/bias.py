@@ -25,9 +25,15 @@ class Bias:
 
 def measure_bias(moments: Moments, estimator: int, reference: int, precision: float) -> Bias:
     """`precision` is the relative rounding error of one gradient."""
-    running, n = moments.running, moments.running.count
-    contrast = np.zeros(len(running.mean))
+    contrast = np.zeros(len(moments.running.mean))
     contrast[[estimator, reference]] = 1, -1
+    rounding = precision**2 * float(moments.products[:, reference, reference].mean())
+    return measure_contrast(moments, contrast, rounding)
+
+
+def measure_contrast(moments: Moments, contrast: Array, rounding: float) -> Bias:
+    """The mean of the estimators' sum with these weights. A square below `rounding` is no bias."""
+    running, n = moments.running, moments.running.count
     gap = float(np.square(contrast @ running.mean).sum())
     variance = max(float(contrast @ running.covariance @ contrast), 0.0)
 
@@ -43,7 +49,6 @@ def measure_bias(moments: Moments, estimator: int, reference: int, precision: fl
     noise = min(max(root, variance / math.sqrt(running.mean.shape[1])), variance) / n
 
     squared = gap - variance / n
-    rounding = precision**2 * float(moments.products[:, reference, reference].mean())
     return Bias(
         squared,
         math.sqrt(noise) * math.sqrt(2 * noise + 4 * max(squared, 0.0)),

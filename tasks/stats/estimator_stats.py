@@ -1,10 +1,12 @@
 """Everything that is reported for one estimator."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from .bias import measure_contrast
 from .covariance import Array
 from .moments import Moments
 
@@ -18,12 +20,13 @@ class Clipping:
     clipped_gradient: Array | float = math.nan
     clipped_variance: float = math.nan
     clip_bias_squared: float = math.nan
+    clip_bias_squared_se: float = math.nan
     clip_fraction: float = math.nan
 
 
 @dataclass(frozen=True)
 class EstimatorStats:
-    """All fields but the last two are result variables."""
+    """All fields but the last three are result variables."""
 
     gradient: Array | float = math.nan
     gradient_norm: float = math.nan
@@ -41,6 +44,10 @@ class EstimatorStats:
     tail_share: float = math.nan
     mse: float = math.nan
     mse_se: float = math.nan
+    true_cosine: float = math.nan
+    true_cosine_se: float = math.nan
+    cosine_rank: float = math.nan
+    """`true_cosine`, or where that is unknown, the best guess at the estimators' order."""
     few_share: float = 0.0
     """The share of the variance in the top `FEW` trajectories, or the top 1% if that is fewer."""
     clipping: Clipping = Clipping()
@@ -80,19 +87,26 @@ def describe(moments: Moments, mix: Array) -> EstimatorStats:
     )
 
 
-def describe_clipping(moments: Moments, mix: Array, limit: float) -> Clipping:
-    """The second half of the moments holds the clipped gradients. They mix by the same weights."""
+def describe_clipping(
+    moments: Moments, mix: Array, limit: float, unbiased: Sequence[Array]
+) -> Clipping:
+    """The second half of the moments holds the clipped gradients. They mix by the same weights.
+
+    Their bias is measured against the mix in `unbiased` that shows it most sharply.
+    """
     running, used = moments.running, np.flatnonzero(mix)
     clipped = np.roll(mix, len(mix) // 2)
-    variance, removed = (
-        float(_quadratic(running.covariance[None], weights)[0])
-        for weights in (clipped, mix - clipped)
-    )
-    shift = float(np.square((mix - clipped) @ running.mean).sum())
+
+    def variance(weights: Array) -> float:
+        return float(_quadratic(running.covariance[None], weights)[0])
+
+    contrast = min((clipped - x for x in unbiased), key=variance, default=None)
+    bias = None if contrast is None else measure_contrast(moments, contrast, 0.0)
     return Clipping(
         clipped @ running.mean,
-        variance,
-        max(shift - removed / running.count, 0.0),
+        variance(clipped),
+        max(bias.squared, 0.0) if bias else math.nan,
+        bias.se if bias else math.nan,
         float((moments.products[:, used, used] > limit**2).any(1).mean()),
     )
 

@@ -11,6 +11,8 @@ from .covariance import RunningCovariance
 from .jumps import Jump
 from .moments import FiniteMask, Moments
 
+UNLIKE_LADDERS = "workers chose different norms, because the simulator does not replay exactly"
+
 
 @dataclass(frozen=True)
 class GradientStats:
@@ -38,12 +40,14 @@ class GradientStats:
     def merge(self, other: Self) -> Self:
         both = self.moments.keys() & other.moments.keys()
         merged = {mask: self.moments[mask].merge(other.moments[mask]) for mask in both}
+        pairs = zip(self.estimators, other.estimators, strict=True)
+        unlike = {mine: UNLIKE_LADDERS for mine, theirs in pairs if mine != theirs}
         return type(self)(
             self.estimators,
             {**self.moments, **other.moments, **merged},
             self.loss.merge(other.loss),
             {name: mine + other.alphas.get(name, ()) for name, mine in self.alphas.items()},
-            {**other.declined, **self.declined},
+            {**unlike, **other.declined, **self.declined},
             self.kept + other.kept,
             self.capabilities.merge(other.capabilities),
             self.usage.merge(other.usage),

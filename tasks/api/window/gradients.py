@@ -16,6 +16,7 @@ from ...core.trees import tree_map
 from ...estimators.batch import Batch
 from ...estimators.block import completed, summarise_batch
 from ...estimators.protocol import AnyEstimator, Estimator, Mixture, StepwiseMix
+from ...estimators.remedies import ladder
 from ...estimators.selection import Selection
 from ...per_sample.replay import Replay
 from ...spec.settings import Settings
@@ -54,7 +55,10 @@ class Gradients:
         estimators = selection.cotangents(capabilities, True, backward)
         own = self._own_pass(selection.get(name, capabilities), settings)
         if own is None:
-            return summarise_batch(self.actor, self._batch(settings, backward), estimators, rows)
+            batch = self._batch(settings, backward)
+            if settings.remedies:
+                estimators = selection.cotangents(capabilities, True, backward, ladder(batch))
+            return summarise_batch(self.actor, batch, estimators, rows)
         rest = [x for x in estimators if x.name != name]
         able = [*(x for x in rest if not x.needs_pathwise), own]
         stats = summarise_batch(self.actor, self._batch(settings, False), able, rows)
@@ -116,7 +120,9 @@ class Gradients:
     def _batch(self, settings: Settings, backward: bool) -> Batch:
         differentiable = backward and not self.capabilities.not_differentiable
         pathwise = self._pathwise if differentiable else ()
-        return Batch(self.trajectories, settings, self.capabilities, pathwise, self._vjp)
+        return Batch(
+            self.trajectories, settings, self.capabilities, pathwise, self._vjp, actor=self.actor
+        )
 
     @cached_property
     def _pathwise(self) -> DistParams:
