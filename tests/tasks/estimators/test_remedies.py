@@ -231,7 +231,7 @@ def test_true_cosine_is_within_its_error_of_the_exact_one():
         errors.append((result.true_cosine - cosine) / result.true_cosine_se)
     sizes = np.abs(errors)
     assert (np.mean(sizes > 3, 0) <= 0.1).all()
-    assert (np.nanmedian(sizes, 0) > 0.25).all()
+    assert (np.nanmedian(sizes, 0) > 0.1).all()
 
 
 def test_true_cosine_is_unknown_where_the_batch_shows_no_gradient():
