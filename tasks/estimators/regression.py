@@ -5,6 +5,8 @@ from torch import Tensor
 
 # Relative to the number of rows. The last one leaves only the mean.
 PENALTIES = (1e-9, 1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e9)
+# Factors on their errors. Ties go to the larger penalty, or rounding would decide them.
+HANDICAPS = tuple(1 - 1e-3 * k for k in range(len(PENALTIES)))
 
 
 def standardized(x: Tensor, fitted: Tensor, limit: float) -> Tensor:
@@ -33,7 +35,7 @@ class Ridge:
         self.rotated = self.axes.mT @ features
         penalties = self.count * features.new_tensor(PENALTIES)[:, None]
         self.inverse = 1 / (spectrum.clamp(min=0)[:, None] + penalties)
-        self.handicap = 1 - 1e-3 * features.new_tensor(range(len(PENALTIES)))
+        self.handicap = features.new_tensor(HANDICAPS)
         self.leverage = (self.inverse @ self.rotated.square()).add_(1 / self.count)
         # A fit that passes through a row says nothing about leaving it out.
         self.blind = (self.leverage * fitted).amax(2) >= 1 - 1e-4
@@ -60,9 +62,24 @@ class Ridge:
         left_out = fits.sub_(targets[:, None]).mul_(self.inflation[:, :, None])
         errors = left_out.square_().sum((2, 3)).nan_to_num(torch.inf, torch.inf)
         errors = errors.masked_fill(self.blind, torch.inf)
-        # Ties go to the larger penalty, or rounding would decide them.
         least, best = (errors * self.handicap).flip(1).min(1)
         chosen = torch.arange(len(best), device=best.device), len(PENALTIES) - 1 - best
         unexplained = (least / errors[:, -1]).nan_to_num(1)[:, None, None]
         distance = (self.leverage[chosen][:, None] - 1).clamp(min=0)
         return projected * self.inverse[chosen][:, None], mean, 1 / (1 + unexplained * distance)
+
+
+class Regressions:
+    """The uses of this module that `NativeRegressions` can take over."""
+
+    def standardized(self, x: Tensor, fitted: Tensor, limit: float) -> Tensor:
+        return standardized(x, fitted, limit)
+
+    def coefficients(
+        self, features: Tensor, fitted: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return Ridge(features, fitted).coefficients(targets)
+
+    def residuals(self, features: Tensor, fitted: Tensor, *targets: Tensor) -> tuple[Tensor, ...]:
+        """The targets have one shape, and each takes its own penalty."""
+        return tuple(map(Ridge(features, fitted).residuals, targets))

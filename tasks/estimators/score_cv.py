@@ -7,6 +7,7 @@ unbiased however wrong the model or the pathwise gradient is.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,8 +17,9 @@ from ..core.trajectories import Trajectories, to_go
 from ..core.trees import tensors
 from ..spec.capabilities import Capabilities
 from .batch import Batch
+from .native_regression import regressions_for
 from .protocol import Estimator
-from .regression import Ridge, standardized
+from .regression import Regressions
 
 MOST_FEATURES = 32
 MOST_PAIRED = 6
@@ -52,8 +54,9 @@ class ScoreCv(Estimator):
         usable = (returns.sum(0) + slopes.square().sum((0, 1))).isfinite()
 
         odd = torch.arange(len(trajectories), device=usable.device) % 2 == 1
+        fit = regressions_for(trajectories)
         halves = [
-            _model(seen, noise, slopes, returns, alive, alive * (usable & other), ends)
+            _model(fit, seen, noise, slopes, returns, alive, alive * (usable & other), ends)
             for other in (~odd, odd)
         ]
         merged = [torch.where(odd, a, b).permute(2, 0, 1) for a, b in zip(*halves, strict=True)]
@@ -67,11 +70,13 @@ def fitted_values(trajectories: Trajectories) -> Tensor:
     seen, alive = _observed(trajectories), _by_step(trajectories.alive)
     odd = torch.arange(len(trajectories), device=alive.device) % 2 == 1
     masks = [alive * (returns.sum(0).isfinite() & other) for other in (~odd, odd)]
-    left = [_unexplained(standardized(seen, x, REACH), x, returns)[0] for x in masks]
+    fit = regressions_for(trajectories)
+    left = [_unexplained(fit, fit.standardized(seen, x, REACH), x, returns)[0] for x in masks]
     return (returns - torch.where(odd, *left))[:, 0].T
 
 
 def _model(
+    fit: Regressions,
     seen: Tensor,
     noise: Tensor,
     slopes: Tensor,
@@ -81,9 +86,9 @@ def _model(
     ends: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The advantage, and the model's gradients in the mean and the std, times the std."""
-    seen, slope, diagonal, effects = _in_spans(_effects, seen, noise, slopes, fitted)
+    seen, slope, diagonal, effects = _in_spans(partial(_effects, fit), seen, noise, slopes, fitted)
     control = to_go(alive * effects, 0, ends)
-    plain, left = _in_spans(_unexplained, seen, fitted, returns, returns - control)
+    plain, left = _in_spans(partial(_unexplained, fit), seen, fitted, returns, returns - control)
     explained = plain - left
     # Under chaos the model is noise, and this factor switches it off.
     top, bottom = (torch.where(fitted > 0, explained * x, 0.0).sum() for x in (plain, explained))
@@ -95,26 +100,32 @@ def _model(
     return torch.where(alive > 0, plain, 0.0) - scaled(explained), scaled(slope), scaled(diagonal)
 
 
-def _effects(seen: Tensor, noise: Tensor, slopes: Tensor, fitted: Tensor) -> tuple[Tensor, ...]:
+def _effects(
+    fit: Regressions, seen: Tensor, noise: Tensor, slopes: Tensor, fitted: Tensor
+) -> tuple[Tensor, ...]:
     """The standardized observations, u, the diagonal of H, and the model's prediction."""
-    seen = standardized(seen, fitted, REACH)
-    weights, intercept = Ridge(torch.cat([seen, noise], 1), fitted).coefficients(slopes)
+    seen = fit.standardized(seen, fitted, REACH)
+    weights, intercept = fit.coefficients(torch.cat([seen, noise], 1), fitted, slopes)
     on_seen, bend = weights.split([seen.shape[1], noise.shape[1]], 2)
     slope, diagonal = on_seen @ seen + intercept, bend.diagonal(dim1=1, dim2=2)[..., None]
     effects = ((slope + bend @ noise / 2) * noise - diagonal / 2).sum(1, keepdim=True)
     return seen, slope, diagonal, effects
 
 
-def _unexplained(seen: Tensor, fitted: Tensor, *targets: Tensor) -> tuple[Tensor, ...]:
+def _unexplained(
+    fit: Regressions, seen: Tensor, fitted: Tensor, *targets: Tensor
+) -> tuple[Tensor, ...]:
     """The baseline is quadratic in the observation, as an optimal cost-to-go is near its goal."""
-    baseline = Ridge(torch.cat([seen, standardized(_products(seen), fitted, REACH**2)], 1), fitted)
-    return tuple(map(baseline.residuals, targets))
+    squares = fit.standardized(_products(seen), fitted, REACH**2)
+    return fit.residuals(torch.cat([seen, squares], 1), fitted, *targets)
 
 
 def _in_spans(function: Callable[..., tuple[Tensor, ...]], *arrays: Tensor) -> list[Tensor]:
     """A few steps at a time, which keeps a CPU's work in its cache."""
     steps, _, trajectories = arrays[0].shape
     span = max(SPAN_ROWS // trajectories, 1) if arrays[0].is_cpu else steps
+    if span >= steps:
+        return list(function(*arrays))
     parts = map(function, *(x.split(span) for x in arrays))
     return [torch.cat(column) for column in zip(*parts, strict=True)]
 

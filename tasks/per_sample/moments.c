@@ -2,32 +2,10 @@
    Gradients are [estimator, trajectory, parameter], and are read in slabs of SLAB parameters. */
 
 #define SLAB 512 /* As long as a sketch. */
-#define WIDTH (REGISTER_BYTES / 8)
-typedef double wide __attribute__((vector_size(REGISTER_BYTES), aligned(1)));
 typedef real_lane narrow __attribute__((vector_size(WIDTH * REAL_BYTES), aligned(1)));
-
-/* Runs `many` on whole vectors, and `one` on the entries that are left. */
-#define ALONG(size, many, one) \
-    { long i = 0; for (; i + WIDTH <= (size); i += WIDTH) { many; } for (; i < (size); i++) { one; } }
-#define W(x) (*(wide *)((x) + i))
 #define WIDENED(x) CAST(*(const narrow *)((x) + i), wide)
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
-
-INLINE double dot(const double *a, const double *b, long size) {
-    wide sums[4] = {0};
-    long i = 0;
-    for (; i + 4 * WIDTH <= size; i += 4 * WIDTH)
-        UNROLLED for (int k = 0; k < 4; k++) sums[k] += W(a + k * WIDTH) * W(b + k * WIDTH);
-    for (; i + WIDTH <= size; i += WIDTH) sums[0] += W(a) * W(b);
-    wide all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    double lanes[WIDTH];
-    UNROLLED for (int k = 0; k < WIDTH; k++) lanes[k] = all[k];
-    UNROLLED for (int half = WIDTH / 2; half; half /= 2)
-        UNROLLED for (int k = 0; k < half; k++) lanes[k] += lanes[k + half];
-    for (; i < size; i++) lanes[0] += a[i] * b[i];
-    return lanes[0];
-}
 
 /* Add the inner products of `count` slabs to a symmetric matrix. */
 static void add_products(const double *slabs, long count, long size, double *matrix) {

@@ -9,7 +9,7 @@ INLINE f64 counted(const real_lane *x, mask counts) {
     return CAST(WHERE(real, counts & (y - y == 0), y, (real){0}), f64);
 }
 
-INLINE double sum_of(f64 x) {
+INLINE double across_lanes(f64 x) {
     double sum = 0;
     EACH(LANES) sum += x[i];
     return sum;
@@ -22,14 +22,14 @@ static double variance(const real_lane *x, long size, long width, long count) {
     for (; size--; x += width) {
         f64 sum = {0};
         for (long k = 0; k < count; k += LANES) sum += counted(x + k, lane < (mask_lane)(count - k));
-        double mean = sum_of(sum) / count;
+        double mean = across_lanes(sum) / count;
         for (long k = 0; k < count; k += LANES) {
             mask counts = lane < (mask_lane)(count - k);
             f64 deviation = (counted(x + k, counts) - mean) * CAST(CAST(counts, real), f64);
             squares += deviation * deviation;
         }
     }
-    return sum_of(squares);
+    return across_lanes(squares);
 }
 
 static double mix(const Part *part, long t, long width, long count) {

@@ -54,7 +54,8 @@ def library(source: str, real: torch.dtype, floats: Sequence[torch.dtype] = ()) 
 @cache
 def hand_written(package: str, name: str, real: torch.dtype) -> ctypes.CDLL:
     """Load a C file that a package ships."""
-    return _loaded(_built(text_of(name, package), real, (*HAND_WRITTEN, "-shared")))
+    source = text_of("doubles.h") + text_of(name, package)
+    return _loaded(_built(source, real, (*HAND_WRITTEN, "-shared")))
 
 
 @cache
