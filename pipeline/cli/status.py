@@ -64,11 +64,11 @@ def status(
 
 
 def _progress(manifest: "Manifest", position: "Position", record: "Record") -> str:
-    from ..store.records import trajectories_used
+    from ..store.records import iterations_done, trajectories_used
 
     used = f"{trajectories_used(record):,} trajectories"
     if not manifest.trains:
         return used
-    done = record.get("iterations", len(record.get("values", {}).get("code_version", ())))
+    done = iterations_done(record)
     limit = manifest.setting("train.iterations", position)
     return f"{done:,}{f' of {limit:,}' if limit else ''} iterations, {used}"

@@ -15,7 +15,7 @@ from rich.progress import (
 )
 
 from ..store.chunks import Position
-from ..store.records import Record, trajectories_used
+from ..store.records import Record, iterations_done, trajectories_used
 from .worker.job import Job
 
 SHOWN_FAILURES = 10
@@ -59,7 +59,7 @@ class Display:
     def cell_advanced(self, job: Job, record: Record) -> None:
         used = self._unfinished[job.position] = trajectories_used(record)
         train, title = job.cell.train, job.cell.label[:40] or "the cell"
-        done = record.get("iterations", 0) if train else used
+        done = iterations_done(record) if train else used
         if job.position not in self._cell_bars and len(self._cell_bars) < SHOWN_CELLS:
             total, note = (train.iterations, "iterations") if train else (None, "trajectories")
             bar = self._bars.add_task(f"  {title}", completed=done, total=total, note=note)

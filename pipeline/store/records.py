@@ -136,6 +136,11 @@ def trajectories_used(record: Record) -> int:
     return record.get("trajectories") or int(np.nansum(counts))
 
 
+def iterations_done(record: Record) -> int:
+    """Of a training. A record of release 0.1.0 has no count, but holds the results itself."""
+    return record.get("iterations", len(record.get("values", {}).get("loss", ())))
+
+
 def read_each(
     read: Callable[[Store, Position], Read], store: Store, positions: Iterable[Position]
 ) -> Iterator[Read]:
