@@ -103,8 +103,8 @@ def _candidates(statistics: Any) -> list[Normalizer]:
     if _field(statistics, "with_clamp"):
         low, high = _field(statistics, "clamp_range")
         bounds = float(low), float(high)
-    # Some classes call the count that they start from epsilon, so the default is tried next.
-    epsilons = [EPSILON] if epsilon is None else [float(epsilon), EPSILON]
+    # Some classes call the count that they start from epsilon, so the usual ones are tried next.
+    epsilons = [float(x) for x in (epsilon, EPSILON, 1e-8) if x is not None]
     for names in _MOMENT_NAMES:
         if pair := _arrays(statistics, *names):
             return [Normalizer(*pair, epsilon, bounds) for epsilon in epsilons]
@@ -130,7 +130,10 @@ def _behaves_like(statistics: Any, normalizer: Normalizer) -> bool:
     )
     if not is_layer and not hasattr(statistics, "normalize"):
         return True
-    twin = copy.deepcopy(statistics)  # A call may update the statistics.
+    # A call may update the statistics. Those that carry a graph can be copied only without it.
+    held = [*getattr(statistics, "__dict__", {}).values(), *getattr(statistics, "buffers", list)()]
+    detached = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and x.grad_fn}
+    twin = copy.deepcopy(statistics, detached)
     if isinstance(twin, nn.Module):
         twin.eval()
     mean, std = normalizer.running_mean, (normalizer.running_var + normalizer.epsilon).sqrt()

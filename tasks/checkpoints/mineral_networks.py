@@ -44,7 +44,11 @@ class MultiEncoder(nn.Module):
 
     def __init__(self, weights: Weights, config: Encoder, order: Sequence[str]) -> None:
         super().__init__()
-        self.config, self.order = config, [] if list(order) == sorted(order) else list(order)
+        self.order = [] if list(order) == sorted(order) else list(order)
+        # Plain text, since the fast backends decline a policy that holds unknown objects.
+        self.flat_keys, self.cloud_keys = config.mlp_keys, config.pcd_keys
+        self.cloud_parts = config.pcd_inputs_kwargs.pos_keys, config.pcd_inputs_kwargs.x_keys
+        self.code_keys, self.pool = config.concat_keys, config.pcd_kwargs.pool
         self.points = self.projection = self.flat = None
         if "_pcd" in weights:
             cloud = config.pcd_kwargs
@@ -63,23 +67,18 @@ class MultiEncoder(nn.Module):
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
         keys = [key for key in sorted(observation) if not key.startswith("info_")]
         keys.sort(key=lambda key: self.order.index(key) if key in self.order else len(self.order))
-        config, codes = self.config, {}
+        codes = {}
         if self.points is not None and self.projection is not None:
-            clouds = [key for key in _matching(config.pcd_keys, keys) if observation[key].ndim == 3]
-            inputs = config.pcd_inputs_kwargs
-            chosen = _matching(inputs.pos_keys, clouds)[-1:] + _matching(inputs.x_keys, clouds)[-1:]
-            each = self.points(torch.cat(_entries(observation, chosen, config.pcd_keys), -1))
-            pooled = each.amax(1) if config.pcd_kwargs.pool == "max" else each.mean(1)
-            codes["pcd"] = self.projection(pooled)
-        chosen = [
-            key for key in _matching(config.mlp_keys, keys) if observation[key].ndim in (2, 3)
-        ]
+            clouds = [key for key in _matching(self.cloud_keys, keys) if observation[key].ndim == 3]
+            chosen = [key for part in self.cloud_parts for key in _matching(part, clouds)[-1:]]
+            each = self.points(torch.cat(_entries(observation, chosen, self.cloud_keys), -1))
+            codes["pcd"] = self.projection(each.amax(1) if self.pool == "max" else each.mean(1))
+        chosen = [key for key in _matching(self.flat_keys, keys) if observation[key].ndim in (2, 3)]
         if chosen or self.flat is not None or not codes:
-            joined = torch.cat(
-                list(map(features, _entries(observation, chosen, config.mlp_keys))), -1
-            )
+            parts = _entries(observation, chosen, self.flat_keys)
+            joined = torch.cat([features(part) for part in parts], -1)
             codes["mlp"] = joined if self.flat is None else self.flat(joined)
-        return torch.cat([codes[name] for name in _matching(config.concat_keys, list(codes))], -1)
+        return torch.cat([codes[name] for name in _matching(self.code_keys, list(codes))], -1)
 
 
 def _matching(pattern: str | None, keys: list[str]) -> list[str]:

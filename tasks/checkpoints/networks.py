@@ -79,22 +79,23 @@ class Std:
 class Squash(nn.Module):
     """Takes a sample through tanh into the box from `low` to `high`."""
 
-    low: Tensor
-    high: Tensor
+    box: Tensor
 
     def __init__(self, low: Any = -1.0, high: Any = 1.0) -> None:
         super().__init__()
-        for name, bound in (("low", low), ("high", high)):
-            self.register_buffer(name, torch.as_tensor(bound, dtype=torch.float64).flatten())
-        if not (self.low <= self.high).all():
+        ends = (torch.as_tensor(end, dtype=torch.float64).flatten() for end in (low, high))
+        self.register_buffer("box", torch.stack(torch.broadcast_tensors(*ends)))
+        if not (self.box[0] <= self.box[1]).all():
             raise ValueError(f"bounds needs low <= high, found {low} and {high}")
-        self._is_unit = bool((self.low == -1).all() and (self.high == 1).all())
+        # The fast backends take a transform only if it holds plain numbers.
+        self._numbers = self.box[:, 0].tolist() if (self.box == self.box[:, :1]).all() else None
 
     def transforms(self) -> list[transforms.Transform]:
-        if self._is_unit:
+        if self._numbers == [-1, 1]:
             return [transforms.TanhTransform()]
-        middle, half = (self.high + self.low) / 2, (self.high - self.low) / 2
-        return [transforms.TanhTransform(), transforms.AffineTransform(middle, half)]
+        low, high = self._numbers or self.box
+        scaling = transforms.AffineTransform((high + low) / 2, (high - low) / 2)
+        return [transforms.TanhTransform(), scaling]
 
     def forward(self, sample: Tensor) -> Tensor:
         for transform in self.transforms():
@@ -106,7 +107,7 @@ class Clamp(Squash):
     """Clamps a sample to the box, as on-policy trainers do before the simulator sees it."""
 
     def transforms(self) -> list[transforms.Transform]:
-        return [_ClampTransform(self.low, self.high)]
+        return [_ClampTransform(*(self._numbers or self.box))]
 
 
 class _ClampTransform(transforms.Transform):
@@ -114,7 +115,7 @@ class _ClampTransform(transforms.Transform):
 
     domain = codomain = constraints.real
 
-    def __init__(self, low: Tensor, high: Tensor) -> None:
+    def __init__(self, low: Any, high: Any) -> None:
         super().__init__()
         self.low, self.high = low, high
 

@@ -27,6 +27,7 @@ _POLICIES = {
     "sb3_contrib.tqc.policies": "SAC",
     "stable_baselines3.td3.policies": "TD3",
 }
+_ENTRIES = ("policy_class", "policy_kwargs", "action_space", "observation_space")
 _EXTRACTORS = ("FlattenExtractor", "CombinedExtractor")
 _GIVE_NORMALIZER = (
     "Give `normalizer`, the file that VecNormalize.save wrote, or `normalizer: false`"
@@ -49,6 +50,10 @@ def load(content: bytes, options: Options) -> Agent:
             weights = Weights(read_torch(archive.read("policy.pth"), unpickle=False))
     except zipfile.BadZipFile as error:
         raise ValueError(f"the checkpoint is damaged: {error}") from None
+    if not isinstance(data, dict) or not data.keys() >= set(_ENTRIES):
+        raise ValueError(
+            f"its `data` lacks one of {', '.join(_ENTRIES)}; save it without `exclude`"
+        )
     kind, arguments = _kind(data), _entry(data, "policy_kwargs") or {}
     if data.get("use_sde") or arguments.get("use_sde"):
         raise ValueError(

@@ -39,5 +39,7 @@ def write_zip(path, weights, module="common", actions=ACTIONS, observations=OBSE
     entries = {name: serialized(value) for name, value in entries.items()}
     torch.save(weights, file := io.BytesIO())
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("data", json.dumps({"num_timesteps": 64} | entries | data))
+        archive.writestr(
+            "data", json.dumps({"num_timesteps": 64, "policy_kwargs": {}} | entries | data)
+        )
         archive.writestr("policy.pth", file.getvalue())

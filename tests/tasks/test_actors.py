@@ -157,3 +157,11 @@ def test_torchs_layers_get_an_encoders_entry_z_and_a_users_class_the_whole_dict(
     stock = nn.Sequential(nn.Linear(3, 1))
     torch.testing.assert_close(Normalized(stock, encoder=Encoder())(X), stock(2 * X))
     torch.testing.assert_close(Normalized(Both(), encoder=Encoder())(X), 3 * X)
+
+
+def test_statistics_that_carry_a_graph_are_copied_without_it():
+    for rms, name in (MineralStatistics(3), "running_mean"), (DiffRLStatistics(3), "mean"):
+        setattr(rms, name, 2 * torch.ones(3, requires_grad=True))
+        normalized = Normalized(nn.Identity(), rms)(X)
+        assert not normalized.requires_grad
+        torch.testing.assert_close(normalized, rms.normalize(X))

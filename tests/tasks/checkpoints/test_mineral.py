@@ -14,6 +14,7 @@ from gradsweep.tasks.checkpoints import load_checkpoint
 from gradsweep.tasks.checkpoints.files import checkpoints_in
 from gradsweep.tasks.checkpoints.mineral_config import read_config
 from gradsweep.tasks.checkpoints.saved import by_epoch
+from gradsweep.tasks.environments import Pendulum
 
 X = 3 * torch.randn(64, 3, generator=torch.Generator().manual_seed(0))
 
@@ -67,6 +68,18 @@ def test_sapos_gradients_equal_a_plain_loop_and_the_manuals_recipe(tmp_path):
         for i in range(8)
     ]  # fmt: skip
     assert_matches_loops(result, loops, 1e-6)
+
+
+def test_a_loaded_agent_can_be_recorded(tmp_path):
+    Run(tmp_path, encoders=True).save("final.pth", 1)
+    agent = gradsweep.load_agent(tmp_path)
+    options = {"value": agent.value, "trajectories": 8, "curvature": [], "check": False}
+    eager, recorded = (
+        gradsweep.analyze(Pendulum(), agent.policy, backend=name, **agent.settings, **options)
+        for name in ("eager", "recorded")
+    )
+    assert recorded.backend == "recorded"
+    assert recorded.variance.values == pytest.approx(eager.variance.values, rel=1e-3)
 
 
 class MultiEncoder(nn.Module):

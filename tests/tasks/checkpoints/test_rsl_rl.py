@@ -54,10 +54,18 @@ def test_each_version_brings_its_std_and_its_normaliser(version, std, tmp_path):
 
 def test_a_std_from_the_network_and_a_clamp_are_given_by_the_user(tmp_path):
     mean, log_std = write(tmp_path / "a.pt", 6, {}, outputs=4).chunk(2, -1)
-    options = {"activation": "tanh", "std_mapping": "exp", "bounds": (-1, 0.5), "keys": ["b", "a"]}
+    options = {
+        "activation": "tanh",
+        "std_mapping": "exp",
+        "bounds": ([-1, 0], 0.5),
+        "keys": ["b", "a"],
+    }
     policy = gradsweep.load_agent(tmp_path / "a.pt", **options).policy
     observation = {"a": X[:, 2:], "b": X[:, :2], "critic": X}
-    assert_same(sampled(policy, observation), drawn(mean, log_std.exp()).clamp(-1, 0.5))
+    assert_same(
+        sampled(policy, observation),
+        drawn(mean, log_std.exp()).clamp(max=0.5).maximum(torch.tensor([-1, 0])),
+    )
 
 
 def test_a_squashed_actor_brings_its_range(tmp_path):
@@ -86,9 +94,11 @@ def test_a_clamp_in_the_policy_equals_one_in_the_simulator(tmp_path):
             horizon=4,
             trajectories=32,
             keep_gradients=True,
+            backend="recorded",
         )
         for env, bounds in [(Pendulum(), (-0.3, 0.2)), (Clamping(), None)]
     )
+    assert inside.backend == outside.backend == "recorded"
     assert inside.pathwise_gradients.values[:, 0].any()  # The std's
     for name in "pathwise_gradients", "score_gradients":
         torch.testing.assert_close(inside[name].values, outside[name].values, rtol=1e-5, atol=1e-6)
