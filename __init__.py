@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .pipeline.execution.runner import run as run
     from .pipeline.report import plots as plots
     from .pipeline.report import write_report as write_report
+    from .pipeline.store.log import Log as Log
     from .pipeline.store.reader import open_results as open_results
     from .pipeline.store.reader import trained_policy as trained_policy
     from .tasks.actors import Normalized as Normalized
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "run": ".pipeline.execution.runner",
+    "Log": ".pipeline.store.log",
     "open_results": ".pipeline.store.reader",
     "trained_policy": ".pipeline.store.reader",
     "plots": ".pipeline.report",

@@ -1,5 +1,6 @@
 """`dataset.gradsweep`, on what `analyze`, `run` and `open_results` return."""
 
+import math
 from collections.abc import Sequence
 
 import pandas as pd
@@ -77,6 +78,24 @@ class ResultsAccessor:
         for estimator in between:
             require_one_of("each of between", estimator, estimator_names(dataset))
         return PairwiseComparison(first, second, variable).crossover(dataset, axis)
+
+    def scalars(self, prefix: str = "") -> dict[str, float]:
+        """One result's finite numbers, for TensorBoard or W&B: `loss`, `variance/score` and so on.
+
+        `recommended/NAME` is 1 for the recommended estimator, and 0 for the others.
+        """
+        dataset, found = self._dataset, {}
+        if dataset["loss"].ndim:
+            raise ValueError(f"select one result first, along {list(dataset['loss'].dims)}")
+        for name, array in dataset.data_vars.items():
+            if is_numeric(array) and not array.dims:
+                found[str(name)] = float(array)
+            elif is_numeric(array) and array.dims in (("estimator",), ("method",)):
+                pairs = zip(dataset[array.dims[0]].values, array.values, strict=True)
+                found |= {f"{name}/{label}": float(value) for label, value in pairs}
+        if "recommended" in dataset and (chosen := dataset["recommended"].item()):
+            found |= {f"recommended/{x}": float(x == chosen) for x in estimator_names(dataset)}
+        return {prefix + key: value for key, value in found.items() if math.isfinite(value)}
 
     def table(self) -> pd.DataFrame:
         """One row per cell, iteration and estimator. Vectors such as `gradient` are left out."""

@@ -123,10 +123,10 @@ class Simulator:
 
     def _with_graph(self, key: BatchKey, run: Callable[[Start], Output]) -> Output:
         self._starts.pop(key, None)
-        start = self.problem.start(key)
+        start = self._new_start(key)
         with unfused():
             output = run(start)
-        self._count(key.count * (self.problem.settings.warmup + len(start.noise)))
+        self._count(key.count * len(start.noise))
         return output
 
     def _count(self, steps: int) -> None:
@@ -167,9 +167,13 @@ class Simulator:
         """Rollouts of one block share their starts, for as long as only fast backends run."""
         if key not in self._starts:
             self._starts = {x: start for x, start in self._starts.items() if x.whole == key.whole}
-            self._starts[key] = self.problem.start(key)
-            self._count(key.count * self.problem.settings.warmup)
+            self._starts[key] = self._new_start(key)
         return self._starts[key]
+
+    def _new_start(self, key: BatchKey) -> Start:
+        before, start = self.problem.warmup_steps, self.problem.start(key)
+        self._count(self.problem.warmup_steps - before)
+        return start
 
     @cached_property
     def _divisible(self) -> bool:

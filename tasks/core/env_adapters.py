@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .actor import Actor
 from .autograd import with_autograd
+from .env_states import observation_at, pinned
 from .randomness import BatchKey, Stream
 from .trees import Tree, choose, tree_map
 
@@ -100,6 +101,11 @@ class StatefulEnv:
         self._like: Tensor | None = None
 
     def start(self, key: BatchKey, actor: Actor) -> tuple[Tree, Tree]:
+        if actor.settings.start == "current":
+            # That stack closes when the analysis hands the caller's objects back.
+            state = actor.snapshots.enter_context(pinned(self.env))
+            with torch.enable_grad():
+                return (), self._receive(observation_at(state), actor)
         seed = key.integer(Stream.START)
         if callable(getattr(self.env, "seed", None)):
             self.env.seed(seed)

@@ -22,6 +22,7 @@ class SettingsKeywords(TypedDict, total=False):
     discount: float
     reward_scale: float
     squash: float | None
+    start: Literal["reset", "current"]
     warmup: int
     baseline: Literal["leave_one_out", "zero_noise", "none"]
     reward_to_go: bool

@@ -97,6 +97,9 @@ class Settings(BaseModel):
     squash: float | None = Field(
         None, gt=0, description="Bound b: the simulator gets `b * tanh(sample)`"
     )
+    start: Literal["reset", "current"] = Field(
+        "reset", description="Where a stateful simulator starts: from a reset, or where it is now"
+    )
     warmup: Whole = Field(0, ge=0, description="Steps that the policy takes before step 0")
     baseline: Literal["leave_one_out", "zero_noise", "none"] = Field(
         "leave_one_out", description="What the score estimator subtracts from the loss"

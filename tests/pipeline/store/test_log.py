@@ -1,0 +1,55 @@
+"""A loop's log, as the readers of stores see it."""
+
+import numpy as np
+import pytest
+import torch
+import xarray
+from shac import Actor, Swings, fill, make_critic
+
+import gradsweep
+from gradsweep.pipeline.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def results():
+    torch.manual_seed(0)
+    window, env, critic = gradsweep.Window(Actor(), every=2), Swings(40, np.inf), make_critic()
+    return [fill(window, env, critic, 3).backward() for _ in range(4)]
+
+
+def test_a_log_is_read_while_it_grows_and_is_continued(results, tmp_path):
+    path = tmp_path / "loop.zarr"
+    with gradsweep.Log(path) as log:
+        for result in results[:3]:
+            log.append(result)
+        assert gradsweep.open_results(path).sizes["iteration"] == 3
+        with pytest.raises(InputError, match="another run is writing"):
+            gradsweep.Log(path)
+    with gradsweep.Log(path) as log:
+        log.append(results[3])
+        with pytest.raises(ValueError, match="one whole result"):
+            log.append(results[0].sel(estimator="score"))
+    with pytest.raises(ValueError, match="closed"):
+        log.append(results[0])
+
+    for stored in gradsweep.open_results(path), xarray.open_zarr(path):
+        np.testing.assert_array_equal(stored.loss, [result.loss for result in results])
+        np.testing.assert_array_equal(stored.variance[2], results[2].variance)
+        assert stored.variance[1].isnull().all()
+        assert "gradient" not in stored
+
+
+def test_a_log_and_a_sweep_never_share_a_store(results, tmp_path):
+    with gradsweep.Log(tmp_path / "loop.zarr") as log:
+        log.append(results[0])
+    with pytest.raises(InputError, match="your own loop"):
+        gradsweep.run({"env": "lqr", "policy": "linear", "train": {}}, tmp_path / "loop.zarr")
+    assert gradsweep.open_results(tmp_path / "loop.zarr").loss.item() == results[0].loss
+
+
+def test_scalars_are_flat_and_finite(results):
+    scalars = results[0].gradsweep.scalars("actor/")
+    assert scalars["actor/variance/score"] == results[0].variance.sel(estimator="score")
+    assert scalars["actor/recommended/score"] == (results[0].recommended == "score")
+    assert all(type(x) is float and np.isfinite(x) for x in scalars.values())
+    assert results[1].gradsweep.scalars()["loss"] == results[1].loss
