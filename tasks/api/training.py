@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..backends.recording.recorder import RecordingCache
-from ..core.randomness import preserved_globals, seed_globals
+from ..core.randomness import iteration_seed, preserved_globals, seed_globals
 from ..curvature.step import Search
 from ..curvature.trust import Curvature
 from ..estimators.selection import Selection
@@ -47,12 +47,6 @@ _SECOND_ORDER = {"direction"} | {
 
 class NoGradientError(ValueError):
     """The estimator to step on has no finite value."""
-
-
-def iteration_seed(seed: int, iteration: int) -> int:
-    """Fresh noise for each iteration, which with `seed + iteration` two seeds would share."""
-    state = np.random.SeedSequence(seed, spawn_key=(iteration,)).generate_state(1, np.uint64)
-    return int(state[0]) >> 1
 
 
 def _no_loader(name: str) -> Callable[..., Any]:

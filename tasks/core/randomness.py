@@ -65,6 +65,12 @@ class BatchKey:
         return np.random.SeedSequence(self.seed, spawn_key=(self.block, self.purpose, stream))
 
 
+def iteration_seed(seed: int, iteration: int) -> int:
+    """Fresh noise for each iteration, which with `seed + iteration` two seeds would share."""
+    state = np.random.SeedSequence(seed, spawn_key=(iteration,)).generate_state(1, np.uint64)
+    return int(state[0]) >> 1
+
+
 def seed_globals(seed: int, device: torch.device) -> None:
     """For simulators and distributions that draw from the global generators."""
     torch.default_generator.manual_seed(seed)

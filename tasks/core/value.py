@@ -17,9 +17,10 @@ class Held(TorchFunctionMode):
     The gradients hold a critic fixed, so the curvature must too if it shares the actor's trunk.
     """
 
-    def __init__(self, weights: Iterable[Tensor]) -> None:
+    def __init__(self, weights: Iterable[Tensor], copy: bool = False) -> None:
+        """`copy` lets the values outlast an update in place."""
         super().__init__()
-        self.held = {id(p): p.detach() for p in weights}
+        self.held = {id(p): p.detach().clone() if copy else p.detach() for p in weights}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -1,24 +1,28 @@
 """What `Window.backward` does with each window: a whole analysis, or only the gradient."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...estimators.estimate import estimate
+from ...core.declining import Attempt
+from ...curvature.trust import Curvature
+from ...estimators.estimate import Estimate, estimate
 from ...estimators.protocol import Mixture
 from ...estimators.selection import Selection
 from ...spec.results import Result
 from ...spec.settings import Named, Settings, known_estimator
+from ...stats.best_step import BestStep
 from .audit import DeclinedError
 from .gradients import Gradients
+from .own_curvature import own_curvature
+from .replay import Replay
 
 USUAL = ("score", "pathwise", "score_cv", "hybrid")
 """The estimators that share one backward pass through the simulator."""
+NEED_A_REPLAY = ("step_search", "profile", "eigenvalues", "trace_probes", "action_hessian")
 
 
 @dataclass(frozen=True)
@@ -30,16 +34,20 @@ class Outcome:
 class WindowAnalysis:
     """It lasts from window to window, to count them and to keep each mixture's weight."""
 
-    def __init__(
-        self, settings: Settings, every: int, env: Any, step: Callable[..., Any] | None
-    ) -> None:
-        if settings.warmup:
-            raise ValueError("a window starts where your loop is, so it takes no warmup")
+    def __init__(self, settings: Settings, every: int, replays: bool) -> None:
+        if settings.warmup or settings.start != "reset":
+            raise ValueError("a window starts where your loop is, so it takes no warmup or start")
+        if settings.max_trajectories is not None:
+            raise ValueError("a window has the rows that your loop gives it, and cannot grow")
         if settings.baseline == "zero_noise":
             raise ValueError(
                 "the zero_noise baseline needs a second rollout, and a window simulates nothing; "
                 "use baseline='leave_one_out'"
             )
+        asked = [name for name in NEED_A_REPLAY if getattr(settings, name)]
+        asked += [f"curvature by {x}" for x in settings.curvature or () if x != "pathwise"]
+        if asked and not replays:
+            raise ValueError(f"{asked[0]} needs more rollouts; give Window the simulator as env")
         self.settings, self.every, self.count = settings, every, 0
         self._alphas: dict[str, float] = {}
 
@@ -47,39 +55,42 @@ class WindowAnalysis:
     def due(self) -> bool:
         return self.count % self.every == 0
 
-    def begin(self) -> None:
-        pass
-
-    def run(self, gradients: Gradients, choice: str | Named) -> Outcome:
+    def run(self, gradients: Gradients, choice: str | Named, replay: Replay | None) -> Outcome:
         name, settings = self._fitted(gradients, choice)
         selection = Selection(settings)
         mixes = isinstance(selection.get(name, gradients.capabilities), Mixture)
         alpha, outcome = self._alphas.get(name, math.nan), None
-        with gradients.actor.isolated():
-            if not self.due and (math.isfinite(alpha) or not mixes):
+        if not self.due and (math.isfinite(alpha) or not mixes):
+            with gradients.actor.isolated():
                 outcome = _unanalysed(gradients, gradients.mean(selection, settings, name, alpha))
-            outcome = outcome or self._analysed(gradients, selection, settings, name)
+        outcome = outcome or self._analysed(gradients, settings, name, replay)
         self.count += 1
         return outcome
 
     def _analysed(
-        self, gradients: Gradients, selection: Selection, settings: Settings, name: str
+        self, gradients: Gradients, settings: Settings, name: str, replay: Replay | None
     ) -> Outcome:
-        actor = gradients.actor
-        stats = gradients.summarise(selection, settings, name)
-        found = estimate(
-            stats, selection, settings, actor.sizes, 100 * torch.finfo(actor.dtype).eps
-        )
+        actor, selection = gradients.actor, Selection(settings)
+        with actor.isolated():
+            stats = gradients.summarise(selection, settings, name)
+        precision = 100 * torch.finfo(actor.dtype).eps
+        found = estimate(stats, selection, settings, actor.sizes, precision)
         values, row = found.result.values, list(found.result.labels["estimator"]).index(name)
         gradient = values["gradient" if settings.clip is None else "clipped_gradient"][row]
         if not np.isfinite(gradient).all():
             reason = values["estimator_note"][row] or "its gradient is not finite"
             raise DeclinedError(f"{name} does not apply to this window: {reason}")
         self._alphas[name] = values["alpha"][row]
+
+        found = replace(found, warnings=(*gradients.audit.warnings, *found.warnings))
         unit = np.full(len(gradient), np.nan) if found.direction is None else found.direction
-        warnings = "\n".join([*gradients.audit.warnings, *found.warnings])
-        own = Result({"direction": unit, "warnings": warnings}, {"tensor": list(actor.weights)})
-        return Outcome(torch.tensor(gradient), found.result | _counts(gradients) | own)
+        own = {"direction": unit, "warnings": "\n".join(found.warnings)}
+        result = found.result | Result(own, {"tensor": list(actor.weights)})
+        if replay is None or not _wants_rollouts(settings):
+            result |= own_curvature(gradients, found, stats, selection, settings)
+        else:
+            result |= _replayed(replay, found, settings)
+        return Outcome(torch.tensor(gradient), result | _counts(gradients, replay))
 
     def _fitted(self, gradients: Gradients, choice: str | Named) -> tuple[str, Settings]:
         """The chosen estimator's name, and settings that measure it in this window."""
@@ -91,6 +102,9 @@ class WindowAnalysis:
                 raise ValueError(
                     f"{key} is {getattr(settings, key)}, but this window's is {shape[key]}"
                 )
+        size = sum(gradients.actor.sizes)
+        if isinstance(settings.direction, tuple) and len(settings.direction) != size:
+            raise ValueError(f"direction needs {size} entries, found {len(settings.direction)}")
         selection = Selection(settings)
         name = selection.name_of(known_estimator(choice, settings.estimators))
         usual = [x for x in USUAL if x != "score_cv" or capabilities.gaussian]
@@ -98,6 +112,9 @@ class WindowAnalysis:
         if name not in (selection.listed or usual):
             listed = (*listed, choice)
         direction = settings.direction if "direction" in settings.model_fields_set else choice
+        if isinstance(direction, str | Named) and direction is not choice:
+            labels = {selection.name_of(x) for x in listed}
+            listed = listed if selection.name_of(direction) in labels else (*listed, direction)
         return name, settings.model_copy(
             update=shape | {"estimators": listed, "direction": direction}
         )
@@ -112,12 +129,26 @@ def _unanalysed(gradients: Gradients, gradient: Tensor | None) -> Outcome | None
     return Outcome(gradient, Result(values) | _counts(gradients) | warnings)
 
 
-def _counts(gradients: Gradients) -> Result:
-    trajectories = gradients.trajectories
+def _wants_rollouts(settings: Settings) -> bool:
+    """The pathwise curvature alone needs none."""
+    others = settings.curvature is None or set(settings.curvature) - {"pathwise"}
+    return bool(others) or any(getattr(settings, name) for name in NEED_A_REPLAY)
+
+
+def _replayed(replay: Replay, found: Estimate, settings: Settings) -> Result:
+    """A replay that differs from the loop costs the curvature, but never the gradient."""
+    with Attempt() as attempt:
+        return replay.analyse(found, settings)
+    unresolved = Result.of(Curvature(attempt.failure)) | Result.of(BestStep(attempt.failure))
+    return unresolved | Result({"warnings": "\n".join([*found.warnings, attempt.failure])})
+
+
+def _counts(gradients: Gradients, replay: Replay | None = None) -> Result:
+    trajectories, again = gradients.trajectories, replay.steps if replay else 0
     return Result(
         {
             "trajectory_count": len(trajectories),
             "parameter_count": sum(gradients.actor.sizes),
-            "simulator_steps": len(trajectories) * trajectories.horizon,
+            "simulator_steps": len(trajectories) * trajectories.horizon + again,
         }
     )

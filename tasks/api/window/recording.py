@@ -4,6 +4,7 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +14,15 @@ from ...core.actor import Actor
 from ...core.backward import Adjoint, BackwardRule
 from ...core.custom_distributions import Reparameterized
 from ...core.distributions import DistParams
+from ...core.torch_private import pytree_map
 from ...core.trajectories import Trajectories, stack_steps
 from ...core.trees import Tree, choose, tensors, tree_map
 from .paths import DIRECT, SAMPLE, mark
 from .sampling import Draw, draw
+
+
+def as_tensors(observation: Any) -> Tree:
+    return pytree_map(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, observation)
 
 
 class Recording:
@@ -58,13 +64,20 @@ class Recording:
         self.observed.append(observation)
         return drawn.action
 
-    def record(self, reward: Any, done: Any, next_value: Any) -> None:
-        reward = self._per_row(reward, "reward").to(torch.float64, copy=True)
-        ended = self._per_row([False] * self.rows if done is None else done, "done")
+    def outcome(
+        self, reward: Any, done: Any = None, next_value: Any = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Checked copies, since simulators overwrite their buffers."""
+        reward = self._per_row(reward, "reward", torch.float64)
+        done = self._per_row([False] * self.rows if done is None else done, "done", torch.bool)
         if next_value is not None:
-            next_value = self._per_row(next_value, "next_value").to(torch.float64, copy=True)
+            next_value = self._per_row(next_value, "next_value", torch.float64)
+        return reward, done, next_value
+
+    def record(self, reward: Any, done: Any, next_value: Any) -> None:
+        reward, ended, next_value = self.outcome(reward, done, next_value)
         self.rewards.append(reward)
-        self.dones.append(ended.detach().to(torch.bool, copy=True))
+        self.dones.append(ended)
         self.values.append(next_value)
         if self.actor.recurrent and done is not None:
             first = self.actor.initial_memory(self.rows)
@@ -161,8 +174,8 @@ class Recording:
         named = chain(policy.named_parameters(), policy.named_buffers())
         return {name: x for name, x in named if x.is_floating_point() and not x.is_sparse}
 
-    def _per_row(self, x: Any, name: str) -> Tensor:
-        tensor = torch.as_tensor(x).to(self.actor.device)
+    def _per_row(self, x: Any, name: str, dtype: torch.dtype) -> Tensor:
+        tensor = torch.as_tensor(x).to(self.actor.device, dtype, copy=True)
         if tensor.shape not in ((self.rows,), (self.rows, 1)):
             raise ValueError(
                 f"{name} needs shape [{self.rows}], one for each environment; "

@@ -1,21 +1,20 @@
 """`Window`: the three calls that go into the user's loop."""
 
 import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...core.torch_private import pytree_map
+from ...core.env_states import NO_STATES, has_states
 from ...core.trees import Tree, tensors, tree_map
 from ...spec.errors import GradsweepWarning
 from ...spec.keywords import SettingsKeywords, shows_settings
 from ...spec.settings import Named, Settings
-from .analysis import Outcome, WindowAnalysis
+from .analysis import WindowAnalysis
 from .gradients import Gradients
-from .recording import Recording
+from .recording import Recording, as_tensors
+from .replay import Redraw, Replay, Step
 from .sampling import Draw, actor_for
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ class Window:
         every: int = 1,
         memory: Tree | None = None,
         env: Any = None,
-        step: Callable[[Tensor], tuple[Any, ...]] | None = None,
+        step: Step | None = None,
         **settings: Unpack[SettingsKeywords],
     ) -> None:
         """
@@ -68,10 +67,16 @@ class Window:
             raise TypeError(f"policy must be a torch.nn.Module, found {type(policy).__name__}")
         if isinstance(every, bool) or not isinstance(every, int) or every < 1:
             raise ValueError(f"every must be a whole number of at least 1, found {every!r}")
+        if env is not None and not has_states(env):
+            raise TypeError(f"to replay a window, {type(env).__name__} needs {NO_STATES}")
+        if step is not None and env is None:
+            raise ValueError("step is for a replay, which also needs env")
         self.policy, self.settings = policy, Settings.from_keywords(settings)
         self.memory = tree_map(Tensor.detach, memory)
         """A recurrent policy's memory at the end of the last window, with no graph."""
-        self._analysis = WindowAnalysis(self.settings, every, env, step)
+        self._env, self._step = env, step
+        self._analysis = WindowAnalysis(self.settings, every, env is not None)
+        self._replay: Replay | None = None
         self._recording: Recording | None = None
         self._gradients: Gradients | None = None
         self._closed = False
@@ -83,7 +88,9 @@ class Window:
             observation: A tensor, or a dict or tuple of them, with one row an environment.
             noise: Standard normal numbers for Gaussian actions, in place of torch's generator.
         """
-        observation = pytree_map(_as_tensor, observation)
+        if self._replay and self._replay.drawn:
+            raise RuntimeError("step must not call sample() or record(); a replay does their work")
+        observation = as_tensors(observation)
         rows = _rows_of(observation)
         recording = None if self._closed else self._recording
         if recording is None:
@@ -94,6 +101,8 @@ class Window:
             raise ValueError(f"this window has {recording.rows} rows, but the observation {rows}")
         action = recording.sample(recording.actor.adopt(observation), noise)
         self._recording, self._gradients, self._closed = recording, None, False
+        if self._replay:
+            self._replay.note(action)
         return action
 
     def record(self, reward: Any, done: Any = None, next_value: Any = None) -> None:
@@ -135,17 +144,31 @@ class Window:
             self.memory = tree_map(Tensor.detach, recording.memory)
         with torch.inference_mode(False), torch.enable_grad():
             self._gradients = self._gradients or Gradients(recording)
-            outcome: Outcome = self._analysis.run(self._gradients, estimator)
-        self.clear()
+            if self._replay:
+                self._replay.close(self._gradients.audit)
+            outcome = self._analysis.run(self._gradients, estimator, self._replay)
+        self._recording = self._gradients = None
         for line in str(outcome.result.values.get("warnings", "")).splitlines():
             warnings.warn(line, GradsweepWarning, stacklevel=2)
         parts = recording.actor.unflatten(scale * outcome.gradient)
         torch.autograd.backward(list(recording.actor.weights.values()), list(parts.values()))
         return outcome.result.to_dataset()
 
+    def replay(self) -> Tensor:
+        """Run the last window again with the policy's present weights, and give each row's loss.
+
+        Every call takes the same new noise, and counts a row until its first `done`. The simulator
+        is left as it was. This is the closure that `MeasuredAdam.step` takes.
+        """
+        if self._env is None:
+            raise RuntimeError("a replay needs the simulator: give Window(policy, env=env)")
+        if self._replay is None or not self._closed:
+            raise RuntimeError("replay() comes after backward(), and before the next sample()")
+        return self._replay.losses()
+
     def clear(self) -> None:
         """Drop the steps since the last `backward`."""
-        self._recording = self._gradients = None
+        self._recording = self._gradients = self._replay = None
 
     @property
     def distribution(self) -> Any:
@@ -157,7 +180,9 @@ class Window:
         """Of the last action under `distribution`, with one entry an environment."""
         return self._last_draw().log_prob
 
-    def _last_draw(self) -> Draw:
+    def _last_draw(self) -> Draw | Redraw:
+        if self._replay and self._replay.drawn:
+            return self._replay.drawn
         if self._recording is None:
             raise RuntimeError("there is no action yet; call sample() first")
         return self._recording.draws[-1]
@@ -168,12 +193,10 @@ class Window:
         actor = actor_for(self.policy, observation, rows, self.settings)
         if self.memory is not None and not actor.recurrent:
             raise ValueError("memory is for a recurrent policy, which has an initial_state method")
-        self._analysis.begin()
-        return Recording(actor, rows, self.memory)
-
-
-def _as_tensor(x: Any) -> Any:
-    return torch.tensor(x) if isinstance(x, np.ndarray) else x
+        recording = Recording(actor, rows, self.memory)
+        if self._env is not None:
+            self._replay = Replay(self._env, self._step, recording, self._analysis.count)
+        return recording
 
 
 def _rows_of(observation: Tree) -> int:
