@@ -21,6 +21,7 @@ from .selection import Selection
 
 # The tail of fewer trajectories than this says nothing.
 FEWEST_FOR_TAILS = 64
+HEAVY_TAILS = "a few trajectories carry"
 # A cosine with a larger standard error than this ranks nothing.
 GUESS = 0.35
 
@@ -164,7 +165,7 @@ def _warnings(
     for name in ("score", "pathwise"):
         if name in estimators and estimators[name].few_share > 0.5 and n >= FEWEST_FOR_TAILS:
             found.append(
-                f"a few trajectories carry {estimators[name].few_share:.0%} of the {name} "
+                f"{HEAVY_TAILS} {estimators[name].few_share:.0%} of the {name} "
                 "variance, so it is uncertain and may be far larger"
             )
     best = estimators.get(_best_remedy(estimators))

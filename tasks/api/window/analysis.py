@@ -60,7 +60,7 @@ class WindowAnalysis:
         selection = Selection(settings)
         mixes = isinstance(selection.get(name, gradients.capabilities), Mixture)
         alpha, outcome = self._alphas.get(name, math.nan), None
-        if not self.due and (math.isfinite(alpha) or not mixes):
+        if not self.due and name in self._alphas and (math.isfinite(alpha) or not mixes):
             with gradients.actor.isolated():
                 outcome = _unanalysed(gradients, gradients.mean(selection, settings, name, alpha))
         outcome = outcome or self._analysed(gradients, settings, name, replay)

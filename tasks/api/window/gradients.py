@@ -15,9 +15,11 @@ from ...core.trajectories import stack_steps
 from ...core.trees import tree_map
 from ...estimators.batch import Batch
 from ...estimators.block import completed, summarise_batch
+from ...estimators.damped import ByRule
 from ...estimators.protocol import AnyEstimator, Estimator, Mixture, StepwiseMix
 from ...estimators.remedies import ladder
 from ...estimators.selection import Selection
+from ...estimators.stepwise import TotalPropagation
 from ...per_sample.replay import Replay
 from ...spec.settings import Settings
 from ...stats.gradient_stats import GradientStats
@@ -31,10 +33,15 @@ class _Computed(Estimator):
 
     name: str
     found: DistParams | StepwiseMix
-    unbiased: bool = False
 
     def cotangent(self, batch: Batch) -> DistParams | StepwiseMix:
         return self.found
+
+
+def _declining(estimator: Estimator, batch: Batch) -> DistParams | StepwiseMix:
+    with Attempt() as attempt:
+        return estimator.cotangent(batch)
+    raise DeclinedError(f"{estimator.name} does not apply to this window: {attempt.failure}")
 
 
 class Gradients:
@@ -76,46 +83,33 @@ class Gradients:
         if reason := chosen.skip_reason(self.capabilities):
             raise DeclinedError(f"{name} does not apply to this window: {reason}")
         if isinstance(chosen, Mixture):
-            base, batch = selection.known[chosen.base], self._batch(settings, True)
-            assert isinstance(base, Estimator)
-            pairs = zip(self._cotangent(base, batch), self._cotangent(None, batch), strict=True)
+            batch, names = self._batch(settings, True), (chosen.base, "pathwise")
+            pairs = zip(*(self._cotangent(selection.known[x], batch) for x in names), strict=True)
             weight = torch.tensor(alpha, dtype=torch.float64)
             cotangent = tuple(mixed(weight, *pair) for pair in pairs)
         else:
             own = self._own_pass(chosen, settings)
-            batch = self._batch(settings, own is None and chosen.needs_pathwise)
+            plain = chosen.needs_pathwise and not isinstance(chosen, ByRule | TotalPropagation)
+            batch = self._batch(settings, plain)
             cotangent = self._cotangent(own or chosen, batch)
         gradient = Replay(self.actor, self.trajectories).total(cotangent) / self.recording.rows
         return gradient if (gradient.sum() + self.trajectories.loss.sum()).isfinite() else None
 
-    def _cotangent(self, estimator: Estimator | None, batch: Batch) -> DistParams:
-        """None stands for pathwise."""
-        name = estimator.name if estimator else "pathwise"
-        with Attempt() as attempt:
-            found = estimator.cotangent(batch) if estimator else batch.pathwise
-            found = found.cotangent if isinstance(found, StepwiseMix) else found
-            return completed(name, found, self.trajectories)
-        raise DeclinedError(f"{name} does not apply to this window: {attempt.failure}")
+    def _cotangent(self, estimator: AnyEstimator, batch: Batch) -> DistParams:
+        assert isinstance(estimator, Estimator)
+        found = _declining(estimator, batch)
+        found = found.cotangent if isinstance(found, StepwiseMix) else found
+        return completed(estimator.name, found, self.trajectories)
 
     def _own_pass(self, estimator: AnyEstimator, settings: Settings) -> _Computed | None:
         """Where there can be only one backward pass, let a remedy have it before pathwise does."""
-        capabilities, name = self.capabilities, estimator.name
-        if self._taken and self._taken.name == name:
-            return self._taken
-        plain = isinstance(estimator, Mixture) or name in ("pathwise", "score_cv", "ivw_h")
-        if plain or not capabilities.custom_backward or estimator.skip_reason(capabilities):
-            return None
-        assert isinstance(estimator, Estimator)
-        if self.recording.graph.spent or not estimator.needs_pathwise:
-            return None
-        unknown = tuple(torch.full_like(x, torch.nan) for x in self.trajectories.dist_params)
-        with Attempt() as attempt:
-            found = estimator.cotangent(replace(self._batch(settings, False), pathwise=unknown))
-        if attempt.failure:
-            raise DeclinedError(f"{name} does not apply to this window: {attempt.failure}")
-        if self.recording.graph.spent:
-            self._taken = _Computed(name, found, estimator.unbiased)
-        return self._taken
+        capabilities = self.capabilities
+        takes = isinstance(estimator, ByRule | TotalPropagation) and capabilities.custom_backward
+        if takes and not (self.recording.graph.spent or estimator.skip_reason(capabilities)):
+            assert isinstance(estimator, Estimator)
+            found = _declining(estimator, self._batch(settings, False))
+            self._taken = _Computed(estimator.name, found)
+        return self._taken if self._taken and self._taken.name == estimator.name else None
 
     def _batch(self, settings: Settings, backward: bool) -> Batch:
         differentiable = backward and not self.capabilities.not_differentiable

@@ -120,6 +120,7 @@ class Recording:
         return -(self.settings.discount ** (steps - began).double())
 
     @cached_property
+    @torch.enable_grad()
     def earned(self) -> list[Tensor]:
         """The scaled rewards, with the discounted values that count."""
         earned = [self.settings.reward_scale * reward for reward in self.rewards]
@@ -128,11 +129,13 @@ class Recording:
         return earned
 
     @cached_property
+    @torch.enable_grad()
     def costs(self) -> Tensor:
         """As in `Trajectories`, with the graph."""
         return torch.stack(self.earned, 1) * self.weights
 
     @cached_property
+    @torch.enable_grad()
     def bootstraps(self) -> list[Tensor]:
         """The discounted values. Empty unless every step has one."""
         given = [self.settings.discount * value for value in self.values if value is not None]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...core.env_states import NO_STATES, has_states
 from ...core.trees import Tree, tensors, tree_map
+from ...estimators.estimate import HEAVY_TAILS
 from ...spec.errors import GradsweepWarning
 from ...spec.keywords import SettingsKeywords, shows_settings
 from ...spec.settings import Named, Settings
@@ -129,7 +130,8 @@ class Window:
             scale: A factor on what is added to `.grad`, such as 1 / horizon. Results ignore it.
 
         Returns:
-            The dataset of `analyze`. Each line of its `warnings` is also a `GradsweepWarning`.
+            The dataset of `analyze`. Its `warnings` are also issued as `GradsweepWarning`s,
+            except the one about heavy tails.
         """
         recording = self._recording
         if recording is None:
@@ -149,7 +151,8 @@ class Window:
             outcome = self._analysis.run(self._gradients, estimator, self._replay)
         self._recording = self._gradients = None
         for line in str(outcome.result.values.get("warnings", "")).splitlines():
-            warnings.warn(line, GradsweepWarning, stacklevel=2)
+            if not line.startswith(HEAVY_TAILS):  # It would come at most updates, in new words.
+                warnings.warn(line, GradsweepWarning, stacklevel=2)
         parts = recording.actor.unflatten(scale * outcome.gradient)
         torch.autograd.backward(list(recording.actor.weights.values()), list(parts.values()))
         return outcome.result.to_dataset()

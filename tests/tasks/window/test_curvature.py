@@ -21,8 +21,6 @@ from torch import nn
 
 import gradsweep
 
-pytestmark = pytest.mark.filterwarnings("ignore:a few trajectories carry")
-
 
 def surprise(distribution, action):
     return -0.3 * distribution.log_prob(action).sum(1)

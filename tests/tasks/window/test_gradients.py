@@ -24,7 +24,6 @@ from torch.distributions import Beta, Categorical
 
 import gradsweep
 
-pytestmark = pytest.mark.filterwarnings("ignore:a few trajectories carry")
 HORIZON = 7
 
 
