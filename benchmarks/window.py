@@ -78,7 +78,7 @@ def gradient(run, folder):
         # Staggered clocks and a high floor make episodes end in both ways, at different steps.
         agent.env.progress_buf += torch.arange(16, dtype=torch.int)
         agent.episode_lengths += torch.arange(16)
-        agent.env.termination_height = 0.5
+        agent.env.termination_height = 0.62
         for update in range(4):
             torch.manual_seed(update)
             agent.update_actor()
