@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,7 +51,7 @@ def measure_block(
     if not failure:
         columns = {name: torch.cat([x.columns[name] for x in parts]) for name in parts[0].columns}
 
-    scale, losses = orders.scale, {}
+    scale, losses, step_error = orders.scale, {}, ""
     if with_batch:
         pairs = zip(parts, keys, strict=True)
         batch = Trajectories.join([x.batch or simulator.trajectories([key]) for x, key in pairs])
@@ -63,21 +64,42 @@ def measure_block(
             advantage = advantages(batch.costs, baseline, problem.settings)
             columns |= score_derivatives(actor, batch, advantage, direction, scale)
         for distance in orders.distances:
-            losses[distance] = (
-                losses_at(simulator, block, direction, distance)
+            losses[distance], error = (
+                losses_at(simulator, block, direction, distance, scale)
                 if distance
-                else _counted(batch.loss, count)
+                else (_counted(batch.loss, count), "")
             )
+            step_error = step_error or error
     arrays = {name: _counted(x, count) for name, x in columns.items()}
-    return Samples(arrays, count, failure, simulator.usage, precision, losses, scale)
+    return Samples(arrays, count, failure, simulator.usage, precision, losses, scale, step_error)
 
 
-def losses_at(simulator: Simulator, block: int, direction: Tensor, distance: float) -> Array:
-    """Each trajectory's loss, `distance` against the direction. Both signs round alike."""
+def losses_at(
+    simulator: Simulator, block: int, direction: Tensor, distance: float, scale: float
+) -> tuple[Array, str]:
+    """Each trajectory's loss, `distance` against the direction, and an error if there was one.
+
+    Beyond the natural step `scale`, the policy may be one that the user's code cannot run. That
+    rules the step out, and must not cost the user the rest of the analysis.
+    """
     offset, _ = simulator.problem.actor.representable(direction, abs(distance))
-    keys = simulator.keys(block, Purpose.CURVATURE)
-    costs = simulator.costs(keys, offset=-offset if distance > 0 else offset)
-    return _counted(costs.sum(1), simulator.problem.counted(block))
+    offset = -offset if distance > 0 else offset  # So that both signs round alike.
+    keys, count = simulator.keys(block, Purpose.CURVATURE), simulator.problem.counted(block)
+    if abs(distance) <= scale:
+        return _counted(simulator.costs(keys, offset=offset).sum(1), count), ""
+    try:
+        with torch.no_grad():
+            batches = [simulator.rollout(key, offset=offset).trajectories() for key in keys]
+        for batch in batches:
+            batch.require_positive_std()
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        line = str(error).strip().partition("\n")[0]
+        return np.full(
+            count, np.nan
+        ), f"a step of {distance:.3g} raised {type(error).__name__}: {line}"
+    return _counted(torch.cat([batch.loss for batch in batches]), count), ""
 
 
 @dataclass(frozen=True)

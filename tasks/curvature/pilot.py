@@ -1,5 +1,6 @@
 """The first blocks of the curvature stage, which find the distances that all the others use."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -17,19 +18,9 @@ from .samples import Samples
 from .trust import wrong_double_backward
 
 ENOUGH_TRAJECTORIES = 128
-
-
-@dataclass(frozen=True)
-class Budget:
-    """Rollouts for the search, beyond those of finite differences."""
-
-    pilot: int
-    others: int
-
-    @classmethod
-    def of(cls, frugal: bool, blocks: int, pilot_blocks: int) -> "Budget":
-        """A frugal pilot spends what the other blocks leave over, at one rollout each."""
-        return cls(2 + min((blocks - 1) // pilot_blocks, 6), 2) if frugal else cls(8, 3)
+CHECKED_STEPS = 16
+# Rollouts for the search, beyond those of finite differences: in the pilot, and in other blocks.
+MOST_STEPS, SHARED_STEPS = 9, 2
 
 
 @dataclass(frozen=True)
@@ -55,8 +46,12 @@ def run_pilot(
     count = max(min(-(-ENOUGH_TRAJECTORIES // problem.block), problem.blocks // 3), 1)
     frugal = problem.stateful and settings.curvature is None
 
+    errors: list[str] = []
+
     def measure(distance: float) -> Array:
-        return np.concatenate([losses_at(simulator, k, direction, distance) for k in range(count)])
+        parts = [losses_at(simulator, k, direction, distance, first.scale) for k in range(count)]
+        errors.extend(error for _, error in parts if error)
+        return np.concatenate([values for values, _ in parts])
 
     first = measure_block(simulator, 0, direction, Orders(methods, (0.0,)), capabilities)
     orders = Orders(_still_useful(methods, first), (0.0,), first.scale)
@@ -76,13 +71,16 @@ def run_pilot(
     shared = list(losses)
 
     if settings.searches:
-        budget = Budget.of(frugal, problem.blocks, count)
-        losses = search(measure, losses, budget.pilot)
-        kept = shortlist(Line(losses), budget.others) if count < problem.blocks else list(losses)
+        # A frugal block takes 6 of its 7 rollouts. The rest go to the quick checks and the pilot.
+        left = max(problem.blocks - math.ceil(CHECKED_STEPS / settings.horizon), 0)
+        spare = SHARED_STEPS + left // count
+        losses = search(measure, losses, min(spare, MOST_STEPS) if frugal else MOST_STEPS)
+        kept = shortlist(Line(losses), SHARED_STEPS) if count < problem.blocks else list(losses)
         shared = [*dict.fromkeys(shared + kept)]
 
     stencils = Stencils.of(problem.actor, direction, widths)
     samples = replace(samples, losses={x: losses[x] for x in shared}, usage=simulator.usage)
+    samples = replace(samples, step_error=next(iter(errors), ""))
     if checks and not samples.failure:
         samples = replace(
             samples, failure=wrong_double_backward(samples, levels(samples, stencils))

@@ -28,6 +28,8 @@ class Samples:
     """The loss at each distance against the direction."""
     scale: float = math.nan
     """The natural step."""
+    step_error: str = ""
+    """What the user's code raised at a long step, if it did."""
 
     def __getitem__(self, name: str) -> Array:
         return self.columns.get(name, np.full(self.count, np.nan))
@@ -48,4 +50,5 @@ class Samples:
             self.precision.merge(other.precision),
             joined(self.losses, other.losses),
             self.scale if self.count else other.scale,
+            self.step_error or other.step_error,
         )

@@ -9,12 +9,13 @@ from ..stats.best_step import BestStep, best_step
 from ..stats.covariance import Array
 from ..stats.line import Line
 from ..stats.mean import Mean
-from .pilot import Pilot
+from .differences import WIDTHS
+from .pilot import MOST_STEPS, Pilot
 from .samples import Samples
 from .trust import SIGNIFICANT, Curvature
 
 # Every cell stores this many measured points, with NaN for those that it did not use.
-POINTS = 12
+POINTS = len(WIDTHS) + 1 + MOST_STEPS
 # How far the measured loss may stray from the parabola, as a share of the fall that it predicts.
 STRAY = 0.25
 
@@ -48,10 +49,9 @@ def search_points(falls: dict[float, Mean]) -> Search:
 
 def measured_step(pilot: Pilot, samples: Samples) -> BestStep:
     found = best_step(list(samples.losses), list(samples.losses.values()), pilot.samples.count)
-    if found.best_step == max(pilot.losses):
-        note = "this is the longest step that was tried, and a longer one may gain more"
-        return replace(found, step_note=note)
-    return found
+    longest = "this is the longest step that was tried, and a longer one may gain more"
+    notes = [longest if found.best_step == max(pilot.losses) else found.step_note]
+    return replace(found, step_note="; ".join(filter(None, [*notes, samples.step_error])))
 
 
 @np.errstate(all="ignore")

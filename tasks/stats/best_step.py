@@ -11,7 +11,7 @@ from .covariance import Array
 from .line import Line
 from .mean import Mean
 
-FOLDS = 8
+FOLDS = 4
 # The chance of taking a step where none lowers the loss.
 FALSE_STEPS = 0.025
 
