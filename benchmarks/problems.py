@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from held_out import Drone, Lorenz, Parking, Rattle
 
 import gradsweep
 from gradsweep import envs
@@ -94,4 +95,12 @@ PROBLEMS = {
     "friction block": Problem(FrictionBlock(), 16),
     "bonus pendulum": Problem(BonusPendulum(), 16),
     "stiff hopper": Problem(envs.Hopper(3e4), 48, width=16),
+}
+
+# These only test them.
+HELD_OUT = {
+    "smooth drone": Problem(Drone(), 24),
+    "bonus parking": Problem(Parking(), 20),
+    "stiff rattle": Problem(Rattle(), 48),
+    "chaotic Lorenz": Problem(Lorenz(), 64),
 }
