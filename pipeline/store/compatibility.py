@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from ...tasks.spec.train_settings import TrainSettings
-from ...tasks.stats.stopping import LIMIT
+from ...tasks.stats.stopping import CERTAIN, CLOSE
 from ..workflow.axes import identity, label
 from ..workflow.comments import only_gained_comments
 from ..workflow.schema import CellSpec, Checkpoint
@@ -27,15 +27,17 @@ _SECTIONS: dict[str, type[BaseModel]] = {
 # The limits that may be raised on a store, and for each whether a finished cell then goes on.
 RAISABLE: dict[str, Callable[[Record], bool]] = {
     "train.iterations": lambda record: True,
-    "max_trajectories": lambda record: record.get("values", {}).get("stop_reason") == LIMIT,
+    "max_trajectories": lambda record: record["values"].get("stop_reason") not in (CERTAIN, CLOSE),
 }
 
 
 def raised_limits(old: Manifest, new: Manifest) -> list[str]:
     # In a training, larger batches would have changed every update.
     keys = [key for key in RAISABLE if key.startswith("train.") == old.trains]
-    limits = {key: (old.fixed.get(key), new.fixed.get(key)) for key in keys}
-    return [key for key, (was, now) in limits.items() if was and now and now > was]
+    before = stored_settings(old)
+    # A store with no `max_trajectories` may be given one.
+    limits = {key: (before.get(key, _AXIS) or 0, new.fixed.get(key) or 0) for key in keys}
+    return [key for key, (was, now) in limits.items() if was != _AXIS and now > was]
 
 
 def changed_settings(old: Manifest, new: Manifest) -> Iterator[str]:

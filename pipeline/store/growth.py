@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import product
 from typing import Any, Literal
 
+import numpy as np
+
 from ..errors import InputError
 from ..workflow.axes import Axis, identity
 from ..workflow.grid import Point, Workflow
@@ -12,6 +14,7 @@ from ..workflow.saved_agents import in_training_order
 from ..workflow.size import check_cell_count
 from .chunks import Position, Store
 from .compatibility import changed_code, changed_settings
+from .history import read_cell
 from .layout import holds_nothing
 from .manifest import CodeVersion, Manifest, StoredAxis, describe, find_manifest, versions
 from .new_axes import with_new_axes
@@ -43,7 +46,7 @@ def planned_manifest(store: Store, workflow: Workflow, on_change: OnChange = "re
     workflow = with_stored_defaults(workflow, old)
     new = describe(workflow, versions())
     changed = changed_code(old, new, workflow.folder.code)
-    old = with_new_axes(old, new, workflow, same_code=not changed)
+    old = with_new_axes(old, new, workflow, same_code=not changed and _one_version(store, old))
     code = [f"{name}: {how}" for name, how in changed.items()] + _no_longer_dropped(store, old, new)
     settings = list(changed_settings(old, new))
     if settings or (code and on_change == "refuse"):
@@ -54,7 +57,8 @@ def planned_manifest(store: Store, workflow: Workflow, on_change: OnChange = "re
         )
     given = {axis.key: axis for axis in new.axes}
     in_use = {dim for node in added for dim in node.get("dimension_names") or ()}
-    epochs = old.epochs | new.epochs
+    # A cell that is kept was computed from the file as it was then.
+    epochs = old.epochs | new.epochs if on_change == "recompute" else new.epochs | old.epochs
     axes = [_grown(axis, given[axis.key], axis.dimension in in_use, epochs) for axis in old.axes]
     check_cell_count([Axis(axis.key, axis.values) for axis in axes])
     sweep = {axis.key: [axis.values[index] for index in axis.order] for axis in axes}
@@ -104,6 +108,15 @@ def _provenance(old: Manifest, new: Manifest, changed: Mapping[str, str]) -> dic
         "file_sets": old.file_sets | {k: names for k, names in new.file_sets.items() if names},
         "earlier_code": old.earlier_code + earlier,
     }
+
+
+def _one_version(store: Store, manifest: Manifest) -> bool:
+    """Whether every cell came from the code that the manifest has now."""
+    records = read_each(read_cell, store, store.positions(RECORD) if manifest.earlier_code else ())
+    found = (
+        record["values"]["code_version"] for record in records if record and record.get("values")
+    )
+    return all(np.nanmin(version) == manifest.code_version for version in found)
 
 
 def _no_longer_dropped(store: Store, old: Manifest, new: Manifest) -> list[str]:

@@ -26,9 +26,8 @@ class _RecordsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _ARRAYS:
             return super().find_class(module, name)
-        if module.startswith(_OUR_RECORDS) and dataclasses.is_dataclass(
-            found := super().find_class(module, name)
-        ):
+        found = super().find_class(module, name) if module.startswith(_OUR_RECORDS) else None
+        if dataclasses.is_dataclass(found) and found.__module__ == module:
             return found
         raise pickle.UnpicklingError(f"a cell's saved stats may not hold {module}.{name}")
 

@@ -78,7 +78,10 @@ class Header(BaseModel):
         return names
 
 
-_NEVER_DROPPED = ("status", "error", "loss", "trajectory_count", "method_version", "code_version")
+_NEVER_DROPPED = (
+    *("status", "error", "loss", "trajectory_count", "stop_reason"),
+    *("method_version", "code_version"),
+)
 _SETTINGS = tuple(Settings.model_fields)
 _KEYS = {
     (): [*CellSpec.model_fields, *Header.model_fields],

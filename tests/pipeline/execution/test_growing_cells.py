@@ -51,6 +51,20 @@ def test_a_higher_limit_continues_undecided_cells_and_simulates_nothing_twice(
         run_to(500, "grown")
 
 
+@pytest.mark.parametrize("limit", [None, 8])
+def test_a_store_of_fixed_batches_can_be_given_a_limit(limit, tmp_path, two_workers):
+    def run_to(limit, store):
+        keys = {"estimators": STUDY["estimators"], "max_trajectories": limit}
+        return run(line_study(tmp_path, **keys), tmp_path / store, two_workers).load()
+
+    assert run_to(limit, "grown").trajectory_count == 8
+    grown = run_to(64, "grown")
+    assert grown.trajectory_count > 8
+    xarray.testing.assert_identical(grown, run_to(64, "whole"))
+    with pytest.raises(InputError, match="max_trajectories: was 64, is now null"):
+        run_to(None, "grown")
+
+
 def test_a_growing_cell_equals_analyze(tmp_path, two_workers):
     study = {"env": "pushing", "policy": "linear", "horizon": 4, "trajectories": 12, "block": 8}
     study |= {"max_trajectories": 192}

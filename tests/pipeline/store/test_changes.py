@@ -88,7 +88,8 @@ def test_dropping_a_stored_variable_can_be_undone(sweep):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("gradiant", "did you mean 'gradient'"), ("loss", "loss is needed")]
+    ("name", "message"),
+    [("gradiant", "did you mean 'gradient'"), ("loss", "is needed"), ("stop_reason", "is needed")],
 )
 def test_wrong_names_in_drop(tmp_path, name, message):
     with pytest.raises(InputError, match=message):

@@ -65,6 +65,18 @@ def test_an_unknown_old_value_is_not_guessed(tmp_path, one_worker):
     assert snapshot(store) == before
 
 
+@pytest.mark.filterwarnings("ignore:An earlier version of your code")
+def test_a_factorys_default_is_not_given_to_cells_of_earlier_code(tmp_path, one_worker):
+    store, axis = tmp_path / "store", {"env.gain": [2, 3]}
+    run(line_study(tmp_path), store, one_worker)
+    (tmp_path / "sim.py").write_text(SIM.replace("gain=1.0", "gain=2.0"))
+    run(line_study(tmp_path), store, one_worker, on_change="accept")
+    with pytest.raises(InputError, match="its value in the stored cells is not known"):
+        run(line_study(tmp_path, sweep=axis), store, one_worker)
+    run(line_study(tmp_path), store, one_worker, on_change="recompute")
+    assert gains(run(line_study(tmp_path, sweep=axis), store, one_worker)) == [2, 3]
+
+
 def test_a_kill_at_any_write_while_a_released_store_gains_an_axis(released, monkeypatch):
     sweep = {"env.gain": [2, 4, 0], "sigma": [0.1, 0.3], "env.fault": [None, "raise"]}
     workflow = load_workflow(line_study(released, sweep=sweep))

@@ -58,6 +58,11 @@ def test_a_runs_folder_is_a_sweep_by_epoch_that_follows_the_training(trained, tm
     assert grown.loss.values[:3].tolist() == results.loss.values.tolist()
     assert gradsweep.open_results(store).gradsweep.table().epoch.unique().tolist() == [5, 7, 10, 12]
 
+    trained.save("best_rewards2.pth", 14)
+    with pytest.warns(UserWarning, match="earlier version of your code or data"):
+        assert run(study, store, one_worker, on_change="accept").epoch[-1] == 12
+    assert run(study, store, one_worker, on_change="recompute").epoch[-1] == 14
+
     trained.network["actor_kwargs"]["dist_kwargs"] = {"dist_type": "squashed_normal"}
     trained.configure()
     with pytest.raises(InputError, match=r"run/resolved_config\.yaml"):
