@@ -83,13 +83,14 @@ class Replay:
             analysis = _Analysis(self._problem(settings), 1, RecordingCache(), True)
             return analysis.along(replace(estimate, capabilities=capabilities))
 
-    def losses(self) -> Tensor:
-        """Each row's loss with the policy's present weights. Every call takes the same noise."""
+    def losses(self, offset: Tensor | None = None) -> Tensor:
+        """Each row's loss, with `offset` added to the policy's present weights. Every call takes
+        the same noise, which is not the window's own."""
         with self._running():
             problem = self._problem(self.recording.settings)
             with problem.actor.isolated():
                 simulator = Simulator(problem, [EagerBackend(problem)])
-                return simulator.costs([problem.key(0, Purpose.PROFILE)]).sum(1)
+                return simulator.costs([problem.key(0, Purpose.PROFILE)], offset=offset).sum(1)
 
     def close(self, audit: Audit) -> None:
         """The window is over. A critic that shares weights keeps them as they are now."""

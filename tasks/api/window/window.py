@@ -1,12 +1,16 @@
 """`Window`: the three calls that go into the user's loop."""
 
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
+from ...core.actor import Actor
 from ...core.env_states import NO_STATES, has_states
+from ...core.trajectories import Trajectories
 from ...core.trees import Tree, tensors, tree_map
 from ...estimators.estimate import HEAVY_TAILS
 from ...spec.errors import GradsweepWarning
@@ -20,6 +24,16 @@ from .sampling import Draw, actor_for
 
 if TYPE_CHECKING:
     import xarray
+
+
+@dataclass(frozen=True)
+class LastWindow:
+    """What an optimizer may use between `backward` and the next `sample`."""
+
+    actor: Actor
+    trajectories: Trajectories
+    losses: Callable[[Tensor | None], Tensor] | None
+    """`Replay.losses`, or None if the window was given no simulator."""
 
 
 class Window:
@@ -80,6 +94,7 @@ class Window:
         self._replay: Replay | None = None
         self._recording: Recording | None = None
         self._gradients: Gradients | None = None
+        self._last: LastWindow | None = None
         self._closed = False
 
     def sample(self, observation: Any, *, noise: Tensor | None = None) -> Tensor:
@@ -101,7 +116,7 @@ class Window:
         elif rows != recording.rows:
             raise ValueError(f"this window has {recording.rows} rows, but the observation {rows}")
         action = recording.sample(recording.actor.adopt(observation), noise)
-        self._recording, self._gradients, self._closed = recording, None, False
+        self._recording, self._gradients, self._last, self._closed = recording, None, None, False
         if self._replay:
             self._replay.note(action)
         return action
@@ -149,6 +164,8 @@ class Window:
             if self._replay:
                 self._replay.close(self._gradients.audit)
             outcome = self._analysis.run(self._gradients, estimator, self._replay)
+        losses = self._replay.losses if self._replay else None
+        self._last = LastWindow(recording.actor, self._gradients.trajectories, losses)
         self._recording = self._gradients = None
         for line in str(outcome.result.values.get("warnings", "")).splitlines():
             if not line.startswith(HEAVY_TAILS):  # It would come at most updates, in new words.
@@ -157,21 +174,9 @@ class Window:
         torch.autograd.backward(list(recording.actor.weights.values()), list(parts.values()))
         return outcome.result.to_dataset()
 
-    def replay(self) -> Tensor:
-        """Run the last window again with the policy's present weights, and give each row's loss.
-
-        Every call takes the same new noise, and counts a row until its first `done`. The simulator
-        is left as it was. This is the closure that `MeasuredAdam.step` takes.
-        """
-        if self._env is None:
-            raise RuntimeError("a replay needs the simulator: give Window(policy, env=env)")
-        if self._replay is None or not self._closed:
-            raise RuntimeError("replay() comes after backward(), and before the next sample()")
-        return self._replay.losses()
-
     def clear(self) -> None:
         """Drop the steps since the last `backward`."""
-        self._recording = self._gradients = self._replay = None
+        self._recording = self._gradients = self._replay = self._last = None
 
     @property
     def distribution(self) -> Any:
