@@ -13,6 +13,7 @@ STATISTIC = "statistic"
 LARGE = frozenset({"parameter", "trajectory", "action"})
 
 _WITH_CURVATURE = ("curvature", "slope", "step_", "profile_", "hessian_")
+_WITH_SEARCH = ("best_step", "best_gain", "step_note", "secant_", "search_")
 _NOT_SWEPT = {dim for variable in VARIABLES.values() for dim in variable.dims} | {
     ITERATION,
     STATISTIC,
@@ -76,7 +77,7 @@ def has_status(dataset: xr.Dataset, status: str) -> xr.DataArray:
 
 
 def at_end(dataset: xr.Dataset) -> xr.Dataset:
-    """Each cell at its own last iteration, and its curvature at the last one that measured it."""
+    """Each cell at its own last iteration, its curvature and step at the last that has them."""
     if ITERATION not in dataset.dims or "loss" not in dataset:
         return dataset
     position = xr.DataArray(np.arange(dataset.sizes[ITERATION]), dims=ITERATION)
@@ -89,8 +90,11 @@ def at_end(dataset: xr.Dataset) -> xr.Dataset:
     final = last(
         dataset, dataset["loss"].notnull() | measured(dataset, "trajectory_count").notnull()
     )
-    sparse = [name for name in dataset.data_vars if str(name).startswith(_WITH_CURVATURE)]
-    return final.assign(last(dataset[sparse], curvature_tried(dataset)).data_vars)
+    searched = measured(dataset, "best_step").notnull()
+    for prefixes, tried in [(_WITH_CURVATURE, curvature_tried(dataset)), (_WITH_SEARCH, searched)]:
+        sparse = [name for name in dataset.data_vars if str(name).startswith(prefixes)]
+        final = final.assign(last(dataset[sparse], tried).data_vars)
+    return final
 
 
 def curvature_tried(dataset: xr.Dataset) -> xr.DataArray:
@@ -108,6 +112,11 @@ def measured(dataset: xr.Dataset, name: str, estimator: str | None = None) -> xr
     if name in dataset and estimator in estimator_names(dataset):
         return dataset[name].sel(estimator=estimator, drop=True)
     return xr.full_like(has_status(dataset, "done"), np.nan, dtype=float)
+
+
+def text(dataset: xr.Dataset, name: str) -> xr.DataArray:
+    """A variable that holds text. What was never measured is empty."""
+    return dataset[name] if name in dataset else xr.where(has_status(dataset, "done"), "", "")
 
 
 def estimator_names(dataset: xr.Dataset) -> list[str]:

@@ -3,7 +3,9 @@
 import numpy as np
 import xarray as xr
 
-from .axes import SEED, curvature_tried, estimator_names, has_status, measured
+from ...tasks.stats.jumps import FEWEST_CROSSINGS
+from ...tasks.stats.stopping import CERTAIN, CLOSE, LIMIT
+from .axes import SEED, curvature_tried, estimator_names, has_status, measured, text
 from .bias import pooled_pvalue, rejected
 from .comparison import PairwiseComparison
 from .seeds import majority, median
@@ -40,6 +42,7 @@ def findings(dataset: xr.Dataset) -> xr.Dataset:
         "step_size": _typical(measured(dataset, "step_size"), tried),
         "step_gain": _typical(measured(dataset, "step_gain"), tried),
     }
+    found |= _certainty(dataset, recommended) | _step(dataset) | _remedy(dataset)
     return xr.Dataset({name: array.drop_attrs() for name, array in found.items()})
 
 
@@ -53,6 +56,50 @@ def recommendation(dataset: xr.Dataset) -> xr.DataArray:
     for name in estimator_names(dataset):
         choice = xr.where(majority(verdicts == name, judged), name, choice)
     return choice
+
+
+def _certainty(dataset: xr.Dataset, recommended: xr.DataArray) -> dict[str, xr.DataArray]:
+    verdicts, stops = text(dataset, "recommended"), text(dataset, "stop_reason")
+    grown, jumps = stops != "", text(dataset, "jump") != ""
+    stop = xr.where(majority(stops != LIMIT, grown), CLOSE, xr.where(grown.any(SEED), LIMIT, ""))
+    return {
+        "votes": (verdicts == recommended).sum(SEED),
+        "voters": (verdicts != "").sum(SEED),
+        "stop_reason": xr.where(majority(stops == CERTAIN, grown), CERTAIN, stop),
+        "jumps": jumps.any(SEED),
+        "rare_jump": majority(measured(dataset, "jump_crossings") < FEWEST_CROSSINGS, jumps),
+    }
+
+
+def _step(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
+    """Medians over the seeds that found a step, or 0 unless most did."""
+    step = measured(dataset, "best_step")
+    searched, agreed = step.notnull().any(SEED), majority(step > 0, step.notnull())
+    return {
+        name: median(measured(dataset, name).where(step > 0)).where(agreed, 0).where(searched)
+        for name in ("best_step", "best_gain", "best_gain_se")
+    }
+
+
+def best_remedy(dataset: xr.Dataset) -> xr.DataArray:
+    """The remedy that the most seeds name. The higher cosine breaks a tie."""
+    named = text(dataset, "best_remedy")
+    best, most = xr.where((named != "").any(SEED), INCONCLUSIVE, ""), xr.DataArray(0.5)
+    for name in sorted(set(named.values.flat) & set(estimator_names(dataset))):
+        cosine = median(measured(dataset, "true_cosine", name))
+        support = (named == name).sum(SEED) + cosine / 4
+        best, most = xr.where(support > most, name, best), xr.where(support > most, support, most)
+    return best  # type: ignore[no-any-return]
+
+
+def _remedy(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
+    best = best_remedy(dataset)
+    return {
+        "best_remedy": best,
+        "cosine": median(_of(dataset, "true_cosine", best)),
+        "cosine_se": median(_of(dataset, "true_cosine_se", best)),
+        "pathwise_cosine": median(measured(dataset, "true_cosine", "pathwise")),
+    }
 
 
 def _typical(array: xr.DataArray, tried: xr.DataArray) -> xr.DataArray:

@@ -6,19 +6,46 @@ nothing proves nothing, and a value that is missing is counted and explained, ne
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import xarray as xr
 
-from .axes import at_end, has_status, in_memory, measured
+from ...tasks.spec.results import METHOD_VERSION
+from .advice import certainty, choice, reason, remedy
+from .axes import ITERATION, at_end, has_status, in_memory, measured
 from .bias import LEVEL
 from .findings import INCONCLUSIVE, findings
 from .regions import among, at, extreme, span
 from .seeds import median
-from .step import step
+from .step import measured_step, step
 from .training import training
-from .winner import advice, winner
+from .winner import winner
 from .wording import counted, number, percent
+
+
+def headline(history: xr.Dataset, found: xr.Dataset) -> list[str]:
+    """What to do and how sure that is, in a few short paragraphs."""
+    if not found["seeds"].any():
+        return []
+    final = at_end(history)
+    paragraphs = [
+        chain(training(history), tours(final)),
+        chain(choice(found), certainty(final, found)),
+        measured_step(found),
+        remedy(found),
+        _outdated(history),
+    ]
+    return [text for sentences in paragraphs if (text := " ".join(sentences))]
+
+
+def _outdated(history: xr.Dataset) -> Iterator[str]:
+    earlier = measured(history, "method_version") < METHOD_VERSION
+    if count := int((earlier.any(ITERATION) if ITERATION in earlier.dims else earlier).sum()):
+        yield (
+            f"An earlier gradsweep computed {counted(count, 'cell')}, with other methods and no "
+            "measured step. `gradsweep run --recompute` renews them."
+        )
 
 
 def answers(dataset: xr.Dataset) -> dict[str, list[str]]:
@@ -31,11 +58,11 @@ def answers(dataset: xr.Dataset) -> dict[str, list[str]]:
     sentences = {
         "How did training go?": training(history),
         "How good are the tours?": tours(final),
+        "Which estimator should I use?": chain(choice(found), reason(final)),
+        "How far can I step?": step(final, found),
         "Where does pathwise win?": winner(final, found),
         "Is pathwise biased?": bias(found),
-        "Which estimator should I use?": advice(final, found),
         "How many trajectories do I need?": batch(found),
-        "How far can I step?": step(final, found),
     }
     return {question: said for question, lazy in sentences.items() if (said := list(lazy))}
 

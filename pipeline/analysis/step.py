@@ -8,13 +8,43 @@ import xarray as xr
 from .axes import measured
 from .regions import among, at, extreme, span
 from .seeds import median
-from .wording import commonest, percent
+from .wording import commonest, counted, number, percent, with_error
 
 _PROFILE = ("profile_offset", "profile_loss", "profile_se")
 
 
+def measured_step(found: xr.Dataset) -> Iterator[str]:
+    size, gain = found["best_step"], found["best_gain"]
+    known = found["seeds"] > 0
+    if (steps := size > 0).any():
+        size, gain = size.where(steps), gain.where(steps)
+        if int(steps.sum()) == 1:
+            fall = with_error(float(gain.max()), float(found["best_gain_se"].where(steps).max()))
+            length = number(float(size.max()))
+        else:
+            fall, length = span(gain), span(size)
+        yield f"A step of length {length} lowers the loss by {fall}{among(steps, known)}."
+    if (stuck := found["best_step"] == 0).any():
+        yield f"No step that was tried clearly lowers the loss{among(stuck, known)}."
+
+
 def step(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
-    tried, size, curvature = found["curvature_tried"], found["step_size"], found["curvature"]
+    """The measured step with its limits, and the parabola's where none was measured."""
+    yield from measured_step(found)
+    size = found["best_step"].where(found["best_step"] > 0)
+    if size.count() and float(size.max()) > 2 * float(size.min()):
+        yield f"The shortest is{at(size, extreme(size, np.nanargmin))}."
+    if size.count() and "step_note" in dataset:
+        notes = dataset["step_note"].where(dataset["best_step"] > 0, "")
+        if note := commonest(notes):
+            cells = counted(int((notes != "").sum()), "cell")
+            yield f"The step comes with a note in {cells}, such as “{note}”."
+    yield from _parabola(dataset, found, found["best_step"].isnull())
+
+
+def _parabola(dataset: xr.Dataset, found: xr.Dataset, wanted: xr.DataArray) -> Iterator[str]:
+    tried = found["curvature_tried"]
+    size, curvature = found["step_size"].where(wanted), found["curvature"].where(wanted)
     if (steps := size > 0).any():
         size, gain = size.where(steps), found["step_gain"].where(steps)
         yield (
@@ -28,7 +58,7 @@ def step(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
         yield f"The curvature is not positive{among(unbounded, tried)}, so it sets no step length."
     if (stuck := ~steps & (curvature > 0)).any():
         yield f"The noise leaves no step that can be trusted to help{among(stuck, tried)}."
-    if (unresolved := tried & ~steps & curvature.isnull()).any():
+    if (unresolved := tried & wanted & ~steps & curvature.isnull()).any():
         yield f"The curvature is unresolved{among(unresolved, tried)}, so there is no step."
         if "curvature_note" in dataset:
             cells = unresolved & measured(dataset, "curvature").isnull()
@@ -37,7 +67,7 @@ def step(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
 
 
 def _against_the_profile(dataset: xr.Dataset, steps: xr.DataArray) -> str:
-    unchecked = "That prediction is local; set “profile” to measure the loss along the step."
+    unchecked = "That prediction is local; set “step_search” to measure the step."
     if "profile_loss" not in dataset:
         return unchecked
     with np.errstate(all="ignore"):

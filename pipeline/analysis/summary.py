@@ -1,7 +1,7 @@
-"""The table that `gradsweep summary` prints and `gradsweep run` ends with: one row per setting."""
+"""What `gradsweep summary` prints and `gradsweep run` ends with: advice, then a row per setting."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,21 +11,22 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
+from ...tasks.stats.stopping import CERTAIN, LIMIT
 from .axes import ITERATION, SEED, along_epochs, at_end, in_memory, is_numeric, measured
 from .bias import LEVEL
 from .comparison import IF_UNBIASED
-from .findings import findings
+from .findings import INCONCLUSIVE, findings
 from .regions import positions
 from .seeds import median
-from .sentences import progress, tours
-from .training import training
+from .sentences import headline, progress
 from .winner import crossovers, winner
-from .wording import counted, label, listed, number, plain
+from .wording import counted, label, listed, number, plain, with_error
 
 _MOST_ROWS = 40
 _GAP = 2
 _LONGEST_LABEL = 24
-_STYLES = {"pathwise": "yellow", "score": "cyan", "found": "bold red", "unclear": "dim"}
+_STYLES = {"pathwise": "yellow", "score": "cyan", "hybrid": "green", "unclear": "dim"}
+_STYLES |= {INCONCLUSIVE: "dim", "found": "bold red", "rare jump": "bold red"}
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,19 @@ def print_summary(dataset: xr.Dataset, console: Console | None = None) -> None:
     console.print(Text.assemble((f"{name}: " if name else "", "bold"), progress(history)))
     if not found["seeds"].any():
         return
+    if paragraphs := headline(history, found):
+        console.print("", *map(Text, paragraphs), sep="\n", style="bold")
     every = columns(history, found, _MOST_ROWS)
     shown = _fitting(every, console.width)
     console.print("", _table(shown), "")
     contest = list(crossovers(final, found["lead"]))
     if not contest and found["lead"].count():
         contest = list(winner(final, found))
-    for sentence in [*training(history), *tours(final), *contest]:
-        console.print(Text(sentence))
-    notes = caption(history, found, _MOST_ROWS)
+    if contest:
+        console.print(Text(" ".join(contest)))
+    notes = caption(history, found, shown, _MOST_ROWS)
     if hidden := [column.header.replace("\n", " ") for column in every if column not in shown]:
-        notes.append(f"A wider terminal also shows {listed(hidden)}.")
+        notes.append(f"A wider terminal also shows {listed(hidden, 4)}.")
     if "warnings" in history and (warned := _warned(history)):
         notes.append(f"The report lists the warnings of {counted(warned, 'cell')}.")
     if notes:
@@ -90,32 +93,60 @@ def columns(history: xr.Dataset, found: xr.Dataset, most: int) -> list[Column]:
     curvature = found["curvature"].fillna(xr.where(found["curvature_tried"], np.inf, np.nan))
     table = [column(_header(str(axis)), 0, found[axis], label) for axis in seeds.dims]
     if (seeds < history.sizes[SEED]).any():
-        table.append(column("seeds\ndone", 4, seeds, lambda n: f"{n}/{history.sizes[SEED]}"))
+        table.append(column("seeds\ndone", 3, seeds, lambda n: f"{n}/{history.sizes[SEED]}"))
     if ITERATION in history.dims:
         first = median(measured(history.isel({ITERATION: 0}, drop=True), "loss"))
         table += [column("first\nloss", 2, first), column("last\nloss", 1, found["loss"])]
-    else:
-        table.append(column("loss", 9, found["loss"]))
+    # Without a measured step anywhere, the parabola's is the best that there is.
+    searched = found["best_step"].notnull()
+    falls = _with_errors(found, "best_gain").where(found["best_step"] > 0, "")
     table += [
-        column("score\nvariance", 3, found["score_variance"]),
-        column("pathwise\nvariance", 3, found["pathwise_variance"]),
-        column("lower\nerror", 1, lower.where(lead.notnull(), ""), str),
-        column("pathwise\nbias", 5, bias.where(pvalue.notnull(), ""), str),
-        column("use", 7, found["recommended"], str),
-        column("curvature", 6, curvature, lambda c: "unresolved" if c == np.inf else _number(c)),
-        column("step", 8, found["step_size"]),
+        column("use", 1, found["recommended"], plain),
+        column("how\nsure", 2, _how_sure(found), str),
+        column("step", 1, found["best_step"]),
+        replace(column("fall in\nthe loss", 3, falls, str), numeric=True),
+        column("best\nremedy", 4, found["best_remedy"], plain),
+        replace(column("its\ncosine", 6, _with_errors(found, "cosine"), str), numeric=True),
+        column("jump", 5, xr.where(found["jumps"], "yes", ""), str),
+        column("lower\nerror", 7, lower.where(lead.notnull(), ""), str),
+        column("pathwise\nbias", 8, bias.where(pvalue.notnull(), ""), str),
+        column("score\nvariance", 9, found["score_variance"]),
+        column("pathwise\nvariance", 9, found["pathwise_variance"]),
+        column("curvature", 10, curvature, lambda c: "unresolved" if c == np.inf else _number(c)),
+        column("predicted\nstep", 12 if searched.any() else 3, found["step_size"]),
     ]
+    if ITERATION not in history.dims:
+        table.append(column("loss", 11, found["loss"]))
     return [column for column in table if column.rank == 0 or set(column.cells) != {"-"}]
 
 
-def caption(history: xr.Dataset, found: xr.Dataset, most: int) -> list[str]:
+def _how_sure(found: xr.Dataset) -> xr.DataArray:
+    """Of the recommendation. Each reason here outweighs those before it."""
+    votes, voters = (found[name].astype(str).astype(object) for name in ("votes", "voters"))
+    sure = xr.where(found["voters"] > 1, votes + "/" + voters + " seeds", "clear")
+    decided, stop = ~found["recommended"].isin(["", INCONCLUSIVE]), found["stop_reason"]
+    sure = xr.where(decided, sure, "")
+    # Seeds that are each certain of another estimator leave the setting in doubt.
+    stopped = (stop != "") & (decided | (stop != CERTAIN))
+    sure = xr.where(stopped, xr.where(stop == LIMIT, "at limit", stop), sure)
+    return xr.where(found["rare_jump"], "rare jump", sure)  # type: ignore[no-any-return]
+
+
+def _with_errors(found: xr.Dataset, name: str) -> xr.DataArray:
+    texts: xr.DataArray = xr.apply_ufunc(
+        with_error, found[name], found[f"{name}_se"], vectorize=True, output_dtypes=[object]
+    )
+    return texts.where(found[name].notnull(), "")
+
+
+def caption(history: xr.Dataset, found: xr.Dataset, shown: list[Column], most: int) -> list[str]:
     notes = [f"Medians over {history.sizes[SEED]} seeds."] if history.sizes[SEED] > 1 else []
-    if (found["lead"] == IF_UNBIASED).any():
+    if any("pathwise*" in column.cells for column in shown):
         notes.insert(0, "* If it is unbiased.")
     if ITERATION in history.dims:
         notes.append("Each value is the last that training measured.")
-    if (shown := len(_rows(found["seeds"], most))) < (total := found["seeds"].size):
-        notes.append(f"{shown} of {total:,} settings are shown; `summary --csv` writes all.")
+    if (rows := len(_rows(found["seeds"], most))) < (total := found["seeds"].size):
+        notes.append(f"{rows} of {total:,} settings are shown; `summary --csv` writes all.")
     return notes
 
 
@@ -141,7 +172,7 @@ def _warned(history: xr.Dataset) -> int:
 
 
 def _fitting(every: list[Column], width: int) -> list[Column]:
-    """The axes and the verdict always stay. Columns of one rank come or go together."""
+    """The axes, the estimator and the step always stay. Columns of one rank come or go together."""
     ranks = {0, 1}
     for rank in sorted({column.rank for column in every} - ranks):
         wanted = [column for column in every if column.rank in ranks | {rank}]

@@ -1,6 +1,5 @@
 """Sentences on where pathwise has a lower error than score, and where that ends."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +7,6 @@ import xarray as xr
 
 from .axes import SEED, estimator_names, is_numeric, measured, setting_axes
 from .comparison import IF_UNBIASED, PairwiseComparison
-from .findings import INCONCLUSIVE
 from .regions import among, at, positions, span
 from .wording import commonest, label, listed, plain
 
@@ -39,19 +37,6 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     dropped = (measured(dataset, "nonfinite", "pathwise") > 0).any(SEED)
     if (spared := dropped & (lead > 0)).any():
         yield f"Pathwise leads only after dropping non-finite trajectories{among(spared, known)}."
-
-
-def advice(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
-    recommended = found["recommended"]
-    known = recommended != ""
-    votes = Counter(recommended.values[known.values].tolist())
-    del votes[INCONCLUSIVE]
-    if uses := [f"{name}{among(recommended == name, known)}" for name, _ in votes.most_common()]:
-        yield f"Use {'; '.join(uses)}."
-    if (undecided := recommended == INCONCLUSIVE).any():
-        yield f"The choice is inconclusive{among(undecided, known)}."
-    if "verdict" in dataset and len(set(dataset["verdict"].values.flat) - {""}) == 1:
-        yield f"The reason: “{commonest(dataset['verdict'])}”."
 
 
 def _margin(factor: xr.DataArray) -> str:
@@ -90,11 +75,10 @@ def _along(axis: str, crossover: xr.Dataset, known: xr.DataArray) -> Iterator[st
         crosses = (crossover["crossings"] > 0) & (crossover["leader"] == leader)
         if not crosses.any():
             continue
-        caveat = " (if it is unbiased)" if (crosses & crossover["assumes_unbiased"]).any() else ""
-        opening = f"As {axis} rises, pathwise{caveat} {verb} winning"
+        opening = f"As {axis} rises, pathwise {verb} beating score"
         if int(crosses.sum()) <= 3:
             places = [_bracket(crossover.isel(p)) + at(crosses, p) for p in positions(crosses)]
-            yield f"{opening} {'; '.join(places)}."
+            yield f"{opening} {', and '.join(places)}."
         else:
             low, high = (
                 crossover["low"].where(crosses).min(),
@@ -104,12 +88,11 @@ def _along(axis: str, crossover: xr.Dataset, known: xr.DataArray) -> Iterator[st
                 f"{opening} somewhere between {label(float(low))} and {label(float(high))}, in "
                 f"{int(crosses.sum()):,} of {int(known.sum()):,} combinations of the other axes."
             )
+    if ((crossover["crossings"] > 0) & crossover["assumes_unbiased"]).any():
+        yield "That holds if pathwise has no bias that the test missed."
     if (crossover["crossings"] > 1).any():
         yield f"Further along {axis} the lead changes hands again, so this is not one threshold."
 
 
 def _bracket(line: xr.Dataset) -> str:
-    low, high, value = (float(line[name]) for name in ("low", "high", "value"))
-    value = float(f"{value:.2g}")
-    near = f" (interpolated: {label(value)})" if low < value < high else ""
-    return f"between {label(low)} and {label(high)}{near}"
+    return f"between {label(float(line['low']))} and {label(float(line['high']))}"

@@ -24,6 +24,15 @@ def number(value: float, digits: int = 3) -> str:
     return f"{float(mantissa):.{digits}g}e{int(exponent)}"
 
 
+def with_error(value: float, se: float) -> str:
+    """Such as 0.69 ± 0.03, with no more digits than the standard error supports."""
+    if not (0 < se < math.inf and math.isfinite(value)):
+        return number(value)
+    last = math.floor(math.log10(se / 2))
+    digits = min(max(math.floor(math.log10(abs(value) or se)) - last + 1, 1), 3)
+    return f"{number(value, digits)} ± {number(se, math.floor(math.log10(se)) - last + 1)}"
+
+
 def percent(fraction: float) -> str:
     return f"{number(100 * fraction, 2)}%"
 

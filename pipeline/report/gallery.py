@@ -9,8 +9,9 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from ...tasks.spec.remedies import is_label
 from ...tasks.spec.results import VARIABLES
-from ..analysis.axes import ITERATION, at_end, is_numeric, measured, setting_axes
+from ..analysis.axes import ITERATION, at_end, estimator_names, is_numeric, measured, setting_axes
 from ..analysis.comparison import PairwiseComparison
 from ..analysis.regions import positions
 from ..analysis.wording import plain
@@ -44,6 +45,10 @@ class Exhibit:
     inches_high: float = 3.2
 
 
+def _inches_for(rows: int) -> float:
+    return max(Exhibit.inches_high, 1.1 + 0.18 * rows)
+
+
 class Gallery:
     """The figures for a dataset that `in_memory` has prepared, by section."""
 
@@ -54,6 +59,27 @@ class Gallery:
         self.trained = self.history.sizes.get(ITERATION, 0) > 1
         self.axes = ranked_axes(self.history)
         self.main = next(iter(self.axes), ITERATION if self.trained else None)
+
+    def opening(self) -> list[Exhibit]:
+        """The figures that follow the page's first sentences."""
+        names = estimator_names(self.final)
+        ladder = [name for name in names if is_label(name)]
+        remedies = self._panels(plots.remedies, "true_cosine") if ladder else []
+        exhibits = [
+            Exhibit(
+                "Loss against step",
+                "Measured on fresh noise, at each distance against the direction that was tried. "
+                "Lower is better, and bars are 95% intervals.",
+                self._panels(plots.step, "search_gain"),
+            ),
+            Exhibit(
+                "Remedies",
+                "How well each one points along the true gradient. Further right is better.",
+                remedies,
+                _inches_for(len(ladder) + 3),
+            ),
+        ]
+        return [exhibit for exhibit in exhibits if exhibit.panels]
 
     def sections(self) -> dict[str, list[Exhibit]]:
         sections = {
@@ -124,6 +150,7 @@ class Gallery:
                 "Every estimator",
                 "Estimated mean squared error of the batch's gradient. Further left is better.",
                 self._panels(plots.error, "mse"),
+                _inches_for(self.final.sizes["estimator"]),
             )
 
     def _has_comparison(self) -> bool:
@@ -149,7 +176,8 @@ class Gallery:
             error = variance = ""
         if self.main is None:
             panels = self._panels(plots.error, "mse") + self._panels(plots.variance, "variance")
-            yield Exhibit("Every estimator", f"{error} {variance}", panels)
+            height = _inches_for(self.final.sizes.get("estimator", 0))
+            yield Exhibit("Every estimator", f"{error} {variance}", panels, height)
 
     def _inside(self) -> Iterator[Exhibit]:
         if self._has_comparison():
@@ -180,10 +208,14 @@ class Gallery:
             self._panels(plots.curvature, "curvature_by_method", along, along=along),
         )
         if along:
+            searched = measured(self.history, "best_step").count()
+            name = "best_step" if searched else "step_size"
             yield Exhibit(
                 "Step length",
-                "How far to step against the gradient. It needs a trusted, positive curvature.",
-                self._panels(plots.curve, "step_size", along, variable="step_size", along=along),
+                "The step with the lowest measured loss, or 0 where none clearly lowers it."
+                if searched
+                else "The minimum of the local parabola. It needs a trusted, positive curvature.",
+                self._panels(plots.curve, name, along, variable=name, along=along),
             )
         yield Exhibit(
             "Loss along the direction",

@@ -12,13 +12,13 @@ from jinja2 import Environment, StrictUndefined
 
 from ..analysis.axes import ITERATION, SEED, along_epochs, at_end, has_status, in_memory, sweep_axes
 from ..analysis.findings import findings
-from ..analysis.sentences import answers, progress
+from ..analysis.sentences import answers, headline, progress
 from ..analysis.summary import caption, columns
 from ..analysis.wording import counted, label, listed, plain
 from .drawing import data_url
 from .gallery import Gallery
 from .messages import grouped_messages
-from .plots import COLORS
+from .plots.style import color_of
 
 _MOST_ROWS = 100
 
@@ -33,6 +33,8 @@ def render(results: xr.Dataset) -> str:
     dataset = in_memory(results)
     found = findings(at_end(dataset))
     done = has_status(dataset, "done")
+    gallery = Gallery(dataset) if done.any() else None
+    table = columns(dataset, found, _MOST_ROWS) if done.any() else []
     jinja = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -42,12 +44,14 @@ def render(results: xr.Dataset) -> str:
         progress=progress(dataset),
         complete=bool(done.all()),
         axes={plain(a): listed(map(label, results[a].values), 8) for a in sweep_axes(results)},
+        headline=headline(dataset, found),
+        opening=gallery.opening() if gallery else [],
         answers=answers(dataset),
         trained=ITERATION in dataset.dims,
         seeds=dataset.sizes[SEED],
-        sections=Gallery(dataset).sections() if done.any() else {},
-        columns=columns(dataset, found, _MOST_ROWS) if done.any() else [],
-        table_caption=" ".join(caption(dataset, found, _MOST_ROWS)),
+        sections=gallery.sections() if gallery else {},
+        columns=table,
+        table_caption=" ".join(caption(dataset, found, table, _MOST_ROWS)),
         messages={
             "Failed cells": grouped_messages(dataset, "error"),
             "Warnings": grouped_messages(dataset, "warnings"),
@@ -57,7 +61,7 @@ def render(results: xr.Dataset) -> str:
             for name in ("workflow", "versions", "hashes", "format_version")
             if name in results.attrs
         },
-        colors=COLORS,
+        color_of=color_of,
         counted=counted,
         data_url=data_url,
     )

@@ -67,6 +67,7 @@ def estimate(
         estimators, bias, loss.count, batch_size, capabilities.no_pathwise, jumps, code_is_read
     )
     recommended, verdict = decide(evidence)
+    rarest = min(jumps, key=lambda jump: jump.crossings(loss.count), default=None)
     overall = {
         "loss": loss.mean[0, 0] if loss.count else math.nan,
         "loss_se": np.sqrt(loss.covariance[0, 0] / loss.count),
@@ -76,6 +77,8 @@ def estimate(
         "bias_detectable": bias.detectable if bias else math.nan,
         "recommended": recommended,
         "verdict": verdict,
+        "jump": rarest.place if rarest else "",
+        "jump_crossings": rarest.crossings(loss.count) if rarest else math.nan,
         "best_remedy": _best_remedy(estimators),
         "trajectory_count": settings.trajectories,
     }

@@ -62,6 +62,8 @@ VARIABLES: dict[str, Variable] = {
     "noise_scale": Variable("trajectories at which the noise equals the gradient", _EACH),
     "recommended": Variable("recommended estimator, or inconclusive", dtype=str),
     "verdict": Variable("reason for the recommendation", dtype=str),
+    "jump": Variable("where the loss jumps; of several, the least crossed", dtype=str),
+    "jump_crossings": Variable("trajectories that crossed that jump, at least"),
     # Curvature
     "direction": Variable("unit vector along which curvature is measured", ("parameter",)),
     "curvature": Variable("trusted second derivative of the loss along the direction"),

@@ -18,10 +18,13 @@ class Jump:
     def merge(self, other: Self) -> Self:
         return type(self)(self.place, self.crossed + other.crossed, self.watched + other.watched)
 
-    def is_rare(self, n: int) -> bool:
-        """Whether too few of all `n` trajectories can be relied on to have crossed it."""
+    def crossings(self, n: int) -> float:
+        """How many of all `n` trajectories can be relied on to have crossed it."""
         rate = max(self.crossed - 2 * math.sqrt(self.crossed), 0.0) / self.watched
-        return self.crossed + rate * max(n - self.watched, 0) < FEWEST_CROSSINGS
+        return self.crossed + rate * max(n - self.watched, 0)
+
+    def is_rare(self, n: int) -> bool:
+        return self.crossings(n) < FEWEST_CROSSINGS
 
     def describe(self, n: int) -> str:
         among = f"the first {self.watched}" if self.watched < n else self.watched

@@ -94,6 +94,33 @@ def known_results(
     return dataset.assign(status=status, error=error)
 
 
+def with_steps(results, step=0.5):
+    """Adds a search on a parabola whose fall is 3 times the best `step`, or none if that is 0."""
+    step = 0 * results["loss"] + step
+    tried = step.where(step > 0, 1) * xr.DataArray([0.1, 1, 3, np.nan], dims="search_point")
+    gain = 6 * tried - 3 * tried**2 / step.where(step > 0, 0.01)
+    return results.assign(
+        best_step=step,
+        best_gain=3 * step,
+        best_gain_se=step / 10,
+        search_step=tried,
+        search_gain=gain,
+        search_gain_se=tried / 10,
+    )
+
+
+def with_remedies(results, cosines):
+    """Adds remedies with these true cosines. Pathwise has 0.1, and score and hybrid have 0.9."""
+    cosines = dict(zip(ESTIMATORS, [0.9, 0.1, 0.9], strict=True)) | cosines
+    cosine = xr.concat([0 * results["loss"] + x for x in cosines.values()], "estimator")
+    cosine = cosine.assign_coords(estimator=list(cosines)).transpose(..., "estimator")
+    return results.reindex(estimator=list(cosines)).assign(
+        true_cosine=cosine,
+        true_cosine_se=0 * cosine + 0.02,
+        best_remedy=cosine.drop_sel(estimator=ESTIMATORS).idxmax("estimator"),
+    )
+
+
 def stiffness_sweep(**changes):
     """Pathwise error is stiffness * horizon / 2000 times that of score."""
     axes = {"horizon": [8, 32], "env_stiffness": [10, 100, 1000, 10000], "seed": [0, 1, 2]}

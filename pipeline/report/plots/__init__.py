@@ -5,9 +5,9 @@ are never pooled: one that a figure does not show is held at the value in the ti
 that value, pass `results.sel(...)`. After training, a figure shows the last iteration.
 """
 
-from .landscape import profile
+from .landscape import profile, step
 from .map import best_estimator
-from .setting import mixing, tail, variance_by_layer
+from .setting import mixing, remedies, tail, variance_by_layer
 from .style import COLORS
 from .sweeps import curvature, curve, error, variance
 from .training import training
@@ -20,6 +20,8 @@ __all__ = [
     "error",
     "mixing",
     "profile",
+    "remedies",
+    "step",
     "tail",
     "training",
     "variance",

@@ -7,9 +7,40 @@ from matplotlib.axes import Axes
 from ...analysis.axes import SEED
 from ...analysis.wording import where
 from .slices import section
-from .style import INK, canvas, finish, plain_numbers
+from .style import FAINT, INK, SPARE, canvas, finish, fit_scale, plain_numbers
 
 _FIT = "#AA3377"
+_MOST_SEEDS = 4
+
+
+def step(results: xr.Dataset, ax: Axes | None = None) -> Axes:
+    """The change in the loss at each step that was tried, with a ring at `best_step`.
+
+    Each seed has its own direction, and so its own line. The first few are shown.
+    """
+    data, title = section(results, "search_gain")
+    ax, shown = canvas(ax), []
+    seeds = np.flatnonzero(data["search_gain"].notnull().any("search_point").values)[:_MOST_SEEDS]
+    for k in seeds:
+        cell, color = data.isel({SEED: k}), SPARE[k % len(SPARE)]
+        x, gain, se = (cell[f"search_{name}"].values for name in ("step", "gain", "gain_se"))
+        name = where({SEED: cell[SEED].values[()]}) if data.sizes[SEED] > 1 else None
+        ax.errorbar(x, -gain, 1.96 * se, fmt="none", ecolor=color, alpha=0.5)
+        ax.plot(x, -gain, "o-", color=color, markersize=3.5, linewidth=1.3, label=name)
+        best = np.isclose(x, float(cell["best_step"]), atol=0)
+        ax.plot(x[best], -gain[best], "o", color=color, markersize=11, fillstyle="none")
+        shown.append(np.stack([x, gain + 1.96 * se, gain - 1.96 * se]))
+    ax.plot([], [], "o", color=INK, markersize=9, fillstyle="none", label="best step")
+    ax.axhline(0, color="#999999", linewidth=0.8, zorder=0)
+    x, most, least = np.hstack([np.empty((3, 0)), *shown])
+    fit_scale(ax, "x", [x])
+    # A step that is far too long can raise the loss by so much that the fall would not show.
+    if (least > 0).any():
+        depth = np.nanmax(most[least > 0])
+        ax.set_ylim(-1.15 * depth, np.clip(-1.1 * np.nanmin(least), 0.1 * depth, 0.7 * depth))
+    plain_numbers(ax.yaxis)
+    ax.grid(axis="y", color=FAINT, linewidth=0.6)
+    return finish(ax, title, "length of the step", "change in the loss")
 
 
 def profile(results: xr.Dataset, ax: Axes | None = None) -> Axes:

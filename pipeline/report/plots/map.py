@@ -10,7 +10,7 @@ from ...analysis.comparison import IF_UNBIASED, PairwiseComparison
 from ...analysis.findings import INCONCLUSIVE, recommendation
 from ...analysis.wording import number, require_one_of
 from .slices import chosen_axis, ranked_axes, section
-from .style import COLORS, INK, canvas, finish, name_ticks
+from .style import COLORS, INK, canvas, color_of, finish, literal, name_ticks
 
 _CONDITIONAL = "pathwise, if unbiased"
 _OTHER = {
@@ -76,10 +76,13 @@ def _compared(data: xr.Dataset, first: str, second: str) -> tuple[xr.DataArray, 
 
 def _paint(ax: Axes, names: np.ndarray, texts: np.ndarray) -> None:
     image = np.ones((*names.shape, 3))
-    for name, color in (COLORS | _OTHER).items():
+    further = {name: color_of(name) or "#777777" for name in sorted(set(names.flat) - {*_OTHER})}
+    for name, color in (COLORS | further | _OTHER).items():
         if (here := names == name).any():
             image[here] = to_rgb(color)
-            ax.fill([], [], facecolor=color, edgecolor="#999999", linewidth=0.5, label=name)
+            ax.fill(
+                [], [], facecolor=color, edgecolor="#999999", linewidth=0.5, label=literal(name)
+            )
     ax.imshow(image, origin="lower", aspect="auto", interpolation="nearest")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
@@ -91,4 +94,4 @@ def _paint(ax: Axes, names: np.ndarray, texts: np.ndarray) -> None:
     for (row, column), text in np.ndenumerate(texts):
         color = INK if image[row, column].mean() > 0.6 else "white"
         size = "small" if columns <= 6 else "xx-small"
-        ax.text(column, row, text, ha="center", va="center", color=color, fontsize=size)
+        ax.text(column, row, literal(text), ha="center", va="center", color=color, fontsize=size)

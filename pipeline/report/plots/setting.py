@@ -6,12 +6,40 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from ....tasks.spec.remedies import ARGUMENTS, is_label, read_remedy
 from ...analysis.axes import estimator_names, measured
+from ...analysis.findings import best_remedy
 from ...analysis.seeds import median
 from .slices import band, chosen_estimators, section
-from .style import INK, canvas, finish, fit_scale, look, name_ticks, shade
+from .style import FAINT, INK, canvas, finish, fit_scale, look, name_ticks, shade
+from .sweeps import dots
 
 _QUANTILES = {"norm_median": "median", "norm_p90": "90%", "norm_p99": "99%", "norm_max": "largest"}
+
+
+def remedies(results: xr.Dataset, ax: Axes | None = None) -> Axes:
+    """Each remedy's cosine with the true gradient, from mild to strong. A ring marks the best."""
+    data, title = section(results, "true_cosine")
+    ax, names = canvas(ax), estimator_names(data)
+    plain = [name for name in ("pathwise", "score", "hybrid") if name in names]
+    lines = {
+        name: band(*(measured(data, v, name) for v in ("true_cosine", "true_cosine_se")))
+        for name in plain + sorted(filter(is_label, names), key=_mildest_first)
+    }
+    lines = {name: rows.clip(-1, 1) for name, rows in lines.items() if not np.isnan(rows[0])}
+    dots(ax, lines)
+    if (best := best_remedy(data).item()) in lines:
+        ring = {"markersize": 12, "fillstyle": "none", "color": INK, "label": "best remedy"}
+        ax.plot(lines[best][0], list(lines).index(best), "o", **ring)
+    ax.set_xscale("linear")
+    ax.set_xlim(min([0.0, *(np.nanmin(rows) for rows in lines.values())]) - 0.06, 1.06)
+    ax.grid(axis="y", color=FAINT, linewidth=0.4)
+    return finish(ax, title, "cosine with the true gradient", "")
+
+
+def _mildest_first(name: str) -> tuple[int, float]:
+    remedy = read_remedy(name)
+    return (list(ARGUMENTS).index(remedy.kind), -(remedy.argument or 0)) if remedy else (0, 0)
 
 
 def mixing(results: xr.Dataset, ax: Axes | None = None) -> Axes:

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from ....tasks.spec.remedies import is_label
 from ...analysis.axes import is_geometric, is_numeric
 from ...analysis.wording import label, number, plain
 
@@ -27,13 +28,33 @@ _LOOKS = {
     "ivw_h": ("#663300", "p"),
     "finite_difference": ("#777777", "^"),
 }
+# All the settings of one remedy look alike.
+_REMEDIES = {
+    "decay": ("#AA3377", "h"),
+    "truncate": ("#CCBB44", "8"),
+    "state_clip": ("#44AA99", "*"),
+    "trajectory_clip": ("#EE6677", "d"),
+    "detach_observation": ("#8888CC", "H"),
+    "gae": ("#004488", "v"),
+}
 COLORS = {name: color for name, (color, _) in _LOOKS.items()}
 INK, FAINT = "#222222", "#E4E4E4"
+# For lines that are not estimators.
+SPARE = (INK, "#AA3377", "#66CCEE", "#CCBB44", "#EE6677", "#8888CC", "#225522", "#AAAAAA")
 _MOST_TICKS = 8
 
 
+def color_of(name: str) -> str | None:
+    """Of a built-in estimator or a remedy."""
+    return _known(name)[0] if name in _LOOKS or is_label(name) else None
+
+
+def _known(name: str) -> tuple[str, str]:
+    return _REMEDIES[name.partition("(")[0]] if is_label(name) else _LOOKS.get(name, (INK, "o"))
+
+
 def look(name: str, **changes: Any) -> dict[str, Any]:
-    color, marker = _LOOKS.get(name, (INK, "o"))
+    color, marker = _known(name)
     # What often coincides with score or pathwise is smaller and dashed, so that both show.
     size, dashes = (6, "-") if name in ("score", "pathwise", "") else (3.5, "--")
     style = {"color": color, "marker": marker, "markersize": size, "linestyle": dashes}
@@ -93,7 +114,7 @@ def fit_scale(ax: Axes, which: str, shown: Sequence[np.ndarray]) -> None:
     ax.grid(axis=which, color=FAINT, linewidth=0.6)  # type: ignore[arg-type]
 
 
-def initialize_store(ax: Axes, coordinate: xr.DataArray) -> np.ndarray:
+def swept_axis(ax: Axes, coordinate: xr.DataArray) -> np.ndarray:
     """Make a swept axis the horizontal one, and return where its values lie."""
     values = coordinate.values
     if not is_numeric(coordinate):

@@ -11,7 +11,7 @@ from ...analysis.axes import ITERATION, SEED, curvature_tried, is_numeric
 from ...analysis.comparison import lower_end
 from ...analysis.seeds import majority
 from .slices import band, chosen_axis, chosen_estimators, section
-from .style import canvas, finish, fit_scale, initialize_store, literal, look, shade
+from .style import canvas, finish, fit_scale, literal, look, shade, swept_axis
 
 Names = str | Sequence[str] | None
 _MOST_MARKERS = 20
@@ -52,6 +52,8 @@ def curve(
     """Any variable that has one number per cell, or per cell and estimator."""
     along = chosen_axis(results, "along", along)
     data, title = section(results, variable, along)
+    if variable in ("best_step", "best_gain"):
+        data = _where_measured(data)
     if variable in ("curvature", "step_size", "step_gain"):
         data = _where_measured(data)
         data[variable] = _mostly_resolved(data, variable)
@@ -96,9 +98,9 @@ def draw(
 ) -> Axes:
     lines = {name: rows for name, rows in lines.items() if not np.isnan(rows[0]).all()}
     if along is None:
-        _dots(ax, lines)
+        dots(ax, lines)
         return finish(ax, title, quantity, "")
-    x = initialize_store(ax, data[along])
+    x = swept_axis(ax, data[along])
     for k, (name, rows) in enumerate(lines.items()):
         if name == "trusted":
             ring = look(name, markersize=11 if len(x) <= _MOST_MARKERS else 4, fillstyle="none")
@@ -127,7 +129,8 @@ def line(
     ax.plot(x, middle, linewidth=1.5, **style)
 
 
-def _dots(ax: Axes, lines: Mapping[str, np.ndarray]) -> None:
+def dots(ax: Axes, lines: Mapping[str, np.ndarray]) -> None:
+    """A row for each name, with its median and its band."""
     for row, (name, (middle, low, high)) in enumerate(lines.items()):
         style = look(name, label=None, markersize=6)
         ax.hlines(row, low, high, color=style["color"], alpha=0.4, linewidth=4)

@@ -8,12 +8,10 @@ from ...analysis.axes import ITERATION, SEED, setting_axes
 from ...analysis.regions import coordinates, positions
 from ...analysis.wording import where
 from .slices import band, coverage, ranked_axes, section
-from .style import COLORS, INK, canvas, finish, fit_scale, literal, plain_numbers
+from .style import COLORS, SPARE, canvas, finish, fit_scale, literal, plain_numbers
 from .sweeps import line
 
 _MOST_LINES = 8
-# Colours that no estimator has, so that a colour means one thing throughout.
-_SPARE = (INK, "#AA3377", "#66CCEE", "#CCBB44", "#EE6677", "#8888CC", "#225522", "#AAAAAA")
 _DASHES = ("-", "--", ":", "-.")
 
 
@@ -54,7 +52,7 @@ def _style(data: xr.Dataset, position: dict[str, int]) -> dict[str, str]:
     rest = {axis: k for axis, k in position.items() if axis != estimator}
     k = int(np.ravel_multi_index(list(rest.values()), [data.sizes[a] for a in rest])) if rest else 0
     return {
-        "color": COLORS[str(named[estimator])] if estimator else _SPARE[k % len(_SPARE)],
-        "linestyle": _DASHES[(k if estimator else k // len(_SPARE)) % len(_DASHES)],
+        "color": COLORS[str(named[estimator])] if estimator else SPARE[k % len(SPARE)],
+        "linestyle": _DASHES[(k if estimator else k // len(SPARE)) % len(_DASHES)],
         "label": literal(where(named)),
     }

@@ -16,10 +16,10 @@ TRAINING = "How did training go?"
 STIFFNESS = {"k": [10, 100, 1000, 10000], "seed": [0, 1, 2]}
 
 
-def test_one_crossover_is_bracketed_and_interpolated():
+def test_one_crossover_is_bracketed():
     said = answers(known_results(STIFFNESS, pathwise=lambda a: a.k / 2))
     assert said[WINS] == [
-        "As k rises, pathwise stops winning between 100 and 1000 (interpolated: 200).",
+        "As k rises, pathwise stops beating score between 100 and 1000.",
         "Pathwise has the lower error in 2 of 4 settings (k=10 and 100), "
         "by a factor of about 2 to 20.",
         "Score has the lower error in 2 of 4 settings (k=1000 and 10000), "
@@ -29,14 +29,14 @@ def test_one_crossover_is_bracketed_and_interpolated():
 
 def test_each_recommendation_says_where_it_holds():
     assert answers(known_results(STIFFNESS, pathwise=lambda a: a.k / 20))[USE] == [
-        "Use pathwise in 3 of 4 settings (k=10, 100 and 1000); score in 1 of 4 settings (k=10000)."
+        "Use pathwise up to k=1000, and score at k=10000."
     ]
 
 
 def test_each_value_of_another_axis_has_its_own_crossover():
     assert (
-        "As env_stiffness rises, pathwise stops winning between 100 and 1000 "
-        "(interpolated: 250) at horizon=8; between 10 and 100 (interpolated: 63) at horizon=32."
+        "As env_stiffness rises, pathwise stops beating score between 100 and 1000 "
+        "at horizon=8, and between 10 and 100 at horizon=32."
     ) in answers(stiffness_sweep())[WINS]
 
 
@@ -44,15 +44,15 @@ def test_many_crossovers_are_counted():
     axes = {"k": [1, 10, 100, 1000], "m": [2, 3, 4, 20, 30, 5000]}
     said = answers(known_results(axes, pathwise=lambda a: 100 * a.k / a.m))
     assert (
-        "As k rises, pathwise stops winning somewhere between 1 and 100, in 5 of 6 combinations "
-        "of the other axes."
+        "As k rises, pathwise stops beating score somewhere between 1 and 100, in 5 of 6 "
+        "combinations of the other axes."
     ) in said[WINS]
 
 
 def test_pathwise_can_start_winning_and_stop_again():
     variance = xr.DataArray([1e4, 1, 1, 1e4], dims="k")
     said = answers(known_results(STIFFNESS, pathwise=variance))[WINS]
-    assert "As k rises, pathwise starts winning between 10 and 100 (interpolated: 32)." in said
+    assert "As k rises, pathwise starts beating score between 10 and 100." in said
     assert "changes hands again" in said[1]
 
 
@@ -68,13 +68,13 @@ def test_a_difference_within_the_standard_errors_is_inconclusive():
     assert said[WINS] == [
         "The errors of pathwise and score are too close to call in all 4 settings."
     ]
-    assert said[USE] == ["The choice is inconclusive in all 4 settings."]
+    assert said[USE] == ["No estimator is clearly the best in all 4 settings."]
 
 
 def test_seeds_that_disagree_are_inconclusive():
     said = answers(known_results({"seed": [0, 1]}, pathwise=lambda a: 1 + 1e4 * a.seed))
     assert said[WINS] == ["The errors of pathwise and score are too close to call."]
-    assert said[USE] == ["The choice is inconclusive."]
+    assert said[USE] == ["No estimator is clearly the best."]
 
 
 def test_one_wild_seed_decides_nothing():
@@ -99,9 +99,8 @@ def test_a_lead_that_an_unseen_bias_could_undo_is_conditional():
     results["mse_se"].loc[:100, :, "pathwise"] = 1.0
     results["recommended"].loc[:100] = "inconclusive"
     said = answers(results)
-    assert said[WINS][::2] == [
-        "As k rises, pathwise (if it is unbiased) stops winning between 100 and 1000 "
-        "(interpolated: 200).",
+    assert said[WINS][1::2] == [
+        "That holds if pathwise has no bias that the test missed.",
         "Pathwise has the lower variance in 2 of 4 settings (k=10 and 100), by a factor of about "
         "2 to 20, but wins there only if it is unbiased: the batch cannot rule out a bias large "
         "enough to make it lose.",

@@ -4,7 +4,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
-from known_results import known_results, stiffness_sweep
+from known_results import known_results, stiffness_sweep, with_remedies, with_steps
 from rich.console import Console
 
 from gradsweep.pipeline.analysis.summary import print_summary
@@ -20,24 +20,40 @@ def printed(results, width=80):
 
 
 def rows(text):
-    return [line.split() for line in text.split("\n\n")[1].splitlines()[2:]]
+    return [line.split() for line in text.split("\n\n")[2].splitlines()[2:]]
 
 
-def test_the_table_shows_medians_and_the_winner_in_80_columns():
-    text = printed(stiffness_sweep(score=lambda a: 100 + 1e9 * (a.seed == 2)))
+def test_80_columns_lead_with_the_estimator_the_step_and_how_sure():
+    results = with_remedies(with_steps(stiffness_sweep()), {"state_clip(3)": 0.95})
+    results["recommended"].loc[8, 100, 2] = "score"
+    text = printed(results)
     assert max(map(len, text.splitlines())) <= 80
-    assert [row[:5] for row in rows(text)[:3]] == [
-        ["8", "10", "100", "4", "pathwise"],
-        ["8", "100", "100", "40", "pathwise"],
-        ["8", "1000", "100", "400", "score"],
+    assert text.splitlines()[2].startswith("Use pathwise at env_stiffness=10, and score from ")
+    assert [" ".join(row) for row in rows(text)[:3]] == [
+        "8 10 pathwise 3/3 seeds 0.5 1.5 ± 0.05 state_clip(3)",
+        "8 100 pathwise 2/3 seeds 0.5 1.5 ± 0.05 state_clip(3)",
+        "8 1000 score 3/3 seeds 0.5 1.5 ± 0.05 state_clip(3)",
     ]
     assert "A wider terminal also shows" in " ".join(text.split())
 
 
-def test_a_wide_terminal_shows_everything():
-    text = printed(stiffness_sweep(), width=120)
-    assert " ".join(rows(text)[0]) == "8 10 1 100 4 pathwise not seen pathwise 4 0.5"
+def test_a_wide_terminal_shows_the_medians_of_everything():
+    results = stiffness_sweep(score=lambda a: 100 + 1e9 * (a.seed == 2))
+    text = printed(with_steps(results, 2), width=160)
+    assert " ".join(rows(text)[0]) == (
+        "8 10 pathwise 3/3 seeds 2 6 ± 0.2 pathwise not seen 100 4 4 0.5 1"
+    )
     assert "wider" not in text
+
+
+def test_a_stop_reason_and_a_rare_jump_say_how_sure():
+    results = known_results({"k": range(5)}).assign(
+        stop_reason=("k", ["", "certain", "close", "limit", "limit"]),
+        jump=("k", ["", "", "", "sim.py:7", "sim.py:7"]),
+        jump_crossings=("k", [np.nan, np.nan, np.nan, 30, 29]),
+    )
+    sure = [row[2] for row in rows(printed(results))]
+    assert sure == ["clear", "certain", "close", "at", "rare"]
 
 
 def test_five_axes_keep_their_verdict():
@@ -52,7 +68,7 @@ def test_zero_unresolved_and_missing_all_differ():
         {"k": [1, 2], "seed": [0]}, pathwise=0.0, curvature=np.nan, failed=lambda a: a.k == 2
     )
     done, failed = rows(printed(results, width=120))
-    assert (done[4], done[-1]) == ("0", "unresolved")
+    assert done[-3:] == ["0", "unresolved", "1"]
     assert failed[:2] == ["2", "0/1"]
     assert set(failed[2:]) == {"-"}
 

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import xarray as xr
-from known_results import known_results, stiffness_sweep
+from known_results import known_results, stiffness_sweep, with_remedies, with_steps
 
 from gradsweep import write_report
 from gradsweep.pipeline.analysis.axes import in_memory
@@ -112,8 +112,11 @@ def test_a_store_with_nothing_done_has_no_figures():
     assert not page.images
 
 
-def test_one_analysis_makes_a_report():
-    page = Page(render(known_results().drop_vars(["status", "error"])))
+def test_one_analysis_makes_a_report_that_opens_with_advice_the_step_and_the_remedies():
+    results = with_remedies(with_steps(known_results()), {"decay(0.8)": 0.95})
+    page = Page(render(results.drop_vars(["status", "error"])))
+    assert "One cell. Use pathwise. A step of length 0.5 lowers the loss by 1.5 ± " in page.text
+    assert list(page.images)[:2] == ["Loss against step", "Remedies"]
     assert "Pathwise has the lower error, by a factor of about 100." in page.text
     assert {"Every estimator", "Curvature by method"} < page.images.keys()
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import xarray as xr
-from known_results import known_results, stiffness_sweep
+from known_results import known_results, stiffness_sweep, with_remedies, with_steps
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
@@ -80,6 +80,33 @@ def test_the_parabola_passes_through_a_quadratic_loss(ax):
     offset, loss = drawn["from slope and curvature"].get_data()
     np.testing.assert_allclose(loss, 7 + 2 * offset + 2 * offset**2)
     assert drawn["step"].get_xdata()[0] == pytest.approx(offset[loss.argmin()])
+
+
+def test_each_seed_has_its_losses_and_a_ring_at_its_best_step(ax):
+    results = with_steps(known_results({"seed": [3, 4]}), xr.DataArray([1, 2], dims="seed"))
+    x, change = lines(plots.step(results, ax))["seed=4"].get_data()
+    np.testing.assert_allclose([x[:3], change[:3]], [[0.2, 2, 6], [-1.14, -6, 18]])
+    rings = [line.get_xydata().tolist() for line in ax.get_lines() if line.get_markersize() == 11]
+    assert rings == [[[1, -3]], [[2, -6]]]
+    low, high = ax.get_ylim()
+    assert low < -6 < 0 < high < 6  # The rise of 18 does not flatten the fall.
+
+
+def test_remedies_go_from_mild_to_strong_and_the_best_has_a_ring(ax):
+    cosines = {"truncate(8)": 0.3, "decay(0.6)": 0.8, "truncate(16)": -0.2, "decay(0.9)": 0.5}
+    plots.remedies(with_remedies(known_results(), cosines | {"gae(0.5)": np.nan}), ax)
+    names = [text.get_text() for text in ax.get_yticklabels()]
+    assert names[3:] == ["decay(0.9)", "decay(0.6)", "truncate(16)", "truncate(8)"]
+    assert lines(ax)["best remedy"].get_xydata().tolist() == [[0.8, 4]]
+    assert ax.get_xlim()[0] < -0.2
+
+
+@pytest.mark.parametrize("name", ["gae(0.9)", "my_own"])
+def test_the_map_has_a_colour_for_any_recommended_estimator(ax, name):
+    results = with_remedies(known_results({"k": [1, 2]}), {name: 1.0})
+    plots.best_estimator(results.assign(recommended=("k", [name, "score"])), ax)
+    assert ax.images[0].get_array()[0, 0].min() < 0.9
+    assert name in ax.get_legend_handles_labels()[1]
 
 
 def test_an_unresolved_curvature_draws_no_parabola_and_no_ring(ax):

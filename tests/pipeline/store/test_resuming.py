@@ -7,9 +7,11 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import xarray
+from rich.console import Console
 from sweeps import SIM, gains, line_study, run, snapshot
 
 import gradsweep
+from gradsweep.pipeline.analysis.summary import print_summary
 from gradsweep.pipeline.errors import InputError
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.growth import planned_manifest, with_stored_defaults
@@ -108,6 +110,11 @@ def test_a_released_store_shows_which_cells_the_earlier_methods_computed(release
     with pytest.warns(UserWarning, match="An earlier gradsweep computed 3 cells"):
         result = grow(released, one_worker, [7, 4])
     assert result.method_version.values.tolist() == [METHOD_VERSION, 1, 1, 1]
+    for name in ("best_step", "best_gain", "secant_curvature", "search_gain", "true_cosine"):
+        assert result[name][1:].isnull().all()
+    assert result.true_cosine[0].notnull().any()
+    print_summary(result, console := Console(record=True, width=200))
+    assert "An earlier gradsweep computed 3 cells" in console.export_text()
     study = line_study(released, sweep={"env.gain": [7, 4, 2, 0], "env.fault": [None]})
     renewed = run(study, store, one_worker, on_change="recompute").isel(env_fault=[0])
     xarray.testing.assert_equal(renewed, run(study, released / "whole", one_worker))
