@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .tasks.api.train import train as train
     from .tasks.api.window import Window as Window
     from .tasks.checkpoints import load_agent as load_agent
+    from .tasks.checkpoints.brax import load_brax_policy as load_brax_policy
     from .tasks.core.backend import Backend as Backend
     from .tasks.core.backward import Adjoint as Adjoint
     from .tasks.core.backward import BackwardRule as BackwardRule
@@ -50,6 +51,7 @@ _HOMES = {
     "Normalized": ".tasks.actors",
     "load_agent": ".tasks.checkpoints",
     "TorchRLEnv": ".tasks.adapters",
+    "load_brax_policy": ".tasks.checkpoints.brax",
     "JaxPolicy": ".tasks.adapters.jax_policy",
     "analyze": ".tasks.api.analyze",
     "check": ".tasks.api.check",

@@ -11,6 +11,7 @@ from gradsweep.pipeline.execution.cluster import local_cluster
 from gradsweep.pipeline.workflow.load import load_workflow, shipped
 
 SMALL = {"trajectories": 32, "block": 16, "seed": 0, "compile": False}
+SIMULATORS = {"brax": "brax", "playground": "mujoco_playground"}
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,8 @@ def reduced(workflow):
 
 @pytest.mark.parametrize("name", shipped())
 def test_it_runs_and_reports(name, client, tmp_path, capsys):
+    if name in SIMULATORS:
+        pytest.importorskip(SIMULATORS[name])
     overrides = reduced(load_workflow(name))
     results = gradsweep.run(name, tmp_path / "store", client, overrides=overrides, progress=False)
     assert set(results["error"].values.flat) == {""}

@@ -7,7 +7,7 @@ from ..spec.settings import Settings
 from .gymnasium_env import GymnasiumEnv
 from .torchrl_env import TorchRLEnv
 
-__all__ = ["GymnasiumEnv", "TorchRLEnv", "adapt", "runs_own_analysis"]
+__all__ = ["GymnasiumEnv", "TorchRLEnv", "adapt", "is_flax_module", "runs_own_analysis"]
 
 _TORCHRL = ("torchrl", "EnvBase")
 
@@ -57,3 +57,7 @@ def _follows_brax(env: Any) -> bool:
 
 def _bases(env: Any) -> set[tuple[str, str]]:
     return {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
+
+
+def is_flax_module(policy: Any) -> bool:
+    return ("flax", "Module") in _bases(policy)

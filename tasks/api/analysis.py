@@ -28,7 +28,7 @@ from ..estimators.estimate import Estimate, estimate
 from ..estimators.remedies import ladder
 from ..estimators.selection import Selection
 from ..estimators.simulated_batch import simulate_batch
-from ..jumps.search import early_ends, simulated_jumps, watched_jumps
+from ..jumps.search import early_ends, is_engine, simulated_jumps, watched_jumps
 from ..jumps.steps import watched_steps
 from ..spec.remedies import Remedy
 from ..spec.results import Result
@@ -109,7 +109,8 @@ class GradientAnalysis:
             rows = problem.rows(block)
             stats = summarise_batch(self.actor, batch, estimators, rows, self.microbatches)
             jumps = None if steps is None else watched_jumps(steps)
-        if block == 0 and self._seeks_jumps and batch.capabilities.custom_backward and not jumps:
+            unread = batch.capabilities.custom_backward or is_engine(problem)
+        if block == 0 and self._seeks_jumps and unread and not jumps:
             jumps = early_ends(batch.trajectories) or jumps
         return replace(stats, usage=simulator.usage, jumps=jumps)
 
@@ -117,7 +118,7 @@ class GradientAnalysis:
         compared = not stats.capabilities.no_pathwise and {"score", "pathwise"} <= {
             *stats.estimators
         }
-        if compared and self._seeks_jumps and not self.problem.stateful:
+        if compared and self._seeks_jumps and not self._hides_code():
             # Counting crossings costs a rollout, so only a growing batch counts in later blocks.
             blocks = 1 + 2 * (stats.count // self.settings.trajectories - 1).bit_length()
             with self.actor.isolated():
@@ -185,6 +186,10 @@ class GradientAnalysis:
             settings.check
             and (settings.max_trajectories or settings.trajectories) >= FEWEST_TRAJECTORIES
         )
+
+    def _hides_code(self) -> bool:
+        with self.actor.isolated():
+            return self.problem.stateful or is_engine(self.problem)
 
     def _blocks_of(self, count: int) -> int:
         return count // self.settings.trajectories * self.blocks

@@ -11,8 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..actors import Normalized
+from ..adapters.jax_policy import JaxPolicy
 from ..normalizers import Normalizer, normalizers_by_key
 from .files import WEIGHT_KEYS, is_state_dict, read_torch, unwrapped
+from .jax_params import holds_pytree, saved_weights
 
 _NORMALISER = re.compile(r"rms|norm(ali[sz]|_state|$)|running_mean")
 _NOT_OBSERVATIONS = re.compile(r"ret|rew|val|critic|grad|optim|prop")
@@ -29,6 +31,8 @@ def load_checkpoint(policy: nn.Module, content: bytes, *, unpickle: bool = False
 
     The weights are loaded in place. A pickled module, which needs `unpickle`, replaces the policy.
     """
+    if isinstance(policy, JaxPolicy) and holds_pytree(content):
+        return _load_weights(policy, saved_weights(policy, content))
     saved = read_torch(content, unpickle)
     if isinstance(saved, list | tuple) and len(saved) in _DIFFRL_OBS_RMS and _is_diffrl(saved):
         return Normalized(_placed_like(policy, saved[0]), saved[_DIFFRL_OBS_RMS[len(saved)]])

@@ -55,11 +55,18 @@ def _plain(value: Any) -> Any:
     """NumPy's arrays and numbers, and ordered dicts, as themselves."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(_plain, value))
     if not isinstance(value, Record):
         return value
     module, _, name = value.class_name.rpartition(".")
     if name == "OrderedDict":
         return _plain(value.entries)
+    if module.startswith("jax") and name == "_reconstruct_array":
+        rebuild, arguments, state, _ = value.arguments
+        array = rebuild(*arguments)
+        array.state = state
+        return _plain(array)
     if module.startswith("numpy"):
         if name == "_reconstruct":
             _, shape, dtype, fortran, content = value.state

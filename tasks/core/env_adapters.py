@@ -56,7 +56,8 @@ class Wrapped(ABC):
     def adapter(self) -> EnvAdapter: ...
 
     @abstractmethod
-    def observation_sizes(self) -> int | dict[str, int]: ...
+    def blank_observation(self) -> Tree:
+        """Zeros in the form of a batch of observations."""
 
 
 class PureEnv:

@@ -31,16 +31,21 @@ def observation_size(env: Any) -> int | dict[str, int]:
     """
     if runs_own_analysis(env):  # It has no observations to measure.
         return int(env.observation_size)
-    if isinstance(env := adapt(env), Wrapped):
-        return env.observation_sizes()
-    with preserved_globals(torch.device("cpu")):
-        observation = _first_observation(env)
+    observation = example_observation(env)
     if isinstance(observation, Mapping):
         return {key: math.prod(part.shape[1:]) for key, part in observation.items()}
     return math.prod(observation.shape[1:])
 
 
+def example_observation(env: Any) -> Any:
+    """A batch of observations, for their shapes and types."""
+    with preserved_globals(torch.device("cpu")):
+        return _first_observation(adapt(env))
+
+
 def _first_observation(env: Any) -> Any:
+    if isinstance(env, Wrapped):
+        return env.blank_observation()
     if hasattr(env, "transition"):
         return env.observe(env.init(2, torch.Generator().manual_seed(0)))
     observation = env.reset()

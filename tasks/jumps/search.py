@@ -1,13 +1,15 @@
 """The switches that trajectories come near and at which results jump, and who crossed them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends.simulator import Simulator
 from ..core.declining import Attempt, refusals_as
+from ..core.env_adapters import Wrapped
+from ..core.problem import Problem
 from ..core.randomness import Purpose
 from ..core.trajectories import Trajectories
 from ..spec.errors import UnsupportedError
@@ -35,7 +37,11 @@ def simulated_jumps(simulator: Simulator, blocks: int, count: int) -> tuple[Jump
     problem, found = simulator.problem, dict[Site, Jump]()
     for block in range(blocks):
         key = simulator.keys(block, Purpose.GRADIENT)[0]
-        if recorded := simulator.recorded(key):
+        if isinstance(problem.env, Wrapped):
+            from .jax_steps import jax_steps
+
+            calls = jax_steps(simulator, key)
+        elif recorded := simulator.recorded(key):
             calls = recorded_steps(problem, *recorded)
         else:
             with watched_steps(problem) as calls:
@@ -45,6 +51,12 @@ def simulated_jumps(simulator: Simulator, blocks: int, count: int) -> tuple[Jump
         if not any(jump.is_rare(count) for jump in found.values()):
             break
     return tuple(found.values())
+
+
+def is_engine(problem: Problem) -> bool:
+    """Whether it is a JAX step too large to search. Only the ends of its episodes then show."""
+    adapter: Any = problem.adapter
+    return isinstance(problem.env, Wrapped) and not adapter.physics(problem.actor).readable
 
 
 def watched_jumps(calls: Sequence[StepCall]) -> tuple[Jump, ...]:

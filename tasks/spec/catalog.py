@@ -13,6 +13,8 @@ ENVIRONMENTS: dict[str, str] = {
     "balance": "gradsweep.tasks.environments.balance:Balance",
     "routing": "gradsweep.tasks.routing:Routing",
     "gymnasium": "gradsweep.tasks.adapters.gymnasium_env:make",
+    "brax": "gradsweep.tasks.adapters.brax_envs:brax",
+    "playground": "gradsweep.tasks.adapters.brax_envs:playground",
 }
 
 SAVED = "saved"  # The policy or value function that a trainer's checkpoint holds
@@ -25,6 +27,7 @@ POLICIES: dict[str, str] = {
     "edge_scores": "gradsweep.tasks.routing:EdgeScores",
     "edge_network": "gradsweep.tasks.routing:EdgeNetwork",
     "mineral": "gradsweep.tasks.actors:MineralActor",
+    "brax": "gradsweep.tasks.checkpoints.brax:load_brax_policy",
     SAVED: "gradsweep.tasks.checkpoints.saved:saved_policy",
 }
 

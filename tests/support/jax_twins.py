@@ -4,6 +4,7 @@ Two coupled pendulums with a soft wall. An episode ends when the first swings to
 state is NaN from the step after. It times out after `limit` steps.
 """
 
+import os
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,9 @@ import torch
 from torch import nn
 
 import gradsweep
+
+# These tests spend their time compiling, and workers inherit this.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 FIRST = [0.3, -0.2, 0.5, 0.1]
 TRACES = []
@@ -110,3 +114,29 @@ class TorchPolicy(nn.Module):
 
 def jax_policy(seed=0):
     return gradsweep.JaxPolicy(apply, weights(seed))
+
+
+def critic(observation):
+    return observation["speeds"].square().sum(1).sin() + observation["angles"].prod(1)
+
+
+def assert_same(found, expected):
+    for name, variable in expected.data_vars.items():
+        if variable.dtype.kind == "f":
+            np.testing.assert_allclose(found[name], variable, 1e-8, 1e-10, err_msg=name)
+
+
+class Point:
+    """A point on a line, with the state `x`. `rule(x, action)` gives the next x and the reward."""
+
+    action_size = 1
+
+    def __init__(self, rule):
+        self.rule = rule
+
+    def reset(self, key):
+        return State(jnp.ones(1), jnp.ones(1), 0.0, False, {}, {})
+
+    def step(self, state, action):
+        x, reward = self.rule(state.x, action)
+        return state._replace(x=x, obs=x, reward=reward.sum())

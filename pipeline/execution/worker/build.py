@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ....tasks.adapters import is_flax_module
+from ....tasks.adapters.jax_policy import JaxPolicy
 from ....tasks.checkpoints import load_checkpoint
+from ....tasks.core.machine import share_gpu_with_jax
 from ....tasks.core.randomness import seed_globals
 from ....tasks.environments import action_size, observation_size
+from ....tasks.environments.sizes import example_observation
 from ....tasks.spec.settings import Settings
 from ....tasks.spec.train_settings import TrainSettings
 from ...workflow import imports
@@ -47,6 +51,7 @@ class Builder:
         self.torch_device = torch.empty(0, device=self.device).device  # With the GPU's index.
         self.dtype = getattr(torch, cell.dtype) if cell.dtype else None
         self._estimators: dict[str, object] = {}
+        share_gpu_with_jax()
         imports.install(cell.needs)
         self.found = {role: self._find(factory.target) for role, factory in cell.factories.items()}
 
@@ -55,12 +60,12 @@ class Builder:
 
     def components(self, env: Any) -> Components:
         """The policy and the value function that go with this environment."""
-        policy = self._placed(self._call("policy", env))
+        policy = self._module("policy", env)
         if not isinstance(policy, nn.Module):
             raise TypeError(f"the policy's factory must return a Module, found {type(policy)}")
         if self.cell.checkpoint:
             policy = self._placed(self._loaded(policy, self.locate(self.cell.checkpoint)))
-        value = self._placed(self._call("value", env)) if "value" in self.found else None
+        value = self._module("value", env) if "value" in self.found else None
         return Components(env, policy, value, self._settings())
 
     def train_settings(self) -> TrainSettings:
@@ -120,6 +125,15 @@ class Builder:
         arguments = self.arguments(role, env)
         self.seed_generators(self.cell.settings.seed)
         return self.found[role](**arguments)
+
+    def _module(self, role: str, env: Any) -> Any:
+        module = self._call(role, env)
+        if is_flax_module(module):
+            from ....tasks.adapters.jax.flax_modules import initialised
+
+            variables = initialised(module, example_observation(env), self.cell.settings.seed)
+            module = JaxPolicy.from_flax(module, variables)
+        return self._placed(module)
 
     def _loaded(self, policy: nn.Module, path: str) -> nn.Module:
         if loader := self.found.get("checkpoint.loader"):

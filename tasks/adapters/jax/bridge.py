@@ -15,19 +15,19 @@ from .runtime import Array, configured, is_float, needs_x64, padded, to_jax, to_
 Flat = Callable[..., Sequence[Array]]
 """From arrays to a sequence of arrays."""
 
-TILE_ROWS = {"cpu": 32, "cuda": 1024}
+GPU_TILES = 16  # A GPU takes this many tiles at once.
 
 
 class JaxFunction:
     """Call it on tensors. It compiles once for each set of shapes.
 
-    With `by_row`, every argument and result has independent rows. They then run in tiles of one
+    With a `tile`, every argument and result has independent rows. They then run in tiles of that
     size, so that a simulator compiles once whatever the batch. `x64` asks for 64-bit types even if
     no argument has one.
     """
 
-    def __init__(self, function: Flat, *, by_row: bool = False, x64: bool = False) -> None:
-        self.function, self.by_row, self.x64 = function, by_row, x64
+    def __init__(self, function: Flat, *, tile: int = 0, x64: bool = False) -> None:
+        self.function, self.tile, self.x64 = function, tile, x64
         self._compiled = jax.jit(function)
         self._derived: dict[tuple[Any, ...], JaxFunction] = {}
 
@@ -38,9 +38,9 @@ class JaxFunction:
     def run(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         device = tensors[0].device
         with configured(self.x64 or needs_x64(*(x.dtype for x in tensors))):
-            if not self.by_row:
+            if not self.tile:
                 return tuple(to_torch(x, device) for x in self._compiled(*map(to_jax, tensors)))
-            rows, tile = len(tensors[0]), TILE_ROWS[device.type]
+            rows, tile = len(tensors[0]), self.tile * (1 if device.type == "cpu" else GPU_TILES)
             arrays = [to_jax(padded(x.detach(), rows + -rows % tile)) for x in tensors]
             tiles = [
                 self._compiled(*(x[k : k + tile] for x in arrays)) for k in range(0, rows, tile)
@@ -56,14 +56,14 @@ class JaxFunction:
         def backward(*arrays: Array) -> Sequence[Array]:
             return pull_back(self.function, arrays[: len(wanted)], wanted, arrays[len(wanted) :])
 
-        return self._derive(("pullback", wanted), backward, self.by_row)
+        return self._derive(("pullback", wanted), backward, self.tile)
 
     def mapped(self, axes: tuple[int | None, ...]) -> "JaxFunction":
-        return self._derive(("mapped", axes), jax.vmap(self.function, axes), False)
+        return self._derive(("mapped", axes), jax.vmap(self.function, axes), 0)
 
-    def _derive(self, key: tuple[Any, ...], function: Flat, by_row: bool) -> "JaxFunction":
+    def _derive(self, key: tuple[Any, ...], function: Flat, tile: int) -> "JaxFunction":
         if key not in self._derived:
-            self._derived[key] = JaxFunction(function, by_row=by_row, x64=self.x64)
+            self._derived[key] = JaxFunction(function, tile=tile, x64=self.x64)
         return self._derived[key]
 
 
@@ -99,7 +99,7 @@ class _Call(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        if ctx.function.by_row:  # A second pattern would cost a second compilation.
+        if ctx.function.tile:  # A second pattern would cost a second compilation.
             wanted = tuple(x.is_floating_point() for x in tensors)
         given = (x for x, flag in zip(cotangents, ctx.floats, strict=True) if flag)
         found = ctx.function.pullback(wanted)(*tensors, *given)

@@ -1,7 +1,6 @@
 """An environment in Brax's convention, behind the same adapter as a pure torch one."""
 
 import copy
-import math
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
@@ -24,7 +23,7 @@ from ...core.env_adapters import (
 from ...core.randomness import BatchKey, Purpose, Stream, preserved_globals
 from ...core.trees import Tree, tree_map
 from .physics import Reset, Shape, Step
-from .runtime import configured, jax_dtype, needs_x64
+from .runtime import configured, jax_dtype, needs_x64, torch_dtype
 
 Traced = TypeVar("Traced")
 
@@ -50,14 +49,11 @@ class JaxEnv(Wrapped):
     def adapter(self) -> "JaxAdapter":
         return JaxAdapter(self)
 
-    def observation_sizes(self) -> int | dict[str, int]:
+    def blank_observation(self) -> Tree:
         known = (x for x in self._traces.values() if isinstance(x, Reset))
         reset = next(known, None) or self.traced_reset(torch.float64 if self.x64 else torch.float32)
-        sizes = {
-            name: math.prod(x.shape) for name, x in zip(reset.names, reset.shapes, strict=True)
-        }
-        found = reset.observe(sizes)
-        return found if isinstance(found, dict) else sum(jax.tree.leaves(found))
+        shapes = reset.observe(dict(zip(reset.names, reset.shapes, strict=True)))
+        return jax.tree.map(lambda x: torch.zeros(1, *x.shape, dtype=torch_dtype(x.dtype)), shapes)
 
     def traced_reset(self, dtype: torch.dtype) -> Reset:
         if dtype not in (torch.float32, torch.float64):

@@ -10,6 +10,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from .runtime import torch_dtype
 
+FEW_EQUATIONS = 1500
+
 
 def inputs_read(traced: ClosedJaxpr, outputs: Sequence[bool]) -> list[bool]:
     """Which inputs the flagged outputs depend on."""
@@ -21,21 +23,35 @@ def pruned(traced: ClosedJaxpr, outputs: Sequence[bool], inputs: Sequence[bool])
     return ClosedJaxpr(dce_jaxpr(traced.jaxpr, list(outputs), list(inputs))[0], traced.consts)
 
 
+def moving(traced: ClosedJaxpr) -> set[Any]:
+    """The floating-point variables, at any depth, that move with the inputs."""
+    return _moving(traced.jaxpr, traced.jaxpr.invars)
+
+
 def coarsest_dtype(traced: ClosedJaxpr) -> torch.dtype:
     """The coarsest floating-point type of a value that moves with the inputs."""
-    types = {x.aval.dtype for x in _moving(traced.jaxpr, traced.jaxpr.invars)}
+    types = {x.aval.dtype for x in moving(traced)}
     return torch_dtype(max(types, key=lambda dtype: jnp.finfo(dtype).eps, default="float64"))
 
 
+def is_small(traced: ClosedJaxpr) -> bool:
+    """Whether it compiles in seconds, as a hand-written step does and a physics engine does not."""
+    return sum(1 for _ in equations(traced.jaxpr)) <= FEW_EQUATIONS
+
+
+def has_while_loop(traced: ClosedJaxpr) -> bool:
+    return any(x.primitive.name == "while" for x in equations(traced.jaxpr))
+
+
 def has_custom_vjp(traced: ClosedJaxpr) -> bool:
-    return any(x.primitive.name.startswith("custom_vjp") for x in _equations(traced.jaxpr))
+    return any(x.primitive.name.startswith("custom_vjp") for x in equations(traced.jaxpr))
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from equations(inner)
 
 
 def _moving(jaxpr: Jaxpr, sources: Iterable[Any]) -> set[Any]:

@@ -18,9 +18,11 @@ from ...core.trees import Tree
 from . import jaxprs
 from .bridge import JaxFunction, pull_back, replaced
 from .runtime import Array, configured, is_float, jax_dtype
+from .switches import SwitchReader
 
 Shape = jax.ShapeDtypeStruct
 KEY = Shape((2,), jnp.uint32)
+SMALL_TILE, LARGE_TILE = 32, 256
 
 
 class Reset:
@@ -35,7 +37,7 @@ class Reset:
         self.names = _names(state)
         self.observation = _plain(self.structure.unflatten(self.names).obs)
         """The observation's nest, with a name in place of each array."""
-        self.on_tensors = JaxFunction(jax.vmap(self._one), by_row=True, x64=x64)
+        self.on_tensors = JaxFunction(jax.vmap(self._one), tile=SMALL_TILE, x64=x64)
 
     def observe(self, state: Mapping[str, Any]) -> Tree:
         return jax.tree.map(state.__getitem__, self.observation)
@@ -64,9 +66,13 @@ class Step:
         self.names = list(compress(reset.names, kept))
         self.precision = jaxprs.coarsest_dtype(self._traced)
         self.custom_backward = jaxprs.has_custom_vjp(self._traced)
+        small = jaxprs.is_small(self._traced)
+        self.readable = small and not jaxprs.has_while_loop(self._traced)
+        """Whether the search for jumps can follow it, and compile it again at little cost."""
+        self._tile = LARGE_TILE if small else SMALL_TILE
         self._one = jax.jit(self._step)
         self.on_arrays = jax.vmap(self._one)
-        self.on_tensors = JaxFunction(self.on_arrays, by_row=True, x64=self.x64)
+        self.on_tensors = JaxFunction(self.on_arrays, tile=self._tile, x64=self.x64)
 
     @cached_property
     def no_reverse_mode(self) -> str:
@@ -83,19 +89,32 @@ class Step:
             return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         return ""
 
+    @cached_property
+    def switches(self) -> SwitchReader:
+        return SwitchReader(self._traced)
+
+    @cached_property
+    def with_levels(self) -> JaxFunction:
+        """`on_tensors`, with a level for each of `switches.sites` after its results."""
+
+        def step(*arguments: Array) -> list[Array]:
+            results, levels = self.switches(*map(_inward, arguments, self._shapes))
+            return [*self._results(results), *self._outward(*levels)]
+
+        return JaxFunction(jax.vmap(step), tile=self._tile, x64=self.x64)
+
     def first_state(self, everything: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """From all that `Reset` gives."""
         pairs = zip(self.names, self._edges, strict=True)
         return {name: everything[name].to(getattr(torch, x.dtype.name)) for name, x in pairs}
 
     def _step(self, *arguments: Array) -> list[Array]:
-        inside = map(_inward, arguments, self._shapes)
-        *state, reward, terminated, truncated = jaxpr_as_fun(self._traced)(*inside)
-        state = [
-            x if _is_key(x) else x.astype(y.dtype)
-            for x, y in zip(state, self._shapes, strict=False)
-        ]
-        return self._outward(*state, reward, terminated, truncated)
+        return self._results(jaxpr_as_fun(self._traced)(*map(_inward, arguments, self._shapes)))
+
+    def _results(self, arrays: Sequence[Array]) -> list[Array]:
+        pairs = zip(arrays[:-3], self._shapes, strict=False)
+        state = [x if _is_key(y) else jnp.asarray(x, y.dtype) for x, y in pairs]
+        return self._outward(*state, *arrays[-3:])
 
     def _outward(self, *arrays: Array) -> list[Array]:
         return [_outward(x, self.dtype) for x in arrays]

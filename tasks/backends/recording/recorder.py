@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from cachetools import LRUCache
 
+from ...adapters.jax_policy import JaxPolicy
 from ...compiler.fingerprint import fingerprint
 from ...compiler.jets import without_dynamo
 from ...core.actor import Decision
@@ -45,6 +46,8 @@ class Recorder:
     def __init__(self, eager: EagerBackend, cache: RecordingCache) -> None:
         self.eager, self.problem, self.cache = eager, eager.problem, cache
         self.failure = "the environment is stateful" if self.problem.stateful else ""
+        if isinstance(self.problem.policy, JaxPolicy):
+            self.failure = "the policy is written in JAX"
         self._steps = WeakKeyDictionary[Start, RecordedStep]()
 
     def step(self, start: Start) -> RecordedStep:

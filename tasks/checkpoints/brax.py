@@ -1,0 +1,163 @@
+"""The policy that Brax's PPO, SAC or APG saved, rebuilt with Brax's own networks."""
+
+import json
+import os
+from collections.abc import Mapping
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ..adapters.brax_envs import require
+from ..adapters.jax_policy import JaxPolicy
+from .pickles import read_pickle
+
+AGENTS = ("ppo", "sac", "apg")
+
+
+class _Saved(NamedTuple):
+    agent: str
+    normalizer: dict[str, Any] | None
+    weights: Any
+    network: dict[str, Any]
+    """Arguments of the agent's `make_*_networks`."""
+
+
+def load_brax_policy(
+    path: Any,
+    agent: Literal["ppo", "sac", "apg"] | None = None,
+    normalize_observations: bool | None = None,
+    **network: Any,
+) -> JaxPolicy:
+    """The policy that Brax's PPO, SAC or APG trained, with its normaliser, std and tanh.
+
+    Args:
+        path: A folder that `save_checkpoint_path` wrote, a file that `brax.io.model.save_params`
+            wrote, or the parameters that `train` returned. Reading a file runs no code from it.
+        agent, normalize_observations: As in training. Only a folder records them.
+        network: The arguments that `make_ppo_networks` or its like had in training, such as
+            `activation` or `policy_obs_key`. The layers' sizes are read from the parameters.
+    """
+    require("brax", "brax")
+    is_path = isinstance(path, str | os.PathLike)
+    if is_path and Path(path).is_dir():
+        saved = _from_folder(Path(path))
+        normalizes = saved.normalizer is not None
+        if agent not in (None, saved.agent) or normalize_observations not in (None, normalizes):
+            raise ValueError(
+                f"{path} was saved by {saved.agent} with normalize_observations={normalizes}; "
+                "leave `agent` and `normalize_observations` out"
+            )
+    elif agent not in AGENTS or normalize_observations is None:
+        raise ValueError(
+            "Brax's parameters do not record how they were trained, and a guess would give other "
+            f"actions; set `agent` (one of {', '.join(AGENTS)}) and `normalize_observations`"
+        )
+    else:
+        params = read_pickle(Path(path).read_bytes()) if is_path else path
+        saved = _from_params(params, str(agent), normalize_observations)
+    return _rebuilt(saved._replace(network=saved.network | network))
+
+
+def _from_folder(folder: Path) -> _Saved:
+    from brax.training import checkpoint
+
+    config = next(folder.glob("*_network_config.json"), None)
+    if config is None or (agent := config.name.partition("_")[0]) not in AGENTS:
+        steps = sorted(x.parent.name for x in folder.glob("*/*_network_config.json"))
+        hint = f"; name one of its steps, such as {folder / steps[-1]}" if steps else ""
+        raise ValueError(f"{folder} holds no checkpoint of Brax's PPO or SAC{hint}")
+    settings = _config(config)
+    saved = _from_params(
+        checkpoint.load(folder.absolute()), agent, settings["normalize_observations"]
+    )
+    return saved._replace(network=settings["network_factory_kwargs"])
+
+
+def _config(path: Path) -> Any:
+    settings = json.loads(path.read_bytes())
+    given = settings["network_factory_kwargs"]
+    settings["network_factory_kwargs"] = {k: x for k, x in given.items() if "_init_" not in k}
+    return settings
+
+
+def _from_params(params: Any, agent: str, normalizes: bool) -> _Saved:
+    fits = isinstance(params, tuple | list) and len(params) in (2, 3)
+    if not fits or not isinstance(params[1], Mapping) or "params" not in params[1]:
+        raise ValueError(
+            "Brax's parameters are (normaliser, policy) or (normaliser, policy, value); "
+            f"found a {type(params).__name__} that is neither"
+        )
+    statistics = {x: getattr(params[0], x) for x in ("mean", "std")} if normalizes else None
+    return _Saved(agent, statistics, params[1], {})
+
+
+def _rebuilt(saved: _Saved) -> JaxPolicy:
+    import jax
+    from brax.training.distribution import NormalTanhDistribution
+    from brax.training.networks import ACTIVATION
+
+    observation_size, action_size, arguments = _architecture(saved)
+    arguments |= saved.network
+    if isinstance(name := arguments.get("activation"), str):
+        if name not in ACTIVATION:
+            raise ValueError(f"activation must be one of {', '.join(ACTIVATION)}, found {name!r}")
+        arguments["activation"] = ACTIVATION[name]
+    module = import_module(f"brax.training.agents.{saved.agent}.networks")
+    make = getattr(module, f"make_{saved.agent}_networks")
+    networks = make(observation_size, action_size, **arguments)
+    expected = jax.eval_shape(networks.policy_network.init, jax.ShapeDtypeStruct((2,), "uint32"))
+    shapes = [jax.tree.map(lambda x: x.shape, tree) for tree in (expected, saved.weights)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"the parameters do not fit the policy of {saved.agent}: it has {shapes[0]}, "
+            f"and they have {shapes[1]}"
+        )
+    distribution, key = (
+        networks.parametric_action_distribution,
+        arguments.get("policy_obs_key", "state"),
+    )
+    params = {"policy": saved.weights}
+    if saved.normalizer is not None:
+        params["normalizer"] = {name: _part(x, key) for name, x in saved.normalizer.items()}
+    return JaxPolicy(
+        partial(_apply, networks.policy_network.apply, distribution, key),
+        params,
+        frozen=params.keys() - {"policy"},
+        tanh=isinstance(distribution, NormalTanhDistribution),
+    )
+
+
+def _architecture(saved: _Saved) -> tuple[int, int, dict[str, Any]]:
+    """The observation's and the action's size, and the arguments that the parameters show."""
+    top = saved.weights["params"]
+    layers = top.get("MLP_0", top)
+    count = sum(name.startswith("hidden_") for name in layers)
+    if not count:
+        raise ValueError(f"only Brax's perceptrons can be rebuilt, found the layers {list(layers)}")
+    shapes = [layers[f"hidden_{k}"]["kernel"].shape for k in range(count)]
+    widths, arguments = [shape[1] for shape in shapes], dict[str, Any]()
+    if layers is top:
+        actions = widths.pop() // 2
+    else:
+        actions = top["Dense_0"]["kernel"].shape[1]
+        arguments = {"distribution_type": "normal", "state_dependent_std": "Dense_1" in top}
+        arguments["noise_std_type"] = "log" if "std_logparam" in top else "scalar"
+    arguments["policy_" * (saved.agent == "ppo") + "hidden_layer_sizes"] = widths
+    if norm := {"apg": "layer_norm", "sac": "policy_network_layer_norm"}.get(saved.agent):
+        arguments[norm] = "LayerNorm_0" in layers
+    return shapes[0][0], actions, arguments
+
+
+def _part(observation: Any, key: str) -> Any:
+    if isinstance(observation, Mapping) and key not in observation:
+        raise ValueError(f"set policy_obs_key to one of {list(observation)}; it is {key!r}")
+    return observation[key] if isinstance(observation, Mapping) else observation
+
+
+def _apply(network: Any, distribution: Any, key: str, params: Any, observation: Any) -> Any:
+    seen = _part(observation, key)
+    if statistics := params.get("normalizer"):
+        seen = (seen - statistics["mean"]) / statistics["std"]
+    normal = distribution.create_dist(network(None, params["policy"], seen))
+    return normal.loc, normal.scale
