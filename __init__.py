@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .tasks.api.analyze import analyze as analyze
     from .tasks.api.analyze import prepare as prepare
     from .tasks.api.check import check as check
+    from .tasks.api.diagnose import diagnose as diagnose
     from .tasks.api.train import train as train
     from .tasks.api.window import Window as Window
     from .tasks.checkpoints import load_agent as load_agent
@@ -55,6 +56,7 @@ _HOMES = {
     "JaxPolicy": ".tasks.adapters.jax_policy",
     "analyze": ".tasks.api.analyze",
     "check": ".tasks.api.check",
+    "diagnose": ".tasks.api.diagnose",
     "GradsweepWarning": ".tasks.spec.errors",
     "RMSProp": ".tasks.optimizers",
     "CurvatureSGD": ".tasks.optimizers",

@@ -33,6 +33,22 @@ def version(x: Tensor) -> int:
     return x._version
 
 
+def next_sequence_number() -> int:
+    """The number that autograd will give to its next node."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def running_node() -> int | None:
+    """The number of the node whose backward pass is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def pytree_paths(tree: Any) -> list[tuple[str, Any]]:
+    """Each leaf, with the indices and attributes that lead to it."""
+    return [(_pytree.keystr(path), x) for path, x in _pytree.tree_leaves_with_path(tree)]
+
+
 def is_view(x: Tensor) -> bool:
     return x._is_view()
 

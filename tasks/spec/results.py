@@ -21,6 +21,7 @@ class Variable:
 METHOD_VERSION = 2
 
 _EACH = ("estimator",)
+_FINDING, _QUANTILE = ("finding",), "adjoint_quantile"
 
 VARIABLES: dict[str, Variable] = {
     "loss": Variable("mean loss"),
@@ -98,6 +99,22 @@ VARIABLES: dict[str, Variable] = {
     "clip_bias_squared": Variable("squared bias of the clipped gradients", _EACH),
     "clip_bias_squared_se": Variable("standard error of that squared bias", _EACH),
     "clip_fraction": Variable("fraction of trajectories clipped", _EACH),
+    # With `diagnose`
+    "root_cause": Variable("cause of the first finding, or none", dtype=str),
+    "finding_cause": Variable("kind of fault", _FINDING, str),
+    "finding_step": Variable("step at which the fault acts", _FINDING),
+    "finding_trajectory": Variable("a trajectory that shows the fault", _FINDING),
+    "finding_entry": Variable("entry of the state or the observation", _FINDING),
+    "finding_source": Variable("file and line in the user's code", _FINDING, str),
+    "finding_detail": Variable("what was found", _FINDING, str),
+    "finding_remedy": Variable("what to do about it", _FINDING, str),
+    "unchecked": Variable("what the diagnosis could not check, one a line", dtype=str),
+    "adjoint_norm": Variable("norm of the loss's gradient in the state", ("step", _QUANTILE)),
+    "adjoint_by_entry": Variable("peak over steps of an entry's adjoint", ("entry", _QUANTILE)),
+    "variance_share": Variable("each step's share of the pathwise variance", ("step",)),
+    "gap_share": Variable("each step's share of the gap between pathwise and score", ("step",)),
+    "lyapunov_exponent": Variable("largest Lyapunov exponent, per step"),
+    "pareto_k": Variable("Pareto shape of the tail of the pathwise gradient norms"),
     # In routing
     "valid_fraction": Variable("fraction of sampled tours that are valid"),
     "tour_length": Variable("mean length of the valid sampled tours"),

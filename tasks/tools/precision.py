@@ -24,7 +24,7 @@ class PrecisionWatch(EagerMode):
 
     def __init__(self, sources: Iterable[Tensor]) -> None:
         super().__init__()
-        tensors = list(_floats(sources))
+        tensors = list(floats_in(sources))
         self.dtypes = {x.dtype for x in tensors}
         self._moving = set(map(_address, tensors))
         torch.clear_autocast_cache()  # A cast that was made earlier would go unseen.
@@ -40,8 +40,8 @@ class PrecisionWatch(EagerMode):
         if func.is_view:
             return output
         name = func.overloadpacket.__name__
-        moves = name not in CONSTANT and not self._moving.isdisjoint(map(_address, _floats(args)))
-        for x in _floats((output,)):
+        moves = name not in CONSTANT and not self._moving.isdisjoint(map(_address, floats_in(args)))
+        for x in floats_in((output,)):
             if moves:
                 self._moving.add(_address(x))
                 self.note(name, x)
@@ -64,13 +64,13 @@ class KinkWatch(PrecisionWatch):
             self.on_kink = True
 
 
-def _floats(values: Iterable[Any]) -> Iterator[Tensor]:
+def floats_in(values: Iterable[Any]) -> Iterator[Tensor]:
     for x in values:
         if isinstance(x, Tensor):
             if x.dtype.is_floating_point or x.dtype.is_complex:
                 yield x
         elif isinstance(x, list | tuple):
-            yield from _floats(x)
+            yield from floats_in(x)
 
 
 def _address(x: Tensor) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from ...adapters import adapt, runs_own_analysis
+from ...core.problem import Problem
 from ...core.value import Value
 from ...spec.settings import Settings
 from . import derivatives
@@ -19,7 +20,7 @@ from .findings import Checks, Finding, crash
 from .independence import Independence
 from .probe import Probe
 
-__all__ = ["Checks", "Finding", "all_checks", "quick_findings"]
+__all__ = ["Checks", "Finding", "all_checks", "obstacle_to_differences", "quick_findings"]
 
 TRAJECTORIES = 32
 QUICK_TRAJECTORIES = 8
@@ -80,6 +81,15 @@ def quick_findings(
         note = "This does not affect this result, in which no episode ended"
         findings = [replace(x, remedy=note) if x.check == "reset" else x for x in findings]
     return [" ".join(str(finding).split()) for finding in findings if finding.status == "failed"]
+
+
+def obstacle_to_differences(problem: Problem) -> Finding | None:
+    """A failure that makes finite differences meaningless. One in the gradients alone does not."""
+    probe = Probe(problem.env, problem.policy, problem.settings, problem.value, QUICK_TRAJECTORIES)
+    probe.problem.actor.snapshots = problem.actor.snapshots
+    independence = Independence(probe, losses_only=True)
+    checks = (independence.replay, independence.leakage)
+    return next((found for check in checks if (found := check()).status == "failed"), None)
 
 
 def _all(probe: Probe) -> Iterator[Finding]:

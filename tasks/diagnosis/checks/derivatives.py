@@ -29,7 +29,7 @@ def finite(probe: Probe) -> Finding:
             "failed",
             f"{bad} of {probe.rows} gradients are NaN or infinite, though their losses are finite",
             "Look for a sqrt, norm, acos or division at the edge of its domain, also in the "
-            "unchosen side of a torch.where; torch.autograd.detect_anomaly() finds it",
+            "unchosen side of a torch.where; gradsweep.diagnose finds the line",
         )
     return Finding("finite", "passed", f"all {probe.rows} losses and gradients are finite")
 

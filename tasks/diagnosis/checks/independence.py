@@ -17,8 +17,8 @@ KICKS = (5.0, 50.0)  # In stds: enough to end episodes early.
 class Independence:
     """Disturbs every second trajectory and watches the others."""
 
-    def __init__(self, probe: Probe) -> None:
-        self.probe, self.base = probe, probe.base
+    def __init__(self, probe: Probe, losses_only: bool = False) -> None:
+        self.probe, self.base, self.losses_only = probe, probe.base, losses_only
         self.moved = torch.arange(probe.rows, device=self.base.costs.device) % 2 == 1
         self.kept = ~self.moved
 
@@ -56,7 +56,7 @@ class Independence:
         if change := self._change(self.disturbed, self.kept):
             if not torch.equal(self.base.lengths, self.disturbed.lengths):
                 # It may be a reset that leaks, and the first step comes before any.
-                first = Independence(self.probe.shortened(int(self._first_end())))
+                first = Independence(self.probe.shortened(int(self._first_end())), self.losses_only)
                 if not first._change(first.disturbed, first.kept):
                     return Finding("leakage", "passed", "none before the first episode ends")
             return Finding(
@@ -131,7 +131,7 @@ class Independence:
         if changed := int(self._differ(self.base.costs, run.costs)[rows].sum()):
             return f"the losses of {changed} of {total}"
         before, after = self.base.gradient, run.gradient
-        if before is None:
+        if before is None or self.losses_only:
             return ""
         after = torch.zeros_like(before) if after is None else after
         differ = self._differ(before, after) & rows

@@ -1,0 +1,53 @@
+"""How fast a change in the state grows from step to step, whatever the cost makes of it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .adjoints import Adjoints, adjoints_of
+from .experiment import Experiment, Trial
+from .signals import finite, first
+
+SETTLING = 0.1
+"""The share of steps, at the end, in which the cotangent turns to the fastest direction."""
+
+
+def amplification(experiment: Experiment) -> Tensor:
+    """The log-norm [step, trajectory] of a random cotangent, sent back from each episode's end.
+
+    It passes through the policy's feedback. A hidden state's is seen through the actions.
+    """
+    base, is_open = experiment.base, experiment.open_state
+    part = 0 if is_open else 1
+    # A clock or a constant would hold the exponent at 0 or above.
+    moved = experiment.run(samples=base.samples + 0.01 * experiment.direction(0))
+    moves = (finite(moved.after[part] - base.after[part]) != 0).any(0).any(0)
+    last = (first(~base.goes_on) - 1).clamp(min=0)
+    weights = experiment.normal(4, len(moves))[0] * moves * (experiment.steps == last)[..., None]
+    # Nothing keeps a hidden state's cotangent from overflowing, so it starts small.
+    weights = weights * (1.0 if is_open else 1e-12)
+
+    def objective(trial: Trial) -> Tensor:
+        return weights * trial.after[part]  # type: ignore[no-any-return]
+
+    found = adjoints_of(experiment, objective)
+    cotangent = (
+        torch.cat([found.before.state * moves, found.samples], 2) if is_open else found.samples
+    )
+    return log_norms(cotangent, found).where(experiment.steps <= last, torch.nan)
+
+
+def log_norms(cotangent: Tensor, adjoints: Adjoints) -> Tensor:
+    """NaN where the cotangent is 0 or not finite."""
+    logs: Tensor = cotangent.norm(dim=2).log() + adjoints.log_scale
+    return logs.where(logs.isfinite(), torch.nan)
+
+
+def lyapunov_exponent(logs: Tensor) -> float:
+    """The mean growth per step over all trajectories, once each has settled."""
+    gains = logs[:-1] - logs[1:]
+    known = gains.isfinite()
+    later = known.flip(0).cumsum(0).flip(0)
+    settled = known & (later > (SETTLING * known.sum(0)).ceil())
+    return gains[settled].mean().item() if settled.any() else math.nan

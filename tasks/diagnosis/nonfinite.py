@@ -1,0 +1,210 @@
+"""Find the step and the operation that create a NaN or an infinity.
+
+Code often makes NaNs that it then discards. So an operation is blamed only if the trajectory comes
+out finite once that operation's results are made finite.
+"""
+
+from bisect import bisect_right
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..compiler.jets import EagerMode
+from ..core.torch_private import next_sequence_number, running_node, writes_in_place
+from ..core.trees import tensors
+from ..tools.switches import users_line
+from .experiment import Experiment
+from .faults import Fault
+from .signals import finite, first, largest
+from .survey import Survey
+
+MOST_SUSPECTS = 12
+_WHERE = "Guard its input, not its result: torch.where does not stop a NaN on the way back."
+_ROOT = "Use a safe square root, such as (x.clamp(min=0) + 1e-12).sqrt(), also inside a norm."
+_DIVISION = "Keep the divisor away from 0, as in x / y.clamp(min=1e-9)."
+_OVERFLOW = "Bound its argument, or use a stable form such as softplus or logsumexp."
+_REMEDIES = {
+    **dict.fromkeys(("sqrt", "rsqrt", "pow", "hypot", "linalg_vector_norm", "std"), _ROOT),
+    **dict.fromkeys(("div", "reciprocal"), _DIVISION),
+    **dict.fromkeys(("log", "log2", "log10", "log1p"), "Clamp its argument above 0."),
+    **dict.fromkeys(("acos", "asin", "atanh"), "Clamp its argument to ±(1 - 1e-6)."),
+    **dict.fromkeys(("exp", "expm1", "cosh", "sinh"), _OVERFLOW),
+    "atan2": "Keep its two arguments from being 0 together.",
+}
+_DIVERGES = "Shorten the time step, bound the actions with `squash`, or end such episodes."
+
+
+class _Origin(NamedTuple):
+    line: str
+    """The innermost, which may be a built-in environment's."""
+    source: str
+    operation: str
+    backward: bool
+
+
+def nonfinite_fault(experiment: Experiment, survey: Survey, count: int, total: int) -> Fault:
+    """`count` of the `total` trajectories of all blocks are lost, some of them in this one."""
+    base, names = experiment.base, experiment.names
+    forward = survey.lost & ~base.loss.isfinite()
+    if backward := not forward.any():
+        cotangents = [survey.cotangent]
+        if survey.adjoints:
+            cotangents += [survey.adjoints.before.state, survey.adjoints.samples]
+        bad = ~torch.cat(cotangents, 2).isfinite().all(2) & survey.lost
+        steps = experiment.horizon - 1 - first(bad.flip(0))
+        row = int(steps.where(survey.lost, -2).argmax())
+    else:
+        # An entry that is infinite from the start is a constant, such as a limit.
+        values = [
+            x.where(x0[:1].isfinite(), 0.0) for x, x0 in zip(base.after, base.before, strict=True)
+        ]
+        values += [base.decisions, base.costs[..., None]]
+        steps = first(~torch.cat(values, 2).isfinite().all(2) & base.alive & forward)
+        row = int(steps.argmin())
+    step = int(steps[row]) if steps[row] >= 0 else None
+
+    origin, made_at = _origin(experiment, row, backward, None if backward else step)
+    step = step if made_at is None else made_at
+    shown = "state" if names.state and base.after.state.shape[-1] else "observation"
+    entry = None
+    if step is not None and (not backward or (experiment.open_state and survey.adjoints)):
+        values_there = survey.adjoints.before if backward and survey.adjoints else base.after
+        bad_entries = ~getattr(values_there, shown)[step, row].isfinite()
+        entry = int(first(bad_entries)) if bad_entries.any() else None
+
+    what = "gradient, though the loss is finite" if backward else "loss"
+    sentences = [f"{count} of {total} trajectories have a NaN or infinite {what}."]
+    remedy = "Look there for a square root, norm, acos or division at the edge of its domain."
+    if origin is None:
+        half = "backward" if backward else "forward"
+        sentences.append(
+            f"It arises in the {half} pass, but no torch operation was found to make it, so look "
+            "in foreign code such as a kernel."
+        )
+    else:
+        inside = f" ({origin.line})" if origin.line != origin.source else ""
+        maker = "the derivative of " if origin.backward else ""
+        sentences.append(f"It is made by {maker}`{origin.operation}`{inside}.")
+        remedy = _REMEDIES.get(origin.operation, "Keep that operation's inputs within its domain.")
+        remedy += f" {_WHERE}" if backward else ""
+    if entry is not None:
+        whose = "the adjoint of " if backward else ""
+        sentences.append(f"It first shows in {whose}{getattr(names, shown)[entry]}.")
+    if not backward and step and (size := _runaway(getattr(base.before, shown)[: step + 1, row])):
+        sentences.append(f"By then the {shown} has grown to {size:.2g}: the simulation diverges.")
+        remedy = _DIVERGES
+    source = origin.source if origin else ""
+    return Fault(
+        "nonfinite", " ".join(sentences), remedy, step, experiment.trajectory(row), entry, source
+    )
+
+
+def _runaway(values: Tensor) -> float:
+    sizes = largest(finite(values))
+    return sizes[-1].item() if sizes[-1] > 1e8 * (1 + sizes[0]) else 0.0
+
+
+def _origin(
+    experiment: Experiment, row: int, backward: bool, last: int | None
+) -> tuple[_Origin | None, int | None]:
+    """The operation to blame, and the step in which it acts on this row, if that can be told."""
+
+    def cured(watch: _Watch) -> bool:
+        steps = None if last is None else last + 1
+        trial = experiment.run(steps=steps, graph=backward, watch=watch)
+        if not backward:
+            signals = zip(trial.after, experiment.base.before, strict=True)
+            ends = [x[-1, row].where(x0[0, row].isfinite(), 0.0) for x, x0 in signals]
+            return bool(
+                torch.cat([*ends, trial.decisions[-1, row], trial.costs[:, row]]).isfinite().all()
+            )
+        weights = experiment.problem.actor.weights.values()
+        outputs = tensors([outputs for outputs, _ in trial.taken])
+        with torch.enable_grad():
+            loss = trial.loss[row]
+        with watch:
+            found = torch.autograd.grad(loss, [*outputs, *weights], materialize_grads=True)
+        if watch.in_weights is None:
+            watch.in_weights = all(x[row].isfinite().all() for x in found[: len(outputs)])
+        counted = (
+            found[len(outputs) :] if watch.in_weights else [x[row] for x in found[: len(outputs)]]
+        )
+        return all(x.isfinite().all() for x in counted)
+
+    if cured(seen := _Watch(experiment, row)):  # The rollout does not repeat.
+        return None, None
+    suspects = list(seen.origins)[:MOST_SUSPECTS]
+    # One alone, or else the last that it takes on top of those before it.
+    groups = [[x] for x in suspects] + [suspects[:k] for k in range(2, len(suspects) + 1)]
+    for group in groups:
+        if cured(_Watch(experiment, row, group, seen.in_weights)):
+            steps = seen.origins[group[-1]]
+            return group[-1], (max(steps) if backward else min(steps)) if steps else None
+    return None, None
+
+
+class _Watch(EagerMode):
+    """Notes the operations that make a NaN or an infinity, and makes those in `mended` give 1."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        row: int,
+        mended: Collection[_Origin] = (),
+        in_weights: bool | None = None,
+    ) -> None:
+        super().__init__()
+        self.experiment, self.row, self.mended = experiment, row, mended
+        self.in_weights = in_weights
+        """Whether only the last pull-back, into the policy's weights, is not finite."""
+        self.origins: dict[_Origin, list[int]] = {}
+        """With the steps in which each surely acts on the row."""
+        self._numbers: list[int] = []
+        self._forward: list[tuple[int, _Origin]] = []
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, node = func.overloadpacket.__name__.removesuffix("_"), running_node()
+        step, here = self.experiment.step, _Origin(users_line(True), users_line(), name, False)
+        # Autograd numbers its nodes as it makes them, which leads from a node back to its line.
+        if node is None:
+            if not self._numbers or self._numbers[-1] < next_sequence_number() - 1:
+                self._numbers.append(next_sequence_number() - 1)
+                self._forward.append((step, here))
+        elif self._numbers:
+            step, made = self._forward[max(bisect_right(self._numbers, node) - 1, 0)]
+            here = here if here.line else made._replace(backward=True)
+        inputs = [x for x in tensors((args, kwargs)) if x.is_floating_point()]
+        inputs = [x.clone() for x in inputs] if writes_in_place(func) else inputs
+        output = func(*args, **(kwargs or {}))
+        if func.is_view or "empty" in name:
+            return output
+        for x in tensors(output):
+            if x.is_floating_point() and not x.isfinite().all():
+                self._note(here, step, x, inputs, torch.Tag.pointwise in func.tags)
+        return output
+
+    def _note(
+        self, origin: _Origin, step: int, x: Tensor, inputs: list[Tensor], pointwise: bool
+    ) -> None:
+        rows = self.experiment.rows
+        by_row = x.shape[:1] == (rows,)
+
+        def inherited(bad: Tensor) -> Tensor:
+            if pointwise:
+                return bad.to(x.device)
+            if by_row and bad.shape[:1] == (rows,):
+                return bad.reshape(rows, -1).any(1).reshape(rows, *[1] * (x.ndim - 1))
+            return bad.any()
+
+        new, new_nan = ~x.isfinite(), x.isnan()
+        for given in inputs:
+            new, new_nan = new & ~inherited(~given.isfinite()), new_nan & ~inherited(given.isnan())
+        new |= new_nan
+        if (new[self.row] if by_row else new).any():
+            self.origins.setdefault(origin, []).extend([step] if by_row else [])
+        if origin in self.mended:
+            x.masked_fill_(new, 1.0)

@@ -1,0 +1,137 @@
+"""The measurements of a diagnosis: all blocks' surveys, summarised by step and by entry."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..spec.results import Result
+from ..stats.pareto import pareto_k
+from .experiment import Experiment
+from .growth import amplification, lyapunov_exponent
+from .signals import finite, spread
+from .survey import Gradients, Survey
+
+QUANTILES = {"median": 0.5, "p90": 0.9, "max": 1.0}
+MOST_ENTRIES = 256
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Tensors are [step, trajectory, ...] over the whole batch, with NaN for what does not count."""
+
+    names: list[str]
+    """Of the entries: the state's if it is open, and else the observation's."""
+    by_entry: Tensor
+    """The largest magnitude over steps of each entry's adjoint, [trajectory, entry]."""
+    weighty: Tensor
+    """For each step and trajectory, the entry whose adjoint times its spread is largest."""
+    adjoint: Tensor
+    """The adjoint's norm."""
+    action_adjoint: Tensor
+    amplification: Tensor
+    pathwise: Gradients
+    score: Gradients
+    overflowed: Tensor
+
+    @classmethod
+    def of(cls, experiment: Experiment, survey: Survey) -> "Profile":
+        adjoints, base = survey.adjoints, experiment.base
+        assert adjoints and survey.pathwise and survey.score
+        part = 0 if experiment.open_state else 1
+        counts = (survey.alive & ~survey.lost)[..., None]
+        scale = adjoints.log_scale.clamp(max=300).exp()[..., None]
+        entries, actions = (
+            (x * scale).where(counts, torch.nan) for x in (adjoints.before[part], adjoints.samples)
+        )
+        weighted = finite(entries * spread(base.before[part], base.alive)).abs()
+        # What reaches a hidden state shows in the actions, and an observation's only in feedback.
+        adjoint = entries if experiment.open_state else torch.cat([entries, actions], 2)
+        weighty = torch.cat([weighted, torch.zeros_like(scale) + 1e-300], 2).argmax(2)
+        return cls(
+            experiment.names[part],
+            finite(entries).abs().amax(0).where(~survey.lost[:, None], torch.nan),
+            weighty,
+            adjoint.norm(dim=2),
+            actions.norm(dim=2),
+            amplification(experiment).where(~survey.lost, torch.nan),
+            survey.pathwise,
+            survey.score,
+            survey.overflowed,
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["Profile"]) -> "Profile":
+        def joined(read: Callable[[Profile], Tensor], dim: int = 1) -> Tensor:
+            return torch.cat([read(part) for part in parts], dim)
+
+        def gradients(read: Callable[[Profile], Gradients]) -> Gradients:
+            total = torch.stack([read(part).total for part in parts]).sum(0)
+            return Gradients(
+                joined(lambda x: read(x).cotangent), joined(lambda x: read(x).norms, 0), total
+            )
+
+        return cls(
+            parts[0].names,
+            joined(lambda x: x.by_entry, 0),
+            joined(lambda x: x.weighty),
+            joined(lambda x: x.adjoint),
+            joined(lambda x: x.action_adjoint),
+            joined(lambda x: x.amplification),
+            gradients(lambda x: x.pathwise),
+            gradients(lambda x: x.score),
+            joined(lambda x: x.overflowed, 0),
+        )
+
+    @cached_property
+    def kept(self) -> Tensor:
+        return self.pathwise.norms.isfinite() & self.score.norms.isfinite()
+
+    @cached_property
+    def lyapunov_exponent(self) -> float:
+        return lyapunov_exponent(self.amplification)
+
+    @cached_property
+    def pareto_k(self) -> float:
+        return pareto_k(self.pathwise.norms[self.kept].cpu().numpy())
+
+    def variance(self, gradients: Gradients) -> float:
+        """The trace of the covariance of one trajectory's gradient."""
+        norms = gradients.norms[gradients.norms.isfinite()]
+        if (n := len(norms)) < 2:
+            return math.nan
+        return max((norms.square().sum() - gradients.total.square().sum() / n).item() / (n - 1), 0)
+
+    def variance_by_step(self, cotangent: Tensor) -> Tensor:
+        kept = cotangent[:, self.kept]
+        return (kept - kept.mean(1, keepdim=True)).square().sum((1, 2)) / (kept.shape[1] - 1)
+
+    def result(self) -> Result:
+        variance = self.variance_by_step(self.pathwise.cotangent)
+        levels = self.adjoint.new_tensor(list(QUANTILES.values()))
+        values = {
+            "adjoint_norm": torch.stack([x.nanquantile(levels) for x in self.adjoint]),
+            "variance_share": variance / variance.sum(),
+            "gap_share": self._gap_share(),
+        }
+        labels = {"adjoint_quantile": list(QUANTILES)}
+        if self.by_entry.shape[1]:
+            order = finite(self.by_entry).amax(0).argsort(descending=True)
+            shown = order[:MOST_ENTRIES].sort().values
+            values["adjoint_by_entry"] = self.by_entry[:, shown].nanquantile(levels, 0).T
+            labels["entry"] = [self.names[k] for k in shown.tolist()]
+        numbers = {"lyapunov_exponent": self.lyapunov_exponent, "pareto_k": self.pareto_k}
+        return Result({name: x.cpu().numpy() for name, x in values.items()} | numbers, labels)
+
+    def _gap_share(self) -> Tensor:
+        """NaN unless the gap stands out from its sampling noise, in one step or in all together."""
+        difference = self.pathwise.cotangent - self.score.cotangent
+        noise = self.variance_by_step(difference) / self.kept.sum()
+        excess = difference[:, self.kept].mean(1).square().sum(1) - noise
+        # Were it noise alone, each step's excess would have a deviation of at most √2 times `noise`.
+        shows = (excess > 20 * noise).any() or excess.sum() > 6 * noise.norm()
+        excess = excess.clamp(min=0)
+        return excess / excess.sum() if shows else torch.full_like(excess, torch.nan)

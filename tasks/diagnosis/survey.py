@@ -1,0 +1,107 @@
+"""One block's gradients as `analyze` finds them, with the adjoints behind them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..backends.eager import EagerBackend
+from ..core.backward import PLAIN
+from ..core.distributions import DistParams
+from ..core.trajectories import Trajectories
+from ..estimators.batch import advantages
+from ..per_sample.replay import Replay
+from ..spec.settings import Settings
+from .adjoints import Adjoints, adjoints_of
+from .experiment import Experiment
+from .signals import finite, largest
+
+_LOG_MOST = 300.0  # Its square still fits in float64.
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """One estimator's, for each trajectory, in float64."""
+
+    cotangent: Tensor
+    """On the policy's outputs, [step, trajectory, entry]."""
+    norms: Tensor
+    """In the policy's parameters."""
+    total: Tensor
+    """The sum of the finite gradients, [parameter]."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Tensors are [step, trajectory, ...] or [trajectory]."""
+
+    alive: Tensor
+    lost: Tensor
+    """Whether the loss or the gradient is not finite, other than by overflow on the way back."""
+    overflowed: Tensor
+    cotangent: Tensor
+    """Of plain backpropagation, NaNs included."""
+    no_pathwise: str = ""
+    adjoints: Adjoints | None = None
+    pathwise: Gradients | None = None
+    score: Gradients | None = None
+
+
+def survey(experiment: Experiment) -> Survey:
+    problem = experiment.problem
+    rollout = EagerBackend(problem).run(problem.start(experiment.key))
+    trajectories = rollout.trajectories()
+    trajectories.require_positive_std()
+    alive, lost = trajectories.alive.T, ~trajectories.loss.isfinite()
+    zeros = tuple(map(torch.zeros_like, trajectories.dist_params))
+    reason = trajectories.distribution.base.no_pathwise or (
+        "" if problem.differentiable else "the simulator is not differentiable"
+    )
+    if reason:
+        return Survey(alive, lost, torch.zeros_like(lost), _by_step(zeros), reason)
+    plain = _by_step(trajectories.masked(rollout.vjp(PLAIN).cotangent or zeros))
+    del rollout
+
+    adjoints = adjoints_of(experiment)
+    own = adjoints.decisions.where(alive[..., None], 0.0)
+    scaled = own * adjoints.log_scale.clamp(max=_LOG_MOST).exp()[..., None]
+    most = torch.finfo(problem.actor.dtype if experiment.epsilon < 1e-10 else torch.float32).max
+    broken = ~plain.isfinite().all(2).all(0)
+    # An overflow comes after a long climb, where a division by 0 comes out of the blue.
+    overflowed = broken & ~lost & (largest(finite(scaled)).amax(0) > min(most**0.7, 1e100))
+    lost = lost | (broken & ~overflowed)
+    cotangent = torch.where(overflowed[:, None], scaled.nan_to_num(most, most, -most), plain)
+    cotangent = cotangent.clamp(-1e130, 1e130)
+
+    # Score at its best, whatever the settings say, since it is the yardstick.
+    by_score = (
+        _by_step(trajectories.score) * advantages(trajectories.costs, None, Settings()).T[..., None]
+    )
+    pathwise, score = (
+        _gradients(Replay(problem.actor, trajectories), trajectories, x, lost)
+        for x in (cotangent, by_score)
+    )
+    lost = lost | ~pathwise.norms.isfinite()
+    return Survey(alive, lost, overflowed, plain, "", adjoints, pathwise, score)
+
+
+def _by_step(parts: DistParams) -> Tensor:
+    return torch.cat([x.reshape(*x.shape[:2], -1).double() for x in parts], 2).transpose(0, 1)
+
+
+def _gradients(replay: Replay, like: Trajectories, cotangent: Tensor, lost: Tensor) -> Gradients:
+    """Each trajectory is pulled back at size 1, so that the policy's type cannot overflow."""
+    actor, cotangent = replay.actor, finite(cotangent).where(~lost[:, None], 0.0)
+    sizes = largest(cotangent).amax(0).clamp(min=1e-300)
+    unit = (cotangent / sizes[:, None]).transpose(0, 1)
+    columns = unit.split([x[0, 0].numel() for x in like.dist_params], 2)
+    parts = tuple(x.reshape(y.shape).to(y) for x, y in zip(columns, like.dist_params, strict=True))
+    dtype = torch.promote_types(actor.dtype, torch.float32)
+    norms, total = [], sizes.new_zeros(sum(actor.sizes))
+    for rows in replay.chunks():
+        out = sizes.new_empty(1, rows.stop - rows.start, len(total), dtype=dtype)
+        replay.gradients(rows, [parts], out)
+        gradients = out[0].detach().double() * sizes[rows, None]
+        norms.append(gradients.norm(dim=1).where(~lost[rows], torch.nan))
+        total += gradients[norms[-1].isfinite()].sum(0)
+    return Gradients(cotangent, torch.cat(norms), total)
