@@ -14,6 +14,10 @@ LARGE = frozenset({"parameter", "trajectory", "action"})
 
 _WITH_CURVATURE = ("curvature", "slope", "step_", "profile_", "hessian_")
 _WITH_SEARCH = ("best_step", "best_gain", "step_note", "secant_", "search_")
+_WITH_DIAGNOSIS = (
+    *("root_cause", "finding_", "unchecked", "adjoint_"),
+    *("variance_share", "gap_share", "lyapunov_exponent", "pareto_k"),
+)
 _NOT_SWEPT = {dim for variable in VARIABLES.values() for dim in variable.dims} | {
     ITERATION,
     STATISTIC,
@@ -77,7 +81,7 @@ def has_status(dataset: xr.Dataset, status: str) -> xr.DataArray:
 
 
 def at_end(dataset: xr.Dataset) -> xr.Dataset:
-    """Each cell at its own last iteration, its curvature and step at the last that has them."""
+    """Each cell at its last iteration. What is measured now and then is the last that was."""
     if ITERATION not in dataset.dims or "loss" not in dataset:
         return dataset
     position = xr.DataArray(np.arange(dataset.sizes[ITERATION]), dims=ITERATION)
@@ -90,8 +94,12 @@ def at_end(dataset: xr.Dataset) -> xr.Dataset:
     final = last(
         dataset, dataset["loss"].notnull() | measured(dataset, "trajectory_count").notnull()
     )
-    searched = measured(dataset, "best_step").notnull()
-    for prefixes, tried in [(_WITH_CURVATURE, curvature_tried(dataset)), (_WITH_SEARCH, searched)]:
+    now_and_then = {
+        _WITH_CURVATURE: curvature_tried(dataset),
+        _WITH_SEARCH: measured(dataset, "best_step").notnull(),
+        _WITH_DIAGNOSIS: text(dataset, "root_cause") != "",
+    }
+    for prefixes, tried in now_and_then.items():
         sparse = [name for name in dataset.data_vars if str(name).startswith(prefixes)]
         final = final.assign(last(dataset[sparse], tried).data_vars)
     return final

@@ -15,6 +15,7 @@ from ...tasks.spec.results import METHOD_VERSION
 from .advice import certainty, choice, reason, remedy
 from .axes import ITERATION, at_end, has_status, in_memory, measured
 from .bias import LEVEL
+from .causes import root_causes
 from .findings import INCONCLUSIVE, findings
 from .regions import among, at, extreme, span
 from .seeds import median
@@ -32,6 +33,7 @@ def headline(history: xr.Dataset, found: xr.Dataset) -> list[str]:
     paragraphs = [
         chain(training(history), tours(final)),
         chain(choice(found), certainty(final, found)),
+        root_causes(final),
         measured_step(found),
         remedy(found),
         _outdated(history),

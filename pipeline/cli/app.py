@@ -1,4 +1,4 @@
-"""The `gradsweep` command. Exit status: 0 all well, 1 cells or checks failed, 2 invalid input."""
+"""The `gradsweep` command. Exit status: 0 all well, 1 a failure or a finding, 2 invalid input."""
 
 import io
 import sys
@@ -10,6 +10,7 @@ from ..errors import InputError, RunError
 from ..execution.signals import exit_on_signal
 from .builtins import list_builtins
 from .check import check
+from .diagnose import diagnose
 from .init import init
 from .report import report
 from .run import run
@@ -27,6 +28,7 @@ def _describe() -> None:
 app.command("init")(init)
 app.command("list")(list_builtins)
 app.command("check")(check)
+app.command("diagnose")(diagnose)
 app.command("run")(run)
 app.command("status")(status)
 app.command("summary")(summary)

@@ -1,7 +1,9 @@
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
+
+from .cells import EveryCell, Overrides, WorkflowName, announced_cells
 
 if TYPE_CHECKING:
     from ...tasks.diagnosis.checks import Checks
@@ -9,29 +11,17 @@ if TYPE_CHECKING:
 
 
 def check(
-    workflow: Annotated[str, typer.Argument(help="A YAML file, or a shipped workflow's name.")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. May be repeated."),
-    ] = None,
-    every_cell: Annotated[
-        bool, typer.Option("--all", help="Check every cell, not only the first and the last.")
-    ] = False,
+    workflow: WorkflowName, overrides: Overrides = None, every_cell: EveryCell = False
 ) -> None:
     """Test a workflow's simulator and policy on this machine, and project its time and memory."""
     from ..workflow.load import load_workflow
 
     loaded = load_workflow(workflow, overrides or ())
 
-    import torch
-
     from ...tasks.diagnosis.checks.cost import duration
 
-    torch.set_num_threads(1)  # As on a worker, so that the projected time is a worker's.
     total, results = len(loaded), []
-    for number in range(total) if every_cell else sorted({0, total - 1}):
-        cell = loaded.cell(number)
-        print(f"Cell {number + 1:,} of {total:,}" + (f": {cell.label}" if cell.label else ""))
+    for cell in announced_cells(loaded, every_cell):
         results.append(_check_cell(cell))
         print(results[-1], end="\n\n", flush=True)
 

@@ -84,6 +84,7 @@ class Gallery:
     def sections(self) -> dict[str, list[Exhibit]]:
         sections = {
             "Training": self._training(),
+            "Diagnosis": self._diagnosis(),
             "Best estimator": self._best(),
             "Error and variance": self._along_axes(),
             "Inside the gradients": self._inside(),
@@ -91,7 +92,8 @@ class Gallery:
             "More": self._further(),
         }
         kept = {name: [e for e in exhibits if e.panels] for name, exhibits in sections.items()}
-        return {name: exhibits for name, exhibits in kept.items() if exhibits}
+        diagnosed = {"Diagnosis"} if "root_cause" in self.final else set()
+        return {name: shown for name, shown in kept.items() if shown or name in diagnosed}
 
     def _panels(
         self,
@@ -130,6 +132,39 @@ class Gallery:
                 "Before each iteration's update, on its batch." if name == "loss" else "",
                 self._panels(plots.training, name, ITERATION, *lines, variable=name),
             )
+
+    def _diagnosis(self) -> Iterator[Exhibit]:
+        yield Exhibit(
+            "Adjoint by step",
+            "The adjoint is the loss's gradient in the state. Read from right to left: a steady "
+            "rise is chaos, and a sudden one is an event such as a contact.",
+            self._panels(plots.adjoint_by_step, "adjoint_norm"),
+        )
+        yield Exhibit(
+            "Adjoint by entry",
+            "The entries of the state, or else of the observation, that matter most to the loss.",
+            self._panels(plots.adjoint_by_entry, "adjoint_by_entry"),
+        )
+        yield Exhibit(
+            "Each step's share",
+            "Which actions carry the variance and the bias. The gap between pathwise and score is "
+            "drawn only if it stands out from the noise.",
+            self._panels(plots.shares_by_step, "variance_share"),
+        )
+        along = next(iter(self.axes), None)
+        yield Exhibit(
+            "Chaos and heavy tails",
+            "A positive Lyapunov exponent means that nearby trajectories part at that rate per "
+            "step. From a Pareto k of 0.5, the pathwise variance is infinite.",
+            [
+                panel
+                for name in ("lyapunov_exponent", "pareto_k")
+                for panel in self._panels(
+                    plots.curve, name, along, most=1, variable=name, along=along
+                )
+            ],
+            Exhibit.inches_high if along else 1.2,
+        )
 
     def _best(self) -> Iterator[Exhibit]:
         if self.axes:

@@ -11,6 +11,7 @@ import xarray as xr
 from jinja2 import Environment, StrictUndefined
 
 from ..analysis.axes import ITERATION, SEED, along_epochs, at_end, has_status, in_memory, sweep_axes
+from ..analysis.causes import grouped_findings
 from ..analysis.findings import findings
 from ..analysis.sentences import answers, headline, progress
 from ..analysis.summary import caption, columns
@@ -50,10 +51,12 @@ def render(results: xr.Dataset) -> str:
         trained=ITERATION in dataset.dims,
         seeds=dataset.sizes[SEED],
         sections=gallery.sections() if gallery else {},
+        faults=grouped_findings(at_end(dataset)),
         columns=table,
         table_caption=" ".join(caption(dataset, found, table, _MOST_ROWS)),
         messages={
             "Failed cells": grouped_messages(dataset, "error"),
+            "Not diagnosed": grouped_messages(dataset, "unchecked"),
             "Warnings": grouped_messages(dataset, "warnings"),
         },
         provenance={

@@ -22,7 +22,9 @@ from ..curvature.profile import profile
 from ..curvature.samples import Samples
 from ..curvature.step import measured_falls, measured_step, search_points, with_parabola, yardstick
 from ..curvature.trust import Curvature, trusted
+from ..diagnosis.advice import advice
 from ..diagnosis.checks import quick_findings
+from ..diagnosis.search import diagnosis_of
 from ..estimators.block import summarise_batch
 from ..estimators.estimate import Estimate, estimate
 from ..estimators.remedies import ladder
@@ -127,7 +129,8 @@ class GradientAnalysis:
                 )
             stats = replace(stats, jumps=jumps or stats.jumps or ())
         precision = 100 * torch.finfo(self.actor.dtype).eps
-        found = estimate(stats, self.selection, self.settings, self.actor.sizes, precision)
+        hint = advice(self.settings, self.problem.value is not None)
+        found = estimate(stats, self.selection, self.settings, self.actor.sizes, precision, hint)
         return Piloted(**vars(found), pilot=self._pilot(found))
 
     def further_blocks(self, estimate: Estimate) -> range:
@@ -158,6 +161,8 @@ class GradientAnalysis:
                 direction = torch.tensor(estimate.direction, device=self.actor.device)
                 reach = np.nan_to_num(curvature.step_size) or step.values["best_step"]
                 result |= profile(self._simulator(), direction, reach)
+        if settings.diagnose:
+            result |= diagnosis_of(problem.env, problem.policy, settings, problem.value).result()
         usage = estimate.usage.merge(samples.usage)
         findings = (
             quick_findings(

@@ -39,6 +39,7 @@ _NO_SECOND_ORDER = {
     "eigenvalues": 0,
     "trace_probes": 0,
     "action_hessian": False,
+    "diagnose": False,
 }
 _SECOND_ORDER = {"direction"} | {
     field.name for record in (Curvature, BestStep, Search) for field in fields(record)

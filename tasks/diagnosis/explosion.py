@@ -92,7 +92,7 @@ def _rises(norms: Tensor, batch: Tensor) -> Tensor:
 
 
 def _is_steady(rises: Tensor, norms: Tensor, profile: Profile) -> bool:
-    """An event is a step that multiplies the adjoint, by far more than the usual step changes it."""
+    """An event is a step that multiplies the adjoint by far more than the usual step does."""
     if not profile.lyapunov_exponent > 0:
         return False
     changes = norms.log().diff(dim=0).abs()

@@ -81,8 +81,8 @@ def precision_fault(replay: Float64Replay, adjoints: Adjoints, lost: Tensor) -> 
     )
     coarse = str(replay.coarsest).removeprefix("torch.")
     remedy = (
-        "Compute in float64 (`dtype: float64` in a workflow), or rearrange the sum in which a small "
-        "number meets a large one: keep offsets out of the state and the reward."
+        "Compute in float64 (`dtype: float64` in a workflow), or rearrange the sum in which a "
+        "small number meets a large one: keep offsets out of the state and the reward."
         if replay.coarsest == torch.float32
         else f"Remove the cast or the autocast to {coarse}."
     )

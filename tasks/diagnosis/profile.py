@@ -21,7 +21,7 @@ MOST_ENTRIES = 256
 
 @dataclass(frozen=True)
 class Profile:
-    """Tensors are [step, trajectory, ...] over the whole batch, with NaN for what does not count."""
+    """Tensors are [step, trajectory, ...] over the batch, with NaN for what does not count."""
 
     names: list[str]
     """Of the entries: the state's if it is open, and else the observation's."""
@@ -40,7 +40,9 @@ class Profile:
     @classmethod
     def of(cls, experiment: Experiment, survey: Survey) -> "Profile":
         adjoints, base = survey.adjoints, experiment.base
-        assert adjoints and survey.pathwise and survey.score
+        assert adjoints
+        assert survey.pathwise
+        assert survey.score
         part = 0 if experiment.open_state else 1
         counts = (survey.alive & ~survey.lost)[..., None]
         scale = adjoints.log_scale.clamp(max=300).exp()[..., None]
@@ -131,7 +133,7 @@ class Profile:
         difference = self.pathwise.cotangent - self.score.cotangent
         noise = self.variance_by_step(difference) / self.kept.sum()
         excess = difference[:, self.kept].mean(1).square().sum(1) - noise
-        # Were it noise alone, each step's excess would have a deviation of at most √2 times `noise`.
+        # Were it noise alone, each step's excess would deviate by at most √2 times `noise`.
         shows = (excess > 20 * noise).any() or excess.sum() > 6 * noise.norm()
         excess = excess.clamp(min=0)
         return excess / excess.sum() if shows else torch.full_like(excess, torch.nan)

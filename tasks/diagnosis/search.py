@@ -1,4 +1,4 @@
-"""A whole diagnosis: which searches run, and which of their findings are causes and not symptoms."""
+"""A whole diagnosis: which searches run, and which findings are causes and not symptoms."""
 
 import math
 from collections.abc import Callable

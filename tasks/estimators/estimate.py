@@ -11,6 +11,7 @@ from ..spec.remedies import is_label
 from ..spec.results import VARIABLES, Result
 from ..spec.settings import Settings
 from ..spec.usage import Usage
+from ..stats.bias import Bias
 from ..stats.covariance import Array
 from ..stats.estimator_stats import EstimatorStats
 from ..stats.gradient_stats import GradientStats
@@ -24,6 +25,8 @@ FEWEST_FOR_TAILS = 64
 HEAVY_TAILS = "a few trajectories carry"
 # A cosine with a larger standard error than this ranks nothing.
 GUESS = 0.35
+# Far below the test's level, so that a sweep of sound cells is not full of warnings.
+SURE_BIAS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,9 @@ def estimate(
     settings: Settings,
     sizes: list[int],
     precision: float,
+    advice: str,
 ) -> Estimate:
-    """`sizes` are those of the parameter tensors."""
+    """`sizes` are those of the parameter tensors. `advice` ends a warning about a bad gradient."""
     look = None
     if settings.max_trajectories is not None:
         look = Look(stats.count, settings.trajectories, settings.max_trajectories)
@@ -96,7 +100,7 @@ def estimate(
     else:
         found = estimators.get(selection.direction) or evaluation.of(selection.direction)
         vector = np.asarray(found.gradient)
-    warnings = _warnings(estimators, stats, settings.trajectories)
+    warnings = _warnings(estimators, stats, bias, settings.trajectories, advice)
     return Estimate(result, _unit(vector), capabilities, warnings, stats.usage, next_count)
 
 
@@ -152,16 +156,22 @@ def _unit(vector: Array) -> Array | None:
 
 
 def _warnings(
-    estimators: Mapping[str, EstimatorStats], stats: GradientStats, n: int
+    estimators: Mapping[str, EstimatorStats],
+    stats: GradientStats,
+    bias: Bias | None,
+    n: int,
+    advice: str,
 ) -> tuple[str, ...]:
     capabilities, lost_losses = stats.capabilities, n - stats.loss.count
     found = [*filter(None, [capabilities.no_score]), *stats.warnings]
     if lost_losses:
-        found.append(f"{lost_losses} of {n} trajectories have a non-finite loss and are left out")
+        found.append(
+            f"{lost_losses} of {n} trajectories have a non-finite loss and are left out; {advice}"
+        )
     if lost := {name: x.nonfinite for name, x in estimators.items() if x.nonfinite > lost_losses}:
         found.append(
             f"up to {max(lost.values())} of {n} trajectories have a non-finite gradient and are "
-            f"left out of {', '.join(lost)}, which may bias the rest"
+            f"left out of {', '.join(lost)}, which may bias the rest; {advice}"
         )
     if not capabilities.connected and "pathwise" in stats.estimators:
         found.append(f"pathwise is {capabilities.no_pathwise}")
@@ -170,7 +180,10 @@ def _warnings(
             found.append(
                 f"{HEAVY_TAILS} {estimators[name].few_share:.0%} of the {name} "
                 "variance, so it is uncertain and may be far larger"
+                + (f"; {advice}" if name == "pathwise" else "")
             )
+    if bias and bias.pvalue < SURE_BIAS and not capabilities.no_pathwise:
+        found.append(f"pathwise is biased; {advice}")
     best = estimators.get(_best_remedy(estimators))
     if best and len(_damped(estimators)) > 1 and not best.true_cosine_se <= GUESS:
         found.append(

@@ -28,6 +28,7 @@ class SettingsKeywords(TypedDict, total=False):
     reward_to_go: bool
     estimators: Sequence[str | Named] | Named | None
     remedies: bool
+    diagnose: bool
     aobg_gamma: float | None
     clip: float | None
     curvature: Sequence[MethodName] | MethodName | None

@@ -111,6 +111,7 @@ class Settings(BaseModel):
     remedies: bool = Field(
         False, description="Also rank a ladder of remedies, and name the `best_remedy`"
     )
+    diagnose: bool = Field(False, description="Also search for the cause of a bad gradient")
     aobg_gamma: Real | None = Field(
         None, gt=0, description="Bias that `aobg` accepts; by default the score gradient's norm"
     )

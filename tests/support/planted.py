@@ -1,7 +1,7 @@
 """Simulators with one planted fault each, and sound ones that look as if they had one.
 
-A guilty line ends in `# fault`. Each class says its `cause`, and its step (`when`), `row` and `entry` if
-there is only one.
+A guilty line ends in `# fault`. Each class says its `cause`, and its step (`when`), `row` and
+`entry` if there is only one.
 """
 
 import inspect

@@ -5,6 +5,7 @@ are never pooled: one that a figure does not show is held at the value in the ti
 that value, pass `results.sel(...)`. After training, a figure shows the last iteration.
 """
 
+from .diagnosis import adjoint_by_entry, adjoint_by_step, shares_by_step
 from .landscape import profile, step
 from .map import best_estimator
 from .setting import mixing, remedies, tail, variance_by_layer
@@ -14,6 +15,8 @@ from .training import training
 
 __all__ = [
     "COLORS",
+    "adjoint_by_entry",
+    "adjoint_by_step",
     "best_estimator",
     "curvature",
     "curve",
@@ -21,6 +24,7 @@ __all__ = [
     "mixing",
     "profile",
     "remedies",
+    "shares_by_step",
     "step",
     "tail",
     "training",

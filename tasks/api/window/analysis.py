@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...core.declining import Attempt
 from ...curvature.trust import Curvature
+from ...diagnosis.advice import advice
 from ...estimators.estimate import Estimate, estimate
 from ...estimators.protocol import Mixture
 from ...estimators.selection import Selection
@@ -39,6 +40,11 @@ class WindowAnalysis:
             raise ValueError("a window starts where your loop is, so it takes no warmup or start")
         if settings.max_trajectories is not None:
             raise ValueError("a window has the rows that your loop gives it, and cannot grow")
+        if settings.diagnose:
+            raise ValueError(
+                "a diagnosis needs rollouts of its own; between two windows, call "
+                "gradsweep.diagnose(env, policy, start='current')"
+            )
         if settings.baseline == "zero_noise":
             raise ValueError(
                 "the zero_noise baseline needs a second rollout, and a window simulates nothing; "
@@ -74,7 +80,7 @@ class WindowAnalysis:
         with actor.isolated():
             stats = gradients.summarise(selection, settings, name)
         precision = 100 * torch.finfo(actor.dtype).eps
-        found = estimate(stats, selection, settings, actor.sizes, precision)
+        found = estimate(stats, selection, settings, actor.sizes, precision, advice(settings))
         values, row = found.result.values, list(found.result.labels["estimator"]).index(name)
         gradient = values["gradient" if settings.clip is None else "clipped_gradient"][row]
         if not np.isfinite(gradient).all():

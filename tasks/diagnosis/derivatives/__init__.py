@@ -38,8 +38,9 @@ def derivative_fault(experiment: Experiment, mismatch: Mismatch) -> Fault:
         sentences = [f"By autograd, {whose} {_against(mismatch.ratio)}."]
     elif experiment.open_state:
         sentences = [
-            f"The derivative of {_next(worst.output)} in {worst.input} is {worst.predicted + 0:.3g} by "
-            f"autograd, and {worst.measured + 0:.3g} by finite differences{_ratio(worst)}."
+            f"The derivative of {_next(worst.output)} in {worst.input} is "
+            f"{worst.predicted + 0:.3g} by autograd, and {worst.measured + 0:.3g} by finite "
+            f"differences{_ratio(worst)}."
         ]
     else:
         ratio = worst.predicted / worst.measured if worst.measured else math.inf

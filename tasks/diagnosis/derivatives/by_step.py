@@ -138,7 +138,7 @@ class StepTest:
         )
 
     def _entries(self, step: int, row: int, moved: Trial, size: float) -> list[WrongEntry]:
-        """Compare the step's Jacobian, in the inputs that actions move and the outputs that count."""
+        """Compare the step's Jacobian, in inputs that actions move and outputs that count."""
         experiment, base, names = self.experiment, self.base, self.experiment.names
         width = len(names.state)
 

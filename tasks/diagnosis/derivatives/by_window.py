@@ -131,7 +131,7 @@ class WindowTest:
         return rows & self._compare(windows, rows).contradicted
 
     def _narrowed(self, windows: Windows, rows: Tensor) -> Windows:
-        """Bisect for the first outputs that are wrong, then for the last actions that reach them."""
+        """Bisect for the first wrong outputs, then for the last actions that reach them."""
         windows = replace(windows, first=windows.first * rows, last=windows.last * rows)
         low, high, seen_from = windows.first, windows.last, windows.first
         while (low < high).any():
