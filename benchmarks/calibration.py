@@ -29,8 +29,8 @@ class Wide(Problem):
 
 
 def alarms(problem, batches, estimators):
-    settings = {"trajectories": TRAJECTORIES, "estimators": estimators}
-    return np.mean([problem.analyze(seed=k, **settings).bias_pvalue < 0.05 for k in range(batches)])
+    analyze = problem.prepare(trajectories=TRAJECTORIES, estimators=estimators)
+    return np.mean([analyze(seed=k).bias_pvalue < 0.05 for k in range(batches)])
 
 
 def coverage(batches):

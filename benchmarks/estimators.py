@@ -43,9 +43,12 @@ class Problem:
             return OpenLoop(sizes[1], self.horizon, self.action).double()
         return (Linear(*sizes) if self.exact else MLP(*sizes, [8])).double()
 
-    def analyze(self, **settings):
+    def prepare(self, **settings):
         shape = {"horizon": self.horizon, "sigma": self.sigma, "curvature": [], "check": False}
-        return gradsweep.analyze(self.env, self.policy(), **shape | settings)
+        return gradsweep.prepare(self.env, self.policy(), **shape | settings)
+
+    def analyze(self, **settings):
+        return self.prepare(**settings)()
 
     def truth(self):
         """The gradient, and the mean squared error that it still has."""
@@ -101,7 +104,13 @@ PROBLEMS = {
 
 def errors(problem, truth, n, batches):
     """Each estimator's true mean squared error, and the mean of the one that it reports."""
-    results = [problem.analyze(trajectories=n, seed=seed) for seed in range(batches)]
+    analyze = problem.prepare(trajectories=n)
+    # The authors of aobg subtract a rollout without noise.
+    aobg = problem.prepare(trajectories=n, estimators="aobg", baseline="zero_noise")
+    results = [
+        aobg(seed=seed)[["gradient", "mse"]].combine_first(analyze(seed=seed)[["gradient", "mse"]])
+        for seed in range(batches)
+    ]
     true = sum(np.square(result.gradient - truth).sum("parameter") for result in results)
     return (true / batches).to_series(), (sum(x.mse for x in results) / batches).to_series()
 

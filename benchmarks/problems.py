@@ -78,9 +78,12 @@ class Problem:
             sizes = observation_size(self.env), self.env.action_size
             return gradsweep.policies.MLP(*sizes, [self.width]).double()
 
-    def analyze(self, policy=None, **settings):
+    def prepare(self, policy=None, **settings):
         own = {"horizon": self.horizon, "sigma": self.sigma, "check": False}
-        return gradsweep.analyze(self.env, policy or self.policy(), **own | settings)
+        return gradsweep.prepare(self.env, policy or self.policy(), **own | settings)
+
+    def analyze(self, policy=None, **settings):
+        return self.prepare(policy, **settings)()
 
     def truth(self, policy=None, trajectories=2**16):
         """The gradient from a large independent batch, and the squared error that it still has."""

@@ -1,6 +1,6 @@
 """How often a verdict's "at most" is exceeded, near jumps and away from them.
 
-    python benchmarks/verdicts.py [--batches 100]
+    python benchmarks/verdicts.py [--batches 400]
 
 A verdict misses if its estimator's true mean squared error is above the bound that it states. The
 true error is the mean over all batches, against the gradient of a large independent batch.
@@ -51,9 +51,8 @@ def wall_that_few_cross(share):
 
 def study(name, problem, n, batches):
     truth, _ = problem.truth()
-    results = [
-        problem.analyze(trajectories=n, seed=k, curvature=[], check=True) for k in range(batches)
-    ]
+    analyze = problem.prepare(trajectories=n, curvature=[], check=True)
+    results = [analyze(seed=k) for k in range(batches)]
     errors = sum(((x.gradient - truth) ** 2).sum("parameter") for x in results) / batches
     named = bounded = missed = 0
     for result in results:
@@ -68,7 +67,7 @@ def study(name, problem, n, batches):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batches", type=int, default=100)
+    parser.add_argument("--batches", type=int, default=400)
     batches = parser.parse_args().batches
     warnings.simplefilter("ignore", gradsweep.GradsweepWarning)
     print("| Problem | n | Names a jump | States a bound | Exceeds it |\n|---|--:|--:|--:|--:|")

@@ -73,7 +73,9 @@ def _bound(stats: EstimatorStats, evidence: Evidence, bias: Bias) -> str:
         return ""
     share = 1.0 if math.isnan(stats.alpha) else stats.alpha**2
     unseen = share * bias.detectable if share and not evidence.code_is_read else 0.0
-    return f" (at most {stats.mse_upper + unseen:.2g})"
+    # A batch that drew few of the largest gradients understates both the variance and its error.
+    skew = 2 * stats.variance_se / evidence.batch_size
+    return f" (at most {stats.mse_upper + skew + unseen:.2g})"
 
 
 def _finding(bias: Bias, jumps: Sequence[Jump], n: int) -> str:
