@@ -26,7 +26,7 @@ def number(value: float, digits: int = 3) -> str:
 
 def with_error(value: float, se: float) -> str:
     """Such as 0.69 ± 0.03, with no more digits than the standard error supports."""
-    if not (0 < se < math.inf and math.isfinite(value)):
+    if not (math.isfinite(value) and math.isfinite(se) and se > 0):
         return number(value)
     last = math.floor(math.log10(se / 2))
     digits = min(max(math.floor(math.log10(abs(value) or se)) - last + 1, 1), 3)

@@ -37,7 +37,7 @@ def with_trainers_keys(base: dict[str, Any], sweep: dict[str, Any], folder: Path
     given = base.get("checkpoint")
     section = given if isinstance(given, dict) else {"path": given}
     listed = sweep[axis_key] if axis_key else section.get("path")
-    entries = listed if isinstance(listed, list) else [listed]
+    entries: list[Any] = listed if isinstance(listed, list) else [listed]
     if not entries or not all(isinstance(entry, str) for entry in entries):
         return Completed(base, sweep, {})
     has_folder = any(os.path.isdir(_path(entry, folder)) for entry in entries)

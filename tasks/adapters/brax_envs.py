@@ -85,7 +85,7 @@ def _require_known(name: str, known: Iterable[str], library: str) -> None:
 
 def _dotted(config: dict[str, Any]) -> dict[str, Any]:
     """So that one entry of a nested table leaves the others as they are."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         inner = _dotted(value) if isinstance(value, dict) else None
         flat |= {key: value} if inner is None else {f"{key}.{k}": x for k, x in inner.items()}

@@ -81,7 +81,7 @@ class JaxPolicy(nn.Module):
     def params(self) -> Any:
         """The parameters as they are now, in the pytree that was given, as NumPy arrays."""
         arrays = [x.detach().cpu().numpy().copy() for x in self.leaves]
-        return self.network.structure.unflatten(arrays)
+        return jax.tree.unflatten(self.network.structure, arrays)
 
     @property
     def network(self) -> "Network":
@@ -113,7 +113,7 @@ class JaxPolicy(nn.Module):
                 raise TypeError("with tanh=True, apply must return (mean, std); or set `squash`")
             output = TransformedDistribution(Normal(*parts), [TanhTransform()])
         after = tuple(x.to(y.dtype) for x, y in zip(after, before, strict=True))
-        return (output, *nest.unflatten(after)) if memory else output
+        return (output, *jax.tree.unflatten(nest, after)) if memory else output
 
     def _initial_state(self, rows: int) -> Tree:
         import jax

@@ -102,8 +102,9 @@ class Graph:
         steps = range(len(self.dist_params))
         anchors = [self.gates.anchor] if self.gates and rule.record_norms else []
         with ExitStack() as hooks:
-            for where, part in self._outputs(steps).items() if mixer else ():
-                hooks.enter_context(part.register_hook(partial(mixer, *where)))  # type: ignore[arg-type]
+            if mixer:
+                for where, part in self._outputs(steps).items():
+                    hooks.enter_context(part.register_hook(partial(mixer, *where)))
             found, _ = self._backward(
                 _total(self.rewards, weights), steps, changes, custom, anchors
             )

@@ -88,7 +88,8 @@ class Gates:
         leaves = tensors(shown)
         if not any(counts):
             return given
-        gated = iter(_Gate.apply(note, self.anchor, *(x for x in leaves if has_entries(x, rows))))
+        gate: Callable[..., tuple[Tensor, ...]] = _Gate.apply
+        gated = iter(gate(note, self.anchor, *(x for x in leaves if has_entries(x, rows))))
         passed: Carried = refilled(
             shown, (next(gated) if has_entries(x, rows) else x for x in leaves)
         )

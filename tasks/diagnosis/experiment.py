@@ -102,7 +102,8 @@ class Experiment:
             return False
 
         def put_back(step: int, _: Carried) -> Carried:
-            return tree_map(Tensor.clone, base.trees[step])
+            saved: Carried = tree_map(Tensor.clone, base.trees[step])
+            return saved
 
         early = self.steps <= self.each % max(self.horizon - 1, 1)
         samples = base.samples + 0.1 * early[..., None] * self.direction(0)

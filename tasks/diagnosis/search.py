@@ -164,7 +164,7 @@ class _Search:
     def _explodes_in_float64(self, experiment: Experiment) -> bool:
         def size(trial: Experiment) -> torch.Tensor:
             found = adjoints_of(trial)
-            logs = found.decisions.norm(dim=2).log() + found.log_scale
+            logs: torch.Tensor = found.decisions.norm(dim=2).log() + found.log_scale
             return logs.nan_to_num(0, 700).amax(0).quantile(0.9)
 
         narrow = size(experiment)

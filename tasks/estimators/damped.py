@@ -38,7 +38,7 @@ class TrajectoryClip(Estimator):
 
     def cotangent(self, batch: Batch) -> DistParams:
         factor = (self.limit / batch.pathwise_norms).clamp(max=1)
-        direct = batch.trajectories.direct or (0.0,) * len(batch.pathwise)
+        direct = batch.trajectories.direct or [x.new_zeros(()) for x in batch.pathwise]
         # `direct` is added to every cotangent later, and is part of the gradient that is clipped.
         return tuple(
             ((x + own) * factor.view(-1, *[1] * (x.ndim - 1)) - own).to(x.dtype)

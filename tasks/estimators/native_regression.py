@@ -39,7 +39,7 @@ class NativeRegressions(Regressions):
         joined, group = torch.cat(targets, 1), targets[0].shape[1]
         found = joined.new_empty(joined.shape)
         self._fit(features, fitted, joined, group, found)
-        return found.split(group, 1)
+        return tuple(found.split(group, 1))
 
     def _fit(
         self, features: Tensor, fitted: Tensor, targets: Tensor, group: int, left: Tensor | None
@@ -48,12 +48,16 @@ class NativeRegressions(Regressions):
         work = (2 * size + count + 4) * (rows + CHUNK)
         work += (len(PENALTIES) + 1) * size * (size + count + 1)
         weights = features.new_empty(steps, count, size + 1)
-        call(
-            self.library.ridge,
-            *(*_plain(features, fitted, targets), steps, size, rows, count, group),
-            *(*features.new_tensor([PENALTIES, HANDICAPS]), len(PENALTIES)),
-            *(weights, 0 if left is None else left, features.new_empty(work)),
-        )
+        arguments: list[Tensor | int] = [
+            *_plain(features, fitted, targets),
+            *(steps, size, rows, count, group),
+            *features.new_tensor([PENALTIES, HANDICAPS]),
+            len(PENALTIES),
+            weights,
+            0 if left is None else left,
+            features.new_empty(work),
+        ]
+        call(self.library.ridge, *arguments)
         return weights
 
 

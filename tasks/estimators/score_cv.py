@@ -72,7 +72,7 @@ def fitted_values(trajectories: Trajectories) -> Tensor:
     masks = [alive * (returns.sum(0).isfinite() & other) for other in (~odd, odd)]
     fit = regressions_for(trajectories)
     left = [_unexplained(fit, fit.standardized(seen, x, REACH), x, returns)[0] for x in masks]
-    return (returns - torch.where(odd, *left))[:, 0].T
+    return (returns - torch.where(odd, left[0], left[1]))[:, 0].T
 
 
 def _model(

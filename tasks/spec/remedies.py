@@ -38,7 +38,7 @@ class Remedy:
         return f"{self.kind}({repr(abs(float(self.argument))).removesuffix('.0')})"
 
 
-EXAMPLES = tuple(Remedy(kind, x and x.example).label for kind, x in ARGUMENTS.items())
+EXAMPLES = tuple(Remedy(kind, x.example if x else None).label for kind, x in ARGUMENTS.items())
 
 
 def read_remedy(text: str) -> Remedy | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from .covariance import Array
@@ -50,7 +51,7 @@ def best_step(distances: Sequence[float], losses: Sequence[Array], searched: int
     count = len(line.falls[0.0])
     errors = -float(stdtrit(count - 1, FALSE_STEPS / len(steps)))
 
-    def choice(rows: Array) -> float:
+    def choice(rows: NDArray[np.bool]) -> float:
         means = {x: Mean.of(line.falls[x][rows]) for x in steps}
         clear = [x for x in steps if means[x].low(errors) > 0]
         if clear:

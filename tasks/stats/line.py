@@ -39,7 +39,8 @@ class Line:
     def derivative(self, order: int, through: Sequence[float], at: float = 0.0) -> Array:
         """Of each trajectory's loss, by the polynomial through these distances."""
         weights = stencil(order, [x - at for x in through])
-        return -np.sum([w * self.falls[x] for w, x in zip(weights, through, strict=True)], axis=0)
+        terms = [w * self.falls[x] for w, x in zip(weights, through, strict=True)]
+        return np.asarray(-np.sum(terms, axis=0))
 
 
 def stencil(order: int, points: Sequence[float]) -> Array:
@@ -49,4 +50,4 @@ def stencil(order: int, points: Sequence[float]) -> Array:
     for k, node in enumerate(nodes):
         others = np.delete(nodes, k)
         weights.append(np.poly(others)[-1 - order] / np.prod(node - others))
-    return np.array(weights) * (math.factorial(order) / unit**order)
+    return np.asarray(np.multiply(weights, math.factorial(order) / unit**order))

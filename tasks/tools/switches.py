@@ -1,6 +1,7 @@
 """Operations at which code can jump, such as comparisons, and the user's lines that run them."""
 
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,8 +42,8 @@ _AT_ZERO: dict[str, Callable[..., Any]] = {
 }
 # and these at every whole number.
 _AT_INTEGERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("floor", "ceil", "trunc", "frac"), lambda x: x),
-    **dict.fromkeys(("remainder", "fmod", "floor_divide"), lambda a, b: a / b),
+    **dict.fromkeys(("floor", "ceil", "trunc", "frac"), operator.pos),
+    **dict.fromkeys(("remainder", "fmod", "floor_divide"), operator.truediv),
     "round": lambda x: x + 0.5,
 }
 WRAPPING = ("remainder", "fmod", "atan2")

@@ -1,14 +1,19 @@
 import pytest
 from distributed import Client
+from tornado.ioloop import PeriodicCallback
 
-from gradsweep.pipeline.execution.cluster import local_cluster
+from gradsweep.pipeline.execution.cluster import local_cluster, replace_lost_workers
 
 
 @pytest.fixture(scope="session")
 def two_workers():
     """Real worker processes. Tests share them, because each takes seconds to import torch."""
     with local_cluster([None, None], "127.0.0.1:0") as client:
+        # A run replaces lost workers only on its own cluster, and these tests kill many.
+        replacing = PeriodicCallback(lambda: replace_lost_workers(client), 1000)
+        client.loop.add_callback(replacing.start)
         yield client
+        client.loop.add_callback(replacing.stop)
 
 
 @pytest.fixture(scope="session")

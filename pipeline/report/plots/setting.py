@@ -29,8 +29,8 @@ def remedies(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     lines = {name: rows.clip(-1, 1) for name, rows in lines.items() if not np.isnan(rows[0])}
     dots(ax, lines)
     if (best := best_remedy(data).item()) in lines:
-        ring = {"markersize": 12, "fillstyle": "none", "color": INK, "label": "best remedy"}
-        ax.plot(lines[best][0], list(lines).index(best), "o", **ring)
+        point = lines[best][0], list(lines).index(best)
+        ax.plot(*point, "o", markersize=12, fillstyle="none", color=INK, label="best remedy")
     ax.set_xscale("linear")
     ax.set_xlim(min([0.0, *(np.nanmin(rows) for rows in lines.values())]) - 0.06, 1.06)
     ax.grid(axis="y", color=FAINT, linewidth=0.4)

@@ -35,7 +35,7 @@ class Network:
         """By the shapes of its arguments."""
 
     def on_arrays(self, params: Sequence[Array], inputs: Tree) -> list[Array]:
-        output, memory = self.apply(self.structure.unflatten(params), *inputs), ()
+        output, memory = self.apply(jax.tree.unflatten(self.structure, params), *inputs), ()
         if len(inputs) == 2:
             if not isinstance(output, tuple) or len(output) != 2:
                 raise TypeError("with initial_state, apply must return (output, next state)")
@@ -54,6 +54,8 @@ class Network:
         if nest not in self._bridges:
             count = len(params)
             self._bridges[nest] = JaxFunction(
-                lambda *arrays: self.on_arrays(arrays[:count], nest.unflatten(arrays[count:]))
+                lambda *arrays: self.on_arrays(
+                    arrays[:count], jax.tree.unflatten(nest, arrays[count:])
+                )
             )
         return self._bridges[nest](*params, *leaves)

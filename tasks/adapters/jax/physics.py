@@ -35,7 +35,7 @@ class Reset:
         _require_one_environment(state)
         self.shapes, self.structure = jax.tree.flatten(state)
         self.names = _names(state)
-        self.observation = _plain(self.structure.unflatten(self.names).obs)
+        self.observation = _plain(jax.tree.unflatten(self.structure, self.names).obs)
         """The observation's nest, with a name in place of each array."""
         self.on_tensors = JaxFunction(jax.vmap(self._one), tile=SMALL_TILE, x64=x64)
 
@@ -126,7 +126,7 @@ class Step:
         widest = jnp.result_type(least, *(x.dtype for x in shapes if is_float(x)))
 
         def step(*arrays: Array) -> list[Array]:
-            before = reset.structure.unflatten(arrays[:-1])
+            before = jax.tree.unflatten(reset.structure, arrays[:-1])
             after = env.step(before, arrays[-1])
             _require_same_layout(reset, after)
             return [*_before_any_reset(after, reset), *_outcome(after)]

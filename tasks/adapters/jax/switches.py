@@ -1,5 +1,6 @@
 """Run a traced step, and also give the level of every operation at which it can jump."""
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,8 +23,8 @@ _AT_ZERO: dict[str, Callable[..., Array]] = {
 }
 # and these at every whole number.
 _AT_INTEGERS: dict[str, Callable[..., Array]] = {
-    **dict.fromkeys(("floor", "ceil", "trunc"), lambda x: x),
-    **dict.fromkeys(("remainder", "fmod", "floor_divide"), lambda a, b: a / b),
+    **dict.fromkeys(("floor", "ceil", "trunc"), operator.pos),
+    **dict.fromkeys(("remainder", "fmod", "floor_divide"), operator.truediv),
     "round": lambda x: x + 0.5,
 }
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
@@ -109,8 +110,10 @@ class SwitchReader:
         if name == "jit":  # JAX builds these from several switches.
             name = equation.params["name"]
             return name if name in ("remainder", "floor_divide") else ""
-        if name.startswith("argm") and equation.invars[0].aval.shape not in _SHORT_VECTORS:
-            return ""
+        if name.startswith("argm"):
+            vector: Any = equation.invars[0].aval
+            if vector.shape not in _SHORT_VECTORS:
+                return ""
         name = "fmod" if name == "rem" else name
         return name if name in _AT_ZERO or name in _AT_INTEGERS else ""
 

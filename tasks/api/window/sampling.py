@@ -44,7 +44,8 @@ class Draw:
         mean, std = self.to_user[0], base.std(self.to_user)
         if self.original is None:
             return Normal(mean, std, validate_args=False)
-        return with_tensors(self.original, [(self.base.loc, mean), (self.base.scale, std)])
+        scale = torch.as_tensor(std).to(mean)
+        return with_tensors(self.original, [(self.base.loc, mean), (self.base.scale, scale)])
 
     @cached_property
     def unsquashed(self) -> Tensor:

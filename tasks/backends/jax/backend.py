@@ -88,9 +88,9 @@ class JaxBackend:
         microbatches = round(key.size / key.count)
         rows = max(math.ceil(problem.key(0, key.purpose).size / microbatches), key.count)
         if rows not in self._policies:
-            example = tree_map(lambda x: padded(x.detach(), rows), (start.observation, memory))
+            seen, kept = tree_map(lambda x: padded(x.detach(), rows), (start.observation, memory))
             with Attempt() as attempt, torch.enable_grad():
-                self._policies[rows] = Policy(problem.actor, *example, physics.x64)
+                self._policies[rows] = Policy(problem.actor, seen, kept, physics.x64)
             self._decline_from_now(attempt)
         return Batch(problem, start, memory, physics, self._policies[rows])
 
@@ -159,7 +159,8 @@ class JaxRollout:
 
     @cached_property
     def costs(self) -> Tensor:
-        return self.costs_of(self.history.rewards, self.terminal and self.terminal.reward.detach())
+        last = self.terminal.reward.detach() if self.terminal else None
+        return self.costs_of(self.history.rewards, last)
 
     def costs_of(self, rewards: Array, terminal: Tensor | None) -> Tensor:
         scaled = self.problem.settings.reward_scale * self.batch.by_step(rewards)

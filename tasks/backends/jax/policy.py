@@ -86,7 +86,7 @@ class Policy:
         parts = len(like)
 
         def decide(params: Arrays, seen: Arrays, memory: Arrays) -> tuple[Arrays, Arrays]:
-            found = network.on_arrays(params, nest.unflatten([*seen, *memory]))
+            found = network.on_arrays(params, jax.tree.unflatten(nest, [*seen, *memory]))
             return [_spread(x, shape) for x in found[:parts]], found[parts:]
 
         self.tensors, self.dtype = policy.leaves, self.actor.dtype

@@ -107,7 +107,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "unbind": lambda x, dim=0: list(jnp.unstack(x, axis=dim)),
     "cat": lambda parts, dim=0: jnp.concatenate(parts, dim),
     "stack": lambda parts, dim=0: jnp.stack(parts, dim),
-    "embedding": lambda table, index, *_: table[index],
+    "embedding": lambda table, index, *_: jnp.asarray(table)[index],
     "zeros": lambda *_, **__: 0,
     "zeros_like": lambda *_, **__: 0,
     "ones_like": lambda *_, **__: 1,

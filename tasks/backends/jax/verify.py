@@ -36,7 +36,8 @@ def verify(policy: Policy, trajectories: Trajectories) -> None:
     )
     bridged = _bridged(policy.code, *(len(tensors(x)) for x in inputs))
     found = bridged(*tensors(inputs), *map(Tensor.detach, policy.tensors))
-    expected = tensors(policy.actor.forward(*tree_map(Tensor.clone, inputs), policy.rows)[1:])
+    observations, memories = tree_map(Tensor.clone, inputs)
+    expected = tensors(policy.actor.forward(observations, memories, policy.rows)[1:])
     generator = torch.Generator().manual_seed(0)
     weights = [torch.randn(x.shape, generator=generator).to(x) for x in expected]
     ours, theirs = (pull_back(x, weights, floats(inputs)) for x in (found, expected))

@@ -140,7 +140,8 @@ class Loops:
         """`rule.closing`, pulled back from the observations to the states' `floats`."""
         if not (rule.truncate and floats(rule.closing)):
             return {}
-        observe, found = self.observe_adjoint.bind(inputs.observe), {}
+        observe = self.observe_adjoint.bind(inputs.observe)
+        found: dict[int, Group] = {}
         for t in range(rule.truncate, len(kept), rule.truncate):
             given, state = iter(rule.closing_at(t)), kept[t][0]
             seen = [next(given) if floats(x) else None for x in inputs.carry[self.states :]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,12 +34,13 @@ class Call:
 
 
 Rule = Callable[..., Any]
+SomeRule = TypeVar("SomeRule", bound=Rule)
 """From a `Call` and the arguments to the results, or to `NotImplemented`."""
 
 
 class Rules(dict[str, Rule]):
-    def of(self, *names: str) -> Callable[[Rule], Rule]:
-        def register(rule: Rule) -> Rule:
+    def of(self, *names: str) -> Callable[[SomeRule], SomeRule]:
+        def register(rule: SomeRule) -> SomeRule:
             self.update(dict.fromkeys(names, rule))
             return rule
 

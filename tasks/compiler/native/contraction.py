@@ -64,7 +64,8 @@ class Contraction:
         """Whether each weight is reached exactly once."""
 
         stores = function.cotangent_stores(found, self.carried)
-        lefts, rights = (list(dict.fromkeys(term[k] for term in self.terms)) for k in range(2))
+        lefts = list(dict.fromkeys(term.left for term in self.terms))
+        rights = list(dict.fromkeys(term.right for term in self.terms))
         forward = set(ancestors([*function.outputs.values(), *rights]))
         read = [
             y for x in ancestors([*stores.values(), *lefts]) if x not in forward for y in x.args

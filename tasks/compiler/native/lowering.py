@@ -201,7 +201,7 @@ class _Lowering:
             raise UnsupportedError(f"there is no rule for this call of {func}")
         types = [self.layouts[x] for x in slots_in(results)]
         return [
-            call.cast(x, dtype).moved(lambda ids, shape=shape: ids.expand(shape).contiguous())
+            _expanded(call.cast(x, dtype), shape)
             for x, (shape, dtype, _) in zip(_listed(found), types, strict=True)
         ]
 
@@ -247,6 +247,10 @@ class _Lowering:
 
     def _dtype(self, operation: Operation) -> torch.dtype:
         return self.layouts[next(slots_in(operation.results))].dtype
+
+
+def _expanded(x: Symbols, shape: torch.Size) -> Symbols:
+    return x.moved(lambda ids: ids.expand(shape).contiguous())
 
 
 def _listed(results: Any) -> list[Any]:

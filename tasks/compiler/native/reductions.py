@@ -228,5 +228,5 @@ def _affine(call: Call, x: Symbols, a: Symbols, b: Symbols, beta: Any = 1, alpha
 
 @RULES.of("linalg_cross")
 def _cross(call: Call, a: Symbols, b: Symbols, dim: int = -1) -> Symbols:
-    rolled = [x.moved(lambda ids, k=k: ids.roll(k, dim)) for k in (-1, 1) for x in (a, b)]
+    rolled = [x.moved(operator.methodcaller("roll", k, dim)) for k in (-1, 1) for x in (a, b)]
     return call.map(lambda a1, b1, a2, b2: a1 * b2 - a2 * b1, *rolled)

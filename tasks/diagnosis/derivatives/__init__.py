@@ -60,7 +60,7 @@ def derivative_fault(experiment: Experiment, mismatch: Mismatch) -> Fault:
         _REMEDIES[cause],
         (first + last + 1) // 2 if last <= first + 2 else None,
         experiment.trajectory(mismatch.row),
-        worst and _entry(worst, entries, cut),
+        _entry(worst, entries, cut) if worst else None,
         found.source,
     )
 

@@ -86,7 +86,8 @@ class WindowTest:
 
     def _direction(self, windows: Windows) -> Tensor:
         inside = self._within(windows.first, windows.last)[..., None]
-        return self.experiment.direction(windows.draw) * self.emphasis * inside / 4
+        weights: Tensor = self.emphasis * inside / 4
+        return self.experiment.direction(windows.draw) * weights
 
     def _moved(self, direction: Tensor, steps: int, size: float) -> Trial:
         """Bisecting the outputs leaves the moves as they are, so the last rollouts are kept."""

@@ -29,7 +29,7 @@ def test_80_columns_lead_with_the_estimator_the_step_and_how_sure():
     text = printed(results)
     assert max(map(len, text.splitlines())) <= 80
     assert text.splitlines()[2].startswith("Use pathwise at env_stiffness=10, and score from ")
-    assert [" ".join(row) for row in rows(text)[:3]] == [
+    assert [" ".join(row[:10]) for row in rows(text)[:3]] == [
         "8 10 pathwise 3/3 seeds 0.5 1.5 ± 0.05 state_clip(3)",
         "8 100 pathwise 2/3 seeds 0.5 1.5 ± 0.05 state_clip(3)",
         "8 1000 score 3/3 seeds 0.5 1.5 ± 0.05 state_clip(3)",

@@ -67,7 +67,9 @@ def test_a_gpu_whose_driver_is_too_old_is_not_used(monkeypatch):
     ],
 )
 def test_advice_on_someone_elses_workers(one_worker, workers, advice):
-    reports = [cluster._Report({}, list(gpus), host, 1, daemon) for host, gpus, daemon in workers]
+    reports = [
+        cluster._WorkerInfo({}, list(gpus), host, 1, daemon) for host, gpus, daemon in workers
+    ]
     for expected, found in zip(advice, cluster._advice(one_worker, reports), strict=True):
         assert expected in found
 

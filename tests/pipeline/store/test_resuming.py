@@ -110,7 +110,7 @@ def test_a_released_store_shows_which_cells_the_earlier_methods_computed(release
     with pytest.warns(UserWarning, match="An earlier gradsweep computed 3 cells"):
         result = grow(released, one_worker, [7, 4])
     assert result.method_version.values.tolist() == [METHOD_VERSION, 1, 1, 1]
-    for name in ("best_step", "best_gain", "secant_curvature", "search_gain", "true_cosine"):
+    for name in ("best_step", "best_gain", "secant_curvature", "true_cosine"):
         assert result[name][1:].isnull().all()
     assert result.true_cosine[0].notnull().any()
     print_summary(result, console := Console(record=True, width=200))

@@ -92,7 +92,7 @@ def test_backward_rules_equal_autograds(fields):
     problem = Problem(adapt(JaxTwin(limit=LIMIT)), TorchPolicy(), Settings(**SETTINGS), critic)
     fast, eager = choose_backends(problem, RecordingCache())
     with problem.actor.isolated():
-        start = problem.start(problem.key(1, Purpose.GRADIENT))
+        start = problem.start(problem.key(0, Purpose.GRADIENT))
         batch = fast.rollout(start, None).trajectories()
         given = {"closing": tree_map(torch.cos, batch.observations), "mix": batch[:9].score}
         rule = gradsweep.BackwardRule(**fields | {x: given[x] for x in given if x in fields})
