@@ -80,6 +80,8 @@ class JaxPolicy(nn.Module):
     @property
     def params(self) -> Any:
         """The parameters as they are now, in the pytree that was given, as NumPy arrays."""
+        import jax
+
         arrays = [x.detach().cpu().numpy().copy() for x in self.leaves]
         return jax.tree.unflatten(self.network.structure, arrays)
 

@@ -1,7 +1,6 @@
 """Operations at which code can jump, such as comparisons, and the user's lines that run them."""
 
 import inspect
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,8 +41,8 @@ _AT_ZERO: dict[str, Callable[..., Any]] = {
 }
 # and these at every whole number.
 _AT_INTEGERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("floor", "ceil", "trunc", "frac"), operator.pos),
-    **dict.fromkeys(("remainder", "fmod", "floor_divide"), operator.truediv),
+    **{name: lambda x: x for name in ("floor", "ceil", "trunc", "frac")},
+    **{name: lambda a, b: a / b for name in ("remainder", "fmod", "floor_divide")},
     "round": lambda x: x + 0.5,
 }
 WRAPPING = ("remainder", "fmod", "atan2")

@@ -37,7 +37,7 @@ def observe(xp, x):
 class TorchTwin:
     action_size = 2
 
-    def __init__(self, stiffness=1.0, bound=0.55, limit=100):
+    def __init__(self, stiffness=1.0, bound=0.39, limit=100):
         self.stiffness, self.bound, self.limit = stiffness, bound, limit
 
     def init(self, n, generator):
@@ -66,7 +66,7 @@ class State(NamedTuple):
 class JaxTwin:
     action_size = 2
 
-    def __init__(self, stiffness=1.0, bound=0.55, limit=100, spread=0.0):
+    def __init__(self, stiffness=1.0, bound=0.39, limit=100, spread=0.0):
         self.stiffness, self.bound, self.limit, self.spread = stiffness, bound, limit, spread
 
     def reset(self, key):

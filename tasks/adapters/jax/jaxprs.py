@@ -30,8 +30,8 @@ def moving(traced: ClosedJaxpr) -> set[Any]:
 
 def coarsest_dtype(traced: ClosedJaxpr) -> torch.dtype:
     """The coarsest floating-point type of a value that moves with the inputs."""
-    types = {x.aval.dtype for x in moving(traced)}
-    return torch_dtype(max(types, key=lambda dtype: jnp.finfo(dtype).eps, default="float64"))
+    types = {torch_dtype(x.aval.dtype) for x in moving(traced)}
+    return max(types, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
 
 
 def is_small(traced: ClosedJaxpr) -> bool:

@@ -1,6 +1,5 @@
 """Run a traced step, and also give the level of every operation at which it can jump."""
 
-import operator
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,8 +22,8 @@ _AT_ZERO: dict[str, Callable[..., Array]] = {
 }
 # and these at every whole number.
 _AT_INTEGERS: dict[str, Callable[..., Array]] = {
-    **dict.fromkeys(("floor", "ceil", "trunc"), operator.pos),
-    **dict.fromkeys(("remainder", "fmod", "floor_divide"), operator.truediv),
+    **{name: lambda x: x for name in ("floor", "ceil", "trunc")},
+    **{name: lambda a, b: a / b for name in ("remainder", "fmod", "floor_divide")},
     "round": lambda x: x + 0.5,
 }
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
