@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .tasks.core.trajectories import Trajectories as Trajectories
     from .tasks.estimators.protocol import Estimator as Estimator
     from .tasks.estimators.protocol import Mixture as Mixture
+    from .tasks.optimizers import AutoAdam as AutoAdam
     from .tasks.optimizers import CurvatureSGD as CurvatureSGD
     from .tasks.optimizers import RMSProp as RMSProp
     from .tasks.spec.errors import GradsweepWarning as GradsweepWarning
@@ -59,6 +60,7 @@ _HOMES = {
     "diagnose": ".tasks.api.diagnose",
     "GradsweepWarning": ".tasks.spec.errors",
     "RMSProp": ".tasks.optimizers",
+    "AutoAdam": ".tasks.optimizers",
     "CurvatureSGD": ".tasks.optimizers",
     "clip_gradients": ".tasks.tools.clipping",
     "select_loss": ".tasks.tools.selection",

@@ -80,6 +80,7 @@ class Problem:
 
     def prepare(self, policy=None, **settings):
         own = {"horizon": self.horizon, "sigma": self.sigma, "check": False}
+        own["backend"] = "native"  # A study repeats its batch, so even a small one repays it.
         return gradsweep.prepare(self.env, policy or self.policy(), **own | settings)
 
     def analyze(self, policy=None, **settings):

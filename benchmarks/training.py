@@ -1,142 +1,150 @@
-"""How well training ends: CurvatureSGD beside tuned SGD and Adam, and hybrid beside its parents.
+"""How well training ends.
 
-    python benchmarks/training.py optimizers [PROBLEM ...]
-    python benchmarks/training.py estimators [PROBLEM ...]
+    python benchmarks/training.py optimizers   AutoAdam beside Adam, and without its line search
+    python benchmarks/training.py scales       AutoAdam with the parameters or the rewards scaled
+    python benchmarks/training.py estimators   score, pathwise and hybrid where gradients are hard
+    python benchmarks/training.py remedies     the best remedy beside pathwise, on stiff contact
 
-Every run gets the same number of simulator steps, curvature rollouts included, and is scored by
-its final policy on one large batch that training never saw. Nothing is timed.
+Every run gets the same number of simulator steps, the optimizer's own rollouts included, and is
+scored by its final policy on one large batch that training never saw. Nothing is timed.
 """
 
 import argparse
 import math
+import warnings
 
 import numpy as np
+import pandas as pd
 import torch
+from problems import HELD_OUT, PROBLEMS, Problem
 
-from gradsweep.tasks import environments as envs
-from gradsweep.tasks.api.analysis import plan_analysis
+import gradsweep
+from gradsweep import envs
 from gradsweep.tasks.api.training import NoGradientError, Training
-from gradsweep.tasks.policies import MLP, OpenLoop
 from gradsweep.tasks.spec.settings import Settings
-from gradsweep.tasks.spec.stages import run_stages
 from gradsweep.tasks.spec.train_settings import TrainSettings
 
 SEEDS = range(100, 105)
 TRAJECTORIES = 64
 # In batches: one is what an iteration without curvature simulates.
 BUDGET = 100
-RATES = {"sgd": (1e-3, 3e-3, 1e-2, 3e-2, 1e-1), "adam": (3e-3, 1e-2, 3e-2, 1e-1)}
-
-
-def mlp(env):
-    return MLP(envs.observation_size(env), envs.action_size(env), hidden=(32, 32))
-
-
-def open_loop(horizon, action):
-    return lambda env: OpenLoop(1, horizon, action)
-
-
-SMOOTH = {
-    "lqr": (envs.LQR(), mlp, {}),
-    "pendulum": (envs.Pendulum(), mlp, {}),
-    "cartpole": (envs.CartPole(), mlp, {}),
+RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
+OURS = {
+    "AutoAdam": "auto_adam",
+    "no line search": {"name": "auto_adam", "line_search": False},
+    "CurvatureSGD": "curvature_sgd",
 }
-ROUGH = {
-    "heaviside": (envs.Heaviside(), open_loop(1, 0.1), {"horizon": 1, "sigma": 0.2}),
-    "ball_wall": (envs.BallWall(), open_loop(1, 0.1), {"horizon": 1, "sigma": 0.1}),
-    "pivot": (envs.Pivot(), open_loop(1, 0.1), {"horizon": 1, "sigma": 0.02}),
-    "pushing": (envs.Pushing(stiffness=1e5, damping=0.6), open_loop(30, 0.1), {"horizon": 30}),
-    "hopper": (envs.Hopper(stiffness=3e4), mlp, {"horizon": 32}),
+CLASSIC = {
+    "lqr": Problem(envs.LQR(), 32, width=32),
+    "cartpole": Problem(envs.CartPole(), 32, width=32),
 }
+EVERY = CLASSIC | PROBLEMS | HELD_OUT
+ROUGH = ["friction block", "bonus pendulum", "stiff hopper", "bonus parking", "stiff rattle"]
 
 
-def evaluate(env, policy, settings):
+class Scaled(torch.nn.Module):
+    """The same policy, from parameters that are `scale` times as large."""
+
+    def __init__(self, policy, scale):
+        super().__init__()
+        self.scale, self.policy = scale, policy
+        with torch.no_grad():
+            for parameter in policy.parameters():
+                parameter.mul_(scale)
+
+    def forward(self, observation):
+        weights = {name: p / self.scale for name, p in self.policy.named_parameters()}
+        return torch.func.functional_call(self.policy, weights, observation)
+
+
+def evaluate(problem, policy):
     """A policy that overflows on any trajectory scores inf, not the mean of the others."""
-    # One-step problems are cheap, and their rare falls off a cliff need a large batch.
-    size = 2**18 if settings.get("horizon") == 1 else 2048
-    held_out = Settings(
-        **settings, trajectories=size, block=size, estimators="score", curvature=[], check=False
-    )
-    values = run_stages(plan_analysis(env, policy, held_out)).values
-    return math.inf if values["nonfinite"][0] else float(values["loss"])
+    result = problem.analyze(policy, trajectories=2048, estimators="score", **plain())
+    return math.inf if result.nonfinite[0] else result.loss.item()
 
 
-def run(problem, seed, estimator, optimizer):
-    """The loss before and after training."""
-    env, make_policy, settings = problem
-    torch.manual_seed(seed)
-    policy = make_policy(env)
-    start = evaluate(env, policy, settings)
-    guided = optimizer == "curvature_sgd"
-    analysis = Settings(
-        **settings,
-        trajectories=TRAJECTORIES,
-        seed=seed,
-        estimators=estimator,
-        curvature=None if guided else [],
-        check=False,
-    )
-    training = Training(env, policy, analysis, TrainSettings(optimizer=optimizer))
-    left = BUDGET * TRAJECTORIES * analysis.horizon
+def plain(optimizer=None):
+    """Settings that measure nothing which the optimizer does not use."""
+    return {"step_search": False, "curvature": None if optimizer == "curvature_sgd" else []}
+
+
+def gain(problem, seed, optimizer="auto_adam", estimator="hybrid", scale=1, **settings):
+    """The fall in the loss."""
+    policy = problem.policy(seed) if scale == 1 else Scaled(problem.policy(seed), scale)
+    start = evaluate(problem, policy)
+    settings |= {"horizon": problem.horizon, "sigma": problem.sigma, "check": False, "seed": seed}
+    analysis = Settings(**settings, **plain(optimizer), trajectories=TRAJECTORIES)
+    rule = TrainSettings(optimizer=optimizer, estimator=estimator)
+    training = Training(problem.env, policy, analysis, rule)
+    left = BUDGET * TRAJECTORIES * problem.horizon
     try:
         while left > 0:
             saved = training.state()
             left -= training.step().values["simulator_steps"]
     except NoGradientError:
-        return start, math.inf
+        return -math.inf
     if left < 0:  # The last iteration was over budget, so it does not count.
         training.restore(saved)
-    return start, evaluate(env, policy, settings)
+    return start - evaluate(problem, policy)
 
 
-def improvements(problem, optimizer):
-    """By seed. It stops at a seed that diverges, which rules the optimizer out."""
-    gains = []
+def mean_gain(problem, **choices):
+    return np.mean([gain(problem, seed, **choices) for seed in SEEDS])
+
+
+def optimizers(problem):
+    """Adam's best rate is chosen on the very seeds that are reported."""
+    adam = {f"Adam {lr:g}": {"name": "adam", "lr": lr} for lr in RATES}
+    gains = {name: mean_gain(problem, optimizer=rule) for name, rule in (OURS | adam).items()}
+    best = max(gains[name] for name in adam)
+    return {"gain of the best Adam": best} | {name: value / best for name, value in gains.items()}
+
+
+def scales(problem):
+    unscaled = mean_gain(problem)
+    return {
+        f"{what} x {factor:g}": mean_gain(problem, **{key: factor}) / unscaled
+        for what, key in {"parameters": "scale", "rewards": "reward_scale"}.items()
+        for factor in (1e-3, 1e3)
+    }
+
+
+def estimators(problem):
+    return {name: mean_gain(problem, estimator=name) for name in ("score", "pathwise", "hybrid")}
+
+
+def remedies(problem):
+    """The remedy is chosen once, at the first policy, as a user would choose it."""
+    gains = {"pathwise": [], "best_remedy": []}
     for seed in SEEDS:
-        gains.append(np.subtract(*run(problem, seed, "pathwise", optimizer)))
-        if gains[-1] == -math.inf:
-            break
-    return np.array(gains)
-
-
-def tuned(problem, name):
-    """The rate with the best mean improvement on the very seeds that are reported."""
-    found = {lr: improvements(problem, {"name": name, "lr": lr}) for lr in RATES[name]}
-    best = max(found, key=lambda lr: found[lr].mean())
-    edge = ", edge of grid" if best in (RATES[name][0], RATES[name][-1]) else ""
-    return found[best].mean(), f"{best:g}{edge}"
-
-
-def optimizers(name):
-    problem = SMOOTH[name]
-    ours = improvements(problem, "curvature_sgd")
-    (sgd, sgd_note), (adam, adam_note) = tuned(problem, "sgd"), tuned(problem, "adam")
-    return (
-        f"{sgd:.2f} ({sgd_note}) | {adam:.2f} ({adam_note}) | {ours.mean():.2f} | "
-        f"{ours.mean() / sgd:.1%} | {ours.mean() / adam:.1%}"
-    )
-
-
-def estimators(name):
-    cells = []
-    for estimator in ("score", "pathwise", "hybrid"):
-        starts, ends = np.array([run(ROUGH[name], s, estimator, "curvature_sgd") for s in SEEDS]).T
-        cells.append(f"{ends.mean():.4g} ± {ends.std(ddof=1):.2g}")
-    return " | ".join([f"{starts.mean():.4g}", *cells])
+        first = problem.analyze(problem.policy(seed), remedies=True, seed=seed, **plain())
+        gains["pathwise"].append(gain(problem, seed, estimator="pathwise"))
+        gains["best_remedy"].append(gain(problem, seed, estimator=first.best_remedy.item()))
+    return {name: np.mean(values) for name, values in gains.items()}
 
 
 TABLES = {
-    "optimizers": (optimizers, SMOOTH, ["SGD", "Adam", "CurvatureSGD", "of SGD", "of Adam"]),
-    "estimators": (estimators, ROUGH, ["start", "score", "pathwise", "hybrid"]),
+    "optimizers": (optimizers, list(EVERY)),
+    "scales": (scales, ["lqr", "stiff hopper", "smooth drone"]),
+    "estimators": (estimators, ROUGH),
+    "remedies": (remedies, ["stiff hopper", "stiff rattle"]),
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("table", choices=TABLES)
     parser.add_argument("problems", nargs="*")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    row, problems, headers = TABLES[arguments.table]
-    print(f"| problem | {' | '.join(headers)} |\n{'|---' * (1 + len(headers))}|")
-    for name in arguments.problems or problems:
-        print(f"| `{name}` | {row(name)} |", flush=True)
+    warnings.simplefilter("ignore", gradsweep.GradsweepWarning)
+    measure, names = TABLES[arguments.table]
+    rows = {}
+    for name in arguments.problems or names:
+        rows[name] = measure(EVERY[name])
+        print(name, {key: round(float(value), 4) for key, value in rows[name].items()}, flush=True)
+    table = pd.DataFrame(rows).T
+    if arguments.table == "optimizers":
+        table.loc["mean"] = table.iloc[:, 1:].mean()
+    print(table.to_string(float_format="{:.3f}".format))

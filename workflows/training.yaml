@@ -1,4 +1,4 @@
-# CurvatureSGD swings a pendulum up with no learning rate, on each of three gradients.
+# AutoAdam swings a pendulum up with no learning rate, on each of three gradients.
 name: training a pendulum swing-up
 env: pendulum
 policy: {name: mlp, hidden: [32, 32]}

@@ -1,5 +1,6 @@
 """The four stages of a gradient analysis, which `analyze`, `train` and the Dask graph all run."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from ..adapters import adapt, runs_own_analysis
 from ..backends.choice import choose_backends
 from ..backends.recording.recorder import RecordingCache
 from ..backends.simulator import Simulator
+from ..core.backend import Backend
 from ..core.backward import PLAIN
 from ..core.problem import Problem
 from ..core.value import Value
@@ -50,16 +52,19 @@ def plan_analysis(
     microbatches: int = 1,
     recordings: RecordingCache | None = None,
     checks_passed: bool = False,
+    repeats: int = 1,
 ) -> Analysis:
     """The stages for one cell. `microbatches` splits each block to save memory.
 
     `checks_passed` skips the quick checks, all but the search for jumps, which the verdict needs.
+    `repeats` is as in `choose_backends`.
     """
     if runs_own_analysis(env):
         own: Analysis = env.analysis(policy, settings)
         return own
     problem = Problem(adapt(env, settings), policy, settings, value)
-    return GradientAnalysis(problem, microbatches, recordings or RecordingCache(), checks_passed)
+    backends = choose_backends(problem, recordings or RecordingCache(), repeats)
+    return GradientAnalysis(problem, backends, microbatches, checks_passed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,11 +76,11 @@ class Piloted(Estimate):
 
 class GradientAnalysis:
     def __init__(
-        self, problem: Problem, microbatches: int, recordings: RecordingCache, checks_passed: bool
+        self, problem: Problem, backends: Sequence[Backend], microbatches: int, checks_passed: bool
     ) -> None:
         self.problem, self.actor, self.settings = problem, problem.actor, problem.settings
         self.checks_passed = checks_passed
-        self.microbatches, self.backends = microbatches, choose_backends(problem, recordings)
+        self.microbatches, self.backends = microbatches, backends
         self.selection, self.size = Selection(self.settings), sum(self.actor.sizes)
         self.methods = METHODS if self.settings.curvature is None else self.settings.curvature
         self.blocks = problem.blocks
@@ -89,7 +94,7 @@ class GradientAnalysis:
             )
 
     def rollout(self, block: int) -> GradientStats:
-        simulator = self._simulator()
+        simulator = self.simulator()
         with_direction = bool(self.curvature_blocks or self.settings.profile)
         second_order = "pathwise" in self.methods or self.settings.wants_hessian
         backward = second_order or self.selection.needs_pathwise(with_direction)
@@ -100,7 +105,7 @@ class GradientAnalysis:
         watching = block == 0 and problem.stateful and backward and self._seeks_jumps
         with self.actor.isolated():
             if self.settings.remedies and block and not self._ladder:
-                self._ladder = ladder(simulate_batch(self._simulator(), 0, backward))
+                self._ladder = ladder(simulate_batch(self.simulator(), 0, backward))
             with watched_steps(problem) if watching else nullcontext() as steps:
                 batch = simulate_batch(simulator, block, backward, first)
             if self.settings.remedies and block == 0:
@@ -125,7 +130,7 @@ class GradientAnalysis:
             blocks = 1 + 2 * (stats.count // self.settings.trajectories - 1).bit_length()
             with self.actor.isolated():
                 jumps = simulated_jumps(
-                    self._simulator(), min(blocks, self._blocks_of(stats.count)), stats.count
+                    self.simulator(), min(blocks, self._blocks_of(stats.count)), stats.count
                 )
             stats = replace(stats, jumps=jumps or stats.jumps or ())
         precision = 100 * torch.finfo(self.actor.dtype).eps
@@ -143,7 +148,7 @@ class GradientAnalysis:
         with self.actor.isolated():
             direction = torch.tensor(estimate.direction, device=self.actor.device)
             return measure_block(
-                self._simulator(), block, direction, estimate.pilot.orders, estimate.capabilities
+                self.simulator(), block, direction, estimate.pilot.orders, estimate.capabilities
             )
 
     def finish(self, estimate: Piloted, others: Samples | None) -> Result:
@@ -154,13 +159,13 @@ class GradientAnalysis:
         with self.actor.isolated():
             if settings.wants_hessian:
                 parts, unresolved = hessian_parts(
-                    self._simulator(), self._no_hessian(estimate, curvature)
+                    self.simulator(), self._no_hessian(estimate, curvature)
                 )
                 result, warnings = result | Result.of(parts), warnings + unresolved
             if settings.profile and estimate.direction is not None:
                 direction = torch.tensor(estimate.direction, device=self.actor.device)
                 reach = np.nan_to_num(curvature.step_size) or step.values["best_step"]
-                result |= profile(self._simulator(), direction, reach)
+                result |= profile(self.simulator(), direction, reach)
         if settings.diagnose:
             result |= diagnosis_of(problem.env, problem.policy, settings, problem.value).result()
         usage = estimate.usage.merge(samples.usage)
@@ -199,7 +204,7 @@ class GradientAnalysis:
     def _blocks_of(self, count: int) -> int:
         return count // self.settings.trajectories * self.blocks
 
-    def _simulator(self) -> Simulator:
+    def simulator(self) -> Simulator:
         return Simulator(self.problem, self.backends, self.microbatches)
 
     def _pilot(self, estimate: Estimate) -> Pilot:
@@ -207,7 +212,7 @@ class GradientAnalysis:
             return Pilot(Orders(self.methods))
         with self.actor.isolated():
             direction = torch.tensor(estimate.direction, device=self.actor.device)
-            return run_pilot(self._simulator(), direction, self.methods, estimate.capabilities)
+            return run_pilot(self.simulator(), direction, self.methods, estimate.capabilities)
 
     def _along_the_direction(self, estimate: Piloted, samples: Samples) -> tuple[Curvature, Result]:
         """The curvature, and the results of the search for a step."""

@@ -26,7 +26,7 @@ def train(
     *,
     iterations: int = 100,
     estimator: str | Named | None = None,
-    optimizer: str | Mapping[str, Any] | Optimizer = "curvature_sgd",
+    optimizer: str | Mapping[str, Any] | Optimizer = "auto_adam",
     curvature_every: int = 20,
     transform: Transform | None = None,
     value: Value | None = None,

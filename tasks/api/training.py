@@ -16,22 +16,26 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..backends.recording.recorder import RecordingCache
+from ..backends.simulator import Simulator
 from ..core.randomness import iteration_seed, preserved_globals, seed_globals
 from ..curvature.step import Search
 from ..curvature.trust import Curvature
 from ..estimators.selection import Selection
-from ..optimizers import CurvatureSGD, find_optimizer
+from ..optimizers import AutoAdam, CurvatureSGD, find_optimizer
 from ..optimizers.updates import apply_gradient, build_optimizer, require_one_evaluation
 from ..spec.results import Result
 from ..spec.settings import ESTIMATORS, Named, Settings
-from ..spec.stages import run_stages
+from ..spec.stages import Analysis, run_stages
 from ..spec.train_settings import Component, TrainSettings
 from ..stats.best_step import BestStep
-from .analysis import plan_analysis
+from .analysis import GradientAnalysis, plan_analysis
+from .landscapes import simulated_landscape
 
 Loader = Callable[[str], Callable[..., Any]]
 Transform = Callable[[Tensor], Tensor]
 
+# Not `iterations`: raising that must continue a run on the backend that it had.
+_REPEATS = 8
 _NO_SECOND_ORDER = {
     "curvature": (),
     "step_search": False,
@@ -109,11 +113,15 @@ class Training:
         with preserved_globals(device):
             seed_globals(seed % 2**32, device)  # For a user's transform or optimizer.
             result, gradient, guidance = self._measure(settings, microbatches)
-            loss = float(result.values["loss"])
-            apply_gradient(self.optimizer, self.parameters, gradient, loss, guidance)
+            loss, values = float(result.values["loss"]), dict(result.values)
+            simulator = self._simulator(settings, microbatches)
+            view = {"landscape": simulated_landscape(simulator)} if simulator else {}
+            apply_gradient(self.optimizer, self.parameters, gradient, loss, guidance | view)
+        if simulator:
+            values["simulator_steps"] += simulator.usage.steps
         self.iteration += 1
         moved = float((_flat(self.parameters) - before).norm())
-        return Result({**result.values, "update_norm": moved}, result.labels)
+        return Result({**values, "update_norm": moved}, result.labels)
 
     def state(self) -> bytes:
         """All that `restore` needs. `torch.load(..., weights_only=True)` reads it."""
@@ -144,8 +152,9 @@ class Training:
         estimate, noise = self._estimate(result)
         undo = self.state() if due and redirected else None
         gradient = estimate if self.transform is None else _transformed(self.transform, estimate)
+        seen = {name: result.values[name] for name in ("loss", "loss_se")}
         if not guided:
-            return result, gradient, {}
+            return result, gradient, seen if isinstance(self.optimizer, AutoAdam) else {}
         if self.transform is not None and gradient.any():
             # The step's length needs the true slope, so a transform sets only the direction.
             gradient = gradient * (gradient @ estimate) / (gradient @ gradient)
@@ -160,26 +169,35 @@ class Training:
             steps = result.values["simulator_steps"] + second.values["simulator_steps"]
             result = Result({**second.values, "simulator_steps": steps}, second.labels)
         measured = {"curvature": result.values.get("curvature", math.nan)} if due else {}
-        seen = {name: result.values[name] for name in ("loss", "loss_se")}
         return result, gradient, {"noise": noise, **measured, **seen}
 
     def _analyze(self, settings: Settings, microbatches: int, with_curvature: bool) -> Result:
         if not with_curvature:
             settings = settings.model_copy(update=_NO_SECOND_ORDER)
-        analysis = plan_analysis(
+        result = run_stages(self._plan(settings, microbatches))
+        if with_curvature:
+            return result
+        # Absent, because "unresolved" would say that it had been tried.
+        values = {k: v for k, v in result.values.items() if k not in _SECOND_ORDER}
+        return Result(values, result.labels)
+
+    def _plan(self, settings: Settings, microbatches: int) -> Analysis:
+        return plan_analysis(
             self.env,
             self.policy,
             settings,
             value=self.value,
             microbatches=microbatches,
             recordings=self.recordings,
+            repeats=_REPEATS,
         )
-        result = run_stages(analysis)
-        if with_curvature:
-            return result
-        # Absent, because "unresolved" would say that it had been tried.
-        values = {k: v for k, v in result.values.items() if k not in _SECOND_ORDER}
-        return Result(values, result.labels)
+
+    def _simulator(self, settings: Settings, microbatches: int) -> Simulator | None:
+        """For an optimizer that is about to measure losses of its own. Routing has none."""
+        if not isinstance(self.optimizer, AutoAdam) or self.optimizer.rate is not None:
+            return None
+        analysis = self._plan(settings, microbatches)
+        return analysis.simulator() if isinstance(analysis, GradientAnalysis) else None
 
     def _estimate(self, result: Result) -> tuple[Tensor, float]:
         """The chosen estimator's gradient, and the variance of that estimate."""

@@ -14,8 +14,13 @@ from .recording.recorder import Recorder, RecordingCache
 STEPS_FOR_NATIVE = 2**13
 
 
-def choose_backends(problem: Problem, recordings: RecordingCache) -> list[Backend]:
-    """Each job goes to the first of these that does not decline it. The last is always eager."""
+def choose_backends(
+    problem: Problem, recordings: RecordingCache, repeats: int = 1
+) -> list[Backend]:
+    """Each job goes to the first of these that does not decline it. The last is always eager.
+
+    `repeats` is how many such analyses to expect, which share the cost of compiling.
+    """
     settings, eager = problem.settings, EagerBackend(problem)
     if settings.backend == "eager":
         return [eager]
@@ -25,17 +30,18 @@ def choose_backends(problem: Problem, recordings: RecordingCache) -> list[Backen
         return [_jax_backend(problem), eager]
     recorder, auto = Recorder(eager, recordings), settings.backend == "auto"
     backends: list[Backend] = []
-    if settings.backend == "native" or (auto and _native_repays(problem)):
+    if settings.backend == "native" or (auto and _native_repays(problem, repeats)):
         backends.append(NativeBackend(recorder))
     if settings.backend == "inductor" or (auto and settings.compiles):
         backends.append(InductorBackend(recorder))
     return [*backends, RecordedBackend(recorder), eager]
 
 
-def _native_repays(problem: Problem) -> bool:
+def _native_repays(problem: Problem, repeats: int) -> bool:
     """From the problem alone, so that a result never depends on what is in the cache."""
     settings = problem.settings
-    large = settings.trajectories * settings.horizon >= STEPS_FOR_NATIVE and settings.horizon > 1
+    steps = repeats * settings.trajectories * settings.horizon
+    large = steps >= STEPS_FOR_NATIVE and settings.horizon > 1
     return problem.actor.device.type == "cpu" and (large or settings.compiles)
 
 

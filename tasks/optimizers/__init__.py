@@ -6,12 +6,14 @@ from collections.abc import Callable
 import torch
 
 from ..spec.errors import did_you_mean
+from .auto_adam import AutoAdam
 from .curvature_sgd import CurvatureSGD
 from .rmsprop import RMSProp
 
-__all__ = ["CurvatureSGD", "RMSProp", "find_optimizer"]
+__all__ = ["AutoAdam", "CurvatureSGD", "RMSProp", "find_optimizer"]
 
 _BUILT_IN: dict[str, type[torch.optim.Optimizer]] = {
+    "auto_adam": AutoAdam,
     "curvature_sgd": CurvatureSGD,
     "rmsprop": RMSProp,
 }
@@ -37,6 +39,7 @@ def find_optimizer(name: str) -> Callable[..., torch.optim.Optimizer]:
         **{key.lower(): cls for key, cls in classes.items()},
         **{f"torch.optim.{key.lower()}": cls for key, cls in classes.items()},
         **_BUILT_IN,
+        "autoadam": AutoAdam,
         "curvaturesgd": CurvatureSGD,
     }
     found = known.get(name.lower())

@@ -1,18 +1,17 @@
 """Gradient descent that needs no learning rate: the curvature and the noise set the step."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .measures import clearly_higher, dot, norm
 from .secant import Secant
 
 _GROWTH = 1.5
-# In standard errors: chance alone should almost never cost a step.
-_CLEAR_RISE = 4
 _SMALLEST_SHARE = 1e-12
 
 
@@ -67,18 +66,18 @@ class CurvatureSGD(torch.optim.Optimizer):
         if self._took_back(shared, None if loss is None else (float(loss), float(loss_se))):
             return value
         grads = {p: p.grad.detach().to_dense() for p in every if p.grad is not None}
-        norm = _norm(grads.values())
-        if not math.isfinite(norm):
+        size = norm(grads.values())
+        if not math.isfinite(size):
             raise FloatingPointError("the gradient is NaN or infinite, so no step was taken")
-        if norm == 0:
+        if size == 0:
             shared.pop("loss", None)
             return value
-        unit = {p: (grad.double() / norm).to(grad) for p, grad in grads.items()}
+        unit = {p: (grad.double() / size).to(grad) for p, grad in grads.items()}
         if secant:
             curvature = secant.curvature(unit)
         if curvature is not None:
             shared["curvature"] = float(curvature)
-        slope = norm / (1 + noise / norm / norm) if math.isfinite(noise) else norm
+        slope = size / (1 + noise / size / size) if math.isfinite(noise) else size
         self._move(unit, slope, shared)
         return value
 
@@ -87,11 +86,11 @@ class CurvatureSGD(torch.optim.Optimizer):
         before = shared.pop("loss", None)
         if now is None:
             return False
-        if before is None or not _clearly_higher(now, before):
+        if before is None or not clearly_higher(now, before):
             shared["loss"] = now
             return False
         steps = {p: state["last_step"] for p, state in self.state.items() if "last_step" in state}
-        shared["trust_radius"] = _norm(steps.values()) / 2
+        shared["trust_radius"] = norm(steps.values()) / 2
         for p, step in steps.items():
             p.sub_(step)
             step.zero_()
@@ -104,8 +103,8 @@ class CurvatureSGD(torch.optim.Optimizer):
             self.state[idle].pop("last_step", None)
         steps = {p: self.state[p].setdefault("last_step", torch.zeros_like(p)) for p in unit}
         radius = shared.get("trust_radius", settings["radius"])
-        if last := _norm(steps.values()):
-            uphill = _dot(steps.values(), unit.values())
+        if last := norm(steps.values()):
+            uphill = dot(steps.values(), unit.values())
             if uphill > 0:
                 # A full reversal halves it. Noise alone gives small cosines, which cost little.
                 radius = min(radius, 2 * last) * (1 - uphill / last / 2)
@@ -120,19 +119,6 @@ class CurvatureSGD(torch.optim.Optimizer):
         length = min(slope / curvature, radius) if 0 < curvature < math.inf else radius
         for p, step in steps.items():
             step.mul_(settings["momentum"]).sub_(unit[p], alpha=length)
-        cut = radius / max(_norm(steps.values()), radius)
+        cut = radius / max(norm(steps.values()), radius)
         for p, step in steps.items():
             p.add_(step.mul_(cut))
-
-
-def _clearly_higher(now: tuple[float, float], before: tuple[float, float]) -> bool:
-    allowance = _CLEAR_RISE * math.hypot(now[1], before[1])
-    return not math.isfinite(now[0]) or now[0] > before[0] + allowance
-
-
-def _norm(tensors: Iterable[Tensor]) -> float:
-    return math.hypot(*(float(tensor.double().norm()) for tensor in tensors))
-
-
-def _dot(first: Iterable[Tensor], second: Iterable[Tensor]) -> float:
-    return sum(float((a.double() * b).sum()) for a, b in zip(first, second, strict=True))

@@ -34,6 +34,7 @@ POLICIES: dict[str, str] = {
 VALUES: dict[str, str] = {SAVED: "gradsweep.tasks.checkpoints.saved:saved_value"}
 
 OPTIMIZERS: dict[str, str] = {
+    "auto_adam": "gradsweep.tasks.optimizers:AutoAdam",
     "curvature_sgd": "gradsweep.tasks.optimizers:CurvatureSGD",
     "rmsprop": "gradsweep.tasks.optimizers:RMSProp",
 }

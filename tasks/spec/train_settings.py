@@ -24,7 +24,7 @@ class TrainSettings(BaseModel):
         20, ge=1, description="Iterations from one measurement of the curvature to the next"
     )
     optimizer: Component = Field(
-        {"name": "curvature_sgd"},
+        {"name": "auto_adam"},
         description="A built-in, a `torch.optim` class or `file.py:factory`, with its arguments",
     )
     transform: Component | None = Field(

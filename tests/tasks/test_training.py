@@ -97,7 +97,7 @@ def training(optimizer, env=None, **train):
 AVERAGE = {"name": "mine.py:average", "decay": 0.5}
 
 
-@pytest.mark.parametrize("optimizer", ["curvature_sgd", "mine.py:adam", "lbfgs"])
+@pytest.mark.parametrize("optimizer", ["auto_adam", "curvature_sgd", "mine.py:adam", "lbfgs"])
 def test_a_resumed_run_has_the_same_bits(optimizer):
     whole, random_state = training(optimizer, transform=AVERAGE), torch.get_rng_state()
     saved = whole.state()
@@ -170,7 +170,8 @@ def test_a_run_that_diverges_keeps_its_history():
     assert 0 < history.sizes["iteration"] < 10
 
 
-def test_curvature_sgd_nears_the_optimum_of_lqr():
+@pytest.mark.parametrize("optimizer", ["auto_adam", "curvature_sgd"])
+def test_it_nears_the_optimum_of_lqr_with_no_learning_rate(optimizer):
     env, policy, best, problem = LQR(), seeded(), seeded(), {"horizon": 16, "sigma": 0.3}
     start = env.exact_loss(policy, **problem)
     search = torch.optim.LBFGS(best.parameters(), max_iter=50, line_search_fn="strong_wolfe")
@@ -181,7 +182,7 @@ def test_curvature_sgd_nears_the_optimum_of_lqr():
         return torch.tensor(env.exact_loss(best, **problem), dtype=torch.float64)
 
     search.step(exact)
-    gradsweep.train(env, policy, iterations=30, **SMALL | problem)
+    gradsweep.train(env, policy, iterations=30, optimizer=optimizer, **SMALL | problem)
     assert start - env.exact_loss(policy, **problem) > 0.97 * (start - exact())
 
 
@@ -192,6 +193,7 @@ def test_curvature_sgd_stops_short_of_the_cliff_of_pivot():
         Pivot(),
         policy,
         iterations=60,
+        optimizer="curvature_sgd",
         estimator="score",
         horizon=1,
         sigma=0.02,

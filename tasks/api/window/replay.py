@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from ...backends.eager import EagerBackend
-from ...backends.recording.recorder import RecordingCache
 from ...backends.simulator import Simulator
 from ...core.custom_distributions import log_prob_by_row
 from ...core.env_states import SavedState, pinned
@@ -80,7 +79,8 @@ class Replay:
             reason = "a hand-written backward may have a wrong second derivative"
             capabilities = replace(capabilities, not_differentiable=reason)
         with self._running():
-            analysis = _Analysis(self._problem(settings), 1, RecordingCache(), True)
+            problem = self._problem(settings)
+            analysis = _Analysis(problem, [EagerBackend(problem)], 1, True)
             return analysis.along(replace(estimate, capabilities=capabilities))
 
     def losses(self, offset: Tensor | None = None) -> Tensor:

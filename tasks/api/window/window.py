@@ -1,21 +1,19 @@
 """`Window`: the three calls that go into the user's loop."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from ...core.actor import Actor
 from ...core.env_states import NO_STATES, has_states
-from ...core.trajectories import Trajectories
 from ...core.trees import Tree, tensors, tree_map
 from ...estimators.estimate import HEAVY_TAILS
+from ...optimizers.landscape import Landscape
 from ...spec.errors import GradsweepWarning
 from ...spec.keywords import SettingsKeywords, shows_settings
 from ...spec.settings import Named, Settings
+from ..landscapes import landscape_of
 from .analysis import WindowAnalysis
 from .gradients import Gradients
 from .recording import Recording, as_tensors
@@ -24,16 +22,6 @@ from .sampling import Draw, actor_for
 
 if TYPE_CHECKING:
     import xarray
-
-
-@dataclass(frozen=True)
-class LastWindow:
-    """What an optimizer may use between `backward` and the next `sample`."""
-
-    actor: Actor
-    trajectories: Trajectories
-    losses: Callable[[Tensor | None], Tensor] | None
-    """`Replay.losses`, or None if the window was given no simulator."""
 
 
 class Window:
@@ -94,7 +82,7 @@ class Window:
         self._replay: Replay | None = None
         self._recording: Recording | None = None
         self._gradients: Gradients | None = None
-        self._last: LastWindow | None = None
+        self._landscape: Landscape | None = None
         self._closed = False
 
     def sample(self, observation: Any, *, noise: Tensor | None = None) -> Tensor:
@@ -116,7 +104,8 @@ class Window:
         elif rows != recording.rows:
             raise ValueError(f"this window has {recording.rows} rows, but the observation {rows}")
         action = recording.sample(recording.actor.adopt(observation), noise)
-        self._recording, self._gradients, self._last, self._closed = recording, None, None, False
+        self._recording, self._closed = recording, False
+        self._gradients = self._landscape = None
         if self._replay:
             self._replay.note(action)
         return action
@@ -165,7 +154,8 @@ class Window:
                 self._replay.close(self._gradients.audit)
             outcome = self._analysis.run(self._gradients, estimator, self._replay)
         losses = self._replay.losses if self._replay else None
-        self._last = LastWindow(recording.actor, self._gradients.trajectories, losses)
+        trajectories = self._gradients.trajectories
+        self._landscape = landscape_of(recording.actor, lambda: trajectories, losses)
         self._recording = self._gradients = None
         for line in str(outcome.result.values.get("warnings", "")).splitlines():
             if not line.startswith(HEAVY_TAILS):  # It would come at most updates, in new words.
@@ -176,7 +166,14 @@ class Window:
 
     def clear(self) -> None:
         """Drop the steps since the last `backward`."""
-        self._recording = self._gradients = self._replay = self._last = None
+        self._recording = self._gradients = self._replay = self._landscape = None
+
+    @property
+    def landscape(self) -> Landscape:
+        """For `AutoAdam.step`: the loss of the last window, around the policy's parameters."""
+        if self._landscape is None:
+            raise RuntimeError("the landscape exists only between backward() and the next sample()")
+        return self._landscape
 
     @property
     def distribution(self) -> Any:

@@ -1,5 +1,7 @@
 """The same physics in JAX and in torch must give the same numbers, by every route."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -67,9 +69,12 @@ def test_other_weights_seeds_and_horizons_compile_nothing(caplog):
 
 def test_the_bridge_gives_true_second_derivatives_after_a_warm_up():
     changes = {"backend": "eager", "warmup": 3, "action_hessian": True, "trajectories": 24}
-    found = analyze(JaxTwin, TorchPolicy(), **changes)
+    # Episodes that end at different steps would leave the Hessian unresolved.
+    found, wanted = (
+        analyze(partial(twin, bound=9.0), TorchPolicy(), **changes) for twin in (JaxTwin, TorchTwin)
+    )
     assert np.isfinite(found.action_hessian).all()
-    assert_same(found, analyze(TorchTwin, TorchPolicy(), **changes))
+    assert_same(found, wanted)
 
 
 def test_remedies_equal_the_torch_twins():

@@ -95,8 +95,8 @@ def test_a_replay_measures_the_loss_and_leaves_no_trace(make, simulator, shared)
     last, generator = env.get_state(), torch.get_rng_state()
     result = window.backward("hybrid")
     offset = -result.best_step.item() * torch.tensor(result.direction.values)
-    here, there = window._last.losses(None), window._last.losses(offset)
-    assert here.equal(window._last.losses(None))
+    here, there = window.landscape.losses(None), window.landscape.losses(offset)
+    assert here.equal(window.landscape.losses(None))
     assert all(map(torch.equal, (*last, generator), (*env.get_state(), torch.get_rng_state())))
 
     def losses(distance):
@@ -123,7 +123,7 @@ def test_a_replay_that_differs_from_the_loop_gives_no_number():
     assert np.isnan([result.curvature, result.best_step]).all()
     assert actor.mean.weight.grad.any()
     with pytest.raises(ValueError, match="another reward"):
-        window._last.losses(None)
+        window.landscape.losses(None)
 
     window, observation = gradsweep.Window(actor, env=env, squash=1), env.initialize_trajectory()
     for _ in range(4):
