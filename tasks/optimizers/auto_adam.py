@@ -143,7 +143,7 @@ class AutoAdam(torch.optim.Optimizer):
 
 
 def _moments(state: dict[str, Any], grad: Tensor) -> dict[str, Any]:
-    """The running averages with `grad` taken in. The square is kept as its root, not to overflow."""
+    """The running averages with `grad` taken in. A root is kept, as a square could overflow."""
     mean, root = (state.get(name, torch.zeros_like(grad)) for name in ("mean", "root"))
     return {
         "count": state.get("count", 0) + 1,

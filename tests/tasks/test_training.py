@@ -151,7 +151,7 @@ def test_names_find_the_right_rule_or_say_what_to_write():
     [
         ({"transform": torch.sum}, r"must return a tensor \[10\], found \[\]"),
         ({"transform": lambda gradient: gradient / 0}, "NaN or infinite"),
-        ({"direction": "score"}, "leave `direction` out"),
+        ({"direction": "score", "optimizer": "curvature_sgd"}, "leave `direction` out"),
         ({"estimator": "ddcg"}, "ddcg has no finite gradient at iteration 0 .*open-loop"),
         ({"optimizer": {"lr": 1}}, "needs a `name`"),
         ({"optimizer": {"name": "lbfgs", "max_iter": 5}}, "max_iter=1"),

@@ -116,7 +116,7 @@ def test_a_window_sets_the_rate_in_the_users_loop_at_any_scale():
         return env.exact_loss(nn_linear(policy), horizon=8, sigma=0.3)
 
     def nn_linear(policy):
-        linear = nn.Linear(4, 2).double()
+        linear = gradsweep.policies.Linear(4, 2).double()
         linear.weight.data, linear.bias.data = policy.gains.data.T / policy.scale, 0 * linear.bias
         return linear
 
