@@ -83,7 +83,7 @@ def _swing(
     angle, spin = before[i, 0], before[i, 1]
     torque = 3.0 * before[i, 2] - 4.0 * wp.sin(angle)
     if fault == 1:
-        torque += wp.pow(wp.max(angle, 0.0), 0.5)
+        torque += wp.sqrt(0.0 * angle)
     if fault == 2:
         torque -= _drag(spin)
     if fault == 3:

@@ -213,6 +213,18 @@ class Chaos(Pure):
         return x.cos()
 
 
+class HiddenChaos(Hidden):
+    """Every finite difference saturates, which must not pass for a wrong derivative."""
+
+    cause = "explosion"
+
+    def force(self, x, v, u, t):
+        return 3 * u + 900 * x.sin() - 5 * v
+
+    def cost(self, x, v, u, t):
+        return x.cos()
+
+
 class HiddenKick(Hidden):
     cause, when = "explosion", 8
 
@@ -306,7 +318,7 @@ FAULTY = [
     *(ScaledOnce, HiddenScaledOnce, StraightThrough),
     *(DetachedOnce, SpringInNumpy, DragWithoutGrad),
     *(Bonus, DryFriction, FallsOver),
-    *(Chaos, HiddenKick),
+    *(Chaos, HiddenChaos, HiddenKick),
     *(FarFromTheOrigin, HalfPrecision),
 ]
 SOUND = [Pure, Hidden, Kinks, HiddenKinks, Wrapped, TimedOut, Bookkeeping, Delayed, Gusts, FreeMass]

@@ -22,6 +22,8 @@ from .mismatch import Mismatch, Search, WrongEntry
 LENGTHS = (64, 16, 4)
 ENOUGH = 0.9
 MOST_ENTRIES = 64
+STRAYED = 0.3
+"""A move that takes the observations this many spreads away is no longer a small one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +48,7 @@ class WindowTest:
         effect = effect.nanmedian(1).values
         typical = effect[effect > 0].median()
         self.emphasis = (typical / effect).nan_to_num(1, 1).clamp(0.1, 4)[:, None, None]
+        self.spreads = spread(self.base.after.observation, self.base.alive)
         self._trials: dict[float, Trial] = {}
         self._moves: Tensor | None = None
 
@@ -117,10 +120,18 @@ class WindowTest:
             predicted = terms([slopes], [trial.samples[:steps]], [base.samples[:steps]])
             measured = terms(weights, outputs(trial), outputs(base))
             ends = (trial.goes_on[:steps] != base.goes_on[:steps]) & seen[..., 0]
-            return Change.of(_by_row(predicted), _by_row(measured), ~ends.any(0))
+            strayed = self._strayed(trial, steps) & seen[..., 0]
+            return Change.of(_by_row(predicted), _by_row(measured), ~(ends | strayed).any(0))
 
         each_step = rounding_of(weights, outputs(base), self.experiment.epsilon)
         return change, each_step.norm(dim=0) * (windows.last - windows.first + 1) ** 0.25
+
+    def _strayed(self, trial: Trial, steps: int) -> Tensor:
+        """Under chaos late steps saturate, while early ones can keep the sum looking straight."""
+        moves = finite(trial.after.observation[:steps] - self.base.after.observation[:steps])
+        spreads = self.spreads[:steps]
+        scaled = (moves / spreads).where(spreads > 0, torch.nan)
+        return scaled.square().nanmean(2) > STRAYED**2
 
     def _compare(self, windows: Windows, rows: Tensor | None = None) -> Comparison:
         change, rounding = self._test(windows)

@@ -76,6 +76,8 @@ def compare(change: Callable[[float], Change], rounding: Tensor, epsilon: float)
             & (gap > FAINTEST * fine.scale)
             & (closest > gap / 4)
         )
+        # Where large moves go astray and small ones are rounded away, no size is left to trust.
+        settled &= levels[0].gap.isfinite() | (fine.measured_size > fine.noise)
         for finer in levels[k + 1 : k + 2]:
             settled &= (finer.gap - fine.gap).abs() < gap / 2 + finer.noise
         size_here = torch.full_like(gap, sizes[k])
