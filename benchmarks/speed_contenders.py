@@ -17,7 +17,7 @@ from torch import nn
 import gradsweep
 from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
 
-SIGMA = 0.3
+SIGMA, BLOCK = 0.3, 256
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,13 @@ class Case:
     def draws(self):
         """The starts [n, 4] and noise [step, n, 1] that `analyze` draws: gradient, curvature."""
         for purpose in (Purpose.GRADIENT, Purpose.CURVATURE):
-            draw = BatchKey(0, 0, purpose, self.trajectories)
-            generator = torch.Generator().manual_seed(draw.integer(Stream.START))
-            noise = draw.normal(Stream.ACTIONS, self.horizon, 1).float()
-            state = CartPole().init(self.trajectories, generator)
-            yield state.to(self.device), noise.to(self.device)
+            states, noises = [], []
+            for block in range(self.trajectories // BLOCK):
+                draw = BatchKey(0, block, purpose, BLOCK)
+                generator = torch.Generator().manual_seed(draw.integer(Stream.START))
+                noises.append(draw.normal(Stream.ACTIONS, self.horizon, 1).float())
+                states.append(CartPole().init(BLOCK, generator))
+            yield torch.cat(states).to(self.device), torch.cat(noises, 1).to(self.device)
 
 
 def observe(xp, state):
@@ -78,23 +80,26 @@ class CartPole:
         return state, -cost, torch.zeros_like(cost, dtype=torch.bool)
 
 
-def with_gradsweep(case, compile, everything=False):
+def with_gradsweep(case, prepared=True, everything=False, backend="auto"):
     env, policy = CartPole(), case.policy()
-    shape = {"horizon": case.horizon, "trajectories": case.trajectories, "block": case.trajectories}
-    job = {
-        "estimators": ["score", "pathwise"],
-        "curvature": ["pathwise"],
-        "direction": "pathwise",
-        "keep_gradients": True,
-        "check": False,
-    }
+    settings = {"horizon": case.horizon, "trajectories": case.trajectories, "backend": backend}
+    if not everything:
+        settings |= {
+            "estimators": ["score", "pathwise"],
+            "curvature": ["pathwise"],
+            "direction": "pathwise",
+            "step_search": False,
+            "keep_gradients": True,
+            "check": False,
+        }
+    analyze = partial(gradsweep.analyze, env, policy, sigma=SIGMA, **settings)
+    if prepared:
+        analyze = gradsweep.prepare(env, policy, sigma=SIGMA, **settings)
 
     def run():
-        result = gradsweep.analyze(
-            env, policy, sigma=SIGMA, compile=compile, **shape, **({} if everything else job)
-        )
-        if "compile" in result.warnings.item():
-            raise RuntimeError(result.warnings.item())
+        result = analyze()
+        if note := result.backend_note.item():
+            raise RuntimeError(note)
         if not everything:
             return result.score_gradients.values, result.pathwise_gradients.values, result.curvature
         return None
@@ -113,9 +118,10 @@ def roll(policy, state, noise):
 
 
 def score_cotangent(xp, costs, noise):
-    """Reward-to-go less the leave-one-out mean, times the score of the action's mean."""
+    """Reward-to-go less its block's leave-one-out mean, times the score of the action's mean."""
     to_go = costs.sum(1)[:, None] - xp.cumsum(costs, 1) + costs
-    advantage = (to_go - to_go.mean(0)) * len(costs) / (len(costs) - 1)
+    blocks = to_go.reshape(-1, BLOCK, to_go.shape[1])
+    advantage = (blocks - blocks.mean(1)[:, None]).reshape(to_go.shape) * BLOCK / (BLOCK - 1)
     return advantage[..., None] * noise.swapaxes(0, 1) / SIGMA
 
 
@@ -184,7 +190,8 @@ def with_torch_func(case):
     return run
 
 
-def with_jax(case):
+def with_jax(case, contract=False):
+    """With `contract`, the pathwise gradient is also one product over time, as gradsweep's is."""
     # Other contenders share the GPU, so JAX must not take most of its memory at once.
     os.environ.update(JAX_PLATFORMS=case.device, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     import jax
@@ -216,11 +223,12 @@ def with_jax(case):
     @jax.jit
     def job(w, draws):
         (state, noise), fresh = draws
-        pathwise, (costs, seen) = jax.vmap(jax.grad(loss, has_aux=True), (None, 0, 1))(
-            w, state, noise
-        )
-        cotangent = score_cotangent(jnp, costs, noise)
-        score = jax.vmap(jax.grad(surrogate), (None, 0, 0))(w, seen, cotangent)
+        pull_back = jax.vmap(jax.grad(surrogate), (None, 0, 0))
+        gradient = jax.grad(loss, argnums=2 if contract else 0, has_aux=True)
+        pathwise, (costs, seen) = jax.vmap(gradient, (None, 0, 1))(w, state, noise)
+        if contract:
+            pathwise = pull_back(w, seen, pathwise / SIGMA)
+        score = pull_back(w, seen, score_cotangent(jnp, costs, noise))
         pathwise = flat(pathwise)
         mean = pathwise.mean(0)
         direction = unravel(mean / jnp.linalg.norm(mean))
@@ -234,10 +242,13 @@ def with_jax(case):
 
 
 CONTENDERS = {
-    "gradsweep": partial(with_gradsweep, compile=False),
-    "gradsweep compiled": partial(with_gradsweep, compile=True),
+    "prepare": with_gradsweep,
+    "analyze": partial(with_gradsweep, prepared=False),
+    "JAX": with_jax,
+    "JAX, contracted": partial(with_jax, contract=True),
+    "recorded": partial(with_gradsweep, backend="recorded"),
+    "inductor": partial(with_gradsweep, backend="inductor"),
     "Opacus": with_opacus,
     "torch.func": with_torch_func,
-    "JAX": with_jax,
-    "default analysis": partial(with_gradsweep, compile=False, everything=True),
+    "default analysis": partial(with_gradsweep, everything=True),
 }
