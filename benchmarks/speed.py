@@ -77,8 +77,8 @@ def product_limit(case, device):
 def process():
     """Gives a function that calls others in a new process."""
     with tempfile.TemporaryDirectory() as cache:
-        for compiler in ("GRADSWEEP", "TORCHINDUCTOR", "TRITON"):
-            os.environ[f"{compiler}_CACHE_DIR"] = cache
+        for variable in ("GRADSWEEP_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            os.environ[variable] = cache
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(int).result()
             yield lambda *call: pool.submit(*call).result()

@@ -105,6 +105,38 @@ def cost(run, folder):
     return f"plain {plain:.2f} s, hybrid with variances {hybrid:.2f} s: {hybrid / plain:.2f} times"
 
 
+def figure(run, folder, epochs=40, every=5):
+    """The window gives the variances. The curvature takes rollouts, from where training is."""
+    from matplotlib.figure import Figure
+
+    changes = sized(32, 16) | {"agent.shac.max_epochs": 2}
+    changes |= {"agent.shac.lr_schedule": "constant"}
+    agent, windows, curvatures = make_agent(changed_class(folder), run, folder, changes), [], {}
+    agent.initialize_env = lambda: None  # So that each call of `train` goes on from the last.
+    for epoch in range(epochs):
+        agent.epoch = 0
+        agent.train()
+        windows.append(agent.result)
+        if epoch % every == 0:
+            live = gradsweep.load_agent(agent)
+            settings = live.settings | {"trajectories": 32, "start": "current", "check": False}
+            curvatures[epoch] = gradsweep.analyze(agent.env, live.policy, value=live.value, **settings)
+
+    drawing = Figure(figsize=(7, 6), layout="constrained")
+    top, middle, bottom = drawing.subplots(3, sharex=True, height_ratios=[3, 3, 2])
+    for name in ("score", "pathwise", "hybrid"):
+        top.semilogy([x.variance.sel(estimator=name) for x in windows], label=name)
+    for name in ("curvature", "secant_curvature"):
+        value, se = np.array([(x[name], x[f"{name}_se"]) for x in curvatures.values()]).T
+        middle.errorbar(list(curvatures), value, 2 * se, fmt="o", label=f"{name} ± 2 se")
+    bottom.plot([x.recommended.item() for x in windows], "k.")
+    top.set(ylabel="variance"), middle.set(ylabel="curvature")
+    bottom.set(ylabel="recommended", xlabel="epoch"), bottom.margins(y=0.3)
+    top.legend(), middle.legend()
+    drawing.savefig(DOCS / "mineral.png", dpi=110)
+    return f"drew {DOCS / 'mineral.png'}"
+
+
 def memory():
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
     from shac import Actor, Swings, fill, make_critic
