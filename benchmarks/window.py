@@ -120,7 +120,9 @@ def figure(run, folder, epochs=40, every=5):
         if epoch % every == 0:
             live = gradsweep.load_agent(agent)
             settings = live.settings | {"trajectories": 32, "start": "current", "check": False}
-            curvatures[epoch] = gradsweep.analyze(agent.env, live.policy, value=live.value, **settings)
+            curvatures[epoch] = gradsweep.analyze(
+                agent.env, live.policy, value=live.value, **settings
+            )
 
     drawing = Figure(figsize=(7, 6), layout="constrained")
     top, middle, bottom = drawing.subplots(3, sharex=True, height_ratios=[3, 3, 2])
