@@ -70,7 +70,7 @@ def gradient(run, folder):
     from mineral.agents import SHAC
 
     changes = {"agent.shac.truncate_grads": False, "agent.shac.actor_optim_kwargs.lr": 0.0}
-    changes |= sized(16, 12) | {"task.env.episode_length": 30}
+    changes |= sized(16, 12) | {"task.env.episode_length": 20}
     found, ends = [], {"terminations": 0, "time-outs": 0}
     for kind in SHAC, changed_class(folder):
         agent, gradients = make_agent(kind, run, folder, changes), []
@@ -85,7 +85,7 @@ def gradient(run, folder):
             gradients.append(torch.cat([p.grad.flatten() for p in agent.actor.parameters()]))
         found.append(torch.stack(gradients))
     for length in agent.episode_lengths_hist:
-        ends["time-outs" if length >= 30 else "terminations"] += 1
+        ends["time-outs" if length >= 20 else "terminations"] += 1
     errors = (found[1] - found[0]).norm(dim=1) / found[0].norm(dim=1)
     return f"largest relative difference over 4 updates: {errors.max():.1e}, with {ends}"
 
