@@ -15,9 +15,48 @@ import gradsweep
 ROWS, HORIZON = 16, 16
 
 
-def make_ant():
+def make_ant(lift=0.0):
+    """`lift` raises its start, so that it never reaches the ground."""
+
+    class Lifted(Ant):
+        def create_articulation(self, builder):
+            super().create_articulation(builder)
+            builder.joint_q[1] += lift
+
     options = {"no_grad": False, "render": False, "no_env_offset": True, "device": "cpu"}
-    return Ant(num_envs=ROWS, randomize=True, early_termination=False, **options)
+    return Lifted(num_envs=ROWS, randomize=True, early_termination=False, **options)
+
+
+def ratios(env, step, entry):
+    """Autograd over finite differences, for `entry` one step after the action of `step`.
+
+    Only the robots count in which differences of two sizes agree to 3%.
+    """
+    torch.manual_seed(1)
+    actions, direction = 0.3 * torch.randn(2, step + 2, ROWS, env.num_actions)
+
+    def seen(shift):
+        torch.manual_seed(2)
+        env.clear_grad()
+        env.reset()
+        for t, action in enumerate(actions):
+            observation = env.step((action + (t == step) * shift * direction[t]).tanh())[0]
+        return observation[:, entry]
+
+    shift = torch.zeros(ROWS, 1, requires_grad=True)
+    slope = torch.autograd.grad(seen(shift).sum(), shift)[0][:, 0]
+    wide, narrow = ((seen(h) - seen(-h)).detach() / (2 * h) for h in (0.02, 0.005))
+    return (slope / narrow)[(wide - narrow).abs() < 0.03 * narrow.abs()]
+
+
+def confirm(entry):
+    print("| Ant | Action of step | Robots compared | Off by over 5% | Ratios |")
+    for name, env in {"as it is": make_ant(), "in the air": make_ant(lift=2.0)}.items():
+        for step in (0, 5, 10):
+            found = ratios(env, step, entry)
+            wrong, span = int(((found - 1).abs() > 0.05).sum()), found.aminmax()
+            row = f"{len(found)} | {wrong} | {span.min:.2f} to {span.max:.2f}"
+            print(f"| {name} | {step} | {row} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -28,4 +67,4 @@ if __name__ == "__main__":
     start = time.process_time()
     diagnosis = gradsweep.diagnose(env, policy, horizon=HORIZON, trajectories=ROWS, squash=1)
     print(diagnosis, f"{time.process_time() - start:.0f} CPU seconds", sep="\n")
-    print(diagnosis.data[["variance_share", "gap_share"]].to_dataframe().round(2))
+    confirm(diagnosis.findings[0].entry)

@@ -1,6 +1,6 @@
 """How well training ends.
 
-    python benchmarks/training.py optimizers   AutoAdam beside Adam, and without its line search
+    python benchmarks/training.py optimizers   AutoAdam beside Adam, and with measured curvature
     python benchmarks/training.py scales       AutoAdam with the parameters or the rewards scaled
     python benchmarks/training.py estimators   score, pathwise and hybrid where gradients are hard
     python benchmarks/training.py remedies     the best remedy beside pathwise, on stiff contact
@@ -28,10 +28,10 @@ SEEDS = range(100, 105)
 TRAJECTORIES = 64
 # In batches: one is what an iteration without curvature simulates.
 BUDGET = 100
-RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
+RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0)
 OURS = {
     "AutoAdam": "auto_adam",
-    "no line search": {"name": "auto_adam", "line_search": False},
+    "with line search": {"name": "auto_adam", "line_search": True},
     "CurvatureSGD": "curvature_sgd",
 }
 CLASSIC = {

@@ -193,7 +193,7 @@ class Training:
         )
 
     def _simulator(self, settings: Settings, microbatches: int) -> Simulator | None:
-        """For an optimizer that is about to measure losses of its own. Routing has none."""
+        """For an optimizer that is about to choose its first rate. Routing has none."""
         if not isinstance(self.optimizer, AutoAdam) or self.optimizer.rate is not None:
             return None
         analysis = self._plan(settings, microbatches)

@@ -1,4 +1,4 @@
-"""Adam that needs no learning rate: measured losses set it, and the gradients correct it."""
+"""Adam that needs no learning rate: the policy's noise sets it, and the gradients correct it."""
 
 import math
 from collections.abc import Callable
@@ -24,18 +24,18 @@ class AutoAdam(torch.optim.Optimizer):
 
         step = -rate * (running mean of g) / (running root mean square of g)
 
-    The first rate is a quarter of the one that minimises the measured loss along the first step.
-    After that it is multiplied by exp(0.3 * cosine), where the cosine is between the last step and
-    the new downhill direction: it grows after a step that fell short, and shrinks after one that
-    overshot. A step after which the loss is clearly higher is taken back, and the rate is halved.
+    The first step moves each trajectory's actions by one standard deviation in all. After that the
+    rate is multiplied by exp(0.3 * cosine), where the cosine is between the last step and the new
+    downhill direction: it grows after a step that fell short, and shrinks after one that overshot.
+    A step after which the loss is clearly higher is taken back, and the rate is halved.
     """
 
-    def __init__(self, params: ParamsT, line_search: bool = True) -> None:
+    def __init__(self, params: ParamsT, line_search: bool = False) -> None:
         """
         Args:
             params: As for any optimizer. All groups share one rate.
-            line_search: Without it no loss is measured, and the first step moves each
-                trajectory's actions by one standard deviation in all.
+            line_search: Measure the loss along the first step, and go a quarter of the way to its
+                minimum. It costs some rollouts, and docs/training.md finds no gain from it.
         """
         super().__init__(params, {"line_search": line_search})
 

@@ -48,15 +48,14 @@ def test_the_scale_of_parameters_or_rewards_changes_nothing(factor):
 
 def test_only_the_first_iteration_simulates_more_and_its_steps_are_counted():
     steps = gradsweep.train(LQR(), ScaledGains(), iterations=3, **SMALL).simulator_steps.values
-    assert steps[0] >= 4 * 8 * 32
-    assert steps[1:].tolist() == [8 * 32] * 2
+    assert steps.tolist() == [2 * 8 * 32, 8 * 32, 8 * 32]
 
 
 @pytest.mark.parametrize("centre", [1e-3, 0.7, 50.0])
-def test_the_first_step_goes_a_quarter_of_the_way_to_the_measured_minimum(centre):
+def test_a_line_search_goes_a_quarter_of_the_way_to_the_measured_minimum(centre):
     x = torch.zeros(3, dtype=torch.float64, requires_grad=True)
     x.grad = 2 * (x.detach() - centre)
-    AutoAdam([x]).step(landscape=bowl(x, centre))
+    AutoAdam([x], line_search=True).step(landscape=bowl(x, centre))
     np.testing.assert_allclose(x.detach(), centre / 4)
 
 
