@@ -24,7 +24,9 @@ def make_ant(lift=0.0):
             builder.joint_q[1] += lift
 
     options = {"no_grad": False, "render": False, "no_env_offset": True, "device": "cpu"}
-    return Lifted(num_envs=ROWS, randomize=True, early_termination=False, **options)
+    env = Lifted(num_envs=ROWS, randomize=True, early_termination=False, **options)
+    env.reset()
+    return env
 
 
 def ratios(env, step, entry):
