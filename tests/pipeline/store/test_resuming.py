@@ -112,7 +112,7 @@ def test_a_released_store_shows_which_cells_the_earlier_methods_computed(release
     assert result.method_version.values.tolist() == [METHOD_VERSION, 1, 1, 1]
     for name in ("best_step", "best_gain", "secant_curvature", "true_cosine"):
         assert result[name][1:].isnull().all()
-    assert result.true_cosine[0].notnull().any()
+    assert [bool(name) for name in result.backend.values] == [True, False, False, False]
     print_summary(result, console := Console(record=True, width=200))
     assert "An earlier gradsweep computed 3 cells" in console.export_text()
     study = line_study(released, sweep={"env.gain": [7, 4, 2, 0], "env.fault": [None]})

@@ -10,7 +10,7 @@ def compilations(monkeypatch):
     """Stands in for Inductor, which takes seconds a kernel, and lists what it is given."""
     modules = []
     monkeypatch.setattr(kernel, "compiled", lambda module, _: modules.append(module) or module)
-    monkeypatch.setattr(choice, "_native_repays", lambda _: False)
+    monkeypatch.setattr(choice, "_native_repays", lambda *_: False)
     LOOPS.clear()
     yield modules
     LOOPS.clear()

@@ -35,7 +35,7 @@ class Rough(Springs):
 
 
 def test_inductor_agrees_with_episode_ends_and_nonfinite_trajectories(monkeypatch):
-    monkeypatch.setattr(choice, "_native_repays", lambda _: False)
+    monkeypatch.setattr(choice, "_native_repays", lambda *_: False)
     result = assert_agree(Rough(limit=1.0), perceptron(), 1e-4, dtype=torch.float32)
     assert result.backend == "inductor"
     assert 0 < result.nonfinite.sel(estimator="pathwise") < 16

@@ -107,8 +107,8 @@ def test_a_window_sets_the_rate_in_the_users_loop_at_any_scale():
         for _ in range(8):
             state = env.init(32, torch.default_generator).double()
             for _ in range(8):
-                state, cost, _ = env.transition(state, window.sample(state))
-                window.record(-cost)
+                state, reward, _ = env.transition(state, window.sample(state))
+                window.record(reward)
             optimizer.zero_grad()
             window.backward("pathwise")
             optimizer.step(landscape=window.landscape)
