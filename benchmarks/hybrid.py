@@ -1,6 +1,6 @@
 """The error of `hybrid` over that of the better of score and pathwise, as a jump grows.
 
-    python benchmarks/hybrid.py [--batches 100] [--sizes 64 512] [--scan]
+    python benchmarks/hybrid.py [--batches 100] [--sizes 64 256 512] [--scan]
 
 Each problem's jump is scanned in factors of 2, from where pathwise wins by far to where score does.
 Errors are true mean squared errors, against the gradient of a large independent batch.
@@ -32,7 +32,7 @@ def errors(problem, truth, n, batches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batches", type=int, default=100)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[64, 512])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[64, 256, 512])
     parser.add_argument("--scan", action="store_true", help="also print the ratio at every size")
     args = parser.parse_args()
     warnings.simplefilter("ignore")

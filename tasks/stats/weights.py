@@ -6,6 +6,7 @@ from dataclasses import dataclass
 AOBG_FAILURE_PROBABILITY = 0.05
 DDCG_SLACK = 0.3
 HYBRID_LEAD = 5.0
+HYBRID_MARGIN = 3.0
 HYBRID_LIMIT = 12.0
 
 
@@ -74,7 +75,9 @@ def hybrid(pair: Pair) -> float:
     """
     lead = _ratio(pair.score_variance, pair.v0)
     offer = math.log(max(pair.v0 / pair.v1, 1.0)) if pair.v1 else math.inf
-    factor = min(1 + HYBRID_LEAD * max(lead - 1, 0.0), 1 + 2 * offer, HYBRID_LIMIT)
+    # A bias just inside the factor costs about 2/3 of the factor, in units of g0's error.
+    affordable = min(1 + HYBRID_LEAD * max(lead - 1, 0.0), lead + HYBRID_MARGIN)
+    factor = min(affordable, 1 + 2 * offer, HYBRID_LIMIT)
     allowed, found = factor * pair.difference_variance, pair.n * pair.gap
     shrinkage = (allowed / found) ** 2 if found > allowed else 1.0
     return min(max(min_variance(pair) * shrinkage, 0.0), 1.0)

@@ -82,6 +82,17 @@ def test_hybrid_tolerates_a_gap_only_as_far_as_it_can_pay():
     assert weights.hybrid(replace(PAIR, gap=4 * noise, score_variance=90.0)) == 1
 
 
+@pytest.mark.parametrize("lead", [1.0, 3.0, 5.0, 20.0])
+def test_no_size_of_bias_makes_hybrid_much_worse_than_score(lead):
+    """Pathwise has no noise, and the unbiased mean has Gaussian noise of unit size in 2 entries."""
+    noise = np.random.default_rng(0).normal(size=(2000, 2)) / math.sqrt(2)
+    pair = replace(PAIR, n=1, v0=1.0, v1=0.0, covariance=0.0, score_variance=lead)
+    for bias in np.linspace(0, 5, 11):
+        gaps = [bias, 0] - noise
+        alpha = np.array([weights.hybrid(replace(pair, gap=gap @ gap)) for gap in gaps])
+        assert np.square(noise + alpha[:, None] * gaps).sum(1).mean() < 1.5 * lead
+
+
 def test_ivw_h_weighs_each_step_and_action_alone():
     policy, settings = OpenLoop(2, 3, 0.2).double(), {"horizon": 3, "trajectories": 12}
     result = analyze(Springs(), policy, **settings)
