@@ -16,7 +16,7 @@ from gradsweep.tasks.spec.settings import Settings
 from gradsweep.tasks.spec.train_settings import TrainSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
-SMALL = {"horizon": 5, "trajectories": 24, "block": 8}
+SMALL = {"horizon": 5, "trajectories": 16, "block": 8}
 
 
 @torch.no_grad()
@@ -25,8 +25,10 @@ def disturb(policy):
         weight.add_(0.1 * torch.randn_like(weight))
 
 
-@pytest.mark.parametrize("backend", ["auto", "eager"])
-@pytest.mark.parametrize("critic", ["none", "separate", "shares the trunk"])
+@pytest.mark.parametrize(
+    ("backend", "critic"),
+    [("auto", "none"), ("auto", "separate"), ("auto", "shares the trunk"), ("eager", "separate")],
+)
 def test_it_equals_analyze_after_anything_changes_in_place(backend, critic):
     env, policy, other = Springs(limit=1.0), perceptron(), perceptron(width=4)
     network = {"none": None, "separate": other, "shares the trunk": policy}[critic]

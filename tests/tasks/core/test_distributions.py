@@ -263,7 +263,8 @@ def test_a_biased_score_is_withheld_and_pathwise_is_not_blamed(policy, dtype, lo
 @pytest.mark.parametrize("name", ["TanhNormal", "TruncatedNormal", "IndependentNormal"])
 def test_torchrls_distributions_give_estimators_that_agree(name):
     kind = getattr(pytest.importorskip("torchrl.modules"), name)
-    result = run(Returns(lambda p, _: kind(p[:, :1], p[:, 1:]), 0.4, 0.6), dtype=torch.float32)
+    policy = Returns(lambda p, _: kind(p[:, :1], p[:, 1:]), 0.4, 0.6)
+    result = run(policy, dtype=torch.float32, trajectories=512, block=512)
     assert result.bias_pvalue > 0.01
     assert of(result, "gradient_norm", "pathwise") > 0.1
 
