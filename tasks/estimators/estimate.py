@@ -23,6 +23,8 @@ from .selection import Selection
 # The tail of fewer trajectories than this says nothing.
 FEWEST_FOR_TAILS = 64
 HEAVY_TAILS = "a few trajectories carry"
+# A variance whose standard error is a larger share of it than this is known only roughly.
+ROUGH = 0.05
 # A cosine with a larger standard error than this ranks nothing.
 GUESS = 0.35
 # Far below the test's level, so that a sweep of sound cells is not full of warnings.
@@ -155,6 +157,14 @@ def _unit(vector: Array) -> Array | None:
     return vector / largest / np.linalg.norm(vector / largest) if 0 < largest < math.inf else None
 
 
+def _skewed(stats: EstimatorStats, n: int) -> bool:
+    """Whether the variance is known only roughly, and from terms that vary by twice their mean.
+
+    Those of a Gaussian vary by at most √2 times.
+    """
+    return stats.variance_se > stats.variance * max(2 / math.sqrt(n), ROUGH)
+
+
 def _warnings(
     estimators: Mapping[str, EstimatorStats],
     stats: GradientStats,
@@ -176,11 +186,18 @@ def _warnings(
     if not capabilities.connected and "pathwise" in stats.estimators:
         found.append(f"pathwise is {capabilities.no_pathwise}")
     for name in ("score", "pathwise"):
-        if name in estimators and estimators[name].few_share > 0.5 and n >= FEWEST_FOR_TAILS:
+        if name not in estimators or n < FEWEST_FOR_TAILS:
+            continue
+        if estimators[name].few_share > 0.5:
             found.append(
                 f"{HEAVY_TAILS} {estimators[name].few_share:.0%} of the {name} "
                 "variance, so it is uncertain and may be far larger"
                 + (f"; {advice}" if name == "pathwise" else "")
+            )
+        elif name == "score" and stats.jumps and _skewed(estimators[name], n):
+            found.append(
+                f"{HEAVY_TAILS} much of the score variance, as is usual at a jump, so its "
+                "interval may be too short"
             )
     if bias and bias.pvalue < SURE_BIAS and not capabilities.no_pathwise:
         found.append(f"pathwise is biased; {advice}")

@@ -23,6 +23,7 @@ def causes(result):
     return [error.partition("\n")[0] for error in result.error.values.flat]
 
 
+@pytest.mark.slow
 def test_a_segfault_fails_its_own_cell_and_no_other(tmp_path, two_workers):
     envs = [{"name": "sim.py:Line", "gain": gain} for gain in range(1, 25)]
     envs[3]["fault"] = "segfault"
@@ -124,6 +125,7 @@ def test_a_task_that_outlives_its_run_writes_nothing(tmp_path, one_worker, monke
 
 
 @POSIX
+@pytest.mark.slow
 def test_random_kills_of_workers_and_coordinators_change_nothing():
     script = Path(__file__).parents[3] / "benchmarks" / "faults.py"
     ended = subprocess.run(

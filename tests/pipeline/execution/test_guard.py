@@ -42,6 +42,7 @@ def raising(error):
 """
 
 
+@pytest.mark.slow
 def test_a_leaking_worker_is_replaced_and_no_cell_fails(tmp_path, two_workers):
     (tmp_path / "sim.py").write_text(SIM + FAULTY)
     sweep = {"env.gain": [1, 2, 3, 4, 5], "env.end": ["host", "gpu"]}

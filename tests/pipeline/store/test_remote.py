@@ -44,6 +44,7 @@ def test_worker_processes_write_to_s3(tmp_path, bucket):
     assert gains(run(line_study(tmp_path, sweep={"env.gain": [2]}), url, None, workers=1)) == [2]
 
 
+@pytest.mark.slow
 def test_a_store_on_s3_grows_and_refuses_changes(tmp_path, bucket, one_worker):
     url = f"{bucket}/grown.zarr"
     run(line_study(tmp_path, sweep={"env.gain": [2]}), url, one_worker)

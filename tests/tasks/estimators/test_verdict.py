@@ -76,6 +76,21 @@ def test_heavy_tails_are_named():
     assert result.recommended == "score"
 
 
+@pytest.mark.parametrize("edge", [1.5, 2.0])
+def test_the_score_variance_at_a_jump_is_covered_or_flagged(edge):
+    settings = {"sigma": 1, "trajectories": 256, "curvature": [], "estimators": "score"}
+    results = [bandit(lambda a: step(a - edge), 0.0, seed=k, **settings) for k in range(30)]
+    # The gradient is (1[a > edge] - p) a, for a standard normal a.
+    p, mean = norm.sf(edge), norm.pdf(edge)
+    exact = (1 - 2 * p) * (p + edge * mean) + p**2 - mean**2
+    covered = np.array(
+        [abs(x.variance - exact).item() < 1.96 * x.variance_se.item() for x in results]
+    )
+    flagged = np.array(["score variance" in x.warnings.item() for x in results])
+    assert (covered | flagged).mean() >= 0.9
+    assert not bandit(torch.sin, 0.0, **settings).warnings.item()
+
+
 def test_reported_errors_match_the_scatter_between_batches():
     settings = {"sigma": 1, "trajectories": 128, "curvature": []}
     settings["estimators"] = ["score", "pathwise", "ivw", "hybrid"]

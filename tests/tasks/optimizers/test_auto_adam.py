@@ -106,19 +106,19 @@ def test_a_window_sets_the_rate_in_the_users_loop_at_any_scale():
         optimizer = AutoAdam(policy.parameters())
         for _ in range(8):
             state = env.init(32, torch.default_generator).double()
-            for _ in range(8):
+            for _ in range(24):
                 state, reward, _ = env.transition(state, window.sample(state))
                 window.record(reward)
             optimizer.zero_grad()
             window.backward("pathwise")
             optimizer.step(landscape=window.landscape)
-        return env.exact_loss(nn_linear(policy), horizon=8, sigma=0.3)
+        return env.exact_loss(nn_linear(policy), horizon=24, sigma=0.3)
 
     def nn_linear(policy):
         linear = gradsweep.policies.Linear(4, 2).double()
         linear.weight.data, linear.bias.data = policy.gains.data.T / policy.scale, 0 * linear.bias
         return linear
 
-    start = LQR().exact_loss(nn_linear(ScaledGains()), horizon=8, sigma=0.3)
-    assert trained(1.0) < 0.9 * start
-    assert trained(1e-3) == pytest.approx(trained(1.0), rel=1e-6)
+    start = LQR().exact_loss(nn_linear(ScaledGains()), horizon=24, sigma=0.3)
+    assert (end := trained(1.0)) < 0.9 * start
+    assert trained(1e-3) == pytest.approx(end, rel=1e-6)
