@@ -12,6 +12,8 @@ from .recording.recorder import Recorder, RecordingCache
 
 # A second or two of compiling, once on a machine, saves about 0.1 s in each analysis of this size.
 STEPS_FOR_NATIVE = 2**13
+# Native code reads all weights for every few trajectories, so beyond this torch's products win.
+WEIGHTS_FOR_NATIVE = 200_000
 
 
 def choose_backends(
@@ -42,7 +44,8 @@ def _native_repays(problem: Problem, repeats: int) -> bool:
     settings = problem.settings
     steps = repeats * settings.trajectories * settings.horizon
     large = steps >= STEPS_FOR_NATIVE and settings.horizon > 1
-    return problem.actor.device.type == "cpu" and (large or settings.compiles)
+    fits = problem.actor.device.type == "cpu" and sum(problem.actor.sizes) <= WEIGHTS_FOR_NATIVE
+    return fits and (large or settings.compiles)
 
 
 def _jax_backend(problem: Problem) -> Backend:

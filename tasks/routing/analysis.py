@@ -18,8 +18,8 @@ from .gradients import Instances, Sample, sample
 from .graphs import Graphs
 
 _USED = {"trajectories", "block", "seed", "baseline", "clip", "keep_gradients"}
-# Whatever these ask for, routing has one estimator, no curvature and no simulator to check.
-_MOOT = {"estimators", "curvature", "direction", "backend", "compile", "check"}
+# Whatever these ask for, routing has one estimator, no curvature, no step and no simulator.
+_MOOT = {"estimators", "curvature", "step_search", "direction", "backend", "compile", "check"}
 
 
 def _spread(samples: Tensor) -> RunningCovariance:

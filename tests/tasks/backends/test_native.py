@@ -107,13 +107,14 @@ def test_numbers_weights_and_sizes_are_inputs(monkeypatch):
 
 
 def test_auto_decides_from_the_size_of_the_problem():
-    def first(**settings):
-        problem = Problem(Springs(), perceptron(), Settings(**settings))
+    def first(width=4, **settings):
+        problem = Problem(Springs(), perceptron(width=width), Settings(**settings))
         return choice.choose_backends(problem, choice.RecordingCache())[0]
 
     assert isinstance(first(), NativeBackend)
     assert isinstance(first(trajectories=4, compile=True), NativeBackend)
     assert not isinstance(first(trajectories=4), NativeBackend)
+    assert not isinstance(first(choice.WEIGHTS_FOR_NATIVE), NativeBackend)
 
 
 @pytest.fixture

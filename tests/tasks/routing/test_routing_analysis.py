@@ -133,6 +133,7 @@ def trained(env, iterations):
 def test_training_comes_within_five_percent_of_the_optimum(name):
     env = Routing(instance(name))
     history = trained(env, 80)
+    assert set(history.warnings.values) == {""}
     last = history.isel(iteration=-1)
     assert OPTIMA[name] <= last.greedy_length <= 1.05 * OPTIMA[name]
     assert last.tour_length <= 1.05 * OPTIMA[name] < history.tour_length[0]
