@@ -1,8 +1,8 @@
 """Compare each trajectory's derivative with central differences, which need a check of their own.
 
 A derivative *agrees* if some step size confirms it. It is *contradicted* only if the two smallest
-steps that rounding allows agree with each other and not with it. A kink or chaos within one step
-gives neither, so it is never reported as a wrong derivative.
+steps that rounding allows agree with each other and not with it, and no other step comes much nearer
+to it. A kink or chaos within one step gives neither, so it is never reported as a wrong derivative.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from torch import Tensor
 
 TOLERANCE = 0.01
 STEPS = (1e-2, 1e-3, 1e-1, 1e-4, 1e-5, 1e-6)  # In stds, the most useful first.
+WIDEST = 1.0  # Too wide to confirm a derivative, but it can cast doubt on a narrow difference.
 OUTLIERS = 0.1  # A trajectory that starts on a kink is contradicted by bad luck.
 
 
@@ -43,13 +44,16 @@ def compare(
     if not total:
         return Comparison(0, 0, 0, float("nan"))
 
+    def difference(step: float) -> Tensor:
+        return (function(step) - function(-step))[usable] / (2 * step)
+
     best = torch.full_like(derivative, torch.inf)
     estimates: dict[float, Tensor] = {}
     size = derivative.abs()
     for step in STEPS:
         if estimates and step < min(estimates) and (rounding / step > TOLERANCE * size).all():
             continue
-        estimates[step] = (function(step) - function(-step))[usable] / (2 * step)
+        estimates[step] = difference(step)
         size = _size(derivative, estimates[step])
         best = torch.fmin(best, _relative(estimates[step] - derivative, size))
         if (best > TOLERANCE).sum() <= OUTLIERS * total:  # No other step could make it fail.
@@ -57,7 +61,7 @@ def compare(
 
     agreeing = best <= TOLERANCE
     contradicted = torch.zeros_like(agreeing)
-    error = torch.zeros_like(best)
+    error, miss = torch.zeros_like(best), torch.zeros_like(best)
     steps = sorted(estimates, reverse=True)
     for large, small in pairwise(steps):
         size = _size(derivative, estimates[small])
@@ -67,6 +71,13 @@ def compare(
         settled = (estimates[small] - estimates[large]).abs() < gap / 4
         contradicted = torch.where(trusted, settled & ~agreeing, contradicted)
         error = torch.where(trusted, _relative(gap, size), error)
+        miss = torch.where(trusted, gap, miss)
+
+    if contradicted.sum() > OUTLIERS * total:
+        # A term that cancels, as 1 + cos(x) near pi, rounds far more coarsely than its value shows.
+        # Narrow differences then agree with each other only because they all lose that term.
+        for estimate in (*estimates.values(), difference(WIDEST)):
+            contradicted &= ~((estimate - derivative).abs() < miss / 4)
 
     errors = error[contradicted] if contradicted.sum() > OUTLIERS * total else best[agreeing]
     return Comparison(total, int(agreeing.sum()), int(contradicted.sum()), errors.median().item())

@@ -231,3 +231,33 @@ def test_the_quick_checks_of_a_sound_simulator_take_a_dozen_steps():
 
     assert quick_findings(Counted(), policy_for(Pendulum()), Settings(horizon=500)) == []
     assert calls == [8] * 12
+
+
+class Hanging:
+    """Its reward cancels: 1 + cos(angle) near pi has few digits left in float32."""
+
+    action_size = 1
+
+    def __init__(self, upright):
+        self.upright = upright
+
+    def init(self, n, generator):
+        return 0.01 * torch.randn(n, 1, generator=generator)
+
+    def observe(self, state):
+        return state
+
+    def transition(self, state, action):
+        state = state + 2e-4 * action
+        reward = self.upright(state[:, 0]) * (1 - 0.01 * action[:, 0].square())
+        return state, reward, torch.zeros(len(state), dtype=torch.bool)
+
+
+@pytest.mark.parametrize(
+    "upright", [lambda x: 1 + (torch.pi + x).cos(), lambda x: (1 + x.square()).sqrt() - 1]
+)
+def test_rounding_in_a_reward_that_cancels_is_no_wrong_gradient(upright):
+    env = Hanging(upright)
+    assert failures(gradsweep.check(env, policy_for(env), **SMALL)) == []
+    wrong = Hanging(lambda x: upright(scaled_backward(x, 3)))
+    assert "gradient" in failures(gradsweep.check(wrong, policy_for(env), **SMALL))
