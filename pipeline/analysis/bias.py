@@ -15,7 +15,7 @@ def pooled_pvalue(dataset: xr.Dataset) -> xr.DataArray:
     with np.errstate(divide="ignore"):
         evidence = -2 * pvalues.copy(data=np.log(pvalues.values)).sum(SEED)
     tests = pvalues.count(SEED)
-    pooled: xr.DataArray = chdtrc(2 * tests.where(tests > 0), abs(evidence))
+    pooled: xr.DataArray = chdtrc(2 * tests, abs(evidence)).where(tests > 0)
     return pooled
 
 

@@ -78,7 +78,8 @@ def _write_arrays(store: Store, manifest: Manifest, root: xarray.Dataset) -> dic
     for name, variable in root.variables.items():
         variable.encoding = _encoding(variable, manifest)
         if manifest.trains and name in BULKY:
-            variable.encoding["chunks"] = page_chunks(root, str(name))
+            # Padded as a page is, a chunk has the same bytes and can share its file.
+            variable.encoding |= {"chunks": page_chunks(root, str(name)), "fill_value": math.nan}
     last = xarray.Dataset({name: root.variables[name] for name in root if name == "status"})
     # Zarr warns that text arrays are an extension of its format.
     quiet = warnings.catch_warnings(action="ignore", category=zarr.errors.ZarrUserWarning)
