@@ -68,7 +68,8 @@ def measure(name, *overrides):
     changes = {"estimators": ["score", "pathwise"], "curvature": []}
     ours = gradsweep.prepare(env, policy, **dict(settings) | changes)
     found = ours(check=False).gradient.sel(estimator="pathwise").values
-    expected = np.concatenate([np.mean(x, 0).ravel() for x in jax.tree.leaves(theirs())])
+    rows = np.concatenate([np.reshape(x, (len(x), -1)) for x in jax.tree.leaves(theirs())], 1)
+    expected = rows[np.isfinite(rows).all(1)].mean(0)  # As gradsweep does, with a warning.
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     jobs = theirs, lambda: ours(check=False)
     hand, own = np.median([[seconds(job) for job in jobs] for _ in range(REPEATS)], 0)
