@@ -107,8 +107,10 @@ def cost(run, folder):
 
 def figure(run, folder, epochs=40, every=5):
     """The window gives the variances. The curvature takes rollouts, from where training is."""
+    import wandb
     from matplotlib.figure import Figure
 
+    wandb.init(mode="disabled")  # mineral's training always logs to it.
     changes = sized(32, 16) | {"agent.shac.max_epochs": 2}
     changes |= {"agent.shac.lr_schedule": "constant"}
     agent, windows, curvatures = make_agent(changed_class(folder), run, folder, changes), [], {}
