@@ -117,6 +117,8 @@ def figure(run, folder, epochs=40, every=5):
     agent.initialize_env = lambda: None  # So that each call of `train` goes on from the last.
     for epoch in range(epochs):
         agent.epoch = 0
+        for name in ("rewards", "lengths", "discounted_rewards"):  # `train` ends them as arrays.
+            setattr(agent, f"episode_{name}_hist", [])
         agent.train()
         windows.append(agent.result)
         if epoch % every == 0:
