@@ -1,8 +1,9 @@
 """Compare each trajectory's derivative with central differences, which need a check of their own.
 
 A derivative *agrees* if some step size confirms it. It is *contradicted* only if the two smallest
-steps that rounding allows agree with each other and not with it, and no other step comes much nearer
-to it. A kink or chaos within one step gives neither, so it is never reported as a wrong derivative.
+steps that rounding allows agree with each other and not with it, and no other step comes much
+nearer to it. A kink or chaos within one step gives neither, so it is never reported as a wrong
+derivative.
 """
 
 from collections.abc import Callable
