@@ -200,25 +200,3 @@ V NAME(pow)(V x, V p) {
     fast = pick(p < 0, 1 / fast, fast);
     return PATCHED(fast, ~simple | (x == -INFINITE), pow, x[i], p[i]);
 }
-
-/* `count` rows of a product, whose sums stay in registers. */
-INLINE void some_rows(int count, const S *w, long columns, long down, long across, const V *x, V *y) {
-    V sum[16];
-    UNROLLED for (int k = 0; k < count; k++) sum[k] = all(0);
-    for (long j = 0; j < columns; j++, w += across) {
-        V entry = x[j];
-        UNROLLED for (int k = 0; k < count; k++) sum[k] += w[k * down] * entry;
-    }
-    UNROLLED for (int k = 0; k < count; k++) y[k] = sum[k];
-}
-
-void NAME(dense)(const S *w, long rows, long columns, long down, long across, const V *x, V *y) {
-    long k = 0;
-    /* In a transposed matrix, that many rows use up a line of the cache. */
-    enum { LINE = REGISTER_BYTES == 64 ? 16 : 8 };
-    if (down == 1)
-        for (; k + LINE <= rows; k += LINE) some_rows(LINE, w + k, columns, 1, across, x, y + k);
-    for (; k + 8 <= rows; k += 8) some_rows(8, w + k * down, columns, down, across, x, y + k);
-    for (; k + 2 <= rows; k += 2) some_rows(2, w + k * down, columns, down, across, x, y + k);
-    if (k < rows) some_rows(1, w + k * down, columns, down, across, x, y + k);
-}

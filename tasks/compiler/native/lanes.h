@@ -34,7 +34,11 @@ typedef mask mask_bits, real_bits;
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(count) for (long i = 0; i < (count); i++)
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 #define NTH(i, ...) ({ static const int table[] = {__VA_ARGS__}; table[i]; })
 
 #define CAST __builtin_convertvector
@@ -65,7 +69,7 @@ typedef struct { void (*step)(const Port *, long t, long tile, char *work); cons
 #define SHARED(type, p) ((const type##_stored *)(p).data)
 #define ARRAY(type, offset) ((type *)(work + (offset) * LANES))
 
-/* What elementary.c defines, once for each float. */
+/* What elementary.c and dense.c define, once for each float. */
 #define DECLARE(T) \
     T acos_##T(T), asin_##T(T), asinh_##T(T), atan_##T(T), atanh_##T(T), ceil_##T(T), cos_##T(T), \
         cosh_##T(T), erf_##T(T), exp_##T(T), expm1_##T(T), floor_##T(T), log_##T(T), log1p_##T(T), \

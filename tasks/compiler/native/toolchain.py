@@ -42,7 +42,7 @@ def library(source: str, real: torch.dtype, floats: Sequence[torch.dtype] = ()) 
     """Load generated code, which calls the elementary functions for these `floats`."""
     objects = [
         _built(
-            f"#define FLOAT_BYTES {x.itemsize}\n{text_of('elementary.c')}",
+            f"#define FLOAT_BYTES {x.itemsize}\n{text_of('elementary.c')}{text_of('dense.c')}",
             real,
             (*HAND_WRITTEN, "-c"),
         )
