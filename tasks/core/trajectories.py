@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,8 +19,11 @@ _BY_TRAJECTORY = (
 
 
 class CompiledPolicy(Protocol):
-    """A backend's own form of the policy. `inputs` are the tensors of `policy_inputs`. Either
-    method may raise `UnsupportedError`, and the policy itself then runs."""
+    """A backend's own form of the policy. `inputs` are the tensors of `policy_inputs`. A
+    method that computes may raise `UnsupportedError`, and the policy itself then runs."""
+
+    def for_rows(self, rows: range) -> "CompiledPolicy":
+        """For the inputs of these trajectories only."""
 
     def outputs(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> DistParams:
         """What these weights make of the same observations, from the same first memory."""
@@ -73,7 +76,8 @@ class Trajectories:
         return len(self.alive)
 
     def __getitem__(self, rows: slice) -> "Trajectories":
-        return self._combine(lambda x: x[rows])
+        policy = self.compiled_policy and self.compiled_policy.for_rows(range(len(self))[rows])
+        return self._combine(lambda x: x[rows], compiled_policy=policy)
 
     @property
     def horizon(self) -> int:
@@ -114,9 +118,12 @@ class Trajectories:
     def join(parts: Sequence["Trajectories"]) -> "Trajectories":
         return parts[0]._combine(lambda *xs: torch.cat(xs), *parts[1:]) if parts[1:] else parts[0]
 
-    def _combine(self, function: Callable[..., Tensor], *others: "Trajectories") -> "Trajectories":
+    def _combine(
+        self, function: Callable[..., Tensor], *others: "Trajectories", **changes: Any
+    ) -> "Trajectories":
         trees = {name: [getattr(x, name) for x in (self, *others)] for name in _BY_TRAJECTORY}
-        return replace(self, **{name: tree_map(function, *xs) for name, xs in trees.items()})
+        changes |= {name: tree_map(function, *xs) for name, xs in trees.items()}
+        return replace(self, **changes)
 
 
 def costs_of(rewards: Tensor, alive: Tensor, cost_weights: Tensor) -> Tensor:

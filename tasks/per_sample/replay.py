@@ -88,10 +88,10 @@ class Replay:
     def gradients(self, rows: slice, cotangents: Sequence[DistParams], out: Tensor) -> None:
         """Fill `out`, which is [cotangent, trajectory, parameter]."""
         chunk, cotangents = self.trajectories[rows], [tuple(x[rows] for x in c) for c in cotangents]
-        if self.compiled:
+        if self.compiled and chunk.compiled_policy:
             with Attempt():
                 weights = list(self.actor.weights.values())
-                return self.compiled.gradients(
+                return chunk.compiled_policy.gradients(
                     tensors(chunk.policy_inputs), weights, cotangents, out
                 )
             self.compiled = None

@@ -31,6 +31,9 @@ class NativeBackend:
     def rollout(self, start: Start, rule: BackwardRule | None) -> NativeRollout:
         step = self._step(start)
         rollout = NativeRollout(self.problem, start, step, *start.begin(self.problem.actor))
+        # Microbatches are there to save memory.
+        if rule is not None and start.key == start.key.whole:
+            rollout.tape.keep_activations()
         rollout.simulate()
         return rollout
 

@@ -39,7 +39,8 @@ def backward(tape: Tape, rule: BackwardRule, cost_weights: Tensor, state: Tree) 
         simulator |= named(prefix, carry + parts, [*carry, None, reward])
     simulators = [x.stage("adjoint", simulator) for x in step.simulators]
     gate = Gate(tape, rule, cotangents, present) if rule.acts_on_state else None
-    rest = [step.policy.stage("adjoint", policy), *(gate.stages if gate else ())]
+    rest = step.policy.function.adjoint_stages(policy | tape.activations | step.policy.tables)
+    rest += gate.stages if gate else ()
 
     alphas = None
     if rule.mix:

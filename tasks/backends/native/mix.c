@@ -55,7 +55,7 @@ EXPORT void mixed_pass(const Stage *stage, long stages, const Part *part, long p
             double alpha = mix(part + i, t, width, count);
             if (i == 0) alphas[t] = alpha;
         }
-        for (long k = 2; k < stages; k++)
-            EACH(width / LANES) stage[k].step(stage[k].port, t, i, work);
+        EACH(width / LANES)
+            for (long k = 2; k < stages; k++) stage[k].step(stage[k].port, t, i, work);
     }
 }

@@ -1,18 +1,35 @@
 """The compiled policy, run again on the observations of a rollout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ...compiler.native.contraction import Contraction, by_step
 from ...compiler.native.graph import WEIGHTS
-from ...compiler.native.kernel import in_lanes, run
+from ...compiler.native.kernel import in_lanes, lanes, run
 from ...compiler.native.probe import Probe, flat
 from ...core.distributions import DistParams
-from .ports import by_trajectory, history, named
+from .ports import Ports, by_trajectory, history, named
 from .step import Piece
+
+
+class Activations(NamedTuple):
+    """What a rollout kept, under these weights, and which of its rows are now in question."""
+
+    ports: Ports
+    weights: Tensor
+    rows: range
+
+    def fitting(self, weights: Tensor, count: int) -> Ports:
+        """The tiles of `count` rows, or nothing if they must be computed again."""
+        tile, lane = divmod(self.rows.start, lanes(weights.dtype))
+        fits = (lane, self.rows.step, len(self.rows)) == (0, 1, count) and self.weights.equal(
+            weights
+        )
+        return {name: x[tile:] for name, x in self.ports.items()} if fits else {}
 
 
 @dataclass(frozen=True)
@@ -21,6 +38,11 @@ class NativePolicy:
 
     piece: Piece
     memories: int
+    kept: Activations
+
+    def for_rows(self, rows: range) -> Self:
+        own = self.kept.rows[rows.start : rows.stop : rows.step]
+        return replace(self, kept=self.kept._replace(rows=own))
 
     def outputs(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> DistParams:
         function, (rows, steps) = self.piece.function, inputs[0].shape[:2]
@@ -57,4 +79,5 @@ class NativePolicy:
         compiled.require("contraction", build)
         assert compiled.contraction is not None
         shared = piece.tables | {WEIGHTS: flat(weights)}
-        compiled.contraction.gradients(inputs, cotangents, shared, out)
+        activations = self.kept.fitting(shared[WEIGHTS], len(inputs[0]))
+        compiled.contraction.gradients(inputs, cotangents, shared, out, activations)

@@ -16,7 +16,7 @@ from ...core.step import Carry, Start
 from ...core.trajectories import Trajectories, costs_of
 from ...core.trees import Tree, refilled, tensors
 from .backward import backward
-from .policy import NativePolicy
+from .policy import Activations, NativePolicy
 from .ports import Ports, by_trajectory, carried, named
 from .step import NativeStep
 from .tape import Tape
@@ -32,7 +32,7 @@ class NativeRollout:
         self.tape = Tape(step, start, carry, memory, list(problem.actor.weights.values()))
 
     def simulate(self) -> None:
-        self._forward("values", Probe.verify_values, {}, {})
+        self._forward("values", Probe.verify_values, dict(self.tape.activations), {})
 
     def differentiate(self, direction: Sequence[Tensor], memory: Sequence[Group]) -> list[Tensor]:
         """Each loss's two derivatives, from the weights' first and the first memory's two."""
@@ -58,6 +58,7 @@ class NativeRollout:
         learned_memory = any(x.requires_grad for x in tensors(self.first_memory))
         # A learned first memory is outside the recorded policy, and columns fit no other rows.
         replays = not learned_memory and not policy.lowered.columns
+        kept = Activations(tape.activations, tape.flat_weights, range(tape.rows))
         sample = step.simulators[0].function.output_types[-2]
         return Trajectories(
             step.distribution,
@@ -69,7 +70,7 @@ class NativeRollout:
             self.costs,
             refilled(self.first_memory, inputs[len(inputs) - len(tape.memory) :]),
             learned_memory,
-            compiled_policy=NativePolicy(step.policy, len(tape.memory)) if replays else None,
+            compiled_policy=NativePolicy(step.policy, len(tape.memory), kept) if replays else None,
         )
 
     def vjp(self, rule: BackwardRule) -> Adjoint:

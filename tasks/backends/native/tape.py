@@ -6,13 +6,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...compiler.native.kernel import in_lanes
+from ...compiler.native.kernel import in_lanes, lanes, scratch
 from ...compiler.native.probe import Probe, flat
 from ...compiler.program import TensorType
 from ...core.step import Carry, Start
 from ...core.trees import Tree, tensors
-from .ports import by_trajectory, history, history_from
+from .ports import Ports, by_trajectory, history, history_from
 from .step import NativeStep, Piece
+
+# Beyond this many bytes in a block, each backward pass computes the activations again.
+MOST_ACTIVATIONS = 2**26
 
 
 class Tape:
@@ -36,6 +39,16 @@ class Tape:
         )
         self.policy_inputs = [*self.carry[step.seen], *self.memory]
         self.simulator_inputs = [*self.carry, *self.dist_params, self.noise]
+        self.activations: Ports = {}
+        """The policy's, if they are kept."""
+
+    def keep_activations(self) -> None:
+        """Call it before the forward pass."""
+        nodes, real = self.step.policy.function.activations, self.step.real
+        width = self.reward.shape[2]
+        if self.steps * width * sum(x.size * x.dtype.itemsize for x in nodes) <= MOST_ACTIVATIONS:
+            tiles = width // lanes(real)
+            self.activations = {k: scratch(x, self.steps, real, tiles) for x, k in nodes.items()}
 
     @cached_property
     def alive(self) -> Tensor:

@@ -1,9 +1,8 @@
 /* The loop of contraction.py. Gradients are summed with a lane for each row, and then transposed. */
 
 typedef struct {
-    const real *left;
-    const void *right;
-    long left_stride, right_stride, rows, columns, start, down, across, scatters;
+    Port left, right;
+    long rows, columns, start, down, across, scatters;
 } Term;
 
 /* A block of a term's sums stays in registers, and a span of steps of a panel of its columns stays
@@ -15,13 +14,13 @@ typedef struct {
 
 INLINE void block(int tall, int wide, const Term *term, long i, long j, long first, long last,
                   int adds, real *total) {
-    const real *left = term->left + first * term->left_stride + i;
-    const real *right = (const real *)term->right + first * term->right_stride + j;
+    const char *left = term->left.data + first * term->left.step + i * sizeof(real);
+    const char *right = term->right.data + first * term->right.step + j * sizeof(real);
     long down = term->down, across = term->across;
     real sum[TALL][WIDE] = {0};
-    for (long t = first; t < last; t++, left += term->left_stride, right += term->right_stride)
+    for (long t = first; t < last; t++, left += term->left.step, right += term->right.step)
         UNROLLED for (int a = 0; a < tall; a++)
-            UNROLLED for (int b = 0; b < wide; b++) sum[a][b] += left[a] * right[b];
+            UNROLLED for (int b = 0; b < wide; b++) sum[a][b] += ((real *)left)[a] * ((real *)right)[b];
     total += term->start + i * down + j * across;
     UNROLLED for (int a = 0; a < tall; a++)
         UNROLLED for (int b = 0; b < wide; b++) {
@@ -49,8 +48,8 @@ static void add_products(const Term *term, long steps, int adds, real *total) {
 
 static void scatter(const Term *term, long steps, real *total) {
     for (long t = 0; t < steps; t++) {
-        const i64 *place = (const i64 *)term->right + t * term->right_stride;
-        const real *left = term->left + t * term->left_stride;
+        const i64 *place = (const i64 *)(term->right.data + t * term->right.step);
+        const real *left = (const real *)(term->left.data + t * term->left.step);
         for (long k = 0; k < term->rows; k++)
             EACH(LANES) total[term->start + place[k][i]][i] += left[k][i];
     }
@@ -95,17 +94,20 @@ static void transpose(const real *total, long size, long rows, real_lane *out, l
 
 /* The first stage goes forward, and each of the others takes one channel's cotangent back.
    If the terms are `disjoint`, they write each weight's gradient exactly once. */
-EXPORT void contract(const Stage *stage, long channels, const Term *term, long terms, long disjoint,
+EXPORT void contract(const Stage *stage, long forward, long channels, const Term *term, long terms, long disjoint,
                      long steps, real_lane *out, long channel_stride, long row_stride, long rows,
                      long size, real *total, char *work) {
     for (long tile = 0, first = 0; first < rows; tile++, first += LANES) {
-        for (long t = 0; t < steps; t++) stage[0].step(stage[0].port, t, tile, work);
+        for (long t = 0; forward && t < steps; t++) stage[0].step(stage[0].port, t, tile, work);
         for (long c = 0; c < channels; c++) {
             for (long t = steps; t--;) stage[c + 1].step(stage[c + 1].port, t, tile, work);
             if (!disjoint) __builtin_memset(total, 0, size * sizeof(real));
-            EACH(terms)
-                if (term[i].scatters) scatter(term + i, steps, total);
-                else add_products(term + i, steps, !disjoint, total);
+            EACH(terms) {
+                Term own = term[i];
+                own.right.data += tile * own.right.tile;
+                if (own.scatters) scatter(&own, steps, total);
+                else add_products(&own, steps, !disjoint, total);
+            }
             transpose(total, size, rows - first < LANES ? rows - first : LANES,
                       out + c * channel_stride + first * row_stride, row_stride);
         }

@@ -1,7 +1,7 @@
 """Each row's own gradient in the weights, for a function that is applied at every step.
 
-A tile of rows goes forward once, and keeps what the adjoint reads. Each cotangent then goes back,
-and the products of each layer's inputs and cotangents are summed over time while they are cached.
+For one tile of rows at a time, each cotangent goes back through the activations, and the products
+of each layer's inputs and cotangents are summed over time while they are cached.
 """
 
 from array import array
@@ -15,8 +15,8 @@ from ...core.autograd import pull_back
 from ...spec.errors import FailedError
 from .derivatives import adjoint
 from .function import Function
-from .graph import WEIGHTS, Node, ancestors, literal, load, reads_weights, substituted
-from .kernel import Kernel, call, in_lanes, lanes, padded, table, workspace
+from .graph import WEIGHTS, Node, literal, reads_weights
+from .kernel import call, in_lanes, lanes, padded, port_of, scratch, table, workspace
 from .probe import TOLERANCE, Probe, flat
 from .toolchain import hand_written
 
@@ -63,21 +63,10 @@ class Contraction:
         self.disjoint = edges[::2] == [*edges[1::2], self.size]
         """Whether each weight is reached exactly once."""
 
-        stores = function.cotangent_stores(found, self.carried)
-        lefts = list(dict.fromkeys(term.left for term in self.terms))
-        rights = list(dict.fromkeys(term.right for term in self.terms))
-        forward = set(ancestors([*function.outputs.values(), *rights]))
-        read = [
-            y for x in ancestors([*stores.values(), *lefts]) if x not in forward for y in x.args
-        ]
-        kept = [x for x in dict.fromkeys(read) if x in forward and x.args]
-        self.tape = {x: f"tape{k}" for k, x in enumerate(dict.fromkeys([*rights, *kept]))}
+        lefts = dict.fromkeys(term.left for term in self.terms)
         self.lefts = {x: f"left{k}" for k, x in enumerate(lefts)}
-        stores |= {port: x for x, port in self.lefts.items()}
-        loads = {x: load(self.tape[x], x.dtype, x.size) for x in kept}
-        self.forward = Kernel({port: x for x, port in self.tape.items()}, self.real)
-        backward = zip(stores, substituted(list(stores.values()), loads), strict=True)
-        self.backward = Kernel(dict(backward), self.real)
+        stores = function.cotangent_stores(found, self.carried)
+        self.backward = function.backward_kernel(stores | {k: x for x, k in self.lefts.items()})
 
     def gradients(
         self,
@@ -85,20 +74,23 @@ class Contraction:
         cotangents: Sequence[Sequence[Tensor]],
         shared: Mapping[str, Tensor],
         out: Tensor,
+        activations: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """Fill `out` [cotangent, row, weight]. Inputs and cotangents are [row, step, ...]."""
+        """Fill `out` [cotangent, row, weight]. Inputs and cotangents are [row, step, ...].
+
+        Without `activations`, each tile first goes forward to compute them.
+        """
         real, (channels, rows, size), steps = self.real, out.shape, inputs[0].shape[1]
         outputs = self.function.output_types[: len(self.function.output_types) - self.count]
         given = [x for parts in cotangents for x in parts]
         self.function.require_fit(given, outputs * channels, (), (rows, steps))
         assert (len(inputs[0]), size, out.dtype, out.stride(2)) == (rows, self.size, real, 1)
         count, width = lanes(real), padded(rows, real)
-        scratch = {
-            port: torch.empty(steps, _spaced(x.size), count, dtype=x.dtype)
-            for x, port in (*self.tape.items(), *self.lefts.items())
-        }
-        ports = {**shared, **scratch, **{f"x{k}": by_step(x, real) for k, x in enumerate(inputs)}}
-        stages, present = [self.forward.bind(ports)], torch.ones(1, count, dtype=torch.bool)
+        kept = self.function.activations
+        ports = {**shared, **{f"x{k}": by_step(x, real) for k, x in enumerate(inputs)}}
+        ports |= activations or {port: scratch(x, steps, real) for x, port in kept.items()}
+        ports |= {port: scratch(x, steps, real) for x, port in self.lefts.items()}
+        stages, present = [self.function.values.bind(ports)], torch.ones(1, count, dtype=torch.bool)
         for parts in cotangents:
             for k, x in enumerate(parts):
                 ports[f"gy{k}"], ports[f"hy{k}"] = by_step(x, real), present
@@ -107,14 +99,14 @@ class Contraction:
                 ports[f"gx{k}"] = ports[f"gy{j}"] = torch.zeros(node.size, width, dtype=node.dtype)
                 ports[f"hx{k}"] = ports[f"hy{j}"] = torch.zeros(1, width, dtype=torch.bool)
             stages.append(self.backward.bind(ports))
-        terms = array("q")
+        terms, ones = array("q"), torch.ones(1, count, dtype=real)
         for left, right, *place in self.terms:
-            factors = scratch[self.lefts[left]], scratch[self.tape[right]]
-            terms.extend([*map(Tensor.data_ptr, factors), *(x.shape[1] for x in factors)])
+            factors = ports[self.lefts[left]], ports[kept[right]] if right in kept else ones
+            terms.extend([k for x in factors for k in port_of(x, real)])
             terms.extend([left.size, right.size, *place])
         call(
             hand_written(__package__, "contraction.c", real).contract,
-            *(table(stages), channels),
+            *(table(stages), int(not activations), channels),
             *(terms, len(self.terms), int(self.disjoint), steps),
             *(out, out.stride(0), out.stride(1), rows, size),
             *(torch.empty(padded(size, real), count, dtype=real), workspace(stages)),
@@ -142,11 +134,6 @@ def by_step(x: Tensor, real: torch.dtype) -> Tensor:
     """From [row, step, ...] to a port that is only read, with no copy if it came from one."""
     x = x.reshape(*x.shape[:2], x.shape[2:].numel()).permute(1, 2, 0)
     return x if x.stride(2) == 1 and x.shape[2] % lanes(real) == 0 else in_lanes(x, real)
-
-
-def _spaced(size: int) -> int:
-    """Steps that lie a power of 2 apart would all compete for the same sets of the cache."""
-    return size + 4 if size % 8 == 0 else size
 
 
 def _term(node: Node, cotangent: Node, one: Node) -> _Term:

@@ -20,7 +20,7 @@ TYPES = {
     torch.int64: "i64",
     torch.bool: "mask",
 }
-SIGNATURE = "EXPORT void step(const Port *port, long t, long tile, char *work)"
+SIGNATURE = "EXPORT void step(const Port *restrict port, long t, long tile, char *work)"
 # Fewer moves than this are written out, and more get a loop over a table.
 FEWEST_IN_A_TABLE = 5
 
@@ -46,7 +46,11 @@ class _Loop:
 def emit(stores: dict[str, Node]) -> Source:
     """All loads come before any store, so a port can be both read and written."""
     nodes, same = _distinct(ancestors(stores.values()))
-    return _Emitter({port: same[x] for port, x in stores.items()}, _fused(nodes)).source()
+    stores = {port: same[x] for port, x in stores.items()}
+    # An array that is only read entry by entry needs no copy of its own.
+    copied = {*stores.values(), *(x.args[0] for x in nodes if x.op == "dense")}
+    in_place = {x for x in nodes if x.op in ("load", "shared") and x.size > 1} - copied
+    return _Emitter(stores, _fused([x for x in nodes if x not in in_place])).source()
 
 
 def _distinct(nodes: list[Node]) -> tuple[list[Node], dict[Node, Node]]:
@@ -128,11 +132,12 @@ class _Emitter:
         return f"port[{self.ports.setdefault(name, len(self.ports))}]"
 
     def _entry(self, x: Node, index: object = "i") -> str:
+        if x not in self.names:
+            return self._value(x, [], index)
         return f"{self.names[x]}[{index}]" if x in self.offsets else self.names[x]
 
-    def _value(self, x: Node, args: list[str]) -> str:
-        """Of entry `i`."""
-        kind, i = TYPES[x.dtype], "i" if x.size > 1 else "0"
+    def _value(self, x: Node, args: list[str], index: object = "i") -> str:
+        kind, i = TYPES[x.dtype], index if x.size > 1 else 0
         if x.op == "literal":
             return f"SPLAT({kind}, {_number(x.detail)})"
         if x.op == "load":

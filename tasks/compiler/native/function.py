@@ -9,9 +9,12 @@ Ports are named by a prefix and the position of an input or an output:
 | `hx{k}`    | `hy{k}`     | Whether it has one, where autograd would not give `None` |
 | `dx{k}`    | `dy{k}`     | The first derivative along the direction                 |
 | `ddx{k}`   | `ddy{k}`    | The second                                               |
+
+A function with weights also has the ports `a{k}`, in which `values` leaves its activations for
+`adjoint`. Any other adjoint computes the values again, which costs less than keeping them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 import torch
@@ -20,8 +23,8 @@ from torch import Tensor
 from ...spec.errors import UnsupportedError
 from ..program import Program, TensorType, slots_in
 from .derivatives import Cotangent, Jets, Seed, adjoint
-from .graph import Node, literal, load, spread
-from .kernel import Kernel, in_lanes
+from .graph import Node, ancestors, literal, load, reads_weights, spread, substituted
+from .kernel import Kernel, Stage, in_lanes, scratch
 from .lowering import lower
 
 
@@ -74,15 +77,41 @@ class Function:
             raise UnsupportedError("the arrays differ from those that were recorded")
 
     @cached_property
+    def activations(self) -> dict[Node, str]:
+        """The port of each value that a backward pass reads, to the inputs or to the weights."""
+        if not self.weight_types:
+            return {}
+        found = adjoint(self.seeds(), self.inputs.values(), weights=True)
+        layers = list(filter(reads_weights, found))
+        kept = [y for x in layers for y in x.args]
+        forward = set(ancestors([*self.outputs.values(), *kept]))
+        ends = [found[x].value for x in (*self.inputs.values(), *layers) if x in found]
+        read = [y for x in ancestors(ends) if x not in forward for y in x.args]
+        kept += [x for x in read if x in forward and x.args]
+        return {x: f"a{k}" for k, x in enumerate(dict.fromkeys(kept))}
+
+    @cached_property
     def values(self) -> Kernel:
-        return Kernel(self._values(), self.real)
+        return Kernel(self._values() | {port: x for x, port in self.activations.items()}, self.real)
 
     @cached_property
     def adjoint(self) -> Kernel:
-        """It computes the values again, which costs less than keeping them."""
         earlier = [Seed(x, given("x", k, x)) for k, x in self.inputs.items() if k in self.summed]
         found = adjoint(self.seeds() + earlier, self.inputs.values())
-        return Kernel(self.cotangent_stores(found, self.inputs), self.real)
+        return self.backward_kernel(self.cotangent_stores(found, self.inputs))
+
+    def adjoint_stages(self, ports: Mapping[str, Tensor]) -> list[Stage]:
+        """Activations that `ports` lacks are computed again, just before they are read."""
+        if ports.keys() >= {*self.activations.values()}:
+            return [self.adjoint.bind(ports)]
+        ports = {**ports, **{k: scratch(x, 1, self.real)[0] for x, k in self.activations.items()}}
+        return [self.values.bind(ports), self.adjoint.bind(ports)]
+
+    def backward_kernel(self, stores: dict[str, Node]) -> Kernel:
+        """One that reads the activations from their ports."""
+        loads = {x: load(port, x.dtype, x.size) for x, port in self.activations.items()}
+        nodes = substituted(list(stores.values()), loads)
+        return Kernel(dict(zip(stores, nodes, strict=True)), self.real)
 
     @cached_property
     def jet(self) -> Kernel:

@@ -31,7 +31,8 @@ class Kernel:
 
     def bind(self, tensors: Mapping[str, Tensor]) -> "Stage":
         """A tensor is [step, entry, row], or [entry, row] if all steps use the same, or a shared
-        buffer. Its rows are contiguous and `padded`. A store with no tensor is skipped."""
+        buffer. Its rows are contiguous and `padded`, or it is [tile, step, entry, lane]. A store
+        with no tensor is skipped."""
         return Stage(
             self, [tensors.get(x) if x in self.optional else tensors[x] for x in self.ports]
         )
@@ -42,16 +43,16 @@ class Stage:
 
     def __init__(self, kernel: Kernel, tensors: Sequence[Tensor | None]) -> None:
         self.kernel, self.tensors = kernel, tensors
-        count, numbers = lanes(kernel.real), list[int]()
-        for x in tensors:
-            if x is None:
-                numbers += 0, 0, 0, 0
-            else:
-                size, (step, entry, _) = x.element_size(), (0, 0, *x.stride())[-3:]
-                # An array with the rows of one tile is scratch memory, which every tile uses.
-                tile = count if x.shape[-1] > count else 0
-                numbers += x.data_ptr(), step * size, entry * size, tile * size
-        self.ports = array("q", numbers)
+        self.ports = array("q", [k for x in tensors for k in port_of(x, kernel.real)])
+
+
+def port_of(x: Tensor | None, real: torch.dtype) -> tuple[int, int, int, int]:
+    """A `Port` of lanes.h."""
+    if x is None:
+        return 0, 0, 0, 0
+    size, (tile, step, entry, _) = x.element_size(), (0, 0, 0, *x.stride())[-4:]
+    tile = lanes(real) if x.shape[-1] > lanes(real) else tile
+    return x.data_ptr(), step * size, entry * size, tile * size
 
 
 def run(stages: Sequence[Stage], steps: range, rows: int) -> None:
@@ -87,6 +88,13 @@ def lanes(real: torch.dtype) -> int:
 def padded(rows: int, real: torch.dtype) -> int:
     """The number of rows that fills whole tiles."""
     return -(-rows // lanes(real)) * lanes(real)
+
+
+def scratch(like: Node, steps: int, real: torch.dtype, *tiles: int) -> Tensor:
+    """An array with the rows of one tile, which every tile uses in turn, or one for each tile."""
+    # Steps that lie a power of 2 apart would all compete for the same sets of the cache.
+    size = like.size + 2 if like.size % 8 == 0 else like.size
+    return torch.empty(*tiles, steps, size, lanes(real), dtype=like.dtype)
 
 
 def in_lanes(x: Tensor, real: torch.dtype) -> Tensor:

@@ -1,6 +1,6 @@
 """Run one step of a function's kernels on plain tensors, and hold them to its program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from ...spec.errors import FailedError
 from ..kernel import Group
 from .function import Function
 from .graph import DIRECTION, WEIGHTS
-from .kernel import Kernel, in_lanes, padded, run
+from .kernel import Stage, in_lanes, padded, run
 
 # A power of the precision's epsilon. Sums run in another order here, and stiffness amplifies that.
 TOLERANCE = 0.4
@@ -43,7 +43,8 @@ class Probe:
         self.generator = torch.Generator().manual_seed(0)
 
     def values(self) -> list[Tensor]:
-        return self._run(self.function.values, {}, {"y": self.function.output_types})[0]
+        kernel = self.function.values
+        return self._run(lambda x: [kernel.bind(x)], {}, {"y": self.function.output_types})[0]
 
     def adjoint(self, cotangents: Group) -> list[Tensor]:
         function = self.function
@@ -53,14 +54,14 @@ class Probe:
             "hy": [torch.tensor(x is not None) for x in cotangents],
             "hx": [torch.tensor(False)] * len(self.inputs),
         }
-        return self._run(function.adjoint, given, {"gx": function.input_types})[0]
+        return self._run(function.adjoint_stages, given, {"gx": function.input_types})[0]
 
     def jet(
         self, firsts: Sequence[Tensor], seconds: Sequence[Tensor], direction: Sequence[Tensor] = ()
     ) -> list[list[Tensor]]:
         types = self.function.output_types
         given, wanted = {"dx": firsts, "ddx": seconds}, {"dy": types, "ddy": types}
-        return self._run(self.function.jet, given, wanted, direction)
+        return self._run(lambda x: [self.function.jet.bind(x)], given, wanted, direction)
 
     def verify_values(self) -> None:
         self.require_close(self.values(), self.program(self.inputs, self.weights), "values")
@@ -140,7 +141,7 @@ class Probe:
 
     def _run(
         self,
-        kernel: Kernel,
+        stages: Callable[[dict[str, Tensor]], list[Stage]],
         given: dict[str, Any],
         wanted: dict[str, Any],
         direction: Sequence[Tensor] = (),
@@ -163,5 +164,5 @@ class Probe:
                 ports[f"{prefix}{k}"] = port
                 views.append((port.T[:rows] if batched else port[:, 0]).view(shape))
             found.append(views)
-        run([kernel.bind(ports)], range(1), rows)
+        run(stages(ports), range(1), rows)
         return found
