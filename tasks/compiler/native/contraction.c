@@ -7,20 +7,32 @@ typedef struct {
 
 /* A block of a term's sums stays in registers, and a span of steps of a panel of its columns stays
    in the cache. */
-#define TALL 4
+#define TALL 6
 #define WIDE (REGISTER_BYTES == 64 ? 4 : 2)
 #define SPAN 64
 #define PANEL 64
 
-INLINE void block(int tall, int wide, const Term *term, long i, long j, long first, long last,
-                  int adds, real *total) {
-    const char *left = term->left.data + first * term->left.step + i * sizeof(real);
-    const char *right = term->right.data + first * term->right.step + j * sizeof(real);
+/* gcc would read a factor from memory again for each of its products. */
+#ifdef __x86_64__
+#define IN_REGISTER(x) ({ real held = x; __asm__("" : "+v"(held)); held; })
+#else
+#define IN_REGISTER(x) (x)
+#endif
+#define FACTOR(port, t, k) ((const real *)((port).data + (t) * (port).step))[k]
+
+INLINE void block(int tall, int wide, const Term *term, long i, long j, long steps, int adds,
+                  real *total) {
+    real sum[TALL][WIDE], right[WIDE];
+    UNROLLED for (int a = 0; a < tall; a++)
+        UNROLLED for (int b = 0; b < wide; b++) sum[a][b] = (real){0};
+    for (long t = 0; t < steps; t++) {
+        UNROLLED for (int b = 0; b < wide; b++) right[b] = IN_REGISTER(FACTOR(term->right, t, j + b));
+        UNROLLED for (int a = 0; a < tall; a++) {
+            real left = IN_REGISTER(FACTOR(term->left, t, i + a));
+            UNROLLED for (int b = 0; b < wide; b++) sum[a][b] += left * right[b];
+        }
+    }
     long down = term->down, across = term->across;
-    real sum[TALL][WIDE] = {0};
-    for (long t = first; t < last; t++, left += term->left.step, right += term->right.step)
-        UNROLLED for (int a = 0; a < tall; a++)
-            UNROLLED for (int b = 0; b < wide; b++) sum[a][b] += ((real *)left)[a] * ((real *)right)[b];
     total += term->start + i * down + j * across;
     UNROLLED for (int a = 0; a < tall; a++)
         UNROLLED for (int b = 0; b < wide; b++) {
@@ -29,30 +41,36 @@ INLINE void block(int tall, int wide, const Term *term, long i, long j, long fir
         }
 }
 
-INLINE void band(int tall, const Term *term, long i, long j, long first, long last, int adds,
-                 real *total) {
+INLINE void band(int tall, const Term *term, long i, long j, long steps, int adds, real *total) {
     long end = j + PANEL < term->columns ? j + PANEL : term->columns;
-    for (; j + WIDE <= end; j += WIDE) block(tall, WIDE, term, i, j, first, last, adds, total);
-    for (; j < end; j++) block(tall, 1, term, i, j, first, last, adds, total);
+    for (; j + WIDE <= end; j += WIDE) block(tall, WIDE, term, i, j, steps, adds, total);
+    for (; j < end; j++) block(tall, 1, term, i, j, steps, adds, total);
 }
 
 static void add_products(const Term *term, long steps, int adds, real *total) {
-    for (long j = 0; j < term->columns; j += PANEL)
-        for (long first = 0; first < steps; first += SPAN) {
-            long last = first + SPAN < steps ? first + SPAN : steps, i = 0;
-            for (; i + TALL <= term->rows; i += TALL)
-                band(TALL, term, i, j, first, last, adds || first, total);
-            for (; i < term->rows; i++) band(1, term, i, j, first, last, adds || first, total);
-        }
+    for (long j = 0; j < term->columns; j += PANEL) {
+        long i = 0;
+        for (; i + TALL <= term->rows; i += TALL) band(TALL, term, i, j, steps, adds, total);
+        for (; i + 4 <= term->rows; i += 4) band(4, term, i, j, steps, adds, total);
+        for (; i < term->rows; i++) band(1, term, i, j, steps, adds, total);
+    }
 }
 
 static void scatter(const Term *term, long steps, real *total) {
     for (long t = 0; t < steps; t++) {
         const i64 *place = (const i64 *)(term->right.data + t * term->right.step);
-        const real *left = (const real *)(term->left.data + t * term->left.step);
         for (long k = 0; k < term->rows; k++)
-            EACH(LANES) total[term->start + place[k][i]][i] += left[k][i];
+            EACH(LANES) total[term->start + place[k][i]][i] += FACTOR(term->left, t, k)[i];
     }
+}
+
+static void add_span(Term term, long tile, long first, long steps, int adds, real *total) {
+    term.left.data += tile * term.left.tile + first * term.left.step;
+    term.right.data += tile * term.right.tile + first * term.right.step;
+    if (term.scatters) return scatter(&term, steps, total);
+    if (term.rows < TALL && term.rows < term.columns)
+        term = (Term){term.right, term.left, term.columns, term.rows, term.start, term.across, term.down};
+    add_products(&term, steps, adds, total);
 }
 
 /* The lanes of the first or the second half of two vectors, taken in turn. */
@@ -100,13 +118,10 @@ EXPORT void contract(const Stage *stage, long forward, long channels, const Term
     for (long tile = 0, first = 0; first < rows; tile++, first += LANES) {
         for (long t = 0; forward && t < steps; t++) stage[0].step(stage[0].port, t, tile, work);
         for (long c = 0; c < channels; c++) {
-            for (long t = steps; t--;) stage[c + 1].step(stage[c + 1].port, t, tile, work);
             if (!disjoint) __builtin_memset(total, 0, size * sizeof(real));
-            EACH(terms) {
-                Term own = term[i];
-                own.right.data += tile * own.right.tile;
-                if (own.scatters) scatter(&own, steps, total);
-                else add_products(&own, steps, !disjoint, total);
+            for (long last = steps, t = steps; last; last = t) {
+                while (t && last - t < SPAN) stage[c + 1].step(stage[c + 1].port, --t, tile, work);
+                EACH(terms) add_span(term[i], tile, t, last - t, !disjoint || last < steps, total);
             }
             transpose(total, size, rows - first < LANES ? rows - first : LANES,
                       out + c * channel_stride + first * row_stride, row_stride);
