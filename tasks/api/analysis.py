@@ -19,7 +19,7 @@ from ..core.problem import Problem
 from ..core.value import Value
 from ..curvature.block import Orders, measure_block
 from ..curvature.hessian import hessian_parts
-from ..curvature.pilot import Pilot, run_pilot
+from ..curvature.pilot import Pilot, run_pilot, takes_differences
 from ..curvature.profile import profile
 from ..curvature.samples import Samples
 from ..curvature.step import measured_falls, measured_step, search_points, with_parabola, yardstick
@@ -156,15 +156,15 @@ class GradientAnalysis:
         samples = estimate.pilot.samples.merge(others or Samples({}))
         curvature, step = self._along_the_direction(estimate, samples)
         result, warnings = estimate.result | Result.of(curvature) | step, list(estimate.warnings)
-        with self.actor.isolated():
-            if settings.wants_hessian:
-                parts, unresolved = hessian_parts(
-                    self.simulator(), self._no_hessian(estimate, curvature)
-                )
-                result, warnings = result | Result.of(parts), warnings + unresolved
-            if settings.profile and estimate.direction is not None:
+        if settings.wants_hessian:
+            reason = self._no_hessian(estimate, curvature)
+            with self.actor.isolated():
+                parts, unresolved = hessian_parts(self.simulator(), reason)
+            result, warnings = result | Result.of(parts), warnings + unresolved
+        if settings.profile and estimate.direction is not None:
+            reach = np.nan_to_num(curvature.step_size) or step.values["best_step"]
+            with self.actor.isolated():
                 direction = torch.tensor(estimate.direction, device=self.actor.device)
-                reach = np.nan_to_num(curvature.step_size) or step.values["best_step"]
                 result |= profile(self.simulator(), direction, reach)
         if settings.diagnose:
             result |= diagnosis_of(problem.env, problem.policy, settings, problem.value).result()
@@ -208,7 +208,8 @@ class GradientAnalysis:
         return Simulator(self.problem, self.backends, self.microbatches)
 
     def _pilot(self, estimate: Estimate) -> Pilot:
-        if estimate.direction is None or not self.curvature_blocks or self.further_blocks(estimate):
+        needed = self.settings.searches or takes_differences(self.methods, estimate.capabilities)
+        if estimate.direction is None or not needed or self.further_blocks(estimate):
             return Pilot(Orders(self.methods))
         with self.actor.isolated():
             direction = torch.tensor(estimate.direction, device=self.actor.device)

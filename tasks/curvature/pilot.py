@@ -38,11 +38,7 @@ def run_pilot(
     simulator: Simulator, direction: Tensor, methods: tuple[str, ...], capabilities: Capabilities
 ) -> Pilot:
     problem, settings = simulator.problem, simulator.problem.settings
-    # A hand-written backward is checked even if no one asked.
-    checks = capabilities.custom_backward and "pathwise" in methods and not capabilities.no_pathwise
-    differences = "finite_difference" in methods or checks
-    if not differences and not settings.searches:
-        return Pilot(Orders(methods))
+    differences = takes_differences(methods, capabilities)
     count = max(min(-(-ENOUGH_TRAJECTORIES // problem.block), problem.blocks // 3), 1)
     frugal = problem.stateful and settings.curvature is None
 
@@ -81,12 +77,21 @@ def run_pilot(
     stencils = Stencils.of(problem.actor, direction, widths)
     samples = replace(samples, losses={x: losses[x] for x in shared}, usage=simulator.usage)
     samples = replace(samples, step_error=next(iter(errors), ""))
-    if checks and not samples.failure:
+    if _checks_backward(methods, capabilities) and not samples.failure:
         samples = replace(
             samples, failure=wrong_double_backward(samples, levels(samples, stencils))
         )
     orders = Orders(_still_useful(methods, samples), tuple(shared), samples.scale)
     return Pilot(orders, count, samples, losses, stencils)
+
+
+def takes_differences(methods: tuple[str, ...], capabilities: Capabilities) -> bool:
+    return "finite_difference" in methods or _checks_backward(methods, capabilities)
+
+
+def _checks_backward(methods: tuple[str, ...], capabilities: Capabilities) -> bool:
+    """A hand-written backward is checked even if no one asked."""
+    return capabilities.custom_backward and "pathwise" in methods and not capabilities.no_pathwise
 
 
 def _still_useful(methods: tuple[str, ...], samples: Samples) -> tuple[str, ...]:

@@ -125,7 +125,8 @@ def _by_estimator(rows: Sequence[EstimatorStats], sizes: list[int], settings: Se
     columns = {}
     for name in filter(VARIABLES.__contains__, fields[0]):
         shape = [lengths[dim] for dim in VARIABLES[name].dims[1:]]
-        columns[name] = np.array([np.broadcast_to(row[name], shape) for row in fields])
+        values = [row[name] for row in fields]
+        columns[name] = np.array([np.broadcast_to(x, shape) for x in values] if shape else values)
     gradients, norms = columns["gradient"], columns["gradient_norm"]
     columns["cosine"] = (gradients @ gradients.T / np.outer(norms, norms)).clip(-1, 1)
 

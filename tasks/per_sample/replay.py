@@ -25,7 +25,6 @@ from .layers import LinearCalls, Sums, contract
 CHUNK_NUMBERS = {"cpu": 2**22, "cuda": 2**26}
 LAYER_NUMBERS = {"cpu": 2**18, "cuda": 2**23}
 MOST_ROWS = {"cpu": 2**12, "cuda": 2**17}
-NATIVE_NUMBERS = 2**19
 FEWEST_ROWS = 256
 FEWEST_IN_A_CHUNK = 16
 _NOT_ALONE = (
@@ -49,14 +48,14 @@ class Replay:
         rows //= 1 if _remembers(trajectories) else trajectories.horizon
         most = max(CHUNK_NUMBERS[kind] // sum(actor.sizes), FEWEST_IN_A_CHUNK)
         self.chunk = max(min(4 * max(rows, 1), most) // microbatches, 1)
-        self.compiled = trajectories.compiled_policy
-        if self.compiled:  # It takes whole tiles, and its memory does not grow with their number.
-            most = max(NATIVE_NUMBERS // sum(actor.sizes) // FEWEST_IN_A_CHUNK, 1)
-            self.chunk = max(most * FEWEST_IN_A_CHUNK // microbatches, 1)
+        self.compiled, self.microbatches = trajectories.compiled_policy, microbatches
 
-    def chunks(self) -> Iterator[slice]:
-        count = len(self.trajectories)
-        return (slice(k, min(k + self.chunk, count)) for k in range(0, count, self.chunk))
+    def chunks(self, cotangents: int = 1) -> Iterator[slice]:
+        count, size = len(self.trajectories), self.chunk
+        if self.compiled:  # It takes whole tiles, and needs memory for little but the gradients.
+            most = CHUNK_NUMBERS["cpu"] // (cotangents * sum(self.actor.sizes))
+            size = max(max(most // FEWEST_IN_A_CHUNK, 1) * FEWEST_IN_A_CHUNK // self.microbatches, 1)
+        return (slice(k, min(k + size, count)) for k in range(0, count, size))
 
     @torch.no_grad()
     def log_probs(self) -> Tensor:

@@ -33,7 +33,7 @@ def summarise(
             accumulator = NativeAccumulator(actor.sizes, first_index, dtype)
     lost = ~loss.isfinite()
     any_lost = bool(lost.any())
-    chunks = list(replay.chunks())
+    chunks = list(replay.chunks(len(cotangents)))
     # One buffer for all chunks, because fresh pages cost more than the arithmetic on them.
     buffer = torch.empty(len(cotangents), chunks[0].stop, size, dtype=dtype, device=actor.device)
     for rows in chunks:

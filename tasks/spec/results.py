@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -159,13 +160,24 @@ class Result:
         return Result({**self.values, **other.values}, {**self.labels, **other.labels})
 
     def to_dataset(self) -> "xarray.Dataset":
-        import xarray
-
-        variables = {}
+        arrays = {}
         for name, value in self.values.items():
-            variable = VARIABLES[name]
-            array = np.asarray(value)
-            if variable.dtype is not float or array.dtype.kind != "f":
-                array = array.astype(variable.dtype)
-            variables[name] = (variable.dims, array, {"long_name": variable.long_name})
-        return xarray.Dataset(variables, {dim: list(names) for dim, names in self.labels.items()})
+            array, dtype = np.asarray(value), VARIABLES[name].dtype
+            arrays[name] = array if dtype is float and array.dtype.kind == "f" else array.astype(dtype)
+        shapes = tuple((name, x.shape) for name, x in arrays.items())
+        labels = tuple((dim, tuple(names)) for dim, names in self.labels.items())
+        return _blank(shapes, labels).copy(data=arrays)
+
+
+@lru_cache(maxsize=16)
+def _blank(
+    shapes: tuple[tuple[str, tuple[int, ...]], ...], labels: tuple[tuple[str, tuple[str, ...]], ...]
+) -> "xarray.Dataset":
+    """Filling a copy of a dataset takes a quarter of the time of building one."""
+    import xarray
+
+    variables = {}
+    for name, shape in shapes:
+        variable, nothing = VARIABLES[name], np.broadcast_to(np.nan, shape)
+        variables[name] = variable.dims, nothing, {"long_name": variable.long_name}
+    return xarray.Dataset(variables, {dim: list(names) for dim, names in labels})

@@ -64,14 +64,16 @@ class Recorder:
     def _cached(self, start: Start) -> RecordedStep:
         actor, settings = self.problem.actor, self.problem.settings
         carry, memory = start.begin(actor)
-        # This also lets a policy fill its caches.
+        layout = repr(tree_map(lambda x: (x.shape, x.dtype, x.device), (carry, memory)))
+        numbers = settings.sigma, settings.squash, settings.reward_scale, settings.discount
+        key = layout, numbers, len(start.noise), *actor.weights, torch.get_default_dtype()
+        if self.cache.steps and (step := self.cache.steps.get((self._objects(), key))):
+            return step
+        # This also lets a policy fill its caches, after which an earlier recording may fit.
         distribution, *_ = actor.forward(carry.observation, memory, len(carry.alive))
         if not distribution.gaussian:
             raise UnsupportedError("the policy's distribution draws random numbers of its own")
         state = self._python_state()
-        layout = repr(tree_map(lambda x: (x.shape, x.dtype, x.device), (carry, memory)))
-        numbers = settings.sigma, settings.squash, settings.reward_scale, settings.discount
-        key = layout, numbers, len(start.noise), *actor.weights, torch.get_default_dtype()
         if step := self.cache.steps.get((state.objects, key)):
             return step
         step, state = self._record(start, state)
@@ -112,10 +114,12 @@ class Recorder:
         return last
 
     def _python_state(self) -> PythonState:
-        problem, actor = self.problem, self.problem.actor
+        return PythonState(self._objects(), array_state(self.problem.actor.device))
+
+    def _objects(self) -> bytes:
+        problem = self.problem
         roots = problem.env, problem.policy, problem.value
-        objects = fingerprint(roots, STEP_METHODS, actor.weights.values())
-        return PythonState(objects, array_state(actor.device))
+        return fingerprint(roots, STEP_METHODS, problem.actor.weights.values())
 
 
 def _require_unchanged(before: PythonState | None, after: PythonState) -> None:
