@@ -14,43 +14,45 @@ static void add_products(const double *slabs, long count, long size, double *mat
             matrix[b * count + a] = matrix[a * count + b] += dot(slabs + a * SLAB, slabs + b * SLAB, size);
 }
 
-EXPORT void products(const real_lane *gradients, long count, long estimator_stride, long rows,
-                     long row_stride, long size, double *slabs, double *out) {
-    for (long row = 0; row < rows; row++, out += count * count)
+/* Each trajectory's inner products, and its sketch [trajectory, estimator, sketch]. */
+EXPORT void describe(const real_lane *gradients, long count, long estimator_stride, long rows,
+                     long row_stride, long size, double *slabs, const real_lane *signs, double *out,
+                     double *sketches) {
+    long sketched = least(size, SLAB);
+    for (long row = 0; row < rows; row++, out += count * count, sketches += count * sketched) {
+        __builtin_memset(sketches, 0, count * sketched * sizeof(double));
         for (long first = 0; first < size; first += SLAB) {
             long length = least(SLAB, size - first);
             for (long k = 0; k < count; k++) {
                 const real_lane *x = gradients + k * estimator_stride + row * row_stride + first;
-                double *slab = slabs + k * SLAB;
-                ALONG(length, W(slab) = WIDENED(x), slab[i] = x[i])
+                const real_lane *sign = signs + first;
+                double *slab = slabs + k * SLAB, *sketch = sketches + k * sketched;
+                ALONG(length, wide y = W(slab) = WIDENED(x); W(sketch) += y * WIDENED(sign),
+                      sketch[i] += (slab[i] = x[i]) * sign[i])
             }
             add_products(slabs, count, length, out);
         }
+    }
 }
 
-/* For the gradients less `origin`: their `sum`, and their inner products within each segment.
-   Also each one's sketch [trajectory, estimator, sketch]. */
+/* For the gradients less `origin`: their `sum`, and their inner products within each segment. */
 EXPORT void absorb(const real_lane *gradients, long count, long estimator_stride, long rows,
                    long row_stride, long size, double *slabs, const long *edges,
-                   const real_lane *signs, const real_lane *origin, double *sum, double *squares,
-                   double *sketches) {
-    long sketched = least(size, SLAB), segment = 0;
-    for (long first = 0; first < size; first += SLAB) {
+                   const double *origin, double *sum, double *squares) {
+    for (long first = 0, segment = 0; first < size; first += SLAB) {
         long length = least(SLAB, size - first), last = first + length;
         while (edges[segment + 1] <= first) segment++;
         for (long row = 0; row < rows; row++) {
             for (long k = 0; k < count; k++) {
                 const real_lane *x = gradients + k * estimator_stride + row * row_stride + first;
-                const real_lane *base = origin + k * size + first, *sign = signs + first;
+                const double *base = origin + k * size + first;
                 double *slab = slabs + k * SLAB, *total = sum + k * size + first;
-                double *sketch = sketches + (row * count + k) * sketched;
+                /* The processor does not foresee the jump to the next trajectory. */
                 ALONG(length,
-                      wide d = W(slab) = WIDENED(x) - WIDENED(base);
-                      W(total) += d;
-                      W(sketch) = WIDENED(x) * WIDENED(sign) + (first ? W(sketch) : (wide){0}),
-                      double d = slab[i] = (double)x[i] - base[i];
-                      total[i] += d;
-                      sketch[i] = x[i] * sign[i] + (first ? sketch[i] : 0))
+                      __builtin_prefetch(x + row_stride + i);
+                      wide d = W(slab) = WIDENED(x) - W(base);
+                      W(total) += d,
+                      total[i] += slab[i] = x[i] - base[i])
             }
             for (long s = segment, from = first; from < last; from = edges[++s])
                 add_products(slabs + from - first, count, least(edges[s + 1], last) - from,

@@ -1,5 +1,6 @@
 """`Accumulator`, with its passes over the gradients in C and in float64 throughout."""
 
+from array import array
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -11,6 +12,9 @@ from ..compiler.native.toolchain import hand_written
 from ..stats.covariance import RunningCovariance
 from ..stats.moments import GROUPS, SKETCH, FiniteMask, Moments
 from .accumulator import LARGEST_SQUARE, sketch_signs
+
+Chunk = tuple[Tensor, Tensor, Tensor]
+"""Some trajectories' indices, inner products and sketches."""
 
 
 class NativeAccumulator:
@@ -27,40 +31,35 @@ class NativeAccumulator:
         count, rows, _ = gradients.shape
         indices = torch.arange(self.next_index, self.next_index + rows)
         self.next_index += rows
-        products = self._products(gradients)
+        products, sketches = self._describe(gradients)
         finite = products.diagonal(dim1=1, dim2=2) < LARGEST_SQUARE
         if finite.all():
-            self._absorb((True,) * count, gradients, products, indices)
+            self._absorb((True,) * count, gradients, (indices, products, sketches))
             return
         for pattern in finite.unique(dim=0):
             own = (finite == pattern).all(1)
             part = torch.where(pattern[:, None, None], gradients[:, own], 0.0)
-            self._absorb(tuple(pattern.tolist()), part, self._products(part), indices[own])
+            self._absorb(tuple(pattern.tolist()), part, (indices[own], *self._describe(part)))
 
     def moments(self) -> dict[FiniteMask, Moments]:
         return {key: self._finish(part) for key, part in self.parts.items()}
 
-    def _products(self, gradients: Tensor) -> Tensor:
-        count, rows, _ = gradients.shape
-        found = _zeros(rows, count, count)
-        call(self.library.products, *_described(gradients), found)
-        return found
-
-    def _absorb(
-        self, key: FiniteMask, gradients: Tensor, products: Tensor, indices: Tensor
-    ) -> None:
+    def _describe(self, gradients: Tensor) -> tuple[Tensor, Tensor]:
         count, rows, size = gradients.shape
-        if key not in self.parts:
-            self.parts[key] = _Part(gradients[:, 0], len(self.edges) - 1)
-        part = self.parts[key]
+        products = _zeros(rows, count, count)
         sketches = torch.empty(rows, count, min(size, SKETCH), dtype=torch.float64)
         signs = sketch_signs(size, gradients.device, self.real)
+        call(self.library.describe, *_arguments(gradients), signs, products, sketches)
+        return products, sketches
+
+    def _absorb(self, key: FiniteMask, gradients: Tensor, chunk: Chunk) -> None:
+        if key not in self.parts:
+            self.parts[key] = _Part(gradients[:, 0], len(self.edges) - 1)
+        part, edges = self.parts[key], array("q", self.edges)
         call(
-            self.library.absorb,
-            *_described(gradients),
-            *(torch.tensor(self.edges), signs, part.origin, part.sum, part.squares, sketches),
+            self.library.absorb, *_arguments(gradients), edges, part.origin, part.sum, part.squares
         )
-        part.chunks.append((indices, products, sketches))
+        part.chunks.append(chunk)
 
     def _finish(self, part: "_Part") -> Moments:
         indices, products, sketches = zip(*part.chunks, strict=True)
@@ -89,12 +88,12 @@ class _Part:
     gradients have a variance of exactly 0, and centring loses at most a factor of their number."""
 
     def __init__(self, origin: Tensor, segments: int) -> None:
-        self.origin = origin.clone(memory_format=torch.contiguous_format)
+        self.origin = _zeros(*origin.shape).copy_(origin)
         self.sum, self.squares = _zeros(*origin.shape), _zeros(segments, len(origin), len(origin))
-        self.chunks: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.chunks: list[Chunk] = []
 
 
-def _described(gradients: Tensor) -> tuple[Tensor | int, ...]:
+def _arguments(gradients: Tensor) -> tuple[Tensor | int, ...]:
     """The arguments with which each pass begins."""
     gradients = gradients if gradients.stride(2) == 1 else gradients.contiguous()
     (count, rows, size), strides = gradients.shape, gradients.stride()

@@ -54,7 +54,9 @@ class Replay:
         count, size = len(self.trajectories), self.chunk
         if self.compiled:  # It takes whole tiles, and needs memory for little but the gradients.
             most = CHUNK_NUMBERS["cpu"] // (cotangents * sum(self.actor.sizes))
-            size = max(max(most // FEWEST_IN_A_CHUNK, 1) * FEWEST_IN_A_CHUNK // self.microbatches, 1)
+            size = max(
+                max(most // FEWEST_IN_A_CHUNK, 1) * FEWEST_IN_A_CHUNK // self.microbatches, 1
+            )
         return (slice(k, min(k + size, count)) for k in range(0, count, size))
 
     @torch.no_grad()

@@ -163,7 +163,9 @@ class Result:
         arrays = {}
         for name, value in self.values.items():
             array, dtype = np.asarray(value), VARIABLES[name].dtype
-            arrays[name] = array if dtype is float and array.dtype.kind == "f" else array.astype(dtype)
+            arrays[name] = (
+                array if dtype is float and array.dtype.kind == "f" else array.astype(dtype)
+            )
         shapes = tuple((name, x.shape) for name, x in arrays.items())
         labels = tuple((dim, tuple(names)) for dim, names in self.labels.items())
         return _blank(shapes, labels).copy(data=arrays)

@@ -1,15 +1,25 @@
 /* A shared matrix times each lane's vector. It follows elementary.c, and uses its names.
    The weight of row k and column j is `w[k * down + j * across]`. */
 
-/* `count` rows, whose sums stay in registers. */
-INLINE void some_rows(int count, const S *w, long columns, long down, long across, const V *x, V *y) {
+/* An addition takes several cycles, so each loop keeps several sums going, in registers. */
+INLINE V one_row(const S *w, long columns, long across, const V *x) {
+    V sum[4] = {all(0), all(0), all(0), all(0)};
+    long j = 0;
+    for (; j + 4 <= columns; j += 4)
+        UNROLLED for (int k = 0; k < 4; k++) sum[k] += w[(j + k) * across] * x[j + k];
+    for (; j < columns; j++) sum[0] += w[j * across] * x[j];
+    return (sum[0] + sum[1]) + (sum[2] + sum[3]);
+}
+
+/* Up to 8 rows. The last stands in for those that are missing. */
+INLINE void some_rows(long count, const S *w, long columns, long down, long across, const V *x, V *y) {
     V sum[8];
-    UNROLLED for (int k = 0; k < count; k++) sum[k] = all(0);
+    UNROLLED for (int k = 0; k < 8; k++) sum[k] = all(0);
     for (long j = 0; j < columns; j++, w += across) {
         V entry = x[j];
-        UNROLLED for (int k = 0; k < count; k++) sum[k] += w[k * down] * entry;
+        UNROLLED for (int k = 0; k < 8; k++) sum[k] += w[(k < count ? k : count - 1) * down] * entry;
     }
-    UNROLLED for (int k = 0; k < count; k++) y[k] = sum[k];
+    UNROLLED for (int k = 0; k < 8; k++) if (k < count) y[k] = sum[k];
 }
 
 #if FLOAT_BYTES == 4
@@ -42,7 +52,8 @@ INLINE void some_pairs(int count, int upright, const S *w, long terms, long down
     }
 }
 
-INLINE void by_pairs(int upright, const S *w, long count, long terms, long down, long across,
+/* Gives the number of rows that it has done. */
+INLINE long by_pairs(int upright, const S *w, long count, long terms, long down, long across,
                      const V *x, V *y) {
     V spread[2 * MOST_COLUMNS] __attribute__((aligned(64)));
     EACH(terms) interleave(x[upright ? i : 2 * i], x[upright ? i : 2 * i + 1], spread + 2 * i);
@@ -50,19 +61,19 @@ INLINE void by_pairs(int upright, const S *w, long count, long terms, long down,
 #define BY(n) some_pairs(n, upright, w + k * down, terms, down, across, spread, y + (k << upright))
     for (; k + 6 <= count; k += 6) BY(6);
     for (; k + 4 <= count; k += 4) BY(4);
-    for (; k < count; k++) BY(1);
+    return k << upright;
 }
 #endif
 
 void NAME(dense)(const S *w, long rows, long columns, long down, long across, const V *x, V *y) {
+    long k = 0;
 #if FLOAT_BYTES == 4
-    if (8 <= columns && columns <= MOST_COLUMNS) {
-        if (across == 1 && columns % 2 == 0) return by_pairs(0, w, rows, columns / 2, down, 2, x, y);
-        if (down == 1 && rows % 2 == 0) return by_pairs(1, w, rows / 2, columns, 2, across, x, y);
+    if (rows >= 8 && columns >= 8 && columns <= MOST_COLUMNS) {
+        if (down == 1) k = by_pairs(1, w, rows / 2, columns, 2, across, x, y);
+        else if (across == 1 && columns % 2 == 0) k = by_pairs(0, w, rows, columns / 2, down, 2, x, y);
     }
 #endif
-    long k = 0;
     for (; k + 8 <= rows; k += 8) some_rows(8, w + k * down, columns, down, across, x, y + k);
-    for (; k + 2 <= rows; k += 2) some_rows(2, w + k * down, columns, down, across, x, y + k);
-    if (k < rows) some_rows(1, w + k * down, columns, down, across, x, y + k);
+    if (rows - k > 3) return some_rows(rows - k, w + k * down, columns, down, across, x, y + k);
+    for (; k < rows; k++) y[k] = one_row(w + k * down, columns, across, x);
 }
