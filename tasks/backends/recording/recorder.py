@@ -13,6 +13,7 @@ from ...compiler.fingerprint import fingerprint
 from ...compiler.jets import without_dynamo
 from ...core.actor import Decision
 from ...core.declining import Attempt
+from ...core.machine import release_free_memory
 from ...core.randomness import array_state
 from ...core.step import Start
 from ...core.trees import Tree, tree_map
@@ -55,7 +56,9 @@ class Recorder:
         if not self.failure and start not in self._steps:
             with Attempt() as attempt, torch.enable_grad():
                 self._steps[start] = self._cached(start)
-                self.eager.spare = None
+                if self.eager.spare is not None:
+                    self.eager.spare = None
+                    release_free_memory()
             self.failure = attempt.failure
         if self.failure:
             raise UnsupportedError(self.failure)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...compiler.kernel import Group
+from ...core.autograd import pull_back
 from ...core.backward import PLAIN
 from ...core.trees import choose, tensors
 from ...spec.errors import UnsupportedError
@@ -20,43 +22,79 @@ TOLERANCE = 0.6
 
 def verify(step: RecordedStep, reference: AutogradRollout) -> None:
     """Raises `UnsupportedError` if they differ."""
-    replayed = _replayed(step, reference)
-    if not reference.problem.differentiable:
-        return
-    found, expected = (rollout.vjp(PLAIN).cotangent for rollout in (replayed, reference))
-    if (found is None) != (expected is None) or not all(
-        _close(choose(reference.alive, a, 0.0), choose(reference.alive, b, 0.0))
-        for a, b in zip(found or (), expected or (), strict=True)
-    ):
+    inputs = [tensors(x) for x in zip(reference.carries, reference.memories, strict=True)]
+    for later in inputs[1:]:
+        _require_same_types(later, inputs[0])
+    weights = torch.where(reference.alive, reference.problem.cost_weights, 0.0)
+    moving, found, carried = _moving(step, reference, inputs), list[Group](), list[Tensor | None]()
+    # From the last step back, so that the graph of only one is in memory beside the user's.
+    for t in reversed(range(len(inputs))):
+        leaves = _leaves(inputs[t], moving[t])
+        dist_params, reward, following = _replayed(step, reference, t, leaves)
+        following = _forced(following, inputs[t + 1]) if carried else []
+        given = [weights[:, t].to(reward), *carried]
+        pulled = list(pull_back([reward, *following], given, [*dist_params, *leaves]))
+        found.insert(0, pulled[: len(dist_params)])
+        carried = pulled[len(dist_params) :]
+    if reference.problem.differentiable and not _same_cotangents(found, reference):
         raise UnsupportedError("its recording gives other gradients, so it depends on Python state")
 
 
-def _replayed(step: RecordedStep, reference: AutogradRollout) -> AutogradRollout:
-    start, problem = reference.start, reference.problem
-    horizon, parts = len(start.noise), len(reference.dist_params[0])
-    carry, memory = tensors(reference.carries[0]), tensors(reference.memories[0])
-    seen = slice(len(tensors(reference.carries[0].state)), -1)
-    fixed = [*problem.actor.weights.values(), *step.policy.constants]
-    replayed = AutogradRollout(start, problem, reference.distributions, reference.carries)
-    for t, noise in enumerate(start.noise):
-        decided = step.policy.program.module(*carry[seen], *memory, *fixed)
-        dist_params = _forced(decided[:parts], reference.dist_params[t])
-        simulator = step.last if t + 1 == horizon else step.simulator
-        *moved, _, reward = simulator.program.module(
-            *carry, *dist_params, noise, *simulator.constants
-        )
-        replayed.dist_params.append(tuple(dist_params))
-        replayed.rewards.extend(_forced([reward], [reference.rewards[t]]))
-        if t + 1 < horizon:
-            carry = _forced(moved, tensors(reference.carries[t + 1]))
-            memory = _forced(decided[parts:], tensors(reference.memories[t + 1]))
-    return replayed
+def _moving(
+    step: RecordedStep, reference: AutogradRollout, inputs: list[list[Tensor]]
+) -> list[tuple[bool, ...]]:
+    """Which inputs of each step depend on the weights, according to the recording."""
+    moving, after = [tuple(x.requires_grad for x in inputs[0])], {}
+    for t, own in enumerate(inputs[:-1]):
+        if moving[t] not in after:
+            following = _replayed(step, reference, t, _leaves(own, moving[t]))[2]
+            _require_same_types(following, own)
+            after[moving[t]] = tuple(x.requires_grad for x in following)
+        moving.append(after[moving[t]])
+    return moving
+
+
+def _leaves(inputs: list[Tensor], moving: tuple[bool, ...]) -> list[Tensor]:
+    return [x.detach().contiguous().requires_grad_(y) for x, y in zip(inputs, moving, strict=True)]
+
+
+def _replayed(
+    step: RecordedStep, reference: AutogradRollout, t: int, inputs: list[Tensor]
+) -> tuple[list[Tensor], Tensor, list[Tensor]]:
+    """From the carry and the memory to the policy's output, the reward and the next inputs."""
+    noise, parts = reference.start.noise, len(reference.dist_params[t])
+    states, edge = (len(tensors(x)) for x in (reference.carries[t].state, reference.carries[t]))
+    carry, memory = inputs[:edge], inputs[edge:]
+    fixed = [*reference.problem.actor.weights.values(), *step.policy.constants]
+    decided = step.policy.program.module(*carry[states:-1], *memory, *fixed)
+    dist_params = _forced(decided[:parts], reference.dist_params[t])
+    simulator = step.last if t + 1 == len(noise) else step.simulator
+    *moved, _, reward = simulator.program.module(
+        *carry, *dist_params, noise[t], *simulator.constants
+    )
+    return dist_params, _forced([reward], [reference.rewards[t]])[0], [*moved, *decided[parts:]]
+
+
+def _same_cotangents(found: Sequence[Group], reference: AutogradRollout) -> bool:
+    expected = reference.vjp(PLAIN).cotangent
+    reached = any(x is not None for parts in found for x in parts)
+    if expected is None or not reached:
+        return expected is None and not reached
+    for parts, whole in zip(zip(*found, strict=True), expected, strict=True):
+        own = torch.stack([torch.zeros_like(whole[:, 0]) if x is None else x for x in parts], 1)
+        if not _close(choose(reference.alive, own, 0.0), choose(reference.alive, whole, 0.0)):
+            return False
+    return True
+
+
+def _require_same_types(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in expected]:
+        raise UnsupportedError("the shapes or types of its state change from step to step")
 
 
 def _forced(found: Sequence[Tensor], expected: Sequence[Tensor]) -> list[Tensor]:
     """The expected values, with the graph of those that were found."""
-    if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in expected]:
-        raise UnsupportedError("the shapes or types of its state change from step to step")
+    _require_same_types(found, expected)
     forced = list(found)
     for k, (a, b) in enumerate(zip(found, expected, strict=True)):
         if a.equal(b):

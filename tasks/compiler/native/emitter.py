@@ -59,8 +59,8 @@ def _distinct(nodes: list[Node]) -> tuple[list[Node], dict[Node, Node]]:
     seen: dict[object, Node] = {}
     for x in nodes:
         args = tuple([same[y] for y in x.args])
-        if x.op == "detach":
-            same[x] = args[0]
+        if x.op == "detach" or (x.op == "where" and args[1] is args[2] and args[1].size == x.size):
+            same[x] = args[-1]
             continue
         # 0.0 and -0.0 are equal, and NaN is not equal to itself.
         detail = repr(x.detail) if x.op == "literal" else x.detail

@@ -35,6 +35,8 @@ OPTIONS = (
 # Generated code is long and straight, so more optimisation would only take longer. It rounds after
 # every operation as torch does, which puts kinks and ties in the same places.
 GENERATED = ("-O1", "-ffp-contract=off")
+# These passes take gcc a third of its time on such code, and find nothing.
+SKIPPED_BY_GCC = ("-fno-tree-ccp", "-fno-tree-dominator-opts")
 HAND_WRITTEN = ("-O2", "-ftree-vectorize", "-ffp-contract=fast")
 
 
@@ -48,7 +50,8 @@ def library(source: str, real: torch.dtype, floats: Sequence[torch.dtype] = ()) 
         )
         for x in sorted(floats, key=str)
     ]
-    return _loaded(_built(source, real, (*GENERATED, "-shared"), objects))
+    skipped = () if "__clang__" in _identity(compiler()) else SKIPPED_BY_GCC
+    return _loaded(_built(source, real, (*GENERATED, *skipped, "-shared"), objects))
 
 
 @cache
