@@ -14,8 +14,8 @@ from ...core.trees import Tree, tensors
 from .ports import Ports, by_trajectory, history, history_from
 from .step import NativeStep, Piece
 
-# Beyond this many bytes in a block, each backward pass computes the activations again.
-MOST_ACTIVATIONS = 2**26
+# The bytes that a block may keep beside its observations. Beyond, each pass computes them again.
+MOST_ACTIVATIONS = 2**25
 
 
 class Tape:
@@ -45,8 +45,8 @@ class Tape:
     def keep_activations(self) -> None:
         """Call it before the forward pass."""
         nodes, real = self.step.policy.function.activations, self.step.real
-        width = self.reward.shape[2]
-        if self.steps * width * sum(x.size * x.dtype.itemsize for x in nodes) <= MOST_ACTIVATIONS:
+        width, size = self.reward.shape[2], sum(x.size * x.dtype.itemsize for x in nodes if x.args)
+        if self.steps * width * size <= MOST_ACTIVATIONS:
             tiles = width // lanes(real)
             self.activations = {k: scratch(x, self.steps, real, tiles) for x, k in nodes.items()}
 
