@@ -87,3 +87,15 @@ def test_every_setting_is_a_visible_keyword(name):
         assert f"{key}: " in function.__doc__
     for key in TrainSettings.model_fields.keys() & parameters.keys() - {"optimizer"}:
         assert parameters[key].default == TrainSettings.model_fields[key].default
+
+
+def test_results_share_nothing_that_can_be_edited():
+    env, policy = gradsweep.envs.Pendulum(), gradsweep.policies.MLP(3, 1, hidden=[4])
+    analyzer = gradsweep.prepare(env, policy, horizon=2, trajectories=8)
+    first = analyzer()
+    expected = first.copy(deep=True)
+    for x in (first, first.loss, first.estimator):
+        x.attrs["long_name"] = "mine"
+    first.gradient.values[:] = 0
+    first.indexes["estimator"].name = "mine"
+    assert analyzer().identical(expected)

@@ -14,6 +14,7 @@ from random_simulators import RandomSimulator
 from recordings import SMALL, Wrapped, assert_same
 
 from gradsweep.tasks.backends import choice
+from gradsweep.tasks.backends.native import tape
 from gradsweep.tasks.backends.native.backend import NativeBackend
 from gradsweep.tasks.backends.native.step import COMPILED
 from gradsweep.tasks.backends.simulator import Simulator
@@ -95,6 +96,28 @@ def test_an_open_loop_with_a_value_a_warm_up_and_a_short_last_block():
 def test_float32_with_a_wide_layer_and_a_long_horizon():
     env, policy = Springs(rate=0.02), perceptron(width=37)
     assert_native_agrees(env, policy, 1e-3, dtype=torch.float32, horizon=70)
+
+
+@pytest.mark.parametrize("name", ["layer called twice", "GRU cell"])
+def test_activations_that_are_too_large_to_keep_are_computed_again(name, monkeypatch):
+    env, policy = Springs(limit=1.0), POLICIES[name]()
+    kept = assert_native_agrees(env, policy)
+    monkeypatch.setattr(tape, "MOST_ACTIVATIONS", 0)
+    assert assert_native_agrees(env, policy).identical(kept)
+
+
+@pytest.mark.parametrize("rows", [slice(16, 45), slice(3, 20), slice(0, 61, 2)])
+@pytest.mark.parametrize("shift", [0.0, 0.1])
+def test_kept_activations_serve_only_their_own_rows_and_weights(rows, shift):
+    policy = perceptron().double()
+    simulator, key = simulator_of(Springs(limit=1.0), policy, "native")
+    actor, part = simulator.problem.actor, simulator.vjp(key, PLAIN)[0].trajectories()[rows]
+    found = torch.empty(1, len(part), sum(actor.sizes)).double()
+    with actor.shifted(torch.full([sum(actor.sizes)], shift)):
+        Replay(actor, part).gradients(slice(None), [part.score], found)
+        losses = (policy(part.observations) * part.score[0]).sum((1, 2))
+        expected = torch.stack([flat_gradient(x, policy) for x in losses])
+    torch.testing.assert_close(found[0], expected, **EXACT)
 
 
 def test_numbers_weights_and_sizes_are_inputs(monkeypatch):

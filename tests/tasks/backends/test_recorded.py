@@ -76,6 +76,24 @@ def test_recorded_curvatures_equal_those_of_the_users_code(settings):
     np.testing.assert_allclose(recorded.curvature_by_method, eager.curvature_by_method, rtol=1e-7)
 
 
+class NoisyWhenFast(torch.nn.Module):
+    """Its std has no weights, so it depends on them only from the second step on."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = perceptron()
+
+    def forward(self, observation):
+        return self.mean(observation), 0.2 + observation[:, :2].square()
+
+
+def test_an_output_that_the_weights_reach_only_later_passes_verification():
+    env, policy = Springs(), NoisyWhenFast()
+    found, plain = (analyze(env, policy, backend=x, **SMALL) for x in ("recorded", "eager"))
+    assert found.backend == "recorded"
+    assert_same(found, plain, 1e-9, "")
+
+
 def test_a_simulator_that_reads_the_policys_weights_is_not_recorded(compilations):
     policy = perceptron()
     env = Wrapped(lambda _, action: action * policy[0].bias[0])

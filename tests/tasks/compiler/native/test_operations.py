@@ -141,6 +141,29 @@ def test_elementary_functions_are_right_to_a_few_units_in_the_last_place(dtype):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_matrices_of_every_remainder_in_both_layouts(dtype):
+    """Small integers make every product exact. A NaN must stay in its own row."""
+    generator = torch.Generator().manual_seed(0)
+
+    def integers(*shape):
+        return torch.randint(-4, 5, shape, generator=generator).to(dtype)
+
+    shapes = [(rows, columns) for rows in (1, 3, 5, 8, 11, 22, 27) for columns in (3, 8, 13, 514)]
+    matrices = [integers(*shape) for shape in shapes]
+
+    def function(x):
+        return [x[:, : m.shape[1]] @ m.T for m in matrices]
+
+    x = integers(19, 514)
+    x[6, 0] = math.nan
+    probe, expected = compiled(function, [x]), function(x)
+    cotangents = [integers(*y.shape) for y in expected]
+    found = probe.values(), probe.adjoint(cotangents)
+    expected = expected, autograd_adjoint(function, [x], cotangents)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
 ROWS = 5
 GENERATOR = torch.Generator().manual_seed(0)
 MATRIX, MASSES, TERRAIN = (
