@@ -72,7 +72,9 @@ class Analyzer:
         return self._run(changes)
 
     def _run(self, changes: SettingsKeywords) -> "xarray.Dataset":
-        settings = Settings.from_keywords(dict(self.settings) | dict(changes))
+        settings = self.settings
+        if changes:
+            settings = Settings.from_keywords(dict(settings) | dict(changes))
         with TURN:
             analysis = plan_analysis(
                 self.env,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -50,7 +51,7 @@ class Candidate:
     extra_se: float = 0.0
     shared_rounding: float = 0.0
 
-    @property
+    @cached_property
     def mean(self) -> Mean:
         mean = Mean.of(self.curvature) if self.shown else Mean()
         return Mean(mean.value, math.hypot(mean.se, self.extra_se))

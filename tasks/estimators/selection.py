@@ -39,6 +39,7 @@ class Selection:
     def __init__(self, settings: Settings) -> None:
         self.known = {estimator.name: estimator for estimator in _BUILT_IN}
         self._made: dict[str, str] = {}
+        self._wanted: dict[bool, dict[str, Estimator]] = {}
         self.remedies = settings.remedies
         self.listed = [self.name_of(choice) for choice in settings.estimators or ()]
         direction = settings.direction
@@ -123,10 +124,12 @@ class Selection:
         return [*map(self._estimator, plain), *others]
 
     def _cotangents(self, with_direction: bool) -> dict[str, Estimator]:
-        names = [*(self.listed or ESTIMATORS), *([self.direction] if with_direction else [])]
-        chosen = [self.known[name] for name in names if name is not None]
-        parts = (part for estimator in chosen for part in parts_of(estimator))
-        return {name: self._estimator(name) for name in parts}
+        if with_direction not in self._wanted:
+            names = [*(self.listed or ESTIMATORS), *([self.direction] if with_direction else [])]
+            chosen = [self.known[name] for name in dict.fromkeys(names) if name is not None]
+            parts = (part for estimator in chosen for part in parts_of(estimator))
+            self._wanted[with_direction] = {name: self._estimator(name) for name in parts}
+        return self._wanted[with_direction]
 
     def _estimator(self, name: str) -> Estimator:
         estimator = self.known.get(name)

@@ -15,9 +15,9 @@ static void add_products(const double *slabs, long count, long size, double *mat
 }
 
 /* Each trajectory's inner products, and its sketch [trajectory, estimator, sketch]. */
-EXPORT void describe(const real_lane *gradients, long count, long estimator_stride, long rows,
-                     long row_stride, long size, double *slabs, const real_lane *signs, double *out,
-                     double *sketches) {
+EXPORT void measure(const real_lane *gradients, long count, long estimator_stride, long rows,
+                    long row_stride, long size, double *slabs, const real_lane *signs, double *out,
+                    double *sketches) {
     long sketched = least(size, SLAB);
     for (long row = 0; row < rows; row++, out += count * count, sketches += count * sketched) {
         __builtin_memset(sketches, 0, count * sketched * sizeof(double));

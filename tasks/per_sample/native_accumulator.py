@@ -31,7 +31,7 @@ class NativeAccumulator:
         count, rows, _ = gradients.shape
         indices = torch.arange(self.next_index, self.next_index + rows)
         self.next_index += rows
-        products, sketches = self._describe(gradients)
+        products, sketches = self._measure(gradients)
         finite = products.diagonal(dim1=1, dim2=2) < LARGEST_SQUARE
         if finite.all():
             self._absorb((True,) * count, gradients, (indices, products, sketches))
@@ -39,17 +39,17 @@ class NativeAccumulator:
         for pattern in finite.unique(dim=0):
             own = (finite == pattern).all(1)
             part = torch.where(pattern[:, None, None], gradients[:, own], 0.0)
-            self._absorb(tuple(pattern.tolist()), part, (indices[own], *self._describe(part)))
+            self._absorb(tuple(pattern.tolist()), part, (indices[own], *self._measure(part)))
 
     def moments(self) -> dict[FiniteMask, Moments]:
         return {key: self._finish(part) for key, part in self.parts.items()}
 
-    def _describe(self, gradients: Tensor) -> tuple[Tensor, Tensor]:
+    def _measure(self, gradients: Tensor) -> tuple[Tensor, Tensor]:
         count, rows, size = gradients.shape
         products = _zeros(rows, count, count)
         sketches = torch.empty(rows, count, min(size, SKETCH), dtype=torch.float64)
         signs = sketch_signs(size, gradients.device, self.real)
-        call(self.library.describe, *_arguments(gradients), signs, products, sketches)
+        call(self.library.measure, *_arguments(gradients), signs, products, sketches)
         return products, sketches
 
     def _absorb(self, key: FiniteMask, gradients: Tensor, chunk: Chunk) -> None:
@@ -65,7 +65,7 @@ class NativeAccumulator:
         indices, products, sketches = zip(*part.chunks, strict=True)
         groups, (count, _) = torch.cat(indices) % GROUPS, part.origin.shape
         rows, size = len(groups), sketches[0].shape[2]
-        mean = torch.stack([x.sum(0) for x in sketches]).sum(0) / rows
+        mean = torch.from_numpy(sum(x.numpy().sum(0) for x in sketches) / rows)
         group_sums, deviations = _zeros(GROUPS, count, size), _zeros(rows, count, count)
         for (first, last), x in zip(
             pairwise(accumulate(map(len, sketches), initial=0)), sketches, strict=True
