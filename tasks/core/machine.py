@@ -1,8 +1,6 @@
-"""What gradsweep shares with other programs on a machine: its cache folder and its memory."""
+"""What gradsweep shares with other programs on a machine: its cache folder and a GPU's memory."""
 
-import ctypes
 import os
-import platform
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -14,12 +12,6 @@ CACHE_VARIABLE = "GRADSWEEP_CACHE"
 def share_gpu_with_jax() -> None:
     """Else JAX takes three quarters of a GPU's memory. It reads this before its first array."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-
-def release_free_memory() -> None:
-    """After a large graph is dropped. glibc would keep it, in pieces too small for large arrays."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cache_folder() -> Path:

@@ -6,6 +6,7 @@ import torch
 
 from ..core.declining import Attempt
 from ..core.distributions import DistParams
+from ..core.memory import large_buffer
 from ..spec.results import Result
 from ..stats.moments import FiniteMask, Moments
 from .accumulator import Accumulator
@@ -25,7 +26,7 @@ def summarise(
     actor, settings, loss = replay.actor, replay.actor.settings, replay.trajectories.loss
     size, dtype = sum(actor.sizes), torch.promote_types(actor.dtype, torch.float32)
     names = [name for name in KEPT if name in cotangents and settings.keep_gradients]
-    kept = torch.empty(len(names), len(loss), size, dtype=dtype, device="cpu")
+    kept = large_buffer(len(names), len(loss), size * dtype.itemsize).view(dtype)
     direct = names == list(cotangents) and actor.device.type == "cpu"
     accumulator: Accumulator | NativeAccumulator = Accumulator(actor.sizes, first_index)
     if replay.trajectories.compiled_policy:

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...compiler.native.kernel import in_lanes, lanes, scratch
+from ...compiler.native.kernel import in_lanes, lanes, records
 from ...compiler.native.probe import Probe, flat
 from ...compiler.program import TensorType
 from ...core.step import Carry, Start
@@ -47,8 +47,7 @@ class Tape:
         nodes, real = self.step.policy.function.activations, self.step.real
         width, size = self.reward.shape[2], sum(x.size * x.dtype.itemsize for x in nodes if x.args)
         if self.steps * width * size <= MOST_ACTIVATIONS:
-            tiles = width // lanes(real)
-            self.activations = {k: scratch(x, self.steps, real, tiles) for x, k in nodes.items()}
+            self.activations = records(nodes, real, width // lanes(real), self.steps)
 
     @cached_property
     def alive(self) -> Tensor:

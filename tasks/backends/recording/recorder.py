@@ -13,7 +13,7 @@ from ...compiler.fingerprint import fingerprint
 from ...compiler.jets import without_dynamo
 from ...core.actor import Decision
 from ...core.declining import Attempt
-from ...core.machine import release_free_memory
+from ...core.memory import release_free_memory
 from ...core.randomness import array_state
 from ...core.step import Start
 from ...core.trees import Tree, tree_map

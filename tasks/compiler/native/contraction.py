@@ -16,7 +16,7 @@ from ...spec.errors import FailedError
 from .derivatives import adjoint
 from .function import Function
 from .graph import WEIGHTS, Node, literal, reads_weights
-from .kernel import call, in_lanes, lanes, padded, port_of, scratch, table, workspace
+from .kernel import call, in_lanes, lanes, padded, port_of, records, table, workspace
 from .probe import TOLERANCE, Probe, flat
 from .toolchain import hand_written
 
@@ -88,8 +88,8 @@ class Contraction:
         count, width = lanes(real), padded(rows, real)
         kept = self.function.activations
         ports = {**shared, **{f"x{k}": by_step(x, real) for k, x in enumerate(inputs)}}
-        ports |= activations or {port: scratch(x, steps, real) for x, port in kept.items()}
-        ports |= {port: scratch(x, steps, real) for x, port in self.lefts.items()}
+        ports |= activations or records(kept, real, steps)
+        ports |= records(self.lefts, real, steps)
         stages, present = [self.function.values.bind(ports)], torch.ones(1, count, dtype=torch.bool)
         for parts in cotangents:
             for k, x in enumerate(parts):

@@ -1,6 +1,13 @@
 /* A shared matrix times each lane's vector. It follows elementary.c, and uses its names.
    The weight of row k and column j is `w[k * down + j * across]`. */
 
+/* A few lines at a time, since the processor would stall on many. */
+INLINE void fetch(Ahead *ahead, int rows) {
+    const char *next = ahead->next;
+    for (; rows-- && next < ahead->end; next += 64) __builtin_prefetch(next);
+    ahead->next = next;
+}
+
 /* An addition takes several cycles, so each loop keeps several sums going, in registers. */
 INLINE V one_row(const S *w, long columns, long across, const V *x) {
     V sum[4] = {all(0), all(0), all(0), all(0)};
@@ -54,26 +61,32 @@ INLINE void some_pairs(int count, int upright, const S *w, long terms, long down
 
 /* Gives the number of rows that it has done. */
 INLINE long by_pairs(int upright, const S *w, long count, long terms, long down, long across,
-                     const V *x, V *y) {
+                     const V *x, V *y, Ahead *ahead) {
     V spread[2 * MOST_COLUMNS] __attribute__((aligned(64)));
     EACH(terms) interleave(x[upright ? i : 2 * i], x[upright ? i : 2 * i + 1], spread + 2 * i);
     long k = 0;
 #define BY(n) some_pairs(n, upright, w + k * down, terms, down, across, spread, y + (k << upright))
-    for (; k + 6 <= count; k += 6) BY(6);
+    for (; k + 6 <= count; k += 6) fetch(ahead, 6 << upright), BY(6);
     for (; k + 4 <= count; k += 4) BY(4);
     return k << upright;
 }
 #endif
 
-void NAME(dense)(const S *w, long rows, long columns, long down, long across, const V *x, V *y) {
+void NAME(dense)(const S *w, long rows, long columns, long down, long across, const V *x, V *y,
+                 Ahead *ahead) {
     long k = 0;
 #if FLOAT_BYTES == 4
     if (rows >= 8 && columns >= 8 && columns <= MOST_COLUMNS) {
-        if (down == 1) k = by_pairs(1, w, rows / 2, columns, 2, across, x, y);
-        else if (across == 1 && columns % 2 == 0) k = by_pairs(0, w, rows, columns / 2, down, 2, x, y);
+        if (down == 1)
+            k = by_pairs(1, w, rows / 2, columns, 2, across, x, y, ahead);
+        else if (across == 1 && columns % 2 == 0)
+            k = by_pairs(0, w, rows, columns / 2, down, 2, x, y, ahead);
     }
 #endif
-    for (; k + 8 <= rows; k += 8) some_rows(8, w + k * down, columns, down, across, x, y + k);
+    for (; k + 8 <= rows; k += 8) {
+        if (columns >= 8) fetch(ahead, 8);
+        some_rows(8, w + k * down, columns, down, across, x, y + k);
+    }
     if (rows - k > 3) return some_rows(rows - k, w + k * down, columns, down, across, x, y + k);
     for (; k < rows; k++) y[k] = one_row(w + k * down, columns, across, x);
 }

@@ -35,6 +35,13 @@ class Source(NamedTuple):
     floats: frozenset[torch.dtype]
 
 
+class Ahead(NamedTuple):
+    """Fetch all that a port holds this many steps from the present one."""
+
+    port: str
+    steps: int
+
+
 @dataclass
 class _Loop:
     """Elementwise nodes of one size, which share a pass over their entries."""
@@ -43,14 +50,14 @@ class _Loop:
     nodes: dict[Node, None] = field(default_factory=dict)
 
 
-def emit(stores: dict[str, Node]) -> Source:
+def emit(stores: dict[str, Node], ahead: Ahead | None = None) -> Source:
     """All loads come before any store, so a port can be both read and written."""
     nodes, same = _distinct(ancestors(stores.values()))
     stores = {port: same[x] for port, x in stores.items()}
     # An array that is only read entry by entry needs no copy of its own.
     copied = {*stores.values(), *(x.args[0] for x in nodes if x.op == "dense")}
     in_place = {x for x in nodes if x.op in ("load", "shared") and x.size > 1} - copied
-    return _Emitter(stores, _fused([x for x in nodes if x not in in_place])).source()
+    return _Emitter(stores, _fused([x for x in nodes if x not in in_place])).source(ahead)
 
 
 def _distinct(nodes: list[Node]) -> tuple[list[Node], dict[Node, Node]]:
@@ -98,7 +105,7 @@ class _Emitter:
         self.free: dict[int, list[int]] = defaultdict(list)
         self.workspace = 0
 
-    def source(self) -> Source:
+    def source(self, ahead: Ahead | None) -> Source:
         for k, item in enumerate(self.items):
             for x in _of(item):
                 self.names[x] = f"v{len(self.names)}"
@@ -116,7 +123,8 @@ class _Emitter:
         for port, x in self.stores.items():
             store = f"STORE_{TYPES[x.dtype]}({self._port(port)}, i, {self._entry(x)});"
             self.lines.append(f"if ({self._port(port)}.data) EACH({x.size}) {store}")
-        body = "\n    ".join(self.lines)
+        fetched = f"AHEAD({self._port(ahead.port)}, {ahead.steps})" if ahead else "{0}"
+        body = "\n    ".join([f"Ahead ahead = {fetched};", *self.lines])
         text = f"{SIGNATURE} {{\n    {body}\n}}\n"
         floats = frozenset(x.dtype for x in self.names if x.dtype.is_floating_point)
         return Source(text, tuple(self.ports), read, self.workspace, floats)
@@ -170,7 +178,7 @@ class _Emitter:
             buffer, start, *shape = x.detail
             matrix = f"SHARED({kind}, {self._port(buffer)}) + {start}, {', '.join(map(str, shape))}"
             vectors = ", ".join(f"&{self._entry(y, 0)}" for y in (*x.args, x))
-            self.lines.append(f"dense_{kind}({matrix}, {vectors});")
+            self.lines.append(f"dense_{kind}({matrix}, {vectors}, &ahead);")
         else:
             target = f"{kind} {name}" if x.size == 1 else f"EACH({x.size}) {name}[i]"
             self.lines.append(f"{target} = {self._value(x, [self._entry(y) for y in x.args])};")

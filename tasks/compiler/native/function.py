@@ -23,8 +23,9 @@ from torch import Tensor
 from ...spec.errors import UnsupportedError
 from ..program import Program, TensorType, slots_in
 from .derivatives import Cotangent, Jets, Seed, adjoint
+from .emitter import Ahead
 from .graph import Node, ancestors, literal, load, reads_weights, spread, substituted
-from .kernel import Kernel, Stage, in_lanes, scratch
+from .kernel import Kernel, Stage, in_lanes, records
 from .lowering import lower
 
 
@@ -92,7 +93,8 @@ class Function:
 
     @cached_property
     def values(self) -> Kernel:
-        return Kernel(self._values() | {port: x for x, port in self.activations.items()}, self.real)
+        stores = self._values() | {port: x for x, port in self.activations.items()}
+        return Kernel(stores, self.real, self._ahead(1))
 
     @cached_property
     def adjoint(self) -> Kernel:
@@ -104,14 +106,14 @@ class Function:
         """Activations that `ports` lacks are computed again, just before they are read."""
         if ports.keys() >= {*self.activations.values()}:
             return [self.adjoint.bind(ports)]
-        ports = {**ports, **{k: scratch(x, 1, self.real)[0] for x, k in self.activations.items()}}
+        ports = {**ports, **records(self.activations, self.real)}
         return [self.values.bind(ports), self.adjoint.bind(ports)]
 
     def backward_kernel(self, stores: dict[str, Node]) -> Kernel:
         """One that reads the activations from their ports."""
         loads = {x: load(port, x.dtype, x.size) for x, port in self.activations.items()}
         nodes = substituted(list(stores.values()), loads)
-        return Kernel(dict(zip(stores, nodes, strict=True)), self.real)
+        return Kernel(dict(zip(stores, nodes, strict=True)), self.real, self._ahead(-1))
 
     @cached_property
     def jet(self) -> Kernel:
@@ -138,6 +140,10 @@ class Function:
             stores[f"gx{k}"] = spread(found[x].or_zero, x.size) if x in found else _zeros(x)
             stores[f"hx{k}"] = found[x].present if x in found else literal(False, torch.bool)
         return stores
+
+    def _ahead(self, steps: int) -> Ahead | None:
+        """The first activation starts a step's record of them all."""
+        return Ahead("a0", steps) if self.activations else None
 
     def _values(self) -> dict[str, Node | None]:
         return {f"y{k}": y for k, y in enumerate(self.lowered.outputs)}

@@ -4,13 +4,15 @@ import ctypes
 from array import array
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...core.memory import CACHE_LINE, large_buffer
 from ...spec.errors import UnsupportedError
-from .emitter import Source, emit
+from .emitter import Ahead, Source, emit
 from .graph import Node
 from .toolchain import hand_written, library
 
@@ -21,8 +23,10 @@ MOST_LINES = 60_000
 class Kernel:
     """Stores each node in the port of that name. `real` sets the number of lanes."""
 
-    def __init__(self, stores: Mapping[str, Node | None], real: torch.dtype) -> None:
-        source = emit({port: x for port, x in stores.items() if x is not None})
+    def __init__(
+        self, stores: Mapping[str, Node | None], real: torch.dtype, ahead: Ahead | None = None
+    ) -> None:
+        source = emit({port: x for port, x in stores.items() if x is not None}, ahead)
         if (lines := source.text.count("\n")) > MOST_LINES:
             raise UnsupportedError(f"its step is too long to compile ({lines:,} statements)")
         self.real, self.ports, self.workspace = real, source.ports, source.workspace
@@ -90,11 +94,19 @@ def padded(rows: int, real: torch.dtype) -> int:
     return -(-rows // lanes(real)) * lanes(real)
 
 
-def scratch(like: Node, steps: int, real: torch.dtype, *tiles: int) -> Tensor:
-    """An array with the rows of one tile, which every tile uses in turn, or one for each tile."""
+def records(ports: Mapping[Node, str], real: torch.dtype, *leading: int) -> dict[str, Tensor]:
+    """Arrays [*leading, entry, lane] that lie side by side, so that a step reads one stretch.
+
+    Without a dimension for tiles, they are scratch memory that every tile uses in turn.
+    """
+    count = lanes(real)
+    lines = [-(-x.size * count * x.dtype.itemsize // CACHE_LINE) for x in ports]
     # Steps that lie a power of 2 apart would all compete for the same sets of the cache.
-    size = like.size + 2 if like.size % 8 == 0 else like.size
-    return torch.empty(*tiles, steps, size, lanes(real), dtype=like.dtype)
+    whole, found = large_buffer(*leading, (sum(lines) | 1) * CACHE_LINE), {}
+    for (x, name), first in zip(ports.items(), accumulate(lines, initial=0), strict=False):
+        own = whole[..., first * CACHE_LINE :].view(x.dtype)
+        found[name] = own[..., : x.size * count].unflatten(-1, (x.size, count))
+    return found
 
 
 def in_lanes(x: Tensor, real: torch.dtype) -> Tensor:

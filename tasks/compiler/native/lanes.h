@@ -69,6 +69,10 @@ typedef struct { void (*step)(const Port *, long t, long tile, char *work); cons
 #define SHARED(type, p) ((const type##_stored *)(p).data)
 #define ARRAY(type, offset) ((type *)(work + (offset) * LANES))
 
+/* Memory that a later step will need, which `dense` fetches into the cache while it computes. */
+typedef struct { const char *next, *end; } Ahead;
+#define AHEAD(p, steps) {&AT(char, p, 0) + (steps) * (p).step, &AT(char, p, 0) + (steps + 1) * (p).step}
+
 /* What elementary.c and dense.c define, once for each float. */
 #define DECLARE(T) \
     T acos_##T(T), asin_##T(T), asinh_##T(T), atan_##T(T), atanh_##T(T), ceil_##T(T), cos_##T(T), \
@@ -76,6 +80,6 @@ typedef struct { void (*step)(const Port *, long t, long tile, char *work); cons
         round_##T(T), sigmoid_##T(T), sin_##T(T), sinh_##T(T), sqrt_##T(T), tan_##T(T), \
         tanh_##T(T), trunc_##T(T), atan2_##T(T, T), fmod_##T(T, T), hypot_##T(T, T), \
         pow_##T(T, T), softplus_##T(T, T), lookup_##T(const T##_lane *, i64); \
-    void dense_##T(const T##_lane *, long, long, long, long, const T *, T *);
+    void dense_##T(const T##_lane *, long, long, long, long, const T *, T *, Ahead *);
 DECLARE(f32)
 DECLARE(f64)
