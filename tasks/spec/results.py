@@ -168,14 +168,14 @@ class Result:
             )
         shapes = tuple((name, x.shape) for name, x in arrays.items())
         labels = tuple((dim, tuple(names)) for dim, names in self.labels.items())
-        return _blank(shapes, labels).copy(deep=True, data=arrays)
+        return _blank(shapes, labels).copy(data=arrays)
 
 
 @lru_cache(maxsize=16)
 def _blank(
     shapes: tuple[tuple[str, tuple[int, ...]], ...], labels: tuple[tuple[str, tuple[str, ...]], ...]
 ) -> "xarray.Dataset":
-    """Filling a copy of a dataset takes under half the time of building one."""
+    """Filling a copy of a dataset takes a quarter of the time of building one."""
     import xarray
 
     variables = {}

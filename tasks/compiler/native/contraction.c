@@ -110,17 +110,18 @@ static void transpose(const real *total, long size, long rows, real_lane *out, l
     for (; k < size; k++) EACH(rows) out[i * stride + k] = total[k][i];
 }
 
-/* The first stage goes forward, and each of the others takes one channel's cotangent back.
+/* After the `shared` stages, each takes one channel's cotangent back.
    If the terms are `disjoint`, they write each weight's gradient exactly once. */
-EXPORT void contract(const Stage *stage, long forward, long channels, const Term *term, long terms, long disjoint,
-                     long steps, real_lane *out, long channel_stride, long row_stride, long rows,
-                     long size, real *total, char *work) {
+EXPORT void contract(const Stage *stage, long shared, long channels, const Term *term, long terms,
+                     long disjoint, long steps, real_lane *out, long channel_stride, long row_stride,
+                     long rows, long size, real *total, char *work) {
     for (long tile = 0, first = 0; first < rows; tile++, first += LANES) {
-        for (long t = 0; forward && t < steps; t++) stage[0].step(stage[0].port, t, tile, work);
+        EACH(shared) for (long t = steps; t--;) stage[i].step(stage[i].port, t, tile, work);
         for (long c = 0; c < channels; c++) {
+            const Stage *own = stage + shared + c;
             if (!disjoint) __builtin_memset(total, 0, size * sizeof(real));
             for (long last = steps, t = steps; last; last = t) {
-                while (t && last - t < SPAN) stage[c + 1].step(stage[c + 1].port, --t, tile, work);
+                while (t && last - t < SPAN) own->step(own->port, --t, tile, work);
                 EACH(terms) add_span(term[i], tile, t, last - t, !disjoint || last < steps, total);
             }
             transpose(total, size, rows - first < LANES ? rows - first : LANES,

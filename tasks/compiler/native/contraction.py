@@ -16,6 +16,7 @@ from ...spec.errors import FailedError
 from .derivatives import adjoint
 from .function import Function
 from .graph import WEIGHTS, Node, literal, reads_weights
+from .jacobian import Jacobian
 from .kernel import call, in_lanes, lanes, padded, port_of, records, table, workspace
 from .probe import TOLERANCE, Probe, flat
 from .toolchain import hand_written
@@ -67,6 +68,7 @@ class Contraction:
         self.lefts = {x: f"left{k}" for k, x in enumerate(lefts)}
         stores = function.cotangent_stores(found, self.carried)
         self.backward = function.backward_kernel(stores | {k: x for x, k in self.lefts.items()})
+        self.jacobian = None if self.carried else Jacobian(function, self.backward, self.lefts)
 
     def gradients(
         self,
@@ -90,15 +92,19 @@ class Contraction:
         ports = {**shared, **{f"x{k}": by_step(x, real) for k, x in enumerate(inputs)}}
         ports |= activations or records(kept, real, steps)
         ports |= records(self.lefts, real, steps)
-        stages, present = [self.function.values.bind(ports)], torch.ones(1, count, dtype=torch.bool)
+        present = torch.ones(1, count, dtype=torch.bool)
+        ports |= {f"hy{k}": present for k in range(len(outputs))}
+        stages, kernel = [] if activations else [self.function.values.bind(ports)], self.backward
+        if self.jacobian and self.jacobian.repays(channels, size, given):
+            stages += self.jacobian.stages(ports, steps)
+            kernel = self.jacobian.combination
         for parts in cotangents:
-            for k, x in enumerate(parts):
-                ports[f"gy{k}"], ports[f"hy{k}"] = by_step(x, real), present
+            ports |= {f"gy{k}": by_step(x, real) for k, x in enumerate(parts)}
             for k, j in self.carried.items():
                 node = self.function.inputs[k]
                 ports[f"gx{k}"] = ports[f"gy{j}"] = torch.zeros(node.size, width, dtype=node.dtype)
                 ports[f"hx{k}"] = ports[f"hy{j}"] = torch.zeros(1, width, dtype=torch.bool)
-            stages.append(self.backward.bind(ports))
+            stages.append(kernel.bind(ports))
         terms, ones = array("q"), torch.ones(1, count, dtype=real)
         for left, right, *place in self.terms:
             factors = ports[self.lefts[left]], ports[kept[right]] if right in kept else ones
@@ -106,7 +112,7 @@ class Contraction:
             terms.extend([left.size, right.size, *place])
         call(
             hand_written(__package__, "contraction.c", real).contract,
-            *(table(stages), int(not activations), channels),
+            *(table(stages), len(stages) - channels, channels),
             *(terms, len(self.terms), int(self.disjoint), steps),
             *(out, out.stride(0), out.stride(1), rows, size),
             *(torch.empty(padded(size, real), count, dtype=real), workspace(stages)),

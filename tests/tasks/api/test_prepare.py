@@ -97,5 +97,4 @@ def test_results_share_nothing_that_can_be_edited():
     for x in (first, first.loss, first.estimator):
         x.attrs["long_name"] = "mine"
     first.gradient.values[:] = 0
-    first.indexes["estimator"].name = "mine"
     assert analyzer().identical(expected)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from gradsweep.tasks.backends.native.backend import NativeBackend
 from gradsweep.tasks.backends.native.step import COMPILED
 from gradsweep.tasks.backends.simulator import Simulator
 from gradsweep.tasks.compiler.native import kernel, operations
+from gradsweep.tasks.compiler.native.jacobian import Jacobian
 from gradsweep.tasks.core.backward import PLAIN
 from gradsweep.tasks.core.problem import Problem
 from gradsweep.tasks.core.randomness import Purpose
@@ -118,6 +120,26 @@ def test_kept_activations_serve_only_their_own_rows_and_weights(rows, shift):
         losses = (policy(part.observations) * part.score[0]).sum((1, 2))
         expected = torch.stack([flat_gradient(x, policy) for x in losses])
     torch.testing.assert_close(found[0], expected, **EXACT)
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_many_cotangents_share_a_backward_pass_for_each_output(lost, monkeypatch):
+    """The last layer stops some cotangents, and must stop an infinite one too."""
+    torch.manual_seed(0)
+    policy = torch.nn.Sequential(*perceptron(width=24)[:2], torch.nn.Linear(24, 24))
+    policy = policy.extend([torch.nn.Tanh(), torch.nn.Linear(24, 2), torch.nn.Hardtanh(-0.1, 0.1)])
+    simulator, key = simulator_of(Springs(), policy.double(), "native")
+    actor, batch = simulator.problem.actor, simulator.vjp(key, PLAIN)[0].trajectories()
+    cotangents, stopped = torch.randn(8, 61, 6, 2).double(), batch.dist_params[0].abs() == 0.1
+    assert 0 < stopped.sum() < stopped.numel()
+    cotangents[0][stopped] = torch.inf if lost else 1.0
+    shared = mock.create_autospec(Jacobian.stages, side_effect=Jacobian.stages)
+    monkeypatch.setattr(Jacobian, "stages", shared)
+    found, expected = torch.empty(2, 8, 61, sum(actor.sizes)).double()
+    for out, x in (found, batch), (expected, replace(batch, compiled_policy=None)):
+        Replay(actor, x).gradients(slice(61), [(x,) for x in cotangents], out)
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+    assert shared.called != lost
 
 
 def test_numbers_weights_and_sizes_are_inputs(monkeypatch):
