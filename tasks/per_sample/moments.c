@@ -3,7 +3,14 @@
 
 #define SLAB 512 /* As long as a sketch. */
 typedef real_lane narrow __attribute__((vector_size(WIDTH * REAL_BYTES), aligned(1)));
-#define WIDENED(x) CAST(*(const narrow *)((x) + i), wide)
+#define N(x) (*(const narrow *)((x) + i))
+
+/* Lane by lane, which gcc makes one instruction. It would CAST each half on its own. */
+INLINE wide widened(narrow x) {
+    wide y;
+    UNROLLED EACH(WIDTH) y[i] = x[i];
+    return y;
+}
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 
@@ -27,8 +34,11 @@ EXPORT void measure(const real_lane *gradients, long count, long estimator_strid
                 const real_lane *x = gradients + k * estimator_stride + row * row_stride + first;
                 const real_lane *sign = signs + first;
                 double *slab = slabs + k * SLAB, *sketch = sketches + k * sketched;
-                ALONG(length, wide y = W(slab) = WIDENED(x); W(sketch) += y * WIDENED(sign),
-                      sketch[i] += (slab[i] = x[i]) * sign[i])
+                /* The signs cancel in the inner products. */
+                ALONG(length,
+                      __builtin_prefetch(x + SLAB + i);
+                      W(sketch) += W(slab) = widened(N(x) * N(sign)),
+                      sketch[i] += slab[i] = x[i] * sign[i])
             }
             add_products(slabs, count, length, out);
         }
@@ -50,7 +60,7 @@ EXPORT void absorb(const real_lane *gradients, long count, long estimator_stride
                 /* The processor does not foresee the jump to the next trajectory. */
                 ALONG(length,
                       __builtin_prefetch(x + row_stride + i);
-                      wide d = W(slab) = WIDENED(x) - W(base);
+                      wide d = W(slab) = widened(N(x)) - W(base);
                       W(total) += d,
                       total[i] += slab[i] = x[i] - base[i])
             }
