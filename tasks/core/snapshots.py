@@ -50,7 +50,7 @@ class Snapshots(ExitStack):
             self.callback(_refill, table, entries)
         for x in entries.values():
             if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_meta:
-                self.callback(_rewrite, x, x.data, x.detach().clone())
+                self.callback(_rewrite, x, data := x.data, data.clone())
             elif isinstance(x, np.ndarray) and x.flags.writeable:
                 self.callback(np.copyto, x, x.copy())
 

@@ -76,7 +76,9 @@ class Trajectories:
         return len(self.alive)
 
     def __getitem__(self, rows: slice) -> "Trajectories":
-        policy = self.compiled_policy and self.compiled_policy.for_rows(range(len(self))[rows])
+        if (chosen := range(len(self))[rows]) == range(len(self)):
+            return self
+        policy = self.compiled_policy and self.compiled_policy.for_rows(chosen)
         return self._combine(lambda x: x[rows], compiled_policy=policy)
 
     @property
