@@ -16,7 +16,7 @@ def large_buffer(*shape: int) -> Tensor:
     cheaper to touch for the first time than torch's."""
     size = math.prod(shape)
     memory = torch.from_numpy(np.empty(size + CACHE_LINE, np.uint8))
-    return memory[-memory.data_ptr() % CACHE_LINE :][:size].view(shape)
+    return memory.narrow(0, -memory.data_ptr() % CACHE_LINE, size).view(shape)
 
 
 def release_free_memory() -> None:

@@ -28,14 +28,12 @@ def summarise_batch(
     """`rows` numbers the trajectories that count, within the whole analysis."""
     cotangents, alphas, declined = {}, {}, {}
     for estimator in estimators:
-        # Zeros keep the place of one that declines, so that all blocks' moments line up.
-        found: DistParams | StepwiseMix = tuple(
-            map(torch.zeros_like, batch.trajectories.dist_params)
-        )
         with Attempt() as attempt:
             found = estimator.cotangent(batch)
         if attempt.failure:
             declined[estimator.name] = attempt.failure
+            # Zeros keep its place, so that all blocks' moments line up.
+            found = tuple(map(torch.zeros_like, batch.trajectories.dist_params))
         if isinstance(found, StepwiseMix):
             alphas[estimator.name] = (found.alpha,)
             found = found.cotangent

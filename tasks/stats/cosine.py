@@ -30,11 +30,12 @@ def true_cosine(moments: Moments, mix: Array, reference: int) -> Cosine:
     The corrections take out the noise that the two share, and that which lengthens r. It is held
     within ±sqrt(1 - Var(g) / (n ‖g‖²)), the share of g's length that is not noise.
     """
-    running, n, used = moments.running, moments.running.count, np.flatnonzero(mix)
-    pair = np.stack([mix[used] @ running.mean[used], running.mean[reference]])
-    both = np.union1d(used, [reference])
-    weights = np.stack([mix[both], both == reference])
-    noise = weights @ running.covariance[np.ix_(both, both)] @ weights.T / n
+    running, n = moments.running, moments.running.count
+    weights = np.array([mix, np.arange(len(mix)) == reference])
+    used = weights.any(0)
+    weights = weights[:, used]
+    pair = weights @ running.mean[used]
+    noise = weights @ running.covariance[used][:, used] @ weights.T / n
     products, counts = pair @ pair.T, np.bincount(moments.groups, minlength=GROUPS)
     if not products.diagonal().all() or np.count_nonzero(counts) < FEWEST_GROUPS:
         return Cosine()
@@ -45,7 +46,7 @@ def true_cosine(moments: Moments, mix: Array, reference: int) -> Cosine:
     value = float(_estimate(products, noise))
 
     # Repeat that where the truth is known: take r for it, and flip the groups' deviations.
-    sums = np.tensordot(weights, moments.group_sums[:, both], (1, 1))
+    sums = (weights @ moments.group_sums[:, used]).swapaxes(0, 1)
     means = sums.sum(1, keepdims=True) / n
     deviations = (sums - counts[:, None] * means) / math.sqrt(n**2 - counts @ counts)
     means *= np.sqrt(signals.clip(0))[:, None, None]

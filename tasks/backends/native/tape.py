@@ -26,7 +26,7 @@ class Tape:
     ) -> None:
         self.step, self.rows, self.steps = step, step.rows, len(start.noise)
         self.weights = [x.detach() for x in weights]
-        self.flat_weights = flat(weights)
+        self.flat_weights = flat(self.weights)
         self.noise = in_lanes(start.noise.mT, step.real)
         self.carry, self.memory = (
             [history_from(x, self.rows, self.steps, step.real) for x in tensors(tree)]

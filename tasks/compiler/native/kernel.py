@@ -103,9 +103,10 @@ def records(ports: Mapping[Node, str], real: torch.dtype, *leading: int) -> dict
     lines = [-(-x.size * count * x.dtype.itemsize // CACHE_LINE) for x in ports]
     # Steps that lie a power of 2 apart would all compete for the same sets of the cache.
     whole, found = large_buffer(*leading, (sum(lines) | 1) * CACHE_LINE), {}
+    typed = {dtype: whole.view(dtype) for dtype in {x.dtype for x in ports}}
     for (x, name), first in zip(ports.items(), accumulate(lines, initial=0), strict=False):
-        own = whole[..., first * CACHE_LINE :].view(x.dtype)
-        found[name] = own[..., : x.size * count].unflatten(-1, (x.size, count))
+        own = typed[x.dtype].narrow(-1, first * CACHE_LINE // x.dtype.itemsize, x.size * count)
+        found[name] = own.view(*leading, x.size, count)
     return found
 
 
