@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from .graph import Moves, Node, ancestors
+from .graph import Node, ancestors
 from .operations import OPERATIONS
 
 TYPES = {
@@ -21,7 +21,7 @@ TYPES = {
     torch.bool: "mask",
 }
 SIGNATURE = "EXPORT void step(const Port *restrict port, long t, long tile, char *work)"
-# Fewer moves than this are written out, and more get a loop over a table.
+# Fewer moves than this are written out, and more go into a table.
 FEWEST_IN_A_TABLE = 5
 
 
@@ -55,9 +55,17 @@ def emit(stores: dict[str, Node], ahead: Ahead | None = None) -> Source:
     nodes, same = _distinct(ancestors(stores.values()))
     stores = {port: same[x] for port, x in stores.items()}
     # An array that is only read entry by entry needs no copy of its own.
-    copied = {*stores.values(), *(x.args[0] for x in nodes if x.op == "dense")}
+    copied = {*stores.values(), *(y for x in nodes for y in _by_address(x))}
     in_place = {x for x in nodes if x.op in ("load", "shared") and x.size > 1} - copied
     return _Emitter(stores, _fused([x for x in nodes if x not in in_place])).source(ahead)
+
+
+def _by_address(x: Node) -> list[Node]:
+    """The arguments that a routine reads from memory."""
+    if x.op == "route":
+        pairs = zip(x.args, x.detail, strict=True)
+        return [y for y, moves in pairs if len(moves) >= FEWEST_IN_A_TABLE]
+    return [*x.args] if x.op == "dense" else []
 
 
 def _distinct(nodes: list[Node]) -> tuple[list[Node], dict[Node, Node]]:
@@ -144,6 +152,9 @@ class _Emitter:
             return self._value(x, [], index)
         return f"{self.names[x]}[{index}]" if x in self.offsets else self.names[x]
 
+    def _address(self, x: Node) -> str:
+        return self.names[x] if x in self.offsets else f"&{self.names[x]}"
+
     def _value(self, x: Node, args: list[str], index: object = "i") -> str:
         kind, i = TYPES[x.dtype], index if x.size > 1 else 0
         if x.op == "literal":
@@ -177,40 +188,30 @@ class _Emitter:
         elif x.op == "dense":
             buffer, start, *shape = x.detail
             matrix = f"SHARED({kind}, {self._port(buffer)}) + {start}, {', '.join(map(str, shape))}"
-            vectors = ", ".join(f"&{self._entry(y, 0)}" for y in (*x.args, x))
+            vectors = ", ".join(map(self._address, (*x.args, x)))
             self.lines.append(f"dense_{kind}({matrix}, {vectors}, &ahead);")
         else:
             target = f"{kind} {name}" if x.size == 1 else f"EACH({x.size}) {name}[i]"
             self.lines.append(f"{target} = {self._value(x, [self._entry(y) for y in x.args])};")
 
     def _route(self, x: Node) -> None:
-        targets = [target for moves in x.detail for _, target in moves]
+        kind, targets = TYPES[x.dtype], [target for moves in x.detail for _, target in moves]
         adds = len(targets) > len(set(targets))
         if adds or len(targets) < x.size:
-            self.lines.append(f"EACH({x.size}) {self._entry(x)} = ({TYPES[x.dtype]}){{0}};")
-        sign = "+=" if adds else "="
+            clear = f"clear_{kind}({self.names[x]}, {x.size});"
+            self.lines.append(clear if x.size > 1 else f"{self.names[x]} = ({kind}){{0}};")
+        sign, routine = ("+=", "add") if adds else ("=", "copy")
         for y, moves in zip(x.args, x.detail, strict=True):
             if len(moves) < FEWEST_IN_A_TABLE:
                 self.lines += [f"{self._entry(x, b)} {sign} {self._entry(y, a)};" for a, b in moves]
             else:
-                source, target = _sequences(moves)
-                move = f"{self._entry(x, target)} {sign} {self._entry(y, source)};"
-                self.lines.append(f"EACH({len(moves)}) {move}")
+                table = f"{len(moves)}, MOVES({', '.join(f'{a}, {b}' for a, b in moves)})"
+                arrays = f"{self._address(x)}, {self._address(y)}"
+                self.lines.append(f"{routine}_{kind}({arrays}, {table});")
 
 
 def _of(item: Node | _Loop) -> list[Node]:
     return list(item.nodes) if isinstance(item, _Loop) else [item]
-
-
-def _sequences(moves: Moves) -> list[str]:
-    """The source and the target of move `i`."""
-    found = []
-    for entries in zip(*moves, strict=True):
-        first, stride = entries[0], entries[1] - entries[0]
-        regular = all(entry == first + stride * k for k, entry in enumerate(entries))
-        table = ", ".join(map(str, entries))
-        found.append(f"{first} + {stride} * i" if regular else f"NTH(i, {table})")
-    return found
 
 
 def _number(value: float) -> str:

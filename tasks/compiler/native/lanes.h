@@ -39,7 +39,6 @@ typedef mask mask_bits, real_bits;
 #else
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif
-#define NTH(i, ...) ({ static const int table[] = {__VA_ARGS__}; table[i]; })
 
 #define CAST __builtin_convertvector
 #define MASK(test) CAST(test, mask)
@@ -68,6 +67,20 @@ typedef struct { void (*step)(const Port *, long t, long tile, char *work); cons
 #define STORE_mask(p, i, x) AT(i8, p, i) = CAST(-x, i8)
 #define SHARED(type, p) ((const type##_stored *)(p).data)
 #define ARRAY(type, offset) ((type *)(work + (offset) * LANES))
+
+/* Most loops of a step only move entries between arrays, and a call compiles far sooner than a loop.
+   The `moves` are pairs of a source and a target. */
+#define MOVES(...) ({ static const int table[] = {__VA_ARGS__}; table; })
+#define APART static __attribute__((noinline, unused))
+#define ROUTES(T) \
+    APART void clear_##T(T *y, long count) { EACH(count) y[i] = (T){0}; } \
+    APART void copy_##T(T *y, const T *x, long count, const int *moves) { \
+        EACH(count) y[moves[2 * i + 1]] = x[moves[2 * i]]; \
+    } \
+    APART void add_##T(T *y, const T *x, long count, const int *moves) { \
+        EACH(count) y[moves[2 * i + 1]] += x[moves[2 * i]]; \
+    }
+ROUTES(f32) ROUTES(f64) ROUTES(i32) ROUTES(i64) ROUTES(mask)
 
 /* Memory that a later step will need, which `dense` fetches into the cache while it computes. */
 typedef struct { const char *next, *end; } Ahead;

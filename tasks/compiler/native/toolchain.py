@@ -38,6 +38,8 @@ GENERATED = ("-O1", "-ffp-contract=off")
 # These passes take gcc a third of its time on such code, and find nothing.
 SKIPPED_BY_GCC = ("-fno-tree-ccp", "-fno-tree-dominator-opts")
 HAND_WRITTEN = ("-O2", "-ftree-vectorize", "-ffp-contract=fast")
+# Where long loops are written with vectors, the compiler would only work on their remainders.
+OWN_VECTORS = ("-fno-tree-vectorize", "-ftree-slp-vectorize")
 
 
 def library(source: str, real: torch.dtype, floats: Sequence[torch.dtype] = ()) -> ctypes.CDLL:
@@ -58,7 +60,7 @@ def library(source: str, real: torch.dtype, floats: Sequence[torch.dtype] = ()) 
 def hand_written(package: str, name: str, real: torch.dtype) -> ctypes.CDLL:
     """Load a C file that a package ships."""
     source = text_of("doubles.h") + text_of(name, package)
-    return _loaded(_built(source, real, (*HAND_WRITTEN, "-shared")))
+    return _loaded(_built(source, real, (*HAND_WRITTEN, *OWN_VECTORS, "-shared")))
 
 
 @cache
