@@ -69,7 +69,8 @@ static void add_span(Term term, long tile, long first, long steps, int adds, rea
     term.right.data += tile * term.right.tile + first * term.right.step;
     if (term.scatters) return scatter(&term, steps, total);
     if (term.rows < TALL && term.rows < term.columns)
-        term = (Term){term.right, term.left, term.columns, term.rows, term.start, term.across, term.down};
+        term = (Term){term.right, term.left, term.columns, term.rows,
+                      term.start, term.across, term.down};
     add_products(&term, steps, adds, total);
 }
 
