@@ -71,8 +71,7 @@ def describe(moments: Moments, mix: Array) -> EstimatorStats:
     deviations = np.sort(_quadratic(moments.deviations, mix))
     shares = deviations / deviations.sum() if deviations.any() else deviations
     top = math.ceil(n / 100)
-    ordered = np.sort(np.sqrt(_quadratic(moments.products, mix)))
-    norms = np.interp([0.5, 0.9, 0.99, 1.0], np.arange(n) / (n - 1), ordered)
+    norms = np.quantile(np.sqrt(_quadratic(moments.products, mix)), [0.5, 0.9, 0.99, 1.0])
     return EstimatorStats(
         gradient=gradient,
         gradient_norm=float(np.linalg.norm(gradient)),
