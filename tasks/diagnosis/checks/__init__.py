@@ -1,6 +1,6 @@
 """Checks of the assumptions behind every result, on the user's own simulator and policy.
 
-`all_checks` runs them at the full horizon. `quick_findings` runs the cheap ones on a few steps.
+`all_checks` runs them at the full horizon. `quick_failures` runs the cheap ones on a few steps.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,14 +13,15 @@ from torch import nn
 from ...adapters import adapt, runs_own_analysis
 from ...core.problem import Problem
 from ...core.value import Value
+from ...spec.findings import Finding
 from ...spec.settings import Settings
 from . import derivatives
 from .cost import project
-from .findings import Checks, Finding, crash
+from .findings import Checks, crash
 from .independence import Independence
 from .probe import Probe
 
-__all__ = ["Checks", "Finding", "all_checks", "obstacle_to_differences", "quick_findings"]
+__all__ = ["Checks", "all_checks", "obstacle_to_differences", "quick_failures", "quick_findings"]
 
 TRAJECTORIES = 32
 QUICK_TRAJECTORIES = 8
@@ -56,6 +57,23 @@ def all_checks(
     return Checks((*findings, *cost.findings()), cost.seconds, cost.memory)
 
 
+def quick_failures(
+    env: Any, policy: nn.Module, settings: Settings, value: Value | None = None
+) -> tuple[Finding, ...]:
+    """The cheap checks that fail. A sound simulator costs a few rollouts of three steps."""
+    short = {"horizon": min(settings.horizon, QUICK_HORIZON), "warmup": 0}
+    probe = Probe(
+        adapt(env, settings), policy, settings.model_copy(update=short), value, QUICK_TRAJECTORIES
+    )
+    findings: list[Finding] = []
+    errors: list[Exception] = []
+    # An error that only the checks provoke must not cost the user the analysis.
+    with probe.problem.actor.isolated(), _collecting(errors):
+        findings.extend(_quick(probe))
+    findings += [crash("quick checks", error, "`check=False` skips them") for error in errors]
+    return tuple(finding for finding in findings if finding.status == "failed")
+
+
 def quick_findings(
     env: Any,
     policy: nn.Module,
@@ -63,24 +81,11 @@ def quick_findings(
     value: Value | None = None,
     episode_ended: bool = True,
 ) -> list[str]:
-    """One line for each failure. A sound simulator costs four rollouts of three steps.
-
-    `episode_ended` says whether one did in the analysis that the lines are for.
-    """
-    short = {"horizon": min(settings.horizon, QUICK_HORIZON), "warmup": 0}
-    probe = Probe(
-        adapt(env, settings), policy, settings.model_copy(update=short), value, QUICK_TRAJECTORIES
-    )
-    findings: list[Finding] = []
-    errors: list[Exception] = []
-    # The analysis itself has run, and an error here must not cost the user its result.
-    with probe.problem.actor.isolated(), _collecting(errors):
-        findings.extend(_quick(probe))
-    findings += [crash("quick checks", error, "`check=False` skips them") for error in errors]
+    findings = list(quick_failures(env, policy, settings, value))
     if not episode_ended:
         note = "This does not affect this result, in which no episode ended"
         findings = [replace(x, remedy=note) if x.check == "reset" else x for x in findings]
-    return [" ".join(str(finding).split()) for finding in findings if finding.status == "failed"]
+    return [str(finding) for finding in findings]
 
 
 def obstacle_to_differences(problem: Problem) -> Finding | None:

@@ -12,8 +12,8 @@ import psutil
 import torch
 
 from ...core.problem import Problem
+from ...spec.findings import Finding
 from ...spec.settings import Settings
-from .findings import Finding
 
 GROWTH = 4
 ENOUGH_SECONDS = 2.0

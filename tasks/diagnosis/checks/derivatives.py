@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from ...spec.findings import Finding
 from .differences import Comparison, compare
-from .findings import Finding
 from .probe import Probe
 
 _SCORE_ONLY = "or use `estimators: [score]`"
@@ -64,6 +64,7 @@ def connected(probe: Probe, actions_matter: bool) -> Finding:
             "the actions change the loss, but no graph joins them",
             "Look for detach(), no_grad or NumPy between action and reward, and turn the "
             f"simulator's gradients on; {_SCORE_ONLY}",
+            "pathwise",
         )
     return Finding(
         "connected",
@@ -71,6 +72,7 @@ def connected(probe: Probe, actions_matter: bool) -> Finding:
         f"the actions change the loss, but its gradient is 0 in all {probe.rows} trajectories",
         "The loss moves in jumps, or on ramps too narrow for these samples, and pathwise sees "
         f"neither: smooth it, {_SCORE_ONLY}",
+        "pathwise",
     )
 
 
@@ -123,7 +125,8 @@ def _judge(
         among = f"of {found.total} rollouts of {steps} step{'s' * (steps > 1)}"
         if found.wrong:
             detail = f"{found.error:.0%} off finite differences in {found.contradicted} {among}"
-            return Finding(name, "failed", detail, remedy)
+            gross = name == "gradient" and found.gross
+            return Finding(name, "failed", detail, remedy, "pathwise" if gross else "nothing")
         if found.right:
             detail = f"{found.error:.0e} off finite differences in {found.agreeing} {among}"
             return Finding(name, "passed", detail)

@@ -16,6 +16,7 @@ from torch import Tensor
 TOLERANCE = 0.01
 STEPS = (1e-2, 1e-3, 1e-1, 1e-4, 1e-5, 1e-6)  # In stds, the most useful first.
 WIDEST = 1.0  # Too wide to confirm a derivative, but it can cast doubt on a narrow difference.
+GROSS = 0.2
 OUTLIERS = 0.1  # A trajectory that starts on a kink is contradicted by bad luck.
 
 
@@ -26,6 +27,8 @@ class Comparison:
     contradicted: int
     error: float
     """The median relative error of the contradicted, or of the agreeing if the comparison holds."""
+    gross: bool = False
+    """Whether most are far off, which neither a kink nor rounding explains."""
 
     @property
     def wrong(self) -> bool:
@@ -81,7 +84,10 @@ def compare(
             contradicted &= ~((estimate - derivative).abs() < miss / 4)
 
     errors = error[contradicted] if contradicted.sum() > OUTLIERS * total else best[agreeing]
-    return Comparison(total, int(agreeing.sum()), int(contradicted.sum()), errors.median().item())
+    # A loss that does not move at all has a deliberate surrogate gradient, or has lost its digits.
+    far = contradicted & (error > GROSS) & (estimates[STEPS[0]] != 0)
+    counts = int(agreeing.sum()), int(contradicted.sum())
+    return Comparison(total, *counts, errors.median().item(), bool(far.sum() >= total / 2))
 
 
 def _size(derivative: Tensor, estimate: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a check found, and the table of all of them."""
+"""The table of all that the checks found."""
 
 import sysconfig
 import textwrap
@@ -6,25 +6,12 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-Status = Literal["passed", "failed", "unresolved", "skipped"]
+from ...spec.findings import Finding
+
 _WIDTH = 100
 _OURS = tuple(str(Path(__file__).parents[3] / part) for part in ("tasks", "pipeline"))
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
-
-
-@dataclass(frozen=True)
-class Finding:
-    """An `unresolved` check ran and could not tell. A `skipped` one does not apply."""
-
-    check: str
-    status: Status
-    detail: str
-    remedy: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.check}: {self.detail}" + (f". {self.remedy}" if self.remedy else "")
 
 
 @dataclass(frozen=True, repr=False)

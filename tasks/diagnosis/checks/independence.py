@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .findings import Finding
+from ...spec.findings import Finding, RuledOut
 from .probe import Probe, ProbeRun
 
 TOLERANCE = 1e-4  # Room for sums whose order varies, and for solvers that stop as a batch.
@@ -32,7 +32,7 @@ class Independence:
 
     def replay(self) -> Finding:
         again = self.probe.run(gradient=True)
-        change = self._change(again, torch.ones_like(self.kept))
+        change = self._change(again, everyone := torch.ones_like(self.kept))
         if not change:
             return Finding("replay", "passed", "the same seed gives the same trajectories")
         detail = f"repeating a rollout with the same seed changed {change}"
@@ -48,7 +48,7 @@ class Independence:
             )
         else:
             remedy = "Zero the simulator's own gradient buffers after each backward pass"
-        return Finding("replay", "failed", detail, remedy)
+        return Finding("replay", "failed", detail, remedy, self._rules_out(again, everyone))
 
     def leakage(self) -> Finding:
         if reason := self._cannot_disturb():
@@ -65,6 +65,7 @@ class Independence:
                 f"changing the actions of half the batch changed {change} of the others",
                 "Remove what couples trajectories in the simulator or the policy: statistics "
                 "over the batch, shared buffers, or contacts between copies of the scene",
+                self._rules_out(self.disturbed, self.kept),
             )
         return Finding("leakage", "passed", "trajectories do not affect each other")
 
@@ -89,6 +90,7 @@ class Independence:
                     f"ending some episodes early changed {change} of the others",
                     "Reset with torch.where, so that the other rows keep their values, their "
                     "graph and their random numbers; or turn early termination off",
+                    self._rules_out(run, self.kept),
                 )
         return Finding("reset", "passed", "an episode's end leaves the other trajectories alone")
 
@@ -124,6 +126,9 @@ class Independence:
             return self.probe.run(gradient=True, counted=self.kept, before_step=before_step)
         except (AssertionError, NotImplementedError):  # It can only reset all of them.
             return None
+
+    def _rules_out(self, run: ProbeRun, rows: Tensor) -> RuledOut:
+        return "all" if self._differ(self.base.costs, run.costs)[rows].any() else "pathwise"
 
     def _change(self, run: ProbeRun, rows: Tensor) -> str:
         """What differs from the undisturbed batch in these rows, in words."""

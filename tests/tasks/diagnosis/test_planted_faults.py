@@ -8,7 +8,7 @@ from torch import nn
 
 import gradsweep
 from gradsweep.tasks import environments
-from gradsweep.tasks.diagnosis.checks import quick_findings
+from gradsweep.tasks.diagnosis.checks import quick_failures
 from gradsweep.tasks.environments import Heaviside, Pendulum, observation_size
 from gradsweep.tasks.policies import MLP, CategoricalMLP
 from gradsweep.tasks.spec.settings import Settings
@@ -123,9 +123,9 @@ def test_a_planted_fault_is_named_with_a_remedy(fault, dtype):
     assert not checks.passed
     assert checks[name].remedy.split()[0] in str(checks)
 
-    quick = quick_findings(env, policy_for(env, dtype), Settings(**SMALL))
+    quick = quick_failures(env, policy_for(env, dtype), Settings(**SMALL))
     expected = [] if name == "second derivative" else [name]
-    assert [line.partition(":")[0] for line in quick] == expected
+    assert [finding.check for finding in quick] == expected
 
 
 def test_a_leak_at_natural_resets_is_found_by_provoking_them():
@@ -197,7 +197,7 @@ def test_kinks_stiffness_and_sound_resets_are_not_faults(env):
     policy = policy_for(env, activation="relu")
     checks = gradsweep.check(env, policy, **SMALL | {"horizon": 16})
     assert checks.passed, checks
-    assert quick_findings(env, policy, Settings()) == []
+    assert quick_failures(env, policy, Settings()) == ()
     assert isinstance(env, Swings) == (checks["reset"].status == "passed")
 
 
@@ -229,7 +229,7 @@ def test_the_quick_checks_of_a_sound_simulator_take_a_dozen_steps():
             calls.append(len(action))
             return super().transition(state, action)
 
-    assert quick_findings(Counted(), policy_for(Pendulum()), Settings(horizon=500)) == []
+    assert quick_failures(Counted(), policy_for(Pendulum()), Settings(horizon=500)) == ()
     assert calls == [8] * 12
 
 
