@@ -10,18 +10,24 @@ from .lqr import LQR
 from .pendulum import Pendulum
 from .pivot import Pivot
 from .pushing import Pushing
+from .robots.ant import Ant
+from .robots.cheetah import Cheetah
+from .robots.planar_hopper import PlanarHopper
 from .sizes import action_size, observation_size
 
 __all__ = [
     "LQR",
+    "Ant",
     "Balance",
     "BallWall",
     "CartPole",
+    "Cheetah",
     "DoublePendulum",
     "Heaviside",
     "Hopper",
     "Pendulum",
     "Pivot",
+    "PlanarHopper",
     "Pushing",
     "action_size",
     "observation_size",
