@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.actor import Actor
 from ..stats.covariance import Array
-from ..stats.line import Losses, stencil
+from ..stats.line import Losses, ratio, stencil
 from ..stats.mean import Mean
 from .samples import Samples
 
@@ -102,7 +102,7 @@ def levels(samples: Samples, stencils: Stencils) -> list[Level]:
         ]
     # The steps of the search stand in for a second width, if they are near enough.
     (width,) = stencils.exact
-    near = [x for x in sorted(losses) if width / 3 < x < 8 * width and x != width]
+    near = [x for x in sorted(losses) if ratio(1, 3) < ratio(x, width) < 8 and x != width]
     # The noise moves the actions about as far as the width does. So a second difference that
     # hardly varies with the noise hardly varies with the width.
     plain = Mean.of(_derivative(losses, 2, [-width, 0.0, width]))

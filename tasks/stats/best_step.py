@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from .covariance import Array
-from .line import Line
+from .line import Line, apart
 from .mean import Mean
 
 FOLDS = 4
@@ -76,5 +76,5 @@ def best_step(distances: Sequence[float], losses: Sequence[Array], searched: int
 def _secant(line: Line, step: float) -> Mean:
     """The parabola goes through 0, the step, and the distance that is most like it in size."""
     others = [x for x in line.distances if x not in (0, step) and not line.diverges(x)]
-    third = min(others, key=lambda x: abs(math.log(abs(x) / step)), default=None)
+    third = min(others, key=lambda x: apart(x, step), default=None)
     return Mean() if third is None else Mean.of(line.derivative(2, [0.0, step, third]))

@@ -43,6 +43,17 @@ class Line:
         return np.asarray(-np.sum(terms, axis=0))
 
 
+def ratio(a: float, b: float) -> float:
+    """Of two distances. The search makes them from each other by round factors, so without the
+    rounding here, their last bits would decide a comparison with such a factor."""
+    return round(a / b, 6)
+
+
+def apart(a: float, b: float) -> float:
+    """By what factor the sizes of two distances differ."""
+    return ratio(max(abs(a), abs(b)), min(abs(a), abs(b)))
+
+
 def stencil(order: int, points: Sequence[float]) -> Array:
     """Weights on the values at `points` that give their polynomial's derivative at 0."""
     unit = max(map(abs, points))

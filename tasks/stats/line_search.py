@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from .covariance import Array
-from .line import Line, Losses
+from .line import Line, Losses, apart, ratio
 from .mean import Mean
 
 CLEAR = 3  # standard errors
@@ -68,7 +68,7 @@ def _around(line: Line, best: float) -> list[float]:
     """Three distances near `best`. A mirror image stands in for 0, which halves the noise."""
     place = min(line.distances.index(best), len(line.distances) - 2)
     first, middle, last = line.distances[max(place - 1, 0) :][:3]
-    mirrored = -middle in line.falls and last > 3 * middle > 0
+    mirrored = -middle in line.falls and middle > 0 and ratio(last, middle) > LEAP
     return [-middle if mirrored else first, middle, last]
 
 
@@ -92,7 +92,7 @@ def _levels_off(line: Line, best: float) -> bool:
     """Whether the two longest steps give the same fall, though they are far apart."""
     short, long = [0.0, *line.steps][-2:]
     near, far = line.means[short].value, line.means[long].value
-    return long > 2 * short and abs(far - near) < LEVEL * line.means[best].value
+    return ratio(short, long) < 0.5 and abs(far - near) < LEVEL * line.means[best].value
 
 
 def _beyond(line: Line, around: list[float], vertex: float | None, leap: float) -> float:
@@ -110,12 +110,8 @@ def _between(line: Line, best: float, vertex: float | None) -> float | None:
     """The lowest loss lies between the neighbours of `best`."""
     place = line.steps.index(best)
     steps = line.steps[max(place - 1, 0) : place + 2]
-    if vertex is not None and vertex > 0 and all(_ratio(vertex, x) > NEAR for x in steps):
+    if vertex is not None and vertex > 0 and all(apart(vertex, x) > NEAR for x in steps):
         return vertex
     edges = steps if place else [best / LEAP, *steps]
-    short, long = max(pairwise(edges), key=lambda pair: pair[1] / pair[0])
-    return math.sqrt(short * long) if long / short > TIGHT else None
-
-
-def _ratio(a: float, b: float) -> float:
-    return max(a / b, b / a)
+    short, long = max(pairwise(edges), key=lambda pair: apart(*pair))
+    return math.sqrt(short * long) if apart(short, long) > TIGHT else None

@@ -187,3 +187,15 @@ def test_cartpole_is_never_promised_more_than_it_gains(seed):
     result = analyze(CartPole(), policy, seed=seed, trajectories=128, estimators=["hybrid"])
     assert not result.step_gain > 1.5 * (result.best_gain + 3 * result.best_gain_se)
     assert result.best_gain < result.loss
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_backends_agree_on_the_step_to_rounding(seed):
+    torch.manual_seed(seed)
+    env, policy = gradsweep.envs.Pendulum(), gradsweep.policies.Linear(3, 1)
+    native, eager = (
+        analyze(env, policy, horizon=8, trajectories=64, seed=seed, backend=backend)
+        for backend in ("native", "eager")
+    )
+    for name in ("best_step", "search_step", "secant_curvature"):
+        np.testing.assert_allclose(native[name], eager[name], rtol=1e-7)

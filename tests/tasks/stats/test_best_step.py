@@ -58,3 +58,21 @@ def test_the_search_closes_in_on_a_minimum_far_from_its_start(shape, minimum):
 
     losses = search(measure, {x: measure(x) for x in (0.0, 1.0, -1.0)}, 9)
     assert best_step(list(losses), list(losses.values())).best_gain > 0.9
+
+
+@pytest.mark.parametrize("minimum", [0.2, 1.0, 2.0, 4.0, 9.0, 40.0])
+@pytest.mark.parametrize("widths", [(0.9,), (0.9, 0.3, 0.1), (0.9, 0.3, 2.7)])
+def test_the_last_bits_of_the_natural_step_decide_nothing(minimum, widths):
+    bends = np.random.default_rng(0).uniform(0.5, 1.5, 64)
+
+    def found(scale):
+        def loss(distance):
+            return np.sqrt(1 + bends * (distance / minimum - 1) ** 2)
+
+        known = [0.0, *(sign * width * scale for width in widths for sign in (1, -1))]
+        losses = search(loss, {x: loss(x) for x in known}, 9)
+        best = best_step(list(losses), list(losses.values()))
+        return [best.best_step, best.secant_curvature, *sorted(losses)]
+
+    for bits in range(1, 12):
+        assert found(0.7 + bits * 2**-53) == pytest.approx(found(0.7), rel=1e-9)
