@@ -9,12 +9,9 @@ from .axes import Axis
 from .grid import Workflow
 
 MAX_CELLS = 1_000_000
-MAX_BLOCKS = 100_000
 MAX_RESULTS = 5_000_000
-MAX_BLOCK_BYTES = 256 * 2**30
-# About what the smallest simulator and policy keep for the backward pass.
-STEP_BYTES = 256
 
+_SIZES = {"trajectories", "max_trajectories", "block", "horizon", "warmup"}
 _SAME_KERNELS = {"seed", "horizon", "trajectories", "sigma", "discount", "checkpoint", "train"}
 
 
@@ -26,17 +23,12 @@ def check_cell_count(axes: list[Axis], complete: bool = True) -> None:
 
 
 def check_memory(workflow: Workflow) -> None:
-    trajectories, blocks = max(workflow.values("trajectories")), workflow.values("block")
-    if (count := -(-trajectories // min(blocks))) > MAX_BLOCKS:
-        raise InputError(
-            f"trajectories: make {count:,} blocks; the limit is {MAX_BLOCKS:,}. Raise `block`"
-        )
-    horizon = max(workflow.values("horizon"))
-    if (needed := min(trajectories, max(blocks)) * horizon * STEP_BYTES) > MAX_BLOCK_BYTES:
-        raise InputError(
-            f"horizon: one block needs at least {needed // 2**30:,} GiB of memory; the limit is "
-            f"{MAX_BLOCK_BYTES // 2**30} GiB. Lower `horizon` or `block`"
-        )
+    sizes = {
+        axis.key: sorted(filter(None, axis.values)) for axis in workflow.axes if axis.key in _SIZES
+    }
+    largest = {key: values[-1] for key, values in sizes.items() if values}
+    workflow.spec(largest)  # The settings know their limits, and these cells come nearest to them.
+    workflow.spec(largest | {key: sizes[key][0] for key in sizes.keys() & {"block"}})
     if (results := len(workflow) * max(_iterations(workflow))) > MAX_RESULTS:
         raise InputError(
             f"train.iterations: all cells together make {results:,} results, too many to hold in "

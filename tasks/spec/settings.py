@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Protocol, Self, get_args, runtime_checkable
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -14,6 +15,7 @@ from pydantic import (
 )
 
 from .errors import did_you_mean
+from .limits import MAX_PASSES, too_many_blocks, too_many_steps
 from .remedies import EXAMPLES, canonical, read_remedy
 
 ESTIMATORS = (
@@ -39,6 +41,15 @@ def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"needs a number, found {value}")
     return value
+
+
+def _few_enough(passes: int) -> int:
+    if passes > MAX_PASSES:
+        raise ValueError(
+            f"each one costs a pass over the batch, so the limit is {MAX_PASSES:,}; "
+            f"found {passes:,}"
+        )
+    return passes
 
 
 @runtime_checkable
@@ -75,6 +86,7 @@ def known_estimator(choice: Any, own: tuple[str | Named, ...] | None = None) -> 
 
 Whole = Annotated[int, BeforeValidator(_not_a_flag)]
 Real = Annotated[float, BeforeValidator(_not_a_flag)]
+Passes = Annotated[Whole, Field(ge=0), AfterValidator(_few_enough)]
 
 
 class Settings(BaseModel):
@@ -127,9 +139,9 @@ class Settings(BaseModel):
     step_search: bool | None = Field(
         None, description="Search for `best_step`; by default wherever finite differences run"
     )
-    profile: Whole = Field(0, ge=0, description="Points of the loss profile along the direction")
-    eigenvalues: Whole = Field(0, ge=0, description="Top Hessian eigenvalues to find")
-    trace_probes: Whole = Field(0, ge=0, description="Random probes for the Hessian's trace")
+    profile: Passes = Field(0, description="Points of the loss profile along the direction")
+    eigenvalues: Passes = Field(0, description="Top Hessian eigenvalues to find")
+    trace_probes: Passes = Field(0, description="Random probes for the Hessian's trace")
     action_hessian: bool = Field(False, description="Record the Hessian in the first action")
     keep_gradients: bool = Field(False, description="Keep each trajectory's loss and gradients")
     backend: str | Callable[..., object] = Field(
@@ -206,6 +218,18 @@ class Settings(BaseModel):
                 f"max_trajectories must be at least trajectories, which is {self.trajectories}; "
                 f"found {self.max_trajectories}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _can_finish(self) -> Self:
+        rows = min(self.trajectories, self.block)
+        if reason := (
+            too_many_blocks("trajectories", self.trajectories, self.block)
+            or too_many_blocks("max_trajectories", self.max_trajectories or 0, rows)
+            or too_many_steps("horizon", self.horizon, rows)
+            or too_many_steps("warmup", self.warmup, rows)
+        ):
+            raise ValueError(reason)
         return self
 
     @model_validator(mode="after")

@@ -126,6 +126,10 @@ def test_overrides():
         ),
         ({"horizon": 10**9}, "GiB of memory; the limit is 256 GiB"),
         ({"trajectories": 10**12}, "blocks; the limit is 100,000"),
+        ({"warmup": 10**12}, "warmup: .* the limit is 256 GiB"),
+        ({"profile": 10**10}, "profile: .* the limit is 100,000"),
+        ({"max_trajectories": 10**15}, "max_trajectories: .* the limit is 100,000"),
+        ({"sweep": {"trajectories": [8, 10**6], "block": [256, 2]}}, "500,000 blocks"),
         ({"train": {"iterations": 10**9}}, "too many to hold in memory"),
     ],
 )
