@@ -35,6 +35,7 @@ def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
         shutil.copytree(ROOT / top, source / top, ignore=shutil.ignore_patterns("__pycache__"))
     for name in (
         "__init__.py",
+        "__init__.pyi",
         "envs.py",
         "policies.py",
         "py.typed",

@@ -15,6 +15,7 @@ from ..backends.recording.recorder import RecordingCache
 from ..backends.simulator import Simulator
 from ..core.backend import Backend
 from ..core.backward import PLAIN
+from ..core.devices import device_name
 from ..core.problem import Problem
 from ..core.value import Value
 from ..curvature.block import Orders, measure_block
@@ -183,6 +184,7 @@ class GradientAnalysis:
             "simulator_steps": usage.steps,
             "backend": ", ".join(estimate.usage.backends),
             "backend_note": "\n".join(usage.notes),
+            "device_name": device_name(self.actor.device),
             "checks": "\n".join(findings),
             "warnings": "\n".join([*warnings, *usage.warnings, *findings]),
         }

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.devices import device_name
 from ..core.randomness import BatchKey, Purpose, Stream, preserved_globals, seed_globals
 from ..core.snapshots import preserved_modules
 from ..spec.results import Result
@@ -134,6 +135,7 @@ class RoutingAnalysis:
             "alpha": [0.0],
             "backend": "eager",
             "backend_note": "",
+            "device_name": device_name(self.parameters[0].device),
             "recommended": "score",
             "verdict": "Tours are discrete, so only the score estimator applies.",
             "valid_fraction": valid.count / count,

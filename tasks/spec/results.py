@@ -34,6 +34,7 @@ VARIABLES: dict[str, Variable] = {
     "checks": Variable("findings of the quick checks, one a line", dtype=str),
     "backend": Variable("backend that simulated the gradient's trajectories", dtype=str),
     "backend_note": Variable("why faster backends declined, one a line", dtype=str),
+    "device_name": Variable("where the policy ran", dtype=str),
     # Estimators
     "gradient": Variable("estimate of the gradient", ("estimator", "parameter")),
     "gradient_norm": Variable("norm of the estimate", _EACH),
