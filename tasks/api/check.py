@@ -1,22 +1,20 @@
 """`check`: test a simulator and a policy before a long run."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import nn
 
 from ..core.randomness import TURN
 from ..core.value import Value
 from ..diagnosis.checks import Checks, all_checks
-from ..spec.keywords import SettingsKeywords, shows_settings
+from ..spec.keywords import shows_settings
 from ..spec.settings import Settings
 from ..spec.stages import run_stages
 from .analysis import plan_analysis
 
 
 @shows_settings
-def check(
-    env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Unpack[SettingsKeywords]
-) -> Checks:
+def check(env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Any) -> Checks:
     """Test a simulator and a policy, and project the cost of `analyze` with the same arguments.
 
     Returns:

@@ -1,19 +1,19 @@
 """`diagnose`: say where a bad gradient comes from."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from torch import nn
 
 from ..core.value import Value
 from ..diagnosis.faults import Diagnosis
 from ..diagnosis.search import diagnosis_of
-from ..spec.keywords import SettingsKeywords, shows_settings
+from ..spec.keywords import shows_settings
 from ..spec.settings import Settings
 
 
 @shows_settings
 def diagnose(
-    env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Unpack[SettingsKeywords]
+    env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Any
 ) -> Diagnosis:
     """Find why the pathwise gradient is NaN, wrong or huge, down to the step, entry and line.
 

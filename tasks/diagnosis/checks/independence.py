@@ -48,7 +48,8 @@ class Independence:
             )
         else:
             remedy = "Zero the simulator's own gradient buffers after each backward pass"
-        return Finding("replay", "failed", detail, remedy, self._rules_out(again, everyone))
+        noisy = self._rules_out(again, everyone) == "all"
+        return Finding("replay", "failed", detail, remedy, "nothing" if noisy else "pathwise")
 
     def leakage(self) -> Finding:
         if reason := self._cannot_disturb():
