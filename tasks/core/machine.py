@@ -1,10 +1,13 @@
 """What gradsweep shares with other programs on a machine: its cache folder and a GPU's memory."""
 
 import os
+import stat
 import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from platformdirs import user_cache_path
 
 CACHE_VARIABLE = "GRADSWEEP_CACHE"
 
@@ -16,16 +19,13 @@ def share_gpu_with_jax() -> None:
 
 def cache_folder() -> Path:
     """Code from it is run, so one that is not the user's own gives way to a temporary folder."""
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "gradsweep")).absolute()
+    folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("gradsweep", False)).absolute()
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-        if (
-            status.st_uid == os.getuid()
-            and not status.st_mode & 0o002
-            and os.access(folder, os.W_OK)
-        ):
+        # A new file shows who the user is, and what a private file's mode is on this system.
+        with tempfile.TemporaryFile(dir=folder) as file:
+            own, status = os.fstat(file.fileno()), folder.stat()
+        if status.st_uid == own.st_uid and not status.st_mode & ~own.st_mode & stat.S_IWOTH:
             return folder
     return Path(_temporary().name)
 

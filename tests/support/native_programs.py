@@ -3,7 +3,7 @@
 import torch
 
 from gradsweep.tasks.compiler.native.function import Function
-from gradsweep.tasks.compiler.native.probe import Probe
+from gradsweep.tasks.compiler.native.probe import KernelProbe
 from gradsweep.tasks.compiler.recorder import record
 
 
@@ -12,7 +12,7 @@ def compiled(function, inputs):
     leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
     program, constants = record(lambda: function(*leaves), leaves, user_code=True)
     native = Function(program, len(inputs[0]), 0, constants, inputs[0].dtype)
-    return Probe(native, inputs, [], constants)
+    return KernelProbe(native, inputs, [], constants)
 
 
 def autograd_adjoint(function, inputs, cotangents):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...compiler.native.contraction import by_step
 from ...compiler.native.graph import WEIGHTS
 from ...compiler.native.kernel import Stage, call, run, table, workspace
-from ...compiler.native.probe import Probe
+from ...compiler.native.probe import KernelProbe
 from ...compiler.native.toolchain import hand_written
 from ...core.backward import Adjoint, BackwardRule
 from ...core.trees import Tree, refilled
@@ -20,7 +20,7 @@ from .tape import Tape
 def backward(tape: Tape, rule: BackwardRule, cost_weights: Tensor, state: Tree) -> Adjoint:
     """`state` gives `Adjoint.states` its form."""
     step, steps = tape.step, tape.steps
-    tape.verify("adjoint", Probe.verify_adjoint)
+    tape.verify("adjoint", KernelProbe.verify_adjoint)
     factors = torch.where(tape.carry[-1][:-1], cost_weights.to(tape.reward)[:, None, None], 0.0)
     found = list(map(torch.zeros_like, tape.dist_params))
     reached = [torch.zeros_like(factors, dtype=torch.bool) for _ in found]

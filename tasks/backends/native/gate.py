@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...compiler.native.contraction import by_step
 from ...compiler.native.graph import Node, apply, literal, load, spread, total, where
-from ...compiler.native.kernel import Kernel, run
-from ...compiler.native.probe import Probe
+from ...compiler.native.kernel import NativeKernel, run
+from ...compiler.native.probe import KernelProbe
 from ...core.backward import BackwardRule
 from ...core.trees import floats
 from .ports import Ports, flags, named
@@ -31,7 +31,7 @@ class Gate:
         step, width = tape.step, tape.reward.shape[2]
         self.tape, self.histories = tape, tape.carry[: step.states]
         self.observe = step.observe
-        tape.verify_piece("adjoint", Probe.verify_adjoint, self.observe, self.histories)
+        tape.verify_piece("adjoint", KernelProbe.verify_adjoint, self.observe, self.histories)
         whole = named("", self.histories)
         for prefix, carry in ("g", cotangents), ("h", present):
             whole |= named(prefix, carry[: step.states], carry[step.seen])
@@ -80,7 +80,7 @@ class Gate:
 
 
 @lru_cache(maxsize=64)
-def _kernel(states: Entries, observations: Entries, real: torch.dtype) -> Kernel:
+def _kernel(states: Entries, observations: Entries, real: torch.dtype) -> NativeKernel:
     alive, cuts = load("alive", torch.bool), load("cuts", torch.bool)
     decay, clip = load("decay", torch.float64), load("clip", torch.float64)
     cotangents = {k: load(f"gx{k}", dtype, size) for k, dtype, size in states}
@@ -99,4 +99,4 @@ def _kernel(states: Entries, observations: Entries, real: torch.dtype) -> Kernel
     for k, dtype, size in observations:
         stores[f"gx{k}"] = spread(literal(0, dtype), size)
         stores[f"hx{k}"] = literal(False, torch.bool)
-    return Kernel(stores, real)
+    return NativeKernel(stores, real)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...compiler.native.contraction import Contraction, by_step
 from ...compiler.native.graph import WEIGHTS
 from ...compiler.native.kernel import in_lanes, lanes, run
-from ...compiler.native.probe import Probe, flat
+from ...compiler.native.probe import KernelProbe, flat
 from ...core.distributions import DistParams
 from .ports import Ports, by_trajectory, history, named
 from .step import Piece
@@ -52,10 +52,9 @@ class NativePolicy:
         types = function.output_types[: len(function.output_types) - self.memories]
         types = [x._replace(shape=torch.Size([rows, *x.shape[1:]])) for x in types]
         found = [history(x, steps, function.real) for x in types]
-        stage = self.piece.stage(
-            "values", named("", ports, found + memory) | {WEIGHTS: flat(weights)}
-        )
-        run([stage], range(steps), rows)
+        bound = named("", ports, found + memory) | {WEIGHTS: flat(weights)}
+        with function.watching_faults(steps, rows) as faults:
+            run([self.piece.stage("values", bound | faults)], range(steps), rows)
         return tuple(
             by_trajectory(x, like, rows, steps) for x, like in zip(found, types, strict=True)
         )
@@ -73,7 +72,9 @@ class NativePolicy:
             compiled.contraction = Contraction(piece.function, self.memories)
             rows = torch.zeros(piece.function.rows, dtype=torch.int64)
             examples = [x[rows, x.shape[1] // 2] for x in inputs]
-            compiled.contraction.verify(Probe(piece.function, examples, weights, piece.constants))
+            compiled.contraction.verify(
+                KernelProbe(piece.function, examples, weights, piece.constants)
+            )
 
         piece.function.require_fit(inputs, piece.function.input_types, weights, inputs[0].shape[:2])
         compiled.require("contraction", build)

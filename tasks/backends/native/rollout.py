@@ -1,6 +1,7 @@
 """A native step's forward pass, with or without jets."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from ...compiler.kernel import Group
 from ...compiler.native.graph import DIRECTION, WEIGHTS
-from ...compiler.native.kernel import run
-from ...compiler.native.probe import Probe, by_entry, flat
+from ...compiler.native.kernel import Stage, run
+from ...compiler.native.probe import KernelProbe, by_entry, flat
 from ...core.backward import Adjoint, BackwardRule
 from ...core.problem import Problem
 from ...core.step import Carry, Start
@@ -18,7 +19,7 @@ from ...core.trees import Tree, refilled, tensors
 from .backward import backward
 from .policy import Activations, NativePolicy
 from .ports import Ports, by_trajectory, carried, named
-from .step import NativeStep
+from .step import NativeStep, Piece
 from .tape import Tape
 
 
@@ -32,7 +33,7 @@ class NativeRollout:
         self.tape = Tape(step, start, carry, memory, list(problem.actor.weights.values()))
 
     def simulate(self) -> None:
-        self._forward("values", Probe.verify_values, dict(self.tape.activations), {})
+        self._forward("values", KernelProbe.verify_values, dict(self.tape.activations), {})
 
     def differentiate(self, direction: Sequence[Tensor], memory: Sequence[Group]) -> list[Tensor]:
         """Each loss's two derivatives, from the weights' first and the first memory's two."""
@@ -45,7 +46,7 @@ class NativeRollout:
             rewards.append(torch.empty_like(tape.reward))
             policy |= named(prefix, carry[self.step.seen] + remembered, parts + remembered)
             simulator |= named(prefix, carry + parts, [*carry, None, rewards[-1]])
-        self._forward("jet", Probe.verify_jet, policy, simulator)
+        self._forward("jet", KernelProbe.verify_jet, policy, simulator)
         return [self._costs_of(x).sum(1) for x in rewards]
 
     @cached_property
@@ -77,16 +78,23 @@ class NativeRollout:
         return backward(self.tape, rule, self.problem.cost_weights, self.start.state)
 
     def _forward(
-        self, job: str, check: Callable[[Probe], None], policy: Ports, simulator: Ports
+        self, job: str, check: Callable[[KernelProbe], None], policy: Ports, simulator: Ports
     ) -> None:
         step, tape = self.step, self.tape
         carry, memory = ([x[1:] for x in group] for group in (tape.carry, tape.memory))
         policy |= named("", tape.policy_inputs, tape.dist_params + memory)
         simulator |= named("", tape.simulator_inputs, [*carry, tape.sample, tape.reward])
-        decide = step.policy.stage(job, policy | {WEIGHTS: tape.flat_weights})
-        advance = [x.stage(job, simulator) for x in step.simulators]
-        run([decide, advance[0]], range(tape.steps - 1), tape.rows)
-        run([decide, advance[-1]], range(tape.steps - 1, tape.steps), tape.rows)
+        policy[WEIGHTS] = tape.flat_weights
+        with ExitStack() as watches:
+
+            def stage(piece: Piece, ports: Ports) -> Stage:
+                watch = piece.function.watching_faults(tape.steps, tape.rows)
+                return piece.stage(job, ports | watches.enter_context(watch))
+
+            decide = stage(step.policy, policy)
+            advance = [stage(x, simulator) for x in step.simulators]
+            run([decide, advance[0]], range(tape.steps - 1), tape.rows)
+            run([decide, advance[-1]], range(tape.steps - 1, tape.steps), tape.rows)
         tape.verify(job, check)
 
     def _costs_of(self, rewards: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...compiler.native.contraction import Contraction
 from ...compiler.native.function import Function
-from ...compiler.native.kernel import Kernel, Stage
+from ...compiler.native.kernel import NativeKernel, Stage
 from ...core.declining import Attempt
 from ...core.trees import tensors
 from ...spec.errors import FailedError, UnsupportedError
@@ -55,7 +55,7 @@ class Piece:
 
     def stage(self, job: str, ports: dict[str, Tensor]) -> Stage:
         """`job` is "values", "adjoint" or "jet"."""
-        kernel: Kernel = getattr(self.function, job)
+        kernel: NativeKernel = getattr(self.function, job)
         return kernel.bind(ports | self.tables)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...compiler.native.kernel import in_lanes, lanes, records
-from ...compiler.native.probe import Probe, flat
+from ...compiler.native.probe import KernelProbe, flat
 from ...compiler.program import TensorType
 from ...core.step import Carry, Start
 from ...core.trees import Tree, tensors
@@ -58,7 +58,7 @@ class Tape:
         pairs = zip(arrays, types, strict=False)
         return [by_trajectory(x, like, self.rows, self.steps) for x, like in pairs]
 
-    def verify(self, job: str, check: Callable[[Probe], None]) -> None:
+    def verify(self, job: str, check: Callable[[KernelProbe], None]) -> None:
         """Hold the kernels for this job to the recording, if that has not been done."""
         self.verify_piece(job, check, self.step.policy, self.policy_inputs, self.weights)
         for piece in self.step.simulators:
@@ -67,14 +67,14 @@ class Tape:
     def verify_piece(
         self,
         job: str,
-        check: Callable[[Probe], None],
+        check: Callable[[KernelProbe], None],
         piece: Piece,
         inputs: Sequence[Tensor],
         weights: Sequence[Tensor] = (),
     ) -> None:
         def on_this_tape() -> None:
             examples = list(map(self._example, inputs, piece.function.input_types))
-            check(Probe(piece.function, examples, weights, piece.constants))
+            check(KernelProbe(piece.function, examples, weights, piece.constants))
 
         piece.compiled.require(job, on_this_tape)
 

@@ -12,7 +12,7 @@ from .symbolic import Space, Symbols
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenCall:
     space: Space
     name: str
     dtype: torch.dtype
@@ -35,7 +35,7 @@ class Call:
 
 Rule = Callable[..., Any]
 SomeRule = TypeVar("SomeRule", bound=Rule)
-"""From a `Call` and the arguments to the results, or to `NotImplemented`."""
+"""From a `AtenCall` and the arguments to the results, or to `NotImplemented`."""
 
 
 class Rules(dict[str, Rule]):

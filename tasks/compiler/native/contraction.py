@@ -18,7 +18,7 @@ from .function import Function
 from .graph import WEIGHTS, Node, literal, reads_weights
 from .jacobian import Jacobian
 from .kernel import call, in_lanes, lanes, padded, port_of, records, table, workspace
-from .probe import TOLERANCE, Probe, flat
+from .probe import TOLERANCE, KernelProbe, flat
 from .toolchain import hand_written
 
 
@@ -118,7 +118,7 @@ class Contraction:
             *(torch.empty(padded(size, real), count, dtype=real), workspace(stages)),
         )
 
-    def verify(self, probe: Probe) -> None:
+    def verify(self, probe: KernelProbe) -> None:
         """By the first row's gradient at one step."""
         inputs = [x[:1].expand(x.shape).contiguous() for x in probe.inputs]
         weights = [x.detach().requires_grad_() for x in probe.weights]

@@ -42,7 +42,6 @@ FROM_LIBRARY(asinh)
 FROM_LIBRARY(atanh)
 V NAME(hypot)(V a, V b) { return BY_LANE(hypot, a[i], b[i]); }
 V NAME(fmod)(V a, V b) { return BY_LANE(fmod, a[i], b[i]); }
-V NAME(lookup)(const S *table, i64 place) { V y; EACH(LANES) y[i] = table[place[i]]; return y; }
 
 /* Rounding. Adding this leaves the nearest integer in a number's last bits. */
 #define SHIFT ((S)(3LL << (DIGITS - 1)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .calls import Call, Rule, Rules
+from .calls import AtenCall, Rule, Rules
 from .graph import Node, apply, where
 from .operations import power
 from .symbolic import Symbols
@@ -28,7 +28,7 @@ def _with_options(function: Callable[..., Node]) -> Rule:
 
 
 def _in_common_type(function: Callable[..., Node]) -> Rule:
-    def rule(call: Call, *operands: Number) -> Symbols:
+    def rule(call: AtenCall, *operands: Number) -> Symbols:
         examples: list[Any] = [
             torch.zeros([1] * x.ids.ndim, dtype=x.dtype) if isinstance(x, Symbols) else x
             for x in operands
@@ -127,8 +127,6 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
         for name in ("and", "or", "xor", "not")
     },
     "exp2": lambda x: apply("exp", x * math.log(2)),
-    "floor_divide": _floored,
-    "fmod": _fmod,
     "frac": lambda x: x - apply("trunc", x),
     "heaviside": lambda x, at_zero: where(x.equals(0), at_zero, (x > 0).to(x.dtype)),
     "lerp": _lerp,
@@ -140,7 +138,6 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "mish": lambda x: x * apply("tanh", _softplus(x, threshold=40)),
     "mul": _either(operator.and_, operator.mul),
     "reciprocal": lambda x: 1 / x,
-    "remainder": _remainder,
     "sgn": partial(apply, "sign"),
 }
 _WITH_OPTIONS: dict[str, Callable[..., Node]] = {
@@ -152,6 +149,14 @@ _WITH_OPTIONS: dict[str, Callable[..., Node]] = {
     "nan_to_num": _nan_to_num,
     "softplus": _softplus,
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
+}
+_DIVISIONS: dict[str, Callable[..., Node]] = {
+    "div": operator.truediv,
+    "trunc": _truncated,
+    "floor": _floored,
+    "floor_divide": _floored,
+    "fmod": _fmod,
+    "remainder": _remainder,
 }
 _TESTS: dict[str, Callable[..., Node]] = {
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
@@ -166,7 +171,7 @@ RULES.update({name: _in_common_type(function) for name, function in _TESTS.items
 
 
 @RULES.of("add", "sub", "rsub")
-def _add(call: Call, a: Number, b: Number, alpha: float = 1) -> Symbols:
+def _add(call: AtenCall, a: Number, b: Number, alpha: float = 1) -> Symbols:
     if call.dtype == torch.bool:
         return call.map(operator.or_, a, b)
     combine = operator.add if call.name == "add" else operator.sub
@@ -175,52 +180,58 @@ def _add(call: Call, a: Number, b: Number, alpha: float = 1) -> Symbols:
 
 
 @RULES.of("addcmul", "addcdiv")
-def _add_product(call: Call, *operands: Symbols, value: float = 1) -> Symbols:
+def _add_product(call: AtenCall, *operands: Symbols, value: float = 1) -> Symbols:
     combine = operator.mul if call.name == "addcmul" else operator.truediv
     return call.map(lambda x, a, b: x + combine(a * value, b), *operands)
 
 
-@RULES.of("div")
-def _divide(call: Call, a: Number, b: Number, rounding_mode: str | None = None) -> Symbols:
-    divide = {None: operator.truediv, "trunc": _truncated, "floor": _floored}[rounding_mode]
+@RULES.of("div", "floor_divide", "fmod", "remainder")
+def _divide(call: AtenCall, a: Number, b: Number, rounding_mode: str | None = None) -> Symbols:
+    def divide(x: Node, y: Node) -> Node:
+        if not y.dtype.is_floating_point and (y.op != "literal" or not y.detail):
+            call.space.require(~y.equals(0))
+        return _DIVISIONS[rounding_mode or call.name](x, y)
+
     return call.map(divide, a, b)
 
 
 @RULES.of("pow")
-def _power(call: Call, x: Number, p: Number) -> Any:
+def _power(call: AtenCall, x: Number, p: Number) -> Any:
     if call.dtype.is_floating_point:
         return call.map(power, x, p)
     return call.map(power, x, p) if not isinstance(p, Symbols) and p in (1, 2) else NotImplemented
 
 
 @RULES.of("round")
-def _round(call: Call, x: Symbols, decimals: int = 0) -> Any:
+def _round(call: AtenCall, x: Symbols, decimals: int = 0) -> Any:
     return NotImplemented if decimals else call.map(partial(_rounded, "round"), x)
 
 
 @RULES.of("clamp")
 def _clamp(
-    call: Call, x: Symbols, low: Number | None = None, high: Number | None = None
+    call: AtenCall, x: Symbols, low: Number | None = None, high: Number | None = None
 ) -> Symbols:
     name = "clamp_max" if low is None else "clamp_min" if high is None else "clamp"
     return call.map(partial(apply, name), x, *(y for y in (low, high) if y is not None))
 
 
 @RULES.of("where")
-def choose(call: Call, mask: Symbols, chosen: Number, other: Number) -> Symbols:
+def choose(call: AtenCall, mask: Symbols, chosen: Number, other: Number) -> Symbols:
     return call.space.map(where, mask, call.cast(chosen), call.cast(other))
 
 
 @RULES.of("masked_fill")
-def _masked_fill(call: Call, x: Symbols, mask: Symbols, value: Number) -> Symbols:
+def _masked_fill(call: AtenCall, x: Symbols, mask: Symbols, value: Number) -> Symbols:
     return choose(call, mask, value, x)
 
 
 @RULES.of("_to_copy")
-def _converted(call: Call, x: Symbols, **options: Any) -> Symbols:
+def _converted(call: AtenCall, x: Symbols, **options: Any) -> Symbols:
     return call.cast(x).moved(torch.clone)
 
 
 @RULES.of("copy", "fill", "zero")
-def _overwritten(call: Call, x: Symbols, source: Number = 0, non_blocking: bool = False) -> Symbols:
+def _overwritten(
+    call: AtenCall, x: Symbols, source: Number = 0, non_blocking: bool = False
+) -> Symbols:
     return call.cast(source)

@@ -25,7 +25,7 @@ SIGNATURE = "EXPORT void step(const Port *restrict port, long t, long tile, char
 FEWEST_IN_A_TABLE = 5
 
 
-class Source(NamedTuple):
+class CSource(NamedTuple):
     text: str
     ports: tuple[str, ...]
     """The names of the ports and shared buffers, in the order in which the function takes them."""
@@ -50,7 +50,7 @@ class _Loop:
     nodes: dict[Node, None] = field(default_factory=dict)
 
 
-def emit(stores: dict[str, Node], ahead: Ahead | None = None) -> Source:
+def emit(stores: dict[str, Node], ahead: Ahead | None = None) -> CSource:
     """All loads come before any store, so a port can be both read and written."""
     nodes, same = _distinct(ancestors(stores.values()))
     stores = {port: same[x] for port, x in stores.items()}
@@ -113,7 +113,7 @@ class _Emitter:
         self.free: dict[int, list[int]] = defaultdict(list)
         self.workspace = 0
 
-    def source(self, ahead: Ahead | None) -> Source:
+    def source(self, ahead: Ahead | None) -> CSource:
         for k, item in enumerate(self.items):
             for x in _of(item):
                 self.names[x] = f"v{len(self.names)}"
@@ -135,7 +135,7 @@ class _Emitter:
         body = "\n    ".join([f"Ahead ahead = {fetched};", *self.lines])
         text = f"{SIGNATURE} {{\n    {body}\n}}\n"
         floats = frozenset(x.dtype for x in self.names if x.dtype.is_floating_point)
-        return Source(text, tuple(self.ports), read, self.workspace, floats)
+        return CSource(text, tuple(self.ports), read, self.workspace, floats)
 
     def _allocate(self, x: Node) -> None:
         if self.free[x.size]:
@@ -163,9 +163,9 @@ class _Emitter:
             return f"LOAD_{kind}({self._port(x.detail)}, {i})"
         if x.op in ("shared", "lookup"):
             buffer, start = self._port(x.detail.buffer), x.detail.start
-            if x.op == "lookup":
-                return f"lookup_{kind}(SHARED({kind}, {buffer}) + {start}, {args[0]})"
             sign = "-" if x.dtype == torch.bool else ""
+            if x.op == "lookup":
+                return f"{sign}lookup_{kind}(SHARED({kind}, {buffer}) + {start}, {args[0]})"
             return f"SPLAT({kind}, {sign}SHARED({kind}, {buffer})[{start} + {i}])"
         return OPERATIONS[x.op].code.format(*args, t=kind)
 

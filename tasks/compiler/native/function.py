@@ -14,7 +14,8 @@ A function with weights also has the ports `a{k}`, in which `values` leaves its 
 `adjoint`. Any other adjoint computes the values again, which costs less than keeping them.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
@@ -25,7 +26,7 @@ from ..program import Program, TensorType, slots_in
 from .derivatives import Cotangent, Jets, Seed, adjoint
 from .emitter import Ahead
 from .graph import Node, ancestors, literal, load, reads_weights, spread, substituted
-from .kernel import Kernel, Stage, in_lanes, records
+from .kernel import NativeKernel, Stage, in_lanes, padded, records
 from .lowering import lower
 
 
@@ -77,6 +78,18 @@ class Function:
         if [(x.shape, x.dtype) for x in (*arrays, *weights)] != expected:
             raise UnsupportedError("the arrays differ from those that were recorded")
 
+    @contextmanager
+    def watching_faults(self, steps: int, rows: int) -> Iterator[dict[str, Tensor]]:
+        """Ports for `values` or `jet`. If torch would have raised an error in a row, the pass is
+        declined, so that the user's own code runs and raises it."""
+        if self.lowered.fault is None:
+            yield {}
+            return
+        faults = torch.zeros(steps, 1, padded(rows, self.real), dtype=torch.int32)
+        yield {"fault": faults}
+        if found := int(faults[..., :rows].max()):
+            raise UnsupportedError(self.lowered.errors[found - 1])
+
     @cached_property
     def activations(self) -> dict[Node, str]:
         """The port of each value that a backward pass reads, to the inputs or to the weights."""
@@ -92,12 +105,12 @@ class Function:
         return {x: f"a{k}" for k, x in enumerate(dict.fromkeys(kept))}
 
     @cached_property
-    def values(self) -> Kernel:
+    def values(self) -> NativeKernel:
         stores = self._values() | {port: x for x, port in self.activations.items()}
-        return Kernel(stores, self.real, self._ahead(1))
+        return NativeKernel(stores, self.real, self._ahead(1))
 
     @cached_property
-    def adjoint(self) -> Kernel:
+    def adjoint(self) -> NativeKernel:
         earlier = [Seed(x, given("x", k, x)) for k, x in self.inputs.items() if k in self.summed]
         found = adjoint(self.seeds() + earlier, self.inputs.values())
         return self.backward_kernel(self.cotangent_stores(found, self.inputs))
@@ -109,14 +122,14 @@ class Function:
         ports = {**ports, **records(self.activations, self.real)}
         return [self.values.bind(ports), self.adjoint.bind(ports)]
 
-    def backward_kernel(self, stores: dict[str, Node]) -> Kernel:
+    def backward_kernel(self, stores: dict[str, Node]) -> NativeKernel:
         """One that reads the activations from their ports."""
         loads = {x: load(port, x.dtype, x.size) for x, port in self.activations.items()}
         nodes = substituted(list(stores.values()), loads)
-        return Kernel(dict(zip(stores, nodes, strict=True)), self.real, self._ahead(-1))
+        return NativeKernel(dict(zip(stores, nodes, strict=True)), self.real, self._ahead(-1))
 
     @cached_property
-    def jet(self) -> Kernel:
+    def jet(self) -> NativeKernel:
         known = {
             x: (load(f"dx{k}", x.dtype, x.size), load(f"ddx{k}", x.dtype, x.size))
             for k, x in self.inputs.items()
@@ -125,7 +138,7 @@ class Function:
         for k, y in self.outputs.items():
             stores[f"dy{k}"] = jets.first[y] or _zeros(y)
             stores[f"ddy{k}"] = jets.second[y] or _zeros(y)
-        return Kernel(stores, self.real)
+        return NativeKernel(stores, self.real)
 
     def seeds(self) -> list[Seed]:
         bystanders = self.lowered.bystanders
@@ -146,7 +159,8 @@ class Function:
         return Ahead("a0", steps) if self.activations else None
 
     def _values(self) -> dict[str, Node | None]:
-        return {f"y{k}": y for k, y in enumerate(self.lowered.outputs)}
+        outputs = {f"y{k}": y for k, y in enumerate(self.lowered.outputs)}
+        return outputs | {"fault": self.lowered.fault}
 
 
 def given(side: str, k: int, like: Node) -> Cotangent:

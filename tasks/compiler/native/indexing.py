@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..program import aten
-from .calls import Call, Rules
+from .calls import AtenCall, Rules
 from .elementwise import choose
-from .graph import Address, Node, literal, where
+from .graph import Address, Node, where
 from .symbolic import Symbols
 
 RULES = Rules()
@@ -22,12 +22,12 @@ MOST_CHOICES = 64
 
 
 @RULES.of("cat", "stack")
-def _join(call: Call, parts: list[Symbols], dim: int = 0) -> Symbols:
+def _join(call: AtenCall, parts: list[Symbols], dim: int = 0) -> Symbols:
     return Symbols(getattr(torch, call.name)([call.cast(x).ids for x in parts], dim), call.dtype)
 
 
 @RULES.of("constant_pad_nd", "tril", "triu", "diag_embed")
-def _padded(call: Call, x: Symbols, *options: Any) -> Symbols:
+def _padded(call: AtenCall, x: Symbols, *options: Any) -> Symbols:
     value = 0
     if call.name == "constant_pad_nd" and options[1:]:
         value, options = options[1], options[:1]
@@ -36,7 +36,7 @@ def _padded(call: Call, x: Symbols, *options: Any) -> Symbols:
 
 
 @RULES.of("index")
-def _index(call: Call, x: Symbols, indices: list[Symbols | None]) -> Any:
+def _index(call: AtenCall, x: Symbols, indices: list[Symbols | None]) -> Any:
     given = {k: index for k, index in enumerate(indices) if index is not None}
     known = {k: call.value(index) for k, index in given.items()}
     zeros = {k: torch.zeros_like(given[k].ids) for k, value in known.items() if value is None}
@@ -45,11 +45,11 @@ def _index(call: Call, x: Symbols, indices: list[Symbols | None]) -> Any:
     first = min(given) if max(given) - min(given) < len(given) else 0
     trailing = (1,) * (x.ids.ndim - len(given) - first)
     computed = {k: given[k].moved(lambda ids: ids.reshape(ids.shape + trailing)) for k in zeros}
-    return _read(call, x, aten.index(_places(x), fixed), computed, wraps=True)
+    return _read(call, x, aten.index(_places(x), fixed), computed, call.name == "index")
 
 
 @RULES.of("index_select")
-def _index_select(call: Call, x: Symbols, dim: int, index: Symbols) -> Any:
+def _index_select(call: AtenCall, x: Symbols, dim: int, index: Symbols) -> Any:
     if (value := call.value(index)) is not None:
         return x.moved(lambda ids: ids.index_select(dim, value))
     return (
@@ -58,13 +58,13 @@ def _index_select(call: Call, x: Symbols, dim: int, index: Symbols) -> Any:
 
 
 @RULES.of("embedding")
-def _embedding(call: Call, x: Symbols, index: Symbols, *options: Any) -> Any:
+def _embedding(call: AtenCall, x: Symbols, index: Symbols, *options: Any) -> Any:
     # Autograd gives a padding row no gradient, and can scale rows by their frequency.
     return _index(call, x, [index]) if options[:2] in ((), (-1,), (-1, False)) else NotImplemented
 
 
 @RULES.of("gather")
-def _gather(call: Call, x: Symbols, dim: int, index: Symbols, **_: Any) -> Any:
+def _gather(call: AtenCall, x: Symbols, dim: int, index: Symbols, **_: Any) -> Any:
     if (value := call.value(index)) is not None:
         return x.moved(lambda ids: ids.gather(dim, value))
     return _read(call, x, _places(x).gather(dim, torch.zeros_like(index.ids)), {dim: index}, False)
@@ -74,25 +74,22 @@ def _places(x: Symbols) -> Tensor:
     return torch.arange(x.ids.numel()).view(x.ids.shape)
 
 
-def _read(call: Call, x: Symbols, base: Tensor, computed: dict[int, Symbols], wraps: bool) -> Any:
-    """The entries at `base`, moved along each dimension that has a computed index.
-
-    Where torch would raise for an index out of range, the result is NaN.
-    """
+def _read(
+    call: AtenCall, x: Symbols, base: Tensor, computed: dict[int, Symbols], wraps: bool
+) -> Any:
+    """The entries at `base`, moved along each dimension that has a computed index."""
     space, flat = call.space, x.moved(torch.flatten)
     if not computed:
         return flat.moved(lambda ids: ids[base])
-    if not x.dtype.is_floating_point:
-        return NotImplemented
     sizes, strides = ([of[k] for k in computed] for of in (x.ids.shape, _places(x).stride()))
 
     def offset(*indices: Node) -> Node:
-        """It is -1 if an index is out of range."""
         pairs = [(index.to(torch.int64), n) for index, n in zip(indices, sizes, strict=True)]
         pairs = [(where(k < 0, k + n, k) if wraps else k, n) for k, n in pairs]
         inside = reduce(operator.and_, [(k >= 0) & (k < n) for k, n in pairs])
         terms = [k * stride for (k, _), stride in zip(pairs, strides, strict=True)]
-        return where(inside, reduce(operator.add, terms), -1)
+        space.require(inside)
+        return where(inside, reduce(operator.add, terms), 0)
 
     offsets = space.map(offset, *computed.values())
     table = space.matrix(flat.moved(lambda ids: ids[None]))
@@ -100,18 +97,16 @@ def _read(call: Call, x: Symbols, base: Tensor, computed: dict[int, Symbols], wr
     if table and table.column_stride == 1 and not by_row:
 
         def look_up(start: Node, k: Node) -> Node:
-            place = where(k < 0, 0, start + k)
-            found = Node("lookup", (place,), x.dtype, place.size, Address(*table[:2]))
-            return where(k < 0, math.nan, found)
+            place = start + k
+            return Node("lookup", (place,), x.dtype, place.size, Address(*table[:2]))
 
         return space.map(look_up, space.numbers(base), offsets)
     if math.prod(sizes) > MOST_CHOICES:
         return NotImplemented
     choices = [sum(map(operator.mul, ks, strides)) for ks in product(*map(range, sizes))]
 
-    def select(k: Node, *candidates: Node) -> Node:
-        found = literal(math.nan, x.dtype)
-        for choice, candidate in zip(choices, candidates, strict=True):
+    def select(k: Node, found: Node, *candidates: Node) -> Node:
+        for choice, candidate in zip(choices[1:], candidates, strict=True):
             found = where(k.equals(choice), candidate, found)
         return found
 
@@ -120,7 +115,11 @@ def _read(call: Call, x: Symbols, base: Tensor, computed: dict[int, Symbols], wr
 
 @RULES.of("index_put")
 def _index_put(
-    call: Call, x: Symbols, indices: Sequence[Symbols | None], source: Symbols, adds: bool = False
+    call: AtenCall,
+    x: Symbols,
+    indices: Sequence[Symbols | None],
+    source: Symbols,
+    adds: bool = False,
 ) -> Any:
     values = [None if index is None else call.value(index) for index in indices]
     if all((a is None) == (b is None) for a, b in zip(indices, values, strict=True)):
@@ -134,7 +133,7 @@ def _index_put(
 
 @RULES.of("index_add", "index_copy", "index_fill")
 def _index_write(
-    call: Call, x: Symbols, dim: int, index: Symbols, source: Any, alpha: Any = 1
+    call: AtenCall, x: Symbols, dim: int, index: Symbols, source: Any, alpha: Any = 1
 ) -> Any:
     if (value := call.value(index)) is None:
         return NotImplemented
@@ -143,21 +142,36 @@ def _index_write(
 
 
 @RULES.of("scatter", "scatter_add")
-def _scatter(call: Call, x: Symbols, dim: int, index: Symbols, source: Any, **options: Any) -> Any:
+def _scatter(
+    call: AtenCall, x: Symbols, dim: int, index: Symbols, source: Any, **options: Any
+) -> Any:
     if options:
         return NotImplemented
     source, adds = call.cast(source), call.name == "scatter_add"
     source = source.moved(lambda ids: ids[tuple(map(slice, index.ids.shape[: ids.ndim]))])
     if (value := call.value(index)) is not None:
         return _written(call, x, _places(x).gather(dim, value), source, adds)
-    if index.ids.shape[dim] != 1 or index.ids.numel() * x.ids.shape[dim] != x.ids.numel():
+    size = x.ids.shape[dim]
+    if index.ids.numel() * size != x.ids.numel() * index.ids.shape[dim]:
         return NotImplemented
-    along = torch.arange(x.ids.shape[dim]).view(-1, *[1] * (x.ids.ndim - dim % x.ids.ndim - 1))
-    hit = call.space.map(Node.equals, call.cast(index, torch.int64), call.space.numbers(along))
-    return choose(call, hit, call.map(operator.add, x, source) if adds else source, x)
+
+    def checked(k: Node) -> Node:
+        call.space.require((k >= 0) & (k < size))
+        return k
+
+    index = call.space.map(checked, call.cast(index, torch.int64))
+    along = torch.arange(size).view(-1, *[1] * (x.ids.ndim - dim % x.ids.ndim - 1))
+    parts = source.ids.expand(index.ids.shape).split(1, dim)
+    if len(parts) > (MOST_CHOICES if adds else 1):
+        return NotImplemented
+    for k, ids in zip(index.ids.split(1, dim), parts, strict=True):
+        hit = call.space.map(Node.equals, Symbols(k, torch.int64), call.space.numbers(along))
+        part = Symbols(ids, x.dtype)
+        x = choose(call, hit, call.map(operator.add, x, part) if adds else part, x)
+    return x
 
 
-def _written(call: Call, x: Symbols, places: Tensor, source: Any, adds: bool) -> Any:
+def _written(call: AtenCall, x: Symbols, places: Tensor, source: Any, adds: bool) -> Any:
     """With each entry of `source` put in its place, or added there."""
     ids = call.cast(source).ids
     ids = ids.reshape(ids.shape[max(ids.ndim - places.ndim, 0) :]).expand(places.shape).flatten()

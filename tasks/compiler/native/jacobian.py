@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .function import Function
 from .graph import Node, load, route
-from .kernel import Kernel, Stage, lanes, records
+from .kernel import NativeKernel, Stage, lanes, records
 
 # A product in an elementwise loop takes as long as this many in a matrix product.
 ELEMENTWISE_COST = 4
@@ -18,7 +18,9 @@ ELEMENTWISE_COST = 4
 class Jacobian:
     """Of a function with no memory. The `backward` kernel fills the ports `lefts` from `gy`."""
 
-    def __init__(self, function: Function, backward: Kernel, lefts: Mapping[Node, str]) -> None:
+    def __init__(
+        self, function: Function, backward: NativeKernel, lefts: Mapping[Node, str]
+    ) -> None:
         self.function, self.backward, self.lefts = function, backward, lefts
         self.entries = [(k, i) for k, y in function.outputs.items() for i in range(y.size)]
 
@@ -43,7 +45,7 @@ class Jacobian:
         return stages
 
     @cached_property
-    def combination(self) -> Kernel:
+    def combination(self) -> NativeKernel:
         """It stands in for `backward`."""
         real, stores = self.function.real, {}
         given = {k: load(f"gy{k}", real, y.size) for k, y in self.function.outputs.items()}
@@ -51,4 +53,4 @@ class Jacobian:
         for x, port in self.lefts.items():
             terms = [g * load(f"{port}_of_{k}_{i}", real, x.size) for (k, i), g in factors.items()]
             stores[port] = reduce(operator.add, terms)
-        return Kernel(stores, real)
+        return NativeKernel(stores, real)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...core.memory import CACHE_LINE, large_buffer
 from ...spec.errors import UnsupportedError
-from .emitter import Ahead, Source, emit
+from .emitter import Ahead, CSource, emit
 from .graph import Node
 from .toolchain import hand_written, library
 
@@ -20,7 +20,7 @@ from .toolchain import hand_written, library
 MOST_LINES = 60_000
 
 
-class Kernel:
+class NativeKernel:
     """Stores each node in the port of that name. `real` sets the number of lanes."""
 
     def __init__(
@@ -45,7 +45,7 @@ class Kernel:
 class Stage:
     """A kernel with its tensors, which it keeps alive."""
 
-    def __init__(self, kernel: Kernel, tensors: Sequence[Tensor | None]) -> None:
+    def __init__(self, kernel: NativeKernel, tensors: Sequence[Tensor | None]) -> None:
         self.kernel, self.tensors = kernel, tensors
         self.ports = array("q", [k for x in tensors for k in port_of(x, kernel.real)])
 
@@ -124,7 +124,7 @@ def _loops(real: torch.dtype) -> ctypes.CDLL:
 
 
 @lru_cache(maxsize=256)
-def _address(source: Source, real: torch.dtype) -> int:
+def _address(source: CSource, real: torch.dtype) -> int:
     # A library is never unloaded, so the address stays good.
     function = library(source.text, real, list(source.floats)).step
     return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -79,6 +79,11 @@ typedef struct { void (*step)(const Port *, long t, long tile, char *work); cons
     } \
     APART void add_##T(T *y, const T *x, long count, const int *moves) { \
         EACH(count) y[moves[2 * i + 1]] += x[moves[2 * i]]; \
+    } \
+    APART T lookup_##T(const T##_stored *table, i64 place) { \
+        T y; \
+        EACH(LANES) y[i] = table[place[i]]; \
+        return y; \
     }
 ROUTES(f32) ROUTES(f64) ROUTES(i32) ROUTES(i64) ROUTES(mask)
 
@@ -92,7 +97,7 @@ typedef struct { const char *next, *end; } Ahead;
         cosh_##T(T), erf_##T(T), exp_##T(T), expm1_##T(T), floor_##T(T), log_##T(T), log1p_##T(T), \
         round_##T(T), sigmoid_##T(T), sin_##T(T), sinh_##T(T), sqrt_##T(T), tan_##T(T), \
         tanh_##T(T), trunc_##T(T), atan2_##T(T, T), fmod_##T(T, T), hypot_##T(T, T), \
-        pow_##T(T, T), softplus_##T(T, T), lookup_##T(const T##_lane *, i64); \
+        pow_##T(T, T), softplus_##T(T, T); \
     void dense_##T(const T##_lane *, long, long, long, long, const T *, T *, Ahead *);
 DECLARE(f32)
 DECLARE(f64)

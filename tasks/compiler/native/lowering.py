@@ -11,10 +11,10 @@ from ...core.torch_private import writes_in_place
 from ...spec.errors import UnsupportedError
 from ..program import Operation, Program, Slot, aten, renamed, slots_in
 from . import elementwise, indexing, reductions
-from .calls import Call, Rule
+from .calls import AtenCall, Rule
 from .emitter import TYPES
-from .graph import WEIGHTS, Node, load
-from .symbolic import Column, Space, Symbols, Table
+from .graph import WEIGHTS, Node, literal, load, where
+from .symbolic import RowConstant, SharedTable, Space, Symbols
 
 # A tensor of symbols takes 8 bytes for each entry, and several copies are made.
 MOST_SYMBOLS = 2**24
@@ -37,10 +37,13 @@ class Lowered:
     outputs: tuple[Node | None, ...]
     bystanders: tuple[tuple[Node, ...], ...]
     """For each output, the entries of all tensors through which its gradient flows."""
+    fault: Node | None
+    """In a row on which torch would raise an error, 1 plus that error's position in `errors`."""
+    errors: tuple[str, ...]
     prelude: Program
     """From the program's constants to the tables that the graph reads, and the `indices`."""
-    buffers: dict[str, list[Table]]
-    columns: dict[str, Column]
+    buffers: dict[str, list[SharedTable]]
+    columns: dict[str, RowConstant]
     indices: dict[Slot, Tensor]
     """The constants whose values are built into the graph."""
 
@@ -91,6 +94,7 @@ class _Lowering:
         self.written: set[Slot] = set()
         self.prelude: list[Operation] = []
         self.indices: dict[Slot, Tensor] = {}
+        self.fault, self.errors = literal(0, torch.int32), list[str]()
 
         edge = len(program.arguments) - len(constants)
         inputs = program.arguments[: edge - weights]
@@ -121,7 +125,15 @@ class _Lowering:
         )
         bystanders = tuple(map(self._bystanders, slots))
         return Lowered(
-            self.inputs, outputs, bystanders, prelude, space.buffers, space.columns, self.indices
+            self.inputs,
+            outputs,
+            bystanders,
+            self.fault if self.errors else None,
+            tuple(self.errors),
+            prelude,
+            space.buffers,
+            space.columns,
+            self.indices,
         )
 
     def _input(self, port: str, slot: Slot) -> Node | None:
@@ -136,16 +148,16 @@ class _Lowering:
         if len(dtypes) > 1:
             raise UnsupportedError("its weights have several types")
         for dtype in dtypes:
-            flat = self.space.shared(Table(WEIGHTS, dtype, sum(sizes)), [-1])
+            flat = self.space.shared(SharedTable(WEIGHTS, dtype, sum(sizes)), [-1])
             for slot, ids in zip(slots, flat.ids.split(sizes), strict=True):
                 self.symbols[slot] = Symbols(ids.view(self.layouts[slot].shape), dtype)
 
     def _table(self, slot: Slot) -> None:
         shape, dtype, _ = self.layouts[slot]
-        self.symbols[slot] = self.space.shared(Table(slot, dtype, shape.numel()), shape)
+        self.symbols[slot] = self.space.shared(SharedTable(slot, dtype, shape.numel()), shape)
 
     def _lower(self, operation: Operation) -> None:
-        func, args, kwargs, results = operation
+        func, args, kwargs, results = operation[:4]
         name = func.overloadpacket.__name__
         if name in FILLS:
             shape, dtype, _ = self.layouts[results]
@@ -183,7 +195,7 @@ class _Lowering:
         self._note_history(operation, made)
 
     def _by_rule(self, operation: Operation, name: str) -> list[Symbols]:
-        func, args, kwargs, results = operation
+        func, args, kwargs, results = operation[:4]
         if name not in RULES or "out" in kwargs:
             raise UnsupportedError(f"there is no rule for {func}")
         slots = {id(self.symbols[x]): x for x in operation.reads}
@@ -194,11 +206,14 @@ class _Lowering:
             self.indices[slot] = self.known[slot]
             return self.known[slot]
 
-        call = Call(self.space, name, self._dtype(operation), value)
+        call = AtenCall(self.space, name, self._dtype(operation), value)
         args, kwargs = renamed((args, kwargs), self.symbols.__getitem__)
         found = RULES[name](call, *args, **kwargs)
         if found is NotImplemented:
             raise UnsupportedError(f"there is no rule for this call of {func}")
+        while self.space.violations:
+            self.errors.append(f"{func} fails for some trajectory")
+            self.fault = where(self.space.violations.pop(), len(self.errors), self.fault)
         types = [self.layouts[x] for x in slots_in(results)]
         return [
             _expanded(call.cast(x, dtype), shape)
@@ -206,7 +221,7 @@ class _Lowering:
         ]
 
     def _evaluate(self, operation: Operation) -> None:
-        func, args, kwargs, results = operation
+        func, args, kwargs, results = operation[:4]
         args, kwargs = renamed((args, kwargs), self.known.__getitem__)
         self.known.update(zip(slots_in(results), _listed(func(*args, **kwargs)), strict=True))
         self.prelude.append(operation)

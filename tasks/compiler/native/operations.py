@@ -14,7 +14,7 @@ from .graph import Node, Operand, apply, is_literal, literal, where
 Rule = Callable[..., Node]
 
 
-class Operation(NamedTuple):
+class Elementwise(NamedTuple):
     code: str
     rules: tuple[Rule | None, ...] = ()
     """An argument with no rule gets no derivative."""
@@ -23,14 +23,14 @@ class Operation(NamedTuple):
     argument that stands still there, as in sqrt(relu(x))."""
 
 
-def _code(code: str, *rules: Rule | None) -> Operation:
-    return Operation(code, rules)
+def _code(code: str, *rules: Rule | None) -> Elementwise:
+    return Elementwise(code, rules)
 
 
-def _call(name: str, *rules: Rule | None, steep: bool = False) -> Operation:
+def _call(name: str, *rules: Rule | None, steep: bool = False) -> Elementwise:
     """A function of `elementary.c`."""
     arguments = ", ".join(f"{{{k}}}" for k in range(len(rules)))
-    return Operation(f"{name}_{{t}}({arguments})", rules, steep)
+    return Elementwise(f"{name}_{{t}}({arguments})", rules, steep)
 
 
 def _same(g: Node, *_: Node) -> Node:

@@ -30,7 +30,7 @@ def by_entry(x: Tensor, rows: int) -> Tensor:
     return x.reshape(rows, -1).T if x.shape[:1] == (rows,) else x.reshape(-1, 1).expand(-1, rows)
 
 
-class Probe:
+class KernelProbe:
     def __init__(
         self,
         function: Function,
@@ -43,8 +43,9 @@ class Probe:
         self.generator = torch.Generator().manual_seed(0)
 
     def values(self) -> list[Tensor]:
-        kernel = self.function.values
-        return self._run(lambda x: [kernel.bind(x)], {}, {"y": self.function.output_types})[0]
+        function, wanted = self.function, {"y": self.function.output_types}
+        with function.watching_faults(1, function.rows) as faults:
+            return self._run(lambda x: [function.values.bind(x | faults)], {}, wanted)[0]
 
     def adjoint(self, cotangents: Group) -> list[Tensor]:
         function = self.function

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .calls import Call, Rules
+from .calls import AtenCall, Rules
 from .elementwise import larger, smaller
 from .graph import WEIGHTS, Node, apply, literal, where
 from .operations import power
@@ -39,13 +39,15 @@ def _entries(x: Symbols) -> list[Symbols]:
     return [Symbols(ids, x.dtype) for ids in x.ids.unbind(-1)]
 
 
-def _fold(call: Call, function: Callable[..., Node], x: Symbols, dims: Dims, keep: bool) -> Symbols:
+def _fold(
+    call: AtenCall, function: Callable[..., Node], x: Symbols, dims: Dims, keep: bool
+) -> Symbols:
     flat, shaped = _last(x, dims)
     return shaped(call.space.map(lambda *xs: reduce(function, xs), *_entries(flat)), keep)
 
 
 @RULES.of("sum")
-def _sum(call: Call, x: Symbols, dims: Dims = None, keepdim: bool = False, **_: Any) -> Symbols:
+def _sum(call: AtenCall, x: Symbols, dims: Dims = None, keepdim: bool = False, **_: Any) -> Symbols:
     if not x.ids.numel():
         return call.cast(0)
     flat, shaped = _last(call.cast(x), dims)
@@ -53,26 +55,32 @@ def _sum(call: Call, x: Symbols, dims: Dims = None, keepdim: bool = False, **_: 
 
 
 @RULES.of("mean")
-def _mean(call: Call, x: Symbols, dims: Dims = None, keepdim: bool = False, **_: Any) -> Symbols:
+def _mean(
+    call: AtenCall, x: Symbols, dims: Dims = None, keepdim: bool = False, **_: Any
+) -> Symbols:
     count = _last(x, dims)[0].ids.shape[-1]
     return call.map(operator.truediv, _sum(call, x, dims, keepdim), count)
 
 
 @RULES.of("prod", "any", "all")
-def _folded(call: Call, x: Symbols, dims: Dims = None, keepdim: bool = False, **_: Any) -> Symbols:
+def _folded(
+    call: AtenCall, x: Symbols, dims: Dims = None, keepdim: bool = False, **_: Any
+) -> Symbols:
     function = {"prod": operator.mul, "any": operator.or_, "all": operator.and_}[call.name]
     return _fold(call, function, call.cast(x), dims, keepdim)
 
 
 @RULES.of("cumsum", "cumprod")
-def _running(call: Call, x: Symbols, dim: int, **_: Any) -> Symbols:
+def _running(call: AtenCall, x: Symbols, dim: int, **_: Any) -> Symbols:
     function = operator.add if call.name == "cumsum" else operator.mul
     found, *rest = (Symbols(ids, call.dtype) for ids in call.cast(x).ids.unbind(dim))
     parts = [found.ids, *((found := call.map(function, found, y)).ids for y in rest)]
     return Symbols(torch.stack(parts, dim), call.dtype)
 
 
-def _extreme(call: Call, pick: Callable[..., Node], x: Symbols, dims: Dims, keep: bool) -> Symbols:
+def _extreme(
+    call: AtenCall, pick: Callable[..., Node], x: Symbols, dims: Dims, keep: bool
+) -> Symbols:
     """Ties share the derivative evenly."""
     if not x.dtype.is_floating_point:
         return _fold(call, pick, x, dims, keep)
@@ -90,12 +98,14 @@ def _extreme(call: Call, pick: Callable[..., Node], x: Symbols, dims: Dims, keep
 
 
 @RULES.of("amax", "amin")
-def _amax(call: Call, x: Symbols, dims: Dims = None, keepdim: bool = False) -> Symbols:
+def _amax(call: AtenCall, x: Symbols, dims: Dims = None, keepdim: bool = False) -> Symbols:
     return _extreme(call, larger if call.name == "amax" else smaller, x, dims, keepdim)
 
 
 @RULES.of("max", "min", "argmax", "argmin")
-def _first_extreme(call: Call, x: Symbols, dim: int | None = None, keepdim: bool = False) -> Any:
+def _first_extreme(
+    call: AtenCall, x: Symbols, dim: int | None = None, keepdim: bool = False
+) -> Any:
     """The first of a tie takes the whole derivative, and the first NaN wins."""
     most, indexed = call.name.endswith("max"), call.name.startswith("arg")
     if dim is None and not indexed:
@@ -115,7 +125,7 @@ def _first_extreme(call: Call, x: Symbols, dim: int | None = None, keepdim: bool
 
 @RULES.of("linalg_vector_norm")
 def _norm(
-    call: Call, x: Symbols, order: float = 2, dims: Dims = None, keepdim: bool = False, **_: Any
+    call: AtenCall, x: Symbols, order: float = 2, dims: Dims = None, keepdim: bool = False, **_: Any
 ) -> Any:
     if order == 2:
         squares = _sum(call, call.map(lambda y: y * y, x), dims, keepdim)
@@ -128,7 +138,7 @@ def _norm(
 
 @RULES.of("var", "std")
 def _variance(
-    call: Call, x: Symbols, dims: Dims = None, correction: Any = None, keepdim: bool = False
+    call: AtenCall, x: Symbols, dims: Dims = None, correction: Any = None, keepdim: bool = False
 ) -> Symbols:
     count = _last(x, dims)[0].ids.shape[-1] - (1 if correction is None else correction)
     squares = call.map(lambda y, mean: power(y - mean, 2), x, _mean(call, x, dims, True))
@@ -136,7 +146,7 @@ def _variance(
     return variance if call.name == "var" else call.map(partial(apply, "norm"), variance)
 
 
-def _exponentials(call: Call, x: Symbols, dims: Dims) -> tuple[Symbols, Symbols, Symbols]:
+def _exponentials(call: AtenCall, x: Symbols, dims: Dims) -> tuple[Symbols, Symbols, Symbols]:
     """The largest entry, the exponentials of the entries less that, and their sum."""
     top = call.map(partial(apply, "detach"), _fold(call, larger, x, dims, True))
     if call.name == "logsumexp":
@@ -146,7 +156,7 @@ def _exponentials(call: Call, x: Symbols, dims: Dims) -> tuple[Symbols, Symbols,
 
 
 @RULES.of("_softmax", "_safe_softmax", "_log_softmax")
-def _softmax(call: Call, x: Symbols, dim: int, *_: Any) -> Symbols:
+def _softmax(call: AtenCall, x: Symbols, dim: int, *_: Any) -> Symbols:
     top, terms, total = _exponentials(call, x, dim)
     if call.name == "_log_softmax":
         logarithm = call.map(partial(apply, "log"), total)
@@ -155,19 +165,19 @@ def _softmax(call: Call, x: Symbols, dim: int, *_: Any) -> Symbols:
 
 
 @RULES.of("logsumexp")
-def _logsumexp(call: Call, x: Symbols, dims: Dims, keepdim: bool = False) -> Symbols:
+def _logsumexp(call: AtenCall, x: Symbols, dims: Dims, keepdim: bool = False) -> Symbols:
     top, _, total = _exponentials(call, x, dims)
     return _sum(call, call.map(lambda top, y: top + apply("log", y), top, total), dims, keepdim)
 
 
-def _scaled(call: Call, x: Symbols, weight: Symbols | None, bias: Symbols | None) -> Symbols:
+def _scaled(call: AtenCall, x: Symbols, weight: Symbols | None, bias: Symbols | None) -> Symbols:
     x = x if weight is None else call.map(operator.mul, x, weight)
     return x if bias is None else call.map(operator.add, x, bias)
 
 
 @RULES.of("native_layer_norm")
 def _layer_norm(
-    call: Call, x: Symbols, shape: list[int], weight: Any, bias: Any, eps: float
+    call: AtenCall, x: Symbols, shape: list[int], weight: Any, bias: Any, eps: float
 ) -> list[Symbols]:
     dims = range(-len(shape), 0)
     mean = _mean(call, x, dims, True)
@@ -178,7 +188,7 @@ def _layer_norm(
 
 
 @RULES.of("native_batch_norm")
-def _batch_norm(call: Call, x: Symbols, *options: Any) -> Any:
+def _batch_norm(call: AtenCall, x: Symbols, *options: Any) -> Any:
     *tensors, training, _, eps = options
     if training:
         return NotImplemented
@@ -189,7 +199,7 @@ def _batch_norm(call: Call, x: Symbols, *options: Any) -> Any:
 
 
 @RULES.of("mm", "bmm")
-def _product(call: Call, a: Symbols, b: Symbols) -> Any:
+def _product(call: AtenCall, a: Symbols, b: Symbols) -> Any:
     space, transposed = call.space, partial(Symbols.moved, function=lambda ids: ids.mT)
     if not a.ids.numel():
         return call.cast(0)
@@ -208,18 +218,20 @@ def _product(call: Call, a: Symbols, b: Symbols) -> Any:
 
 
 @RULES.of("mv")
-def _matrix_times_vector(call: Call, a: Symbols, b: Symbols) -> Any:
+def _matrix_times_vector(call: AtenCall, a: Symbols, b: Symbols) -> Any:
     found = _product(call, a, b.moved(lambda ids: ids[:, None]))
     return found if found is NotImplemented else _sum(call, found, -1)
 
 
 @RULES.of("dot")
-def _dot(call: Call, a: Symbols, b: Symbols) -> Symbols:
+def _dot(call: AtenCall, a: Symbols, b: Symbols) -> Symbols:
     return _sum(call, call.map(operator.mul, a, b))
 
 
 @RULES.of("addmm", "baddbmm", "addmv")
-def _affine(call: Call, x: Symbols, a: Symbols, b: Symbols, beta: Any = 1, alpha: Any = 1) -> Any:
+def _affine(
+    call: AtenCall, x: Symbols, a: Symbols, b: Symbols, beta: Any = 1, alpha: Any = 1
+) -> Any:
     found = (_matrix_times_vector if call.name == "addmv" else _product)(call, a, b)
     if found is NotImplemented:
         return found
@@ -227,6 +239,6 @@ def _affine(call: Call, x: Symbols, a: Symbols, b: Symbols, beta: Any = 1, alpha
 
 
 @RULES.of("linalg_cross")
-def _cross(call: Call, a: Symbols, b: Symbols, dim: int = -1) -> Symbols:
+def _cross(call: AtenCall, a: Symbols, b: Symbols, dim: int = -1) -> Symbols:
     rolled = [x.moved(operator.methodcaller("roll", k, dim)) for k in (-1, 1) for x in (a, b)]
     return call.map(lambda a1, b1, a2, b2: a1 * b2 - a2 * b1, *rolled)

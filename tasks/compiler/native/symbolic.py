@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...spec.errors import UnsupportedError
-from .graph import WEIGHTS, Address, Matrix, Node, dense, literal, load, route, spread
+from .graph import WEIGHTS, Address, Matrix, Node, dense, literal, load, route, spread, total
 
 Codes = NDArray[np.int64]
 
@@ -37,7 +37,7 @@ class Symbols:
         return Symbols(function(self.ids), self.dtype)
 
 
-class Table(NamedTuple):
+class SharedTable(NamedTuple):
     """A tensor that is the same at every step: the weights, or the constant with this name."""
 
     name: str
@@ -45,10 +45,10 @@ class Table(NamedTuple):
     size: int
 
 
-class Column(NamedTuple):
+class RowConstant(NamedTuple):
     """A port that holds each row's own entries of a constant."""
 
-    table: Table
+    table: SharedTable
     positions: Tensor
     """[entry, row]"""
 
@@ -58,15 +58,17 @@ class Space:
 
     def __init__(self, rows: int) -> None:
         self.rows = rows
-        self.buffers: dict[str, list[Table]] = {}
+        self.buffers: dict[str, list[SharedTable]] = {}
         """The constants that lie end to end in each shared buffer."""
-        self.columns: dict[str, Column] = {}
-        self._owners: list[Node | Table] = []
+        self.columns: dict[str, RowConstant] = {}
+        self.violations: list[Node] = []
+        """A mask for each condition of `require`, which is true in the rows that break it."""
+        self._owners: list[Node | SharedTable] = []
         self._starts = [0]
-        self._addresses: dict[Table, Address] = {}
+        self._addresses: dict[SharedTable, Address] = {}
         self._literals: dict[tuple[str, torch.dtype], int] = {}
 
-    def shared(self, owner: Node | Table, shape: Sequence[int]) -> Symbols:
+    def shared(self, owner: Node | SharedTable, shape: Sequence[int]) -> Symbols:
         return Symbols(torch.from_numpy(self._add(owner) << ROW_BITS).view(shape), owner.dtype)
 
     def by_row(self, node: Node, shape: Sequence[int]) -> Symbols:
@@ -82,6 +84,11 @@ class Space:
         distinct, places = values.unique(return_inverse=True)
         ids = torch.stack([self.number(x, values.dtype).ids for x in distinct.tolist()])
         return Symbols(ids[places], values.dtype)
+
+    def require(self, condition: Node) -> None:
+        """Torch raises an error unless every entry of this mask is true."""
+        broken = ~condition
+        self.violations.append(broken if broken.size == 1 else total(broken.to(torch.int32)) > 0)
 
     def output(self, x: Symbols, batched: bool) -> Node:
         """The entries of one row. A tensor that is not `batched` must belong to no row."""
@@ -120,7 +127,7 @@ class Space:
         codes = x.ids.numpy() >> ROW_BITS
         (rows, columns), first = codes.shape, int(codes[0, 0])
         owner, offset = self._owner(first)
-        if not isinstance(owner, Table) or self._owner(int(codes[-1, -1]))[0] is not owner:
+        if not isinstance(owner, SharedTable) or self._owner(int(codes[-1, -1]))[0] is not owner:
             return None
         down, across = int(codes[1 % rows, 0]) - first, int(codes[0, 1 % columns]) - first
         regular = first + down * np.arange(rows)[:, None] + across * np.arange(columns)
@@ -169,10 +176,14 @@ class Space:
         replaced = np.empty(len(varied), np.int64)
         for k in np.unique(owners):
             table, own = self._owners[k], (owners == k).any(1)
-            if not isinstance(table, Table) or table.name == WEIGHTS or (owners[own] != k).any():
+            if (
+                not isinstance(table, SharedTable)
+                or table.name == WEIGHTS
+                or (owners[own] != k).any()
+            ):
                 raise UnsupportedError(MIXES)
             port = f"column{len(self.columns)}"
-            self.columns[port] = Column(table, torch.from_numpy(varied[own] - self._starts[k]))
+            self.columns[port] = RowConstant(table, torch.from_numpy(varied[own] - self._starts[k]))
             replaced[own] = self._add(load(port, table.dtype, int(own.sum())))
         first[differs] = replaced
         return first
@@ -180,7 +191,7 @@ class Space:
     def _for_each_row(self, codes: Codes) -> Tensor:
         return torch.from_numpy((codes[:, None] << ROW_BITS) + np.arange(1, self.rows + 1)[:, None])
 
-    def _add(self, owner: Node | Table) -> Codes:
+    def _add(self, owner: Node | SharedTable) -> Codes:
         self._owners.append(owner)
         self._starts.append(self._starts[-1] + owner.size)
         return np.arange(*self._starts[-2:], dtype=np.int64)
@@ -188,7 +199,7 @@ class Space:
     def _added(self, nodes: list[Node]) -> Codes:
         return np.concatenate([self._add(node) for node in nodes])
 
-    def _owner(self, code: int) -> tuple[Node | Table, int]:
+    def _owner(self, code: int) -> tuple[Node | SharedTable, int]:
         k = bisect_right(self._starts, code) - 1
         return self._owners[k], code - self._starts[k]
 
@@ -199,13 +210,13 @@ class Space:
         return self._routed(codes, range(len(codes)), len(codes))
 
     def _routed(self, codes: Codes, targets: Any, size: int) -> Node:
-        moves: dict[Node | Table, list[tuple[int, int]]] = {}
+        moves: dict[Node | SharedTable, list[tuple[int, int]]] = {}
         for code, target in zip(codes.tolist(), targets, strict=True):
             owner, entry = self._owner(code)
             moves.setdefault(owner, []).append((entry, int(target)))
         parts = []
         for owner, pairs in moves.items():
-            if isinstance(owner, Table):
+            if isinstance(owner, SharedTable):
                 low, high = min(pairs)[0], max(pairs)[0]
                 buffer, start = self._address(owner)
                 owner = Node(
@@ -215,7 +226,7 @@ class Space:
             parts.append((owner, tuple(pairs)))
         return route(size, parts)
 
-    def _address(self, table: Table) -> Address:
+    def _address(self, table: SharedTable) -> Address:
         if table.name == WEIGHTS:
             return Address(WEIGHTS, 0)
         if table not in self._addresses:

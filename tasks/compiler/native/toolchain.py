@@ -69,12 +69,17 @@ def text_of(name: str, package: str = __package__) -> str:
 
 
 def compiler() -> tuple[str, ...]:
-    """The command, with the option that selects this CPU."""
+    """The command, with the option that selects this CPU unless `CC` selects another."""
     named = os.environ.get("CC", "").strip()
-    for command in [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]:
+    try:
+        commands = [shlex.split(named)] if named else [["cc"], ["gcc"], ["clang"]]
+    except ValueError as error:
+        raise UnsupportedError(f"CC is not a command ({error}): {named}; correct it") from error
+    for command in commands:
         if os.name == "posix" and shutil.which(command[0]):
             option = "-march" if platform.machine() in ("x86_64", "amd64") else "-mcpu"
-            return command[0], f"{option}=native", *command[1:]
+            chosen = any(word.startswith(("-march=", "-mcpu=")) for word in command)
+            return tuple(command) if chosen else (*command, f"{option}=native")
     missing = f"CC names {named!r}, which was not found" if named else "no C compiler was found"
     raise UnsupportedError(f"{missing}; install gcc or clang")
 

@@ -22,6 +22,7 @@ from gradsweep.tasks.backends.simulator import Simulator
 from gradsweep.tasks.compiler.native import kernel, operations
 from gradsweep.tasks.compiler.native.jacobian import Jacobian
 from gradsweep.tasks.core.backward import PLAIN
+from gradsweep.tasks.core.machine import cache_folder
 from gradsweep.tasks.core.problem import Problem
 from gradsweep.tasks.core.randomness import Purpose
 from gradsweep.tasks.per_sample.replay import Replay
@@ -181,10 +182,44 @@ def test_a_step_that_does_not_suit_it_takes_the_next_backend():
     assert_declines(Wrapped(lambda _, a: a - a.mean(0).detach()), "mixes trajectories")
 
 
-@pytest.mark.parametrize(("command", "reason"), [("no-such-cc", "not found"), ("false", "failed")])
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("no-such-cc", "not found"),
+        ("false", "failed"),
+        ('"gcc -O1', "CC is not a command"),
+        ("gcc \\", "CC is not a command"),
+    ],
+)
 def test_without_a_compiler_the_next_backend_runs(nothing_compiled, monkeypatch, command, reason):
     monkeypatch.setenv("CC", command)
     assert_declines(Wrapped(lambda _, a: a.sinh()), reason)
+
+
+@pytest.mark.parametrize("command", ["env cc", "nice -n 1 cc -g0"])
+def test_the_compiler_may_follow_a_launcher(monkeypatch, command):
+    """As in CC="ccache gcc"."""
+    monkeypatch.setenv("CC", command)
+    exec(FILL)
+
+
+def test_the_cache_needs_no_user_id_and_shuns_a_folder_open_to_all(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "getuid")
+    monkeypatch.setenv("GRADSWEEP_CACHE", str(tmp_path))
+    assert cache_folder() == tmp_path
+    tmp_path.chmod(0o777)
+    assert cache_folder() != tmp_path
+
+
+@pytest.mark.parametrize("backend", ["native", "recorded", "eager"])
+def test_an_index_past_a_table_in_a_later_block_raises_the_error_of_torch(backend):
+    ground = torch.linspace(-1, 1, 8).double()
+    env = Wrapped(lambda _, a: torch.where(ground[(a.abs() * 2).long()] > 0, -a, a))
+    settings = {"horizon": 6, "block": 8, "sigma": 1.1, "backend": backend}
+    settings |= {"curvature": [], "estimators": ["pathwise"]}
+    assert analyze(env, perceptron(), trajectories=8, **settings).backend == backend
+    with pytest.raises(IndexError, match="out of bounds"):
+        analyze(env, perceptron(), trajectories=1024, **settings)
 
 
 def test_a_wrong_kernel_is_caught(nothing_compiled, monkeypatch):

@@ -298,8 +298,27 @@ def test_a_program_that_mixes_rows_is_declined(function, rows):
         compiled(lambda x: [function(x)], [torch.randn(rows, 3)])
 
 
-def test_an_index_out_of_range_gives_nan():
-    inputs = [torch.zeros(3, dtype=torch.float64), torch.tensor([0, 1, 2])]
-    probe = compiled(lambda x, k: [TERRAIN[k, 0]], inputs)
-    inputs[1][1:] = torch.tensor([9, -(2**62)])
-    assert probe.values()[0].isnan().tolist() == [False, True, True]
+FALLIBLE = {
+    "table": (lambda x, k: TERRAIN[k, 0] > x[:, 0], [9, -10, -(2**62)]),
+    "table of masks": (lambda x, k: (TERRAIN > 0)[k, 1], [9]),
+    "table of integers": (lambda x, k: PAIRS[k], [4]),
+    "index_select": (lambda x, k: TERRAIN.index_select(0, k), [-1, 9]),
+    "embedding": (lambda x, k: F.embedding(k, TERRAIN), [-1]),
+    "gather": (lambda x, k: x.gather(1, k[:, None]), [-1, 4]),
+    "scatter": (lambda x, k: x.scatter_add(1, torch.stack([k, k - 1], 1), x), [0, 4]),
+    "quotient": (lambda x, k: (k + 7) // k, [0]),
+    "remainder": (lambda x, k: (k + 7) % k, [0]),
+}
+
+
+@pytest.mark.parametrize(("function", "bad"), FALLIBLE.values(), ids=FALLIBLE)
+def test_a_row_on_which_torch_raises_declines_the_pass(function, bad):
+    inputs = [TERRAIN[:3, :4].clone(), torch.tensor([1, 2, 3])]
+    probe = compiled(lambda *xs: [function(*xs)], inputs)
+    agree(probe.values()[0], function(*inputs), "values")
+    for k in bad:
+        inputs[1][1] = k
+        with pytest.raises((IndexError, RuntimeError)):
+            function(*inputs)
+        with pytest.raises(UnsupportedError, match="fails for some trajectory"):
+            probe.values()
