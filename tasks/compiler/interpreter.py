@@ -31,9 +31,9 @@ _NEW = {*_IN_PLACE, aten.mm.default, aten.select_backward.default}
 def uncompiled(program: Program) -> Callable[..., Any]:
     if program.mutates:
         # With other strides than were recorded, a write could go to a copy in place of a view.
-        return lambda *xs: program.module.forward(*(x.contiguous() for x in xs))
+        return lambda *xs: program.module(*(x.contiguous() for x in xs))
     operations = [_for_a_cpu(program, operation) for operation in _in_place(program)]
-    return replace(program, operations=tuple(operations)).module.forward
+    return replace(program, operations=tuple(operations)).module
 
 
 def _in_place(program: Program) -> Iterator[Operation]:
@@ -60,11 +60,11 @@ def _for_a_cpu(program: Program, operation: Operation) -> Operation:
         return operation
     narrow = len(result.shape) == 2 and 1 < result.shape[1] <= NARROW
     if func is aten.stack.default and narrow and args[1:] in ([1], [-1]):
-        return operation._replace(func=by_columns, args=args[:1])
+        return replace(operation, func=by_columns, args=args[:1])
     if func is aten.select_backward.default and narrow and args[2] in (1, -1):
-        return operation._replace(func=one_column, args=[args[0], result.shape[1], args[3]])
+        return replace(operation, func=one_column, args=[args[0], result.shape[1], args[3]])
     if func in _WHERE and program.layouts[args[1]] == result:
-        return operation._replace(func=unless_all)
+        return replace(operation, func=unless_all)
     return operation
 
 

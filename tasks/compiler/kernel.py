@@ -73,7 +73,7 @@ class _Variant:
             program, self.constants = record(flat, _present(own), user_code=False)
         prelude, body = hoisted(simplified(program), program.arguments[: len(_present(groups))])
         self.prelude, self.eager, self.body = (
-            prelude.module.forward,
+            prelude.module,
             uncompiled(body),
             body,
         )

@@ -7,21 +7,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, resolve_name
 
-from ..core.torch_private import UNSAFE_VIEW, version
+from ..core.torch_private import UNSAFE_VIEW, version, writes_in_place
 from ..spec.errors import UnsupportedError
 from .jets import EagerMode
-from .program import Operation, Program, Slot, TensorType
-
-aten = torch.ops.aten
+from .program import CHECK, Operation, Program, Slot, TensorType, aten
+from .sources import located, users_line
 
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "remainder", "add_", "sub_", "mul_", "div_")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max")
 # Where the value sits among each factory's arguments.
 _FILLS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
 _VIEWS = {aten.view.default, UNSAFE_VIEW.default}
-_ESCAPES = ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "register_hook", "grad")
+
+# Why a call cannot be recorded, and what to change.
+_BY_VALUE = "gives a shape that depends on values. Keep every entry, and mask with `torch.where`"
+_IN_PYTHON = "reads a tensor's value in Python. Keep it a tensor, and branch with `torch.where`"
+_LEAVES = "takes a tensor out of torch. Compute with torch operations instead"
+_NO_GRAD = "runs without gradients, or in a hand-written backward. Use `detach` to stop a gradient"
+_RANDOM = "draws random numbers. Draw them in `init`, and keep them in the state"
+_UNINITIALISED = "starts from memory that is not initialised. Start from zeros"
+_STRIDED = "depends on how a tensor lies in memory. Use slices or `unfold`"
+_WRITES = "writes into the state, or into a tensor that outlives the step. Write into a `clone`"
+_ESCAPES = {
+    **dict.fromkeys(("numpy", "tolist", "__array__", "__dlpack__", "data_ptr"), _LEAVES),
+    "data.__set__": "changes a tensor outside torch's sight. Use `x + (new - x).detach()`",
+    "register_hook": "changes the backward pass. Remove the hook",
+    "grad": "calls grad inside the step. Write the derivative out",
+}
+"""The calls that matter to a result but never reach the dispatcher."""
 
 
 def record(
@@ -32,12 +47,11 @@ def record(
     In `user_code`, plain numbers become constants too.
     """
     tracer = _Tracer(inputs, user_code)
-    versions = [version(x) for x in inputs]
-    with _NoEscapes() if user_code else nullcontext(), tracer:
+    with _Calls(tracer) if user_code else nullcontext(), tracer:
         outputs = function()
     slots = tuple(None if x is None else tracer.slot(x) for x in outputs)
-    if [version(x) for x in (*inputs, *tracer.constants)] != versions + tracer.versions:
-        raise UnsupportedError("it writes into its state or into a tensor that it keeps")
+    if [version(x) for x in (*inputs, *tracer.constants)] != tracer.versions:
+        raise UnsupportedError(f"{tracer.writer or 'the step'} {_WRITES}")
     arguments = tuple(tracer.arguments)
     return Program(arguments, tuple(tracer.steps), slots, tracer.layouts), tracer.constants
 
@@ -52,8 +66,24 @@ class _Tracer(EagerMode):
         self.layouts: dict[Slot, TensorType] = {}
         self.arguments = [self._name(x, f"in{k}") for k, x in enumerate(inputs)]
         self.constants: list[Tensor] = []
-        self.versions: list[int] = []
+        self.versions = [version(x) for x in inputs]
         self.steps: list[Operation] = []
+        self.call = self.source = ""
+        """The user's call of torch that is running, and its line."""
+
+    @property
+    def writer(self) -> str:
+        """The first call that wrote into an argument, or into a view of one."""
+        shared = set(self.arguments)
+        for step in self.steps:
+            if shared.intersection(step.reads[:1]):
+                if writes_in_place(step.func):
+                    return located(step.call or step.func, step.source)
+                shared.update(step.makes if step.func.is_view else ())
+        return ""
+
+    def refusal(self, func: Any, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"{located(self.call or func, self.source)} {reason}")
 
     def slot(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
@@ -69,8 +99,13 @@ class _Tracer(EagerMode):
     ) -> Any:
         kwargs = kwargs or {}
         if self.user_code:
-            _require_replayable(func, args)
+            if reason := _why_not_replayable(func, args):
+                raise self.refusal(func, reason)
             func, args, kwargs = self._lift(func, args, kwargs)
+        if kwargs.get("check_errors"):
+            output = self._run(func, args, kwargs | {"check_errors": False})
+            self._run(CHECK, [output[-1], str(func)], {"is_matrix": args[0].ndim == 2})
+            return output
         return self._run(func, args, kwargs)
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -78,14 +113,15 @@ class _Tracer(EagerMode):
         output = func(*args, **kwargs)
         # A replay may meet other strides, which a view would refuse.
         func = aten.reshape.default if func in _VIEWS else func
-        self.steps.append(Operation(func, *arguments, self._results(output)))
+        results = [] if func is CHECK else self._results(func, output)
+        self.steps.append(Operation(func, *arguments, results, self.source, self.call))
         return output
 
-    def _results(self, output: Any) -> Any:
+    def _results(self, func: Any, output: Any) -> Any:
         if isinstance(output, list | tuple):
-            return [None if x is None else self._results(x) for x in output]
+            return [None if x is None else self._results(func, x) for x in output]
         if not isinstance(output, Tensor):
-            raise UnsupportedError("it reads a tensor's value in Python")
+            raise self.refusal(func, _IN_PYTHON)
         return self._name(output, f"result{len(self.held) - len(self.arguments)}")
 
     def _name(self, x: Tensor, name: str) -> Slot:
@@ -101,7 +137,7 @@ class _Tracer(EagerMode):
         name = func.overloadpacket.__name__
         # An extension may fill it through its address, which no recording sees.
         if "empty" in name and func(*args, **kwargs).numel():
-            raise UnsupportedError(f"it starts from memory that is not initialised ({func})")
+            raise self.refusal(func, _UNINITIALISED)
         if name == "lift_fresh":
             return aten.clone.default, args, {}
         if name in _FILLS:
@@ -123,33 +159,33 @@ class _Tracer(EagerMode):
         return func, args, kwargs
 
 
-@cache
-def _skip_reason(func: Any) -> str:
-    if torch.Tag.nondeterministic_seeded in func.tags:
-        return f"it draws random numbers ({func})"
-    if torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor:
-        return f"a shape depends on a tensor's values ({func})"
-    if "as_strided" in func.__name__:
-        return "it depends on how a tensor lies in memory"
-    return ""
-
-
-def _require_replayable(func: Any, args: Any) -> None:
-    if skip_reason := _skip_reason(func):
-        raise UnsupportedError(skip_reason)
+def _why_not_replayable(func: Any, args: Any) -> str:
     if func is aten.index.Tensor and any(x is not None and x.dtype == torch.bool for x in args[1]):
-        raise UnsupportedError("a shape depends on a tensor's values (a mask as an index)")
-    if not torch.is_grad_enabled():
-        raise UnsupportedError("it runs operations without gradients, or a hand-written backward")
+        return _BY_VALUE
+    return _why_never(func) or ("" if torch.is_grad_enabled() else _NO_GRAD)
 
 
-class _NoEscapes(TorchFunctionMode):
-    """Refuses the calls that matter to a result but never reach the dispatcher."""
+@cache
+def _why_never(func: Any) -> str:
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        return _RANDOM
+    if torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor:
+        return _BY_VALUE
+    return _STRIDED if "as_strided" in func.__name__ else ""
+
+
+class _Calls(TorchFunctionMode):
+    """Tells the tracer which call of the user's is running, and refuses those it would miss."""
+
+    def __init__(self, tracer: _Tracer) -> None:
+        self.tracer = tracer
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _ESCAPES:
-            raise UnsupportedError(f"it calls {name}")
+        call = resolve_name(func) or getattr(func, "__name__", "")
+        if not call.endswith("__get__"):  # Such as `shape`, which is too common to look up.
+            self.tracer.call, self.tracer.source = call, users_line(built_in=True)
+        if reason := _ESCAPES.get(call.removeprefix("torch.Tensor.")):
+            raise self.tracer.refusal(func, reason)
         return func(*args, **(kwargs or {}))

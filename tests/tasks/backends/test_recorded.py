@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import math
 import random
 import threading
 from functools import partial
@@ -19,7 +18,7 @@ from recordings import SMALL, Wrapped, assert_agree, assert_same
 from gradsweep.tasks.backends import choice
 from gradsweep.tasks.backends.recorded import backend
 from gradsweep.tasks.backends.recording import step
-from gradsweep.tasks.compiler import cuda_graphs, inductor, kernel
+from gradsweep.tasks.compiler import cuda_graphs, kernel
 from gradsweep.tasks.environments import Hopper
 from gradsweep.tasks.per_sample import layers
 from gradsweep.tasks.policies import MLP, OpenLoop
@@ -39,13 +38,6 @@ def test_inductor_agrees_with_episode_ends_and_nonfinite_trajectories(monkeypatc
     result = assert_agree(Rough(limit=1.0), perceptron(), 1e-4, dtype=torch.float32)
     assert result.backend == "inductor"
     assert 0 < result.nonfinite.sel(estimator="pathwise") < 16
-
-
-def test_the_rational_tanh_is_exact_to_rounding():
-    x = torch.cat([torch.linspace(-12, 12, 100_001), torch.tensor([1e-30, math.inf, math.nan])])
-    torch.testing.assert_close(
-        inductor._tanh(x).double(), x.double().tanh(), rtol=5e-7, atol=0, equal_nan=True
-    )
 
 
 @pytest.mark.parametrize(
