@@ -8,8 +8,9 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from ..core.autograd import has_custom_backward, pull_back
+from ..core.autograd import free_later, has_custom_backward, pull_back
 from ..core.backward import Adjoint, BackwardRule, Cotangents, StateGate, StepMixer
 from ..core.distributions import DistParams
 from ..core.trajectories import stack_steps
@@ -53,6 +54,7 @@ class Graph:
     states: list[Tree] = field(default_factory=list)
     spent: bool = False
     """Whether no further backward pass is possible."""
+    _last_gate: Node | None = None
 
     def policy_inputs(self, observation: Tree, memory: Tree = ()) -> tuple[Tree, Tree]:
         step = len(self.observations)
@@ -60,13 +62,21 @@ class Graph:
         self.memories.append(memory)
         if self.gates is None:
             return observation, memory
-        seen = self.gates("observation", step, observation)
-        return seen, self.gates("memory", step, memory, anchored=False)
+        seen = self._chained(self.gates("observation", step, observation))
+        return seen, self._chained(self.gates("memory", step, memory, anchored=False))
 
     def state(self, state: Tree) -> Tree:
         assert self.gates is not None
         self.states.append(tree_map(Tensor.detach, state))
-        return self.gates("state", len(self.states) - 1, state)
+        return self._chained(self.gates("state", len(self.states) - 1, state))
+
+    def _chained(self, gated: Tree) -> Tree:
+        """Gates are Python objects, so torch would free a long row of them by recursion."""
+        if gate := next((x.grad_fn for x in floats(gated) if x.grad_fn), None):
+            if self._last_gate:
+                free_later(self._last_gate, after=gate)
+            self._last_gate = gate
+        return gated
 
     def vjp(self, rule: BackwardRule, alive: Tensor, cost_weights: Tensor) -> Adjoint:
         """Of each trajectory's loss: its rewards times `cost_weights`, summed where it is `alive`.

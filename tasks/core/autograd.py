@@ -1,6 +1,7 @@
 """Looking into an autograd graph, and going back through it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,12 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
+from .torch_private import sequence_number
 from .trees import tree_map
+
+# At most about this many nodes are freed by recursion.
+SPAN = 128
+_KEPT = "gradsweep.kept"
 
 
 def with_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -42,15 +48,50 @@ def has_custom_backward(outputs: Iterable[Tensor]) -> bool:
     return any(map(is_custom, nodes_behind(outputs)))
 
 
-def nodes_behind(outputs: Iterable[Tensor]) -> Iterator[Node]:
-    pending = [x.grad_fn for x in outputs if x.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        yield (node := pending.pop())
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
+def nodes_behind(outputs: Iterable[Tensor]) -> list[Node]:
+    nodes = list(dict.fromkeys(x.grad_fn for x in outputs if x.grad_fn is not None))
+    seen = set(nodes)
+    for node in nodes:
+        for parent in parents_of(node):
+            if parent not in seen:
                 seen.add(parent)
-                pending.append(parent)
+                nodes.append(parent)
+    return nodes
+
+
+def parents_of(node: Node) -> list[Node]:
+    """Every walk must use this, and never `next_functions` itself.
+
+    A node keeps the Python object that a walk gave it, and torch frees such nodes by recursion,
+    which overflows the stack in a deep graph. So the recursion is cut after each `SPAN` of nodes.
+    """
+    parents = [parent for parent, _ in node.next_functions if parent is not None]
+    span = sequence_number(node) // SPAN
+    for parent in parents:
+        if sequence_number(parent) // SPAN != span and not hasattr(parent, "variable"):
+            free_later(parent, after=node)
+    return parents
+
+
+def free_later(node: Node, *, after: Node) -> None:
+    """Keep `node` until the later node has been freed, and then free it from a loop."""
+    metadata: Any = after.metadata
+    if _KEPT not in metadata:
+        metadata[_KEPT] = _Kept()
+    metadata[_KEPT].add(node)
+
+
+class _Kept(set[Node]):
+    _thread = threading.local()
+
+    def __del__(self) -> None:
+        queue = vars(self._thread).setdefault("queue", [])
+        queue.append(list(self))
+        self.clear()
+        if len(queue) == 1:  # Otherwise a call further up the stack is in this loop.
+            while queue:
+                queue[0].clear()
+                del queue[0]
 
 
 def is_custom(node: Node) -> bool:

@@ -38,10 +38,15 @@ def next_sequence_number() -> int:
     return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
 
 
+def sequence_number(node: Any) -> int:
+    """Each thread numbers its nodes in the order in which it makes them."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
 def running_node() -> int | None:
     """The number of the node whose backward pass is running, if one is."""
     node = torch._C._current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
+    return None if node is None else sequence_number(node)
 
 
 def pytree_paths(tree: Any) -> list[tuple[str, Any]]:

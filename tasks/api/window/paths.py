@@ -11,7 +11,7 @@ from operator import or_
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from ...core.autograd import is_custom
+from ...core.autograd import is_custom, parents_of
 
 SAMPLE, DIRECT, WEIGHT, EARLIER, CUSTOM_DIRECT = (1 << k for k in range(5))
 """Bits for: an action; `Window.distribution`; the policy's weights by another way; an earlier
@@ -49,7 +49,7 @@ class Paths:
                 if (own := self._end(node)) is not None:
                     self._bits[node] = own
                     continue
-                parents = [parent for parent, _ in node.next_functions if parent is not None]
+                parents = parents_of(node)
                 pending += [(node, parents), *((parent, None) for parent in parents)]
         return reduce(or_, map(self._bits.__getitem__, roots), 0)
 
