@@ -109,7 +109,7 @@ def _remainder(func: Any, out: Tensor, x: Any, modulus: Any) -> Any:
     return jet_of(x) if jet_of(modulus)[0] is None else NotImplemented
 
 
-@rule("mul", "mm", "bmm", "mv", "dot", "linalg_cross")
+@rule("mul", "mm", "bmm", "linalg_cross")
 def _product(func: Any, out: Tensor, a: Any, b: Any, **options: Any) -> Any:
     """(ab)' = a'b + ab' and (ab)'' = a''b + ab'' + 2a'b'."""
 
@@ -191,23 +191,80 @@ def _extreme(func: Any, out: Tensor, a: Tensor, b: Tensor) -> Any:
     return tuple(None if x is None else (x + y) / 2 for x, y in zip(one, other, strict=True))
 
 
-@rule("native_layer_norm")
-def _layer_norm(
-    func: Any, out: Any, x: Tensor, shape: list[int], weight: Part, bias: Part, eps: float
-) -> Any:
-    dims, (_, mean, scale) = list(range(-len(shape), 0)), out
-    unit = (x - mean) * scale
-    x1, x2 = _each(lambda part: (part - part.mean(dims, True)) * scale, jet_of(x))
-    if x1 is not None:
-        # The relative rates of change of the standard deviation.
-        rate = (unit * x1).mean(dims, True)
-        first = x1 - unit * rate
-        second = -2 * first * rate - unit * ((x1 * x1).mean(dims, True) - rate * rate)
-        if x2 is not None:
-            second = second + x2 - unit * (unit * x2).mean(dims, True)
-        set_jet(unit, (first, second))
-    scaled = jet_of(unit) if weight is None else _product(torch.mul, out, unit, weight)
-    return [tuple(plus(*parts) for parts in zip(scaled, jet_of(bias), strict=True))]
+@rule("linalg_vector_norm")
+def _norm(func: Any, out: Tensor, x: Tensor, order: float = 2, *dims: Any, **options: Any) -> Any:
+    """Where the norm is 0, so are its derivatives."""
+    if order != 2:
+        return NotImplemented
+    dim, keepdim = (*dims, *(None, False)[len(dims) :])
+    first, second = _each(lambda y: y.sum(dim, keepdim) / 2, _product(torch.mul, out, x, x))
+    first = first / out
+    return _selected(out != 0, (first, (second - first * first) / out))
+
+
+def _solution(a: Jet, x: Tensor, b: Jet, solve: Callable[[Tensor], Tensor], left: bool) -> Jet:
+    """From a x = b, or x a = b unless `left`."""
+
+    def times(matrix: Part, y: Tensor) -> Part:
+        return None if matrix is None else matrix @ y if left else y @ matrix
+
+    def solved(side: Part) -> Part:
+        return None if side is None else solve(side.expand(x.shape))
+
+    first = solved(plus(b[0], times(a[0], x), -1))
+    assert first is not None
+    return first, solved(plus(plus(b[1], times(a[1], x), -1), times(a[0], first), -2))
+
+
+@rule("_linalg_solve_ex")
+def _solve(func: Any, out: Any, a: Tensor, b: Tensor, left: bool = True, **_: Any) -> Any:
+    shape = out[0].shape
+    x = out[0] if len(shape) >= a.ndim and b.ndim > 1 else out[0].unsqueeze(-1)
+    side = jet_of(b) if x is out[0] else _each(lambda y: y.unsqueeze(-1), jet_of(b))
+    found = _solution(jet_of(a), x, side, lambda y: func(a, y, left=left)[0], left)
+    return _each(lambda y: y.reshape(shape), found)
+
+
+@rule("linalg_inv_ex")
+def _inverse(func: Any, out: Any, a: Tensor, **_: Any) -> Any:
+    return _solution(jet_of(a), out[0], _STILL, lambda y: out[0] @ y, True)
+
+
+@rule("linalg_solve_triangular")
+def _solve_triangular(func: Any, out: Tensor, a: Tensor, b: Tensor, **options: Any) -> Any:
+    skipped = int(options.get("unitriangular", False))
+    read = _each(lambda y: y.triu(skipped) if options["upper"] else y.tril(-skipped), jet_of(a))
+    left = options.get("left", True)
+    return _solution(read, out, jet_of(b), lambda y: func(a, y, **options), left)
+
+
+@rule("cholesky_solve")
+def _cholesky_solve(func: Any, out: Tensor, b: Tensor, factor: Tensor, upper: bool = False) -> Any:
+    parts = factor, *jet_of(factor)
+    low, *moves = _each(lambda y: (y.mT if upper else y).tril(), parts)  # type: ignore[arg-type]
+    set_jet(low, (moves[0], moves[1]))
+    set_jet(high := low.mT, _each(lambda y: y.mT, jet_of(low)))
+    matrix = _product(torch.matmul, out, low, high)
+    return _solution(matrix, out, jet_of(b), lambda y: func(y, factor, upper), True)
+
+
+@rule("linalg_cholesky_ex")
+def _cholesky(func: Any, out: Any, a: Tensor, upper: bool = False, **_: Any) -> Any:
+    """As in autograd, only the symmetric part of a move counts."""
+    low = out[0].mT if upper else out[0]
+
+    def factor_of(move: Tensor) -> Tensor:
+        """The lower triangle m with m low' + low m' = move."""
+        half = torch.linalg.solve_triangular(low, (move + move.mT) / 2, upper=False)
+        inner = torch.linalg.solve_triangular(low, half.mT, upper=False)
+        return low @ (inner.tril() + inner.tril(-1)) / 2
+
+    a1, a2 = jet_of(a)
+    assert a1 is not None
+    first = factor_of(a1)
+    bend = plus(a2, first @ first.mT, -2)
+    assert bend is not None
+    return _each(lambda y: y.mT if upper else y, (first, factor_of(bend)))
 
 
 @rule("tanh")
@@ -249,48 +306,19 @@ def _power(x: Tensor, y: Tensor, p: float) -> Any:
     return (p, None) if p in (0, 1) else (p * x ** (p - 1), p * (p - 1) * x ** (p - 2))
 
 
-def _elu(x: Tensor, y: Tensor, alpha: float = 1, *scales: float) -> Any:
-    below = torch.where(x > 0, 0.0, y + alpha)
-    return NotImplemented if scales else (below + (x > 0), below)
-
-
-def _leaky_relu(x: Tensor, y: Tensor, slope: float = 0.01) -> Any:
-    return torch.where(x > 0, torch.ones_like(x), slope), None
-
-
-def _softplus(x: Tensor, y: Tensor, beta: float = 1, threshold: float = 20) -> Any:
-    slope = torch.where(beta * x > threshold, 1.0, torch.sigmoid(beta * x))
-    return slope, beta * slope * (1 - slope)
-
-
-def _silu(x: Tensor, y: Tensor) -> Any:
-    gate = x.sigmoid()
-    return gate + y * (1 - gate), (1 - gate) * (2 * gate + y * (1 - 2 * gate))
-
-
-def _gelu(x: Tensor, y: Tensor, approximate: str = "none") -> Any:
-    density = (-x * x / 2).exp() / math.sqrt(2 * math.pi)
-    slope = (1 + (x / math.sqrt(2)).erf()) / 2 + x * density
-    return (slope, density * (2 - x * x)) if approximate == "none" else NotImplemented
-
-
 _DERIVATIVES: dict[str, Callable[..., Any]] = {
     "abs": lambda x, y: (x.sign(), None),
     "atan": lambda x, y: (1 / (1 + x * x), -2 * x / (1 + x * x) ** 2),
     "cos": lambda x, y: (-x.sin(), -y),
-    "elu": _elu,
+    "erf": lambda x, y: (slope := (-x * x).exp() * (2 / math.sqrt(math.pi)), -2 * x * slope),
     "exp": lambda x, y: (y, y),
     "expm1": lambda x, y: (y + 1, y + 1),
-    "gelu": _gelu,
-    "leaky_relu": _leaky_relu,
     "log": lambda x, y: (1 / x, -1 / (x * x)),
     "log1p": lambda x, y: (1 / (1 + x), -1 / (1 + x) ** 2),
     "reciprocal": lambda x, y: (-y * y, 2 * y**3),
     "rsqrt": lambda x, y: (-0.5 * y**3, 0.75 * y**5),
     "sigmoid": lambda x, y: (y * (1 - y), y * (1 - y) * (1 - 2 * y)),
-    "silu": _silu,
     "sin": lambda x, y: (x.cos(), -y),
-    "softplus": _softplus,
     "tan": lambda x, y: (1 + y * y, 2 * y * (1 + y * y)),
 }
 RULES |= {name: _elementwise(derivatives, False) for name, derivatives in _DERIVATIVES.items()}

@@ -22,7 +22,9 @@ from ..core.torch_private import (
     writes_in_place,
 )
 from ..spec.errors import UnsupportedError
+from .decompositions import DECOMPOSITIONS
 from .jet_rules import CONSTANT, RULES, Jet, jet_of, set_jet
+from .sources import located, users_line
 
 
 def without_dynamo() -> AbstractContextManager[Any]:
@@ -63,12 +65,12 @@ class Taylor(EagerMode):
         if not _any_jet((*args, *kwargs.values())):
             return func(*args, **kwargs)
         if not torch.is_grad_enabled():
-            raise UnsupportedError(f"{func} runs without gradients")
+            raise _refusal(func, "runs without gradients. Use `detach` to stop a gradient")
 
         name = func.overloadpacket.__name__
         if writes_in_place(func):
             if args[0] in self.viewed or is_view(args[0]):
-                raise UnsupportedError(f"{func} writes into shared memory")
+                raise _refusal(func, "writes into a view or its base. Use `cat` or `stack`")
             return _in_place(func, name, args, kwargs)
         output = func(*args, **kwargs)
         _follow(func, name, args, kwargs, output)
@@ -96,11 +98,14 @@ def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any], output: Any
         return
     if not first.is_floating_point() and not first.is_complex():
         return
-    if name not in RULES:
-        raise UnsupportedError(f"there is no rule for {func}")
-    found = RULES[name](func, output, *args, **kwargs)
+    found = RULES[name](func, output, *args, **kwargs) if name in RULES else NotImplemented
+    if found is NotImplemented and name in DECOMPOSITIONS:
+        with Taylor():
+            found = DECOMPOSITIONS[name](*args, **kwargs)
+        if found is not NotImplemented:
+            found = list(map(jet_of, found if isinstance(found, list) else [found]))
     if found is NotImplemented:
-        raise UnsupportedError(f"there is no rule for this call of {func}")
+        raise _refusal(func, "has no rule for its second derivative")
     for x, jet in zip(outputs, found if isinstance(found, list) else [found], strict=False):
         set_jet(x, jet)
 
@@ -110,12 +115,16 @@ def _in_place(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor
     target: Tensor = args[0]
     twin = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload_name(func), None)
     if twin is None or not name.endswith("_"):
-        raise UnsupportedError(f"there is no rule for {func}")
+        raise _refusal(func, "has no rule for its second derivative")
     # Jets are never written, so the rule can run before the write.
     result = twin(*args, **kwargs).to(target.dtype)
     _follow(twin, name.removesuffix("_"), args, kwargs, result)
     set_jet(target.copy_(result), jet_of(result))
     return target
+
+
+def _refusal(func: Any, reason: str) -> UnsupportedError:
+    return UnsupportedError(f"{located(func.overloadpacket, users_line(built_in=True))} {reason}")
 
 
 def _any_jet(args: Sequence[Any]) -> bool:

@@ -46,17 +46,17 @@ def record(
 
     In `user_code`, plain numbers become constants too.
     """
-    tracer = _Tracer(inputs, user_code)
+    tracer = Tracer(inputs, user_code)
     with _Calls(tracer) if user_code else nullcontext(), tracer:
         outputs = function()
     slots = tuple(None if x is None else tracer.slot(x) for x in outputs)
-    if [version(x) for x in (*inputs, *tracer.constants)] != tracer.versions:
+    if user_code and [version(x) for x in (*inputs, *tracer.constants)] != tracer.versions:
         raise UnsupportedError(f"{tracer.writer or 'the step'} {_WRITES}")
     arguments = tuple(tracer.arguments)
     return Program(arguments, tuple(tracer.steps), slots, tracer.layouts), tracer.constants
 
 
-class _Tracer(EagerMode):
+class Tracer(EagerMode):
     def __init__(self, inputs: Sequence[Tensor], user_code: bool) -> None:
         super().__init__()
         self.user_code = user_code
@@ -177,7 +177,7 @@ def _why_never(func: Any) -> str:
 class _Calls(TorchFunctionMode):
     """Tells the tracer which call of the user's is running, and refuses those it would miss."""
 
-    def __init__(self, tracer: _Tracer) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
 
     def __torch_function__(

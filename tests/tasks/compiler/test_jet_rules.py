@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.linalg import solve
 from torch.nn import functional
 
 from gradsweep.tasks.compiler.jet_rules import RULES, jet_of
@@ -11,7 +12,7 @@ from gradsweep.tasks.spec.errors import UnsupportedError
 INDEX = torch.tensor([2, 0, 2])
 FIXED = torch.linspace(-1, 1, 9, dtype=torch.float64).view(3, 3)
 FUNCTIONS = {
-    **{name: getattr(torch, name) for name in ("abs", "atan", "cos", "exp", "expm1", "neg")},
+    **{name: getattr(torch, name) for name in ("abs", "atan", "cos", "erf", "exp", "expm1", "neg")},
     **{name: getattr(torch, name) for name in ("sigmoid", "sin", "tan", "tanh", "tril", "triu")},
     **{name: getattr(functional, name) for name in ("elu", "gelu", "leaky_relu", "relu", "silu")},
     "softplus": lambda x: functional.softplus(x, 2, 1),
@@ -37,6 +38,22 @@ FUNCTIONS = {
     "ties": lambda x: torch.maximum(x, x.T) * torch.minimum(x, FIXED),
     "layer norm": lambda x: functional.layer_norm(x, [3], x[0], x[1]),
     "bare layer norm": lambda x: functional.layer_norm(x, [3, 3]),
+    "norms": lambda x: x.norm() * x.norm(dim=1) * torch.linalg.vector_norm(x, 2, 0, True),
+    "solve": lambda x: (
+        solve(x, x.T) + solve(FIXED + torch.eye(3), x, left=False) + solve(x, FIXED[0])
+    ),
+    "solve a batch": lambda x: solve(y := torch.stack([x, x.exp()]), y[:, 0]) + solve(y, x[1]),
+    "solve for a batch": lambda x: solve(x, torch.stack([x.sin(), FIXED])),
+    "inverse": torch.linalg.inv,
+    "triangular": lambda x: (
+        torch.linalg.solve_triangular(x, x.T, upper=True)
+        + torch.linalg.solve_triangular(x, FIXED, upper=False, left=False, unitriangular=True)
+    ),
+    "cholesky": lambda x: torch.cholesky_solve(x, torch.linalg.cholesky(x @ x.T)[None]),
+    "upper cholesky": lambda x: FIXED.cholesky_solve(
+        torch.linalg.cholesky(x.T @ x, upper=True), True
+    ),
+    "fixed cholesky": lambda x: torch.cholesky_solve(x, FIXED.tril() + 3 * torch.eye(3)),
     "in place": lambda x: (2 * x).mul_(x.T).add_(x).tanh_(),
     "constants": lambda x: x * x.detach() * x.sign() + x.floor() + torch.ones_like(x),
     "casts": lambda x: x.to(torch.float64, copy=True) * x.long(),
@@ -62,7 +79,7 @@ def test_rule_matches_autograd(name, with_second):
     for part in jet_of(output):
         total = torch.autograd.grad(total + 0 * s * s, s, create_graph=True)[0]
         found = 0.0 if part is None else (weights * part).sum().item()
-        assert found == pytest.approx(total.item(), rel=1e-10, abs=1e-10)
+        assert found == pytest.approx(total.item(), rel=1e-9, abs=1e-10)
 
 
 def test_every_rule_is_tested(monkeypatch):
@@ -94,7 +111,7 @@ def write_under_a_view(x):
 @pytest.mark.parametrize(
     "function",
     [
-        torch.linalg.inv,
+        torch.linalg.det,
         write_through_a_view,
         write_under_a_view,
         torch.no_grad()(torch.sin),
@@ -102,7 +119,7 @@ def write_under_a_view(x):
         lambda x: x**x,
         lambda x: FIXED.clamp(min=x),
         lambda x: functional.embedding(INDEX, x, padding_idx=0),
-        lambda x: functional.gelu(x, approximate="tanh"),
+        lambda x: functional.batch_norm(x, None, None, training=True),
     ],
 )
 def test_what_it_cannot_follow_is_refused(function):

@@ -1,0 +1,84 @@
+"""Each decomposition has its operation's values and derivatives, at kinks and far out too."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from gradsweep.tasks.compiler.decompositions import DECOMPOSITIONS
+from gradsweep.tasks.compiler.expansion import decomposed
+from gradsweep.tasks.compiler.jet_rules import jet_of
+from gradsweep.tasks.compiler.jets import Taylor, moving
+from gradsweep.tasks.compiler.recorder import record
+
+X = torch.tensor([[0, 1, -1], [0.3, -0.6, 2.5], [-800, 0.5, 800]], dtype=torch.float64)
+MEAN = torch.tensor([0.5, 1, 2], dtype=torch.float64)
+FUNCTIONS = {
+    **{
+        name: getattr(functional, name)
+        for name in ("elu", "selu", "gelu", "hardtanh", "leaky_relu", "silu")
+    },
+    "mish": lambda x: functional.mish(x / 8),  # Autograd itself overflows further out.
+    "celu": lambda x: functional.celu(x, 0.5),
+    "tanh gelu": lambda x: functional.gelu(x, approximate="tanh"),
+    "softplus": lambda x: functional.softplus(x) + functional.softplus(x, 2, 1.5),
+    "threshold": lambda x: functional.threshold(x, 0.3, -2),
+    "in place": lambda x: functional.elu(y := 2 * x, inplace=True) * y,
+    "softmax": lambda x: x.softmax(1) + x.log_softmax(0) + torch.ops.aten._safe_softmax(x, 0),
+    "logsumexp": lambda x: x.logsumexp(1) + x.logsumexp((0, 1), True),
+    "spread": lambda x: x.var() + x.var(0, correction=0) + x.std(1, keepdim=True),
+    "layer norm": lambda x: (
+        functional.layer_norm(x, [3], x[0], x[1]) + functional.layer_norm(x, [3, 3])
+    ),
+    "batch norm": lambda x: functional.batch_norm(x, MEAN, MEAN, x[0], x[1]),
+    "added": lambda x: x.addcmul(x, x.T, value=2) + x.addcdiv(x, x + 3),
+    "products": lambda x: x.addmm(x, x.T, beta=2, alpha=3) + x[0].addmv(x, x[1]) + x[0] @ x[1],
+    "batched": lambda x: torch.baddbmm(x, x[None], x[None], beta=0) + x.mv(x[0]),
+    "lerp": lambda x: x.lerp(x.T, x[1]) + x.lerp(x.T, 0.2) + x.lerp(x.T, 0.7),
+    "bases": lambda x: (x * x + 1).log2() + (x * x + 1).log10() + x.sin().exp2() + x.frac(),
+}
+
+
+def along_a_line(function):
+    """The values, and the two derivatives of their weighted sum."""
+    s = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    values = function(X + s * X.cos())
+    (slope,) = torch.autograd.grad(weighted(values) + s**3, s, create_graph=True)
+    return values, slope, torch.autograd.grad(slope, s)[0]
+
+
+def weighted(x):
+    return X.new_zeros(()) if x is None else x.flatten() @ torch.arange(1, x.numel() + 1).double()
+
+
+def program_of(function):
+    x = X.clone()
+    return record(lambda: [function(x)], [x], user_code=True)
+
+
+def names(program):
+    return {x.func.overloadpacket.__name__.removesuffix("_") for x in program.operations}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_decomposed_program_and_its_jet_agree_with_autograd(name):
+    function = FUNCTIONS[name]
+    (program, constants), expected = program_of(function), along_a_line(function)
+    program = decomposed(program, ())
+    assert not names(program) & DECOMPOSITIONS.keys()
+    torch.testing.assert_close(along_a_line(lambda x: program.module(x, *constants)[0]), expected)
+    with moving([x := X.clone()], [(X.cos(), None)]), Taylor():
+        output = function(x)
+    torch.testing.assert_close([*map(weighted, jet_of(output))], expected[1:])
+
+
+def test_every_decomposition_is_tested():
+    used = set().union(*(names(program_of(function)[0]) for function in FUNCTIONS.values()))
+    assert used >= DECOMPOSITIONS.keys()
+
+
+def test_an_operation_that_has_a_rule_stays():
+    assert names(decomposed(program_of(functional.mish)[0], {"softplus"})) == {
+        "softplus",
+        "tanh",
+        "mul",
+    }
