@@ -15,18 +15,20 @@ class GymnasiumEnv:
     """Adapts a Gymnasium vector environment with `Box` or `Discrete` actions.
 
     `Box` observations keep their shape, a `Dict` stays a dict, and the rest are flattened, with
-    discrete values one-hot. An `action_mask` in the info reaches the policy as "mask".
+    discrete values one-hot. An `action_mask` in the info reaches the policy as "mask". Actions
+    are clipped to their `Box`, as trainers clip them, unless `clip_actions` is false.
     """
 
     differentiable = False
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, *, clip_actions: bool = True) -> None:
         from gymnasium import spaces
         from gymnasium.vector import AutoresetMode
 
         self.env = env
         self.num_envs: int = env.num_envs
         self._actions = env.single_action_space
+        self._clips = clip_actions and isinstance(self._actions, spaces.Box)
         if isinstance(self._actions, spaces.Discrete):
             self.num_actions = int(self._actions.n)
         elif isinstance(self._actions, spaces.Box):
@@ -47,8 +49,10 @@ class GymnasiumEnv:
         return self._observation(self._rows(batch), info)
 
     def step(self, action: Tensor) -> tuple[Observation, Tensor, Tensor, Tensor, dict[str, Any]]:
-        actions = action.detach().cpu().numpy().astype(self._actions.dtype)
-        actions = actions.reshape(self.num_envs, *self._actions.shape)
+        actions = action.detach().cpu().numpy().reshape(self.num_envs, *self._actions.shape)
+        if self._clips:
+            actions = actions.clip(self._actions.low, self._actions.high)
+        actions = actions.astype(self._actions.dtype)
         batch, reward, terminated, truncated, info = self.env.step(
             actions + getattr(self._actions, "start", 0)
         )
@@ -97,7 +101,7 @@ def _stack(space: Any, rows: list[Any]) -> Tensor:
     return stacked if stacked.is_floating_point() else stacked.float()
 
 
-def make(id: str, num_envs: int = 64, **arguments: Any) -> GymnasiumEnv:
+def make(id: str, num_envs: int = 64, clip_actions: bool = True, **arguments: Any) -> GymnasiumEnv:
     """A registered Gymnasium environment, by its id. Score only."""
     try:
         import gymnasium
@@ -105,4 +109,5 @@ def make(id: str, num_envs: int = 64, **arguments: Any) -> GymnasiumEnv:
         raise ModuleNotFoundError(f"{error}; install gradsweep[gymnasium]") from error
 
     reset_at_once = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
-    return GymnasiumEnv(gymnasium.make_vec(id, num_envs, "sync", reset_at_once, **arguments))
+    env = gymnasium.make_vec(id, num_envs, "sync", reset_at_once, **arguments)
+    return GymnasiumEnv(env, clip_actions=clip_actions)

@@ -20,13 +20,19 @@ class TorchRLEnv:
     One that has a batch keeps it. One that takes any batch, such as `PendulumEnv`, runs `num_envs`
     trajectories. The policy sees the entries named by `keys`: one as a tensor, several as a dict.
     By default these are the top-level tensors of the observation spec, which leaves out nested
-    parameters. An `action_mask` reaches the policy as "mask".
+    parameters. An `action_mask` reaches the policy as "mask". Actions are clamped to a `Bounded`
+    spec, unless `clip_actions` is false.
     """
 
     def __init__(
-        self, env: Any, num_envs: int = 256, *, keys: Sequence[Key] | str | None = None
+        self,
+        env: Any,
+        num_envs: int = 256,
+        *,
+        keys: Sequence[Key] | str | None = None,
+        clip_actions: bool = True,
     ) -> None:
-        from torchrl.data import Categorical, OneHot
+        from torchrl.data import Bounded, Categorical, OneHot
         from torchrl.envs import ParallelEnv, TransformedEnv
 
         if len(env.batch_size) > 1 or (env.batch_locked and not env.batch_size):
@@ -52,6 +58,7 @@ class TorchRLEnv:
 
         self._spec = env.full_action_spec[env.action_key]
         self._action_shape = (self.num_envs, *self._spec.shape[len(env.batch_size) :])
+        self._clips = clip_actions and isinstance(self._spec, Bounded)
         self._one_hot = type(self._spec) is OneHot
         if self._one_hot or type(self._spec) is Categorical:
             self.num_actions = int(self._spec.space.n)
@@ -84,6 +91,8 @@ class TorchRLEnv:
         if self._one_hot:
             action = torch.nn.functional.one_hot(action, self.num_actions)
         action = action.to(self._spec.device, self._spec.dtype).reshape(self._action_shape)
+        if self._clips:
+            action = action.clamp(self._spec.space.low, self._spec.space.high)
         self._data.set(self.env.action_key, action)
         stepped, self._data = self.env.step_and_maybe_reset(self._data)
         after = stepped["next"]

@@ -127,3 +127,20 @@ def test_each_environment_keeps_its_own_autoreset_mode():
     wrapped = gymnasium.vector.VectorWrapper(late)
     found = [GymnasiumEnv(env).resets_late for env in (late, wrapped, at_once)]
     assert found == [True, True, False]
+
+
+def test_actions_are_clipped_to_their_box():
+    class HalfOpen(Counter):
+        action_space = spaces.Box(np.float32([0]), np.float32([np.inf]))
+
+    env, settings = vector(HalfOpen, "SameStep", 64), {"horizon": 1, "sigma": 1, "curvature": []}
+    result = gradsweep.analyze(env, constant(0.0), **settings)
+    assert result.loss == pytest.approx(-((2 * np.pi) ** -0.5), abs=0.06)  # The mean of max(a, 0)
+    assert result.gradient.sel(estimator="score")[1] == pytest.approx(-0.5, abs=0.1)
+
+
+@pytest.mark.parametrize(("clip_actions", "reward"), [(True, -0.1), (False, -0.9)])
+def test_mountain_car_charges_for_the_clipped_action(clip_actions, reward):
+    env = make("MountainCarContinuous-v0", 2, clip_actions)
+    env.reset(seed=0)
+    assert env.step(torch.tensor([[3.0], [-3.0]]))[1].tolist() == pytest.approx([reward] * 2)

@@ -83,3 +83,11 @@ def test_masked_discrete_actions_get_the_score_gradient(spec):
 def test_a_single_locked_environment_is_refused_with_a_way_out():
     with pytest.raises(ValueError, match="SerialEnv"):
         gradsweep.TorchRLEnv(Bandit(Categorical, batch=()))
+
+
+@pytest.mark.parametrize(("clip_actions", "seen"), [(True, [2, -2, 1]), (False, [5, -3, 1])])
+def test_actions_are_clamped_to_a_bounded_spec(clip_actions, seen):
+    env = gradsweep.TorchRLEnv(base := RecordedPendulum(), 3, clip_actions=clip_actions)
+    env.reset()
+    env.step(torch.tensor([[5.0], [-3.0], [1.0]]))
+    assert base.seen[0]["action"].flatten().tolist() == seen
