@@ -7,6 +7,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import (
+    Independent,
+    Normal,
+    TransformedDistribution,
+    constraints,
+    transforms,
+)
 
 from .normalizers import MAIN_KEY, normalizers_by_key
 from .policies import (
@@ -105,6 +112,19 @@ class Normalized(nn.Module):
         return code[_ENCODED_KEY] if is_keyed and self._takes_tensor else code
 
 
+class ClampTransform(transforms.Transform):
+    """It has no inverse. An analysis needs none, since it scores the sample before the clamp."""
+
+    domain = codomain = constraints.real
+
+    def __init__(self, low: Any, high: Any) -> None:
+        super().__init__()
+        self.low, self.high = low, high
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.clamp(self.low, self.high)
+
+
 def is_tensordict_module(module: Any) -> bool:
     return any(cls.__name__ == "TensorDictModuleBase" for cls in type(module).__mro__)
 
@@ -126,9 +146,30 @@ def _through_tensordict(module: Any, inputs: Observation) -> Any:
         raise ValueError(f"the TorchRL module reads {names}, but the observation has {list(parts)}")
     entries = {key: parts[name] for key, name in zip(keys, names, strict=True)}
     data = TensorDict(entries, [len(parts[names[0]])])
-    if any(hasattr(part, "distribution_class") for part in module.modules()):
-        return module.get_dist(data)
-    return module(data)[module.out_keys[-1]]
+    samplers = [part for part in module.modules() if hasattr(part, "distribution_class")]
+    if not samplers:
+        return module(data)[module.out_keys[-1]]
+    return _within_spec(module.get_dist(data), samplers[-1])
+
+
+def _within_spec(distribution: Any, sampler: Any) -> Any:
+    """With `safe=True`, TorchRL clamps each sample to its spec, outside the distribution."""
+    box: Any = sampler.spec[sampler.out_keys[0]].space if getattr(sampler, "safe", False) else None
+    if not hasattr(box, "low"):
+        return distribution
+    inner = (
+        distribution if type(distribution) is Normal else getattr(distribution, "base_dist", None)
+    )
+    if isinstance(distribution, Normal | Independent) and type(inner) is Normal:
+        clamp = ClampTransform(box.low.to(inner.loc), box.high.to(inner.loc))
+        return TransformedDistribution(inner, [clamp], validate_args=False)
+    low, high = (torch.as_tensor(getattr(distribution, x, torch.nan)) for x in ("low", "high"))
+    if not ((low >= box.low.to(low.device)) & (high <= box.high.to(high.device))).all():
+        raise ValueError(
+            f"the actor has safe=True, and a {type(distribution).__name__} cannot be clamped to "
+            "its spec. Build it with safe=False, and clamp the action in the simulator"
+        )
+    return distribution
 
 
 class MineralActor(nn.Module):

@@ -1,9 +1,11 @@
 """Other libraries' observation statistics, read into one frozen form."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,9 @@ EPSILON = 1e-5  # mineral's and DiffRL's
 Bounds = tuple[float, float]
 
 _MOMENT_NAMES = (("running_mean", "running_var"), ("mean", "var"))
+_KNOWN_ENTRIES = re.compile(
+    r"(running_)?(mean|var|count)|std|n|eps(ilon)?|clip(_obs)?|with_clamp|clamp_range|shape"
+)
 _RSL_RL_EPSILON = 1e-2
 _PROBES = (-1000.0, -1.0, 1.0, 1000.0)  # In stds from the mean: the outer ones meet any clamp.
 
@@ -52,7 +57,7 @@ def normalizers_by_key(obs_rms: Any, verify: bool = True) -> dict[str, Normalize
     by_key: dict[str, Any] = {}
     for name, item in obs_rms.items():
         key, dot, field = name.rpartition(".")
-        if dot and hasattr(item, "shape"):
+        if dot and _array(item) is not None:
             by_key.setdefault(key, {})[field] = item
         elif not isinstance(item, nn.Module) or item.state_dict() or _normalizer(item, False):
             by_key[name] = item  # What is skipped is mineral's Identity, which has no state.
@@ -69,10 +74,8 @@ def _of_wrapper(wrapper: Any) -> dict[str, Normalizer]:
     if not getattr(wrapper, "norm_obs", True):
         return {}
     normalizers = normalizers_by_key(wrapper.obs_rms)
-    clip = getattr(wrapper, "clip_obs", None)
     for normalizer in normalizers.values():
-        normalizer.epsilon = float(wrapper.epsilon)
-        normalizer.bounds = None if clip is None else (-float(clip), float(clip))
+        normalizer.epsilon, normalizer.bounds = float(wrapper.epsilon), _bounds(wrapper)
     return normalizers
 
 
@@ -91,6 +94,7 @@ def _normalizer(statistics: Any, verify: bool) -> Normalizer | None:
 
 
 def _candidates(statistics: Any) -> list[Normalizer]:
+    """What the statistics may compute, the likeliest first. Empty if they are not statistics."""
     if isinstance(statistics, Normalizer):
         return [copy.deepcopy(statistics)]
     epsilon = _field(statistics, "eps", "epsilon")
@@ -99,16 +103,33 @@ def _candidates(statistics: Any) -> list[Normalizer]:
         return [Normalizer(pair[0].squeeze(0), std.squeeze(0) ** 2, 0.0)]
     if (standard := _field(statistics, "standard_normal")) is not None:
         return _of_torchrl(statistics, bool(standard))
-    bounds = None
+    if pair := next(filter(None, (_arrays(statistics, *names) for names in _MOMENT_NAMES)), None):
+        # Some classes call the count that they start from epsilon, so the usual ones come next.
+        epsilons = [float(x) for x in (epsilon, EPSILON, 1e-8) if x is not None]
+    elif pair := _arrays(statistics, "mean", "std"):
+        std = torch.as_tensor(pair[1]).double() + float(epsilon or 0)
+        if not (std > 0).all():
+            raise ValueError("the observation's std must be positive; add training's epsilon to it")
+        pair, epsilons = (pair[0], std**2), [0.0]
+    else:
+        return []
+    for name in statistics if isinstance(statistics, Mapping) else ():
+        if not _KNOWN_ENTRIES.fullmatch(str(name)):
+            raise ValueError(
+                f"obs_rms also holds {name!r}, and gradsweep does not know what it does to the "
+                "observation; remove it, and give any `epsilon` or `clip` under those names"
+            )
+    return [Normalizer(*pair, epsilon, _bounds(statistics)) for epsilon in epsilons]
+
+
+def _bounds(statistics: Any) -> Bounds | None:
     if _field(statistics, "with_clamp"):
         low, high = _field(statistics, "clamp_range")
-        bounds = float(low), float(high)
-    # Some classes call the count that they start from epsilon, so the usual ones are tried next.
-    epsilons = [float(x) for x in (epsilon, EPSILON, 1e-8) if x is not None]
-    for names in _MOMENT_NAMES:
-        if pair := _arrays(statistics, *names):
-            return [Normalizer(*pair, epsilon, bounds) for epsilon in epsilons]
-    return []
+        return float(low), float(high)
+    clip = _field(statistics, "clip", "clip_obs")
+    if callable(clip) or isinstance(clip, bool) or not clip:
+        return None
+    return -float(clip), float(clip)
 
 
 def _of_torchrl(statistics: Any, standard_normal: bool) -> list[Normalizer]:
@@ -144,8 +165,15 @@ def _behaves_like(statistics: Any, normalizer: Normalizer) -> bool:
 
 
 def _arrays(statistics: Any, first: str, second: str) -> tuple[Any, Any] | None:
-    pair = _field(statistics, first), _field(statistics, second)
-    return pair if all(hasattr(x, "shape") for x in pair) else None
+    pair = _array(_field(statistics, first)), _array(_field(statistics, second))
+    return None if any(x is None for x in pair) else pair
+
+
+def _array(value: Any) -> Any:
+    """Plain numbers and lists of them count as arrays."""
+    if isinstance(value, list | tuple | int | float):
+        return np.array(value, np.float64)
+    return value if hasattr(value, "shape") else None
 
 
 def _field(source: Any, *names: str) -> Any:
@@ -156,4 +184,4 @@ def _field(source: Any, *names: str) -> Any:
 
 
 def _no_moments(found: str) -> str:
-    return f"obs_rms needs running_mean and running_var, or mean and var; found {found}"
+    return f"obs_rms needs running_mean and running_var, or mean and var or std; found {found}"

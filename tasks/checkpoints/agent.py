@@ -8,6 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 from torch import nn
 
+_Names = Annotated[
+    tuple[str, ...] | None, BeforeValidator(lambda x: (x,) if isinstance(x, str) else x or None)
+]
+
 
 @dataclass(frozen=True)
 class Agent:
@@ -31,17 +35,17 @@ class Options(BaseModel):
     config: Path | None = None
     normalizer: Any = None
     activation: str | None = None
-    keys: Annotated[
-        tuple[str, ...] | None, BeforeValidator(lambda x: (x,) if isinstance(x, str) else x)
-    ] = None
+    keys: _Names = None
     distribution: Literal["normal", "tanh_normal"] | None = None
     bounds: tuple[float | list[float], float | list[float]] | None = None
     std_mapping: str | None = None
     std_range: tuple[float, float] | None = None
+    learn_std: bool | None = None
+    ignore: _Names = None
 
     def allow(self, kind: str, *names: str) -> None:
         """Refuse any other option, which would have no effect on this `kind` of checkpoint."""
         for name, value in self:
-            if value is not None and name not in names:
+            if value is not None and name not in (*names, "ignore"):
                 rest = f"it takes {', '.join(names)}" if names else "it records all that it needs"
                 raise ValueError(f"`{name}` does not apply to {kind}; {rest}")

@@ -5,14 +5,18 @@ import os
 from collections.abc import Mapping
 from functools import partial
 from importlib import import_module
+from operator import getitem
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+from natsort import natsorted
 
 from ..adapters.brax_envs import require
 from ..adapters.jax_policy import JaxPolicy
 from .pickles import read_pickle
 
 AGENTS = ("ppo", "sac", "apg")
+_CONFIG = "*_network_config.json"
 
 
 class _Saved(NamedTuple):
@@ -36,18 +40,21 @@ def load_brax_policy(
             wrote, or the parameters that `train` returned. Reading a file runs no code from it.
         agent, normalize_observations: As in training. Only a folder records them.
         network: The arguments that `make_ppo_networks` or its like had in training, such as
-            `activation` or `policy_obs_key`. The layers' sizes are read from the parameters.
+            `activation`, `mean_clip_scale` or `policy_obs_key`. A folder records them. Parameters
+            show the layers' sizes, and Brax's defaults stand for the rest.
     """
     require("brax", "brax")
     is_path = isinstance(path, str | os.PathLike)
-    if is_path and Path(path).is_dir():
+    if is_path and (path := Path(path).expanduser()).is_dir():
         saved = _from_folder(Path(path))
         normalizes = saved.normalizer is not None
-        if agent not in (None, saved.agent) or normalize_observations not in (None, normalizes):
-            raise ValueError(
-                f"{path} was saved by {saved.agent} with normalize_observations={normalizes}; "
-                "leave `agent` and `normalize_observations` out"
-            )
+        recorded = saved.network | {"agent": saved.agent, "normalize_observations": normalizes}
+        given = network | {"agent": agent, "normalize_observations": normalize_observations}
+        for name, value in given.items():
+            # As the folder's JSON spells it.
+            value = list(value) if isinstance(value, tuple) else getattr(value, "__name__", value)
+            if value is not None and value != recorded.get(name, value):
+                raise ValueError(f"{path} was saved with {name}={recorded[name]}; leave it out")
     elif agent not in AGENTS or normalize_observations is None:
         raise ValueError(
             "Brax's parameters do not record how they were trained, and a guess would give other "
@@ -59,26 +66,27 @@ def load_brax_policy(
     return _rebuilt(saved._replace(network=saved.network | network))
 
 
+def brax_steps(folder: Path) -> list[Path]:
+    """The folder if it is a checkpoint of Brax, or else those in it, in the order of training."""
+    configs = list(folder.glob(_CONFIG)) or folder.glob(f"*/{_CONFIG}")
+    return natsorted({config.parent for config in configs}, key=str)
+
+
 def _from_folder(folder: Path) -> _Saved:
     from brax.training import checkpoint
 
-    config = next(folder.glob("*_network_config.json"), None)
+    config = next(folder.glob(_CONFIG), None)
     if config is None or (agent := config.name.partition("_")[0]) not in AGENTS:
-        steps = sorted(x.parent.name for x in folder.glob("*/*_network_config.json"))
-        hint = f"; name one of its steps, such as {folder / steps[-1]}" if steps else ""
+        steps = brax_steps(folder)
+        hint = f"; name one of its steps, such as {steps[-1]}" if steps and not config else ""
         raise ValueError(f"{folder} holds no checkpoint of Brax's PPO or SAC{hint}")
-    settings = _config(config)
+    settings = json.loads(config.read_bytes())
     saved = _from_params(
         checkpoint.load(folder.absolute()), agent, settings["normalize_observations"]
     )
-    return saved._replace(network=settings["network_factory_kwargs"])
-
-
-def _config(path: Path) -> Any:
-    settings = json.loads(path.read_bytes())
+    # Initialisers are saved by name, and do not matter to weights that are loaded.
     given = settings["network_factory_kwargs"]
-    settings["network_factory_kwargs"] = {k: x for k, x in given.items() if "_init_" not in k}
-    return settings
+    return saved._replace(network={k: x for k, x in given.items() if "_init_" not in k})
 
 
 def _from_params(params: Any, agent: str, normalizes: bool) -> _Saved:
@@ -88,7 +96,8 @@ def _from_params(params: Any, agent: str, normalizes: bool) -> _Saved:
             "Brax's parameters are (normaliser, policy) or (normaliser, policy, value); "
             f"found a {type(params).__name__} that is neither"
         )
-    statistics = {x: getattr(params[0], x) for x in ("mean", "std")} if normalizes else None
+    field = getitem if isinstance(params[0], Mapping) else getattr
+    statistics = {name: field(params[0], name) for name in ("mean", "std")} if normalizes else None
     return _Saved(agent, statistics, params[1], {})
 
 
@@ -142,6 +151,12 @@ def _architecture(saved: _Saved) -> tuple[int, int, dict[str, Any]]:
     else:
         actions = top["Dense_0"]["kernel"].shape[1]
         arguments = {"distribution_type": "normal", "state_dependent_std": "Dense_1" in top}
+        if "Dense_1" in top and "noise_std_type" not in saved.network:
+            raise ValueError(
+                "the std depends on the state, and Brax's parameters do not record whether the "
+                "network gives the std or its log; set `noise_std_type` to scalar or log, as in "
+                "training, where the default is scalar"
+            )
         arguments["noise_std_type"] = "log" if "std_logparam" in top else "scalar"
     arguments["policy_" * (saved.agent == "ppo") + "hidden_layer_sizes"] = widths
     if norm := {"apg": "layer_norm", "sac": "policy_network_layer_norm"}.get(saved.agent):

@@ -3,13 +3,16 @@
 import io
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from natsort import natsorted
-from torch import Tensor
+from torch import Tensor, nn
+
+from ..actors import Normalized
 
 WEIGHT_KEYS = (
     "actor",
@@ -22,12 +25,29 @@ WEIGHT_KEYS = (
 )
 MINERAL_CONFIG = "resolved_config.yaml"
 
-_WRAPPER_PREFIXES = re.compile(r"^module\.|(?<![^.])_orig_mod\.")  # DataParallel, torch.compile
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel, torch.compile
+_DIFFRL_OBS_RMS = {2: 1, 5: 3}  # Its place in the lists that BPTT and SHAC save, by their length.
 _SB3_CALLBACK = re.compile(r"_(\d+_steps)\.zip$")
 
 
+def zipped_names(content: bytes) -> list[str]:
+    """Empty if the content is no whole zip file."""
+    if not zipfile.is_zipfile(io.BytesIO(content)):
+        return []
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        return archive.namelist()
+
+
 def read_torch(content: bytes, unpickle: bool) -> Any:
+    is_script = any(name.endswith("/constants.pkl") for name in zipped_names(content))
+    if is_script and not unpickle:
+        raise ValueError(
+            "the checkpoint is a TorchScript module, and running one can run any code. If you "
+            "trust the file, set `unpickle: true`"
+        )
     try:
+        if is_script:
+            return torch.jit.load(io.BytesIO(content), "cpu")  # type: ignore[no-untyped-call]
         return torch.load(io.BytesIO(content), map_location="cpu", weights_only=not unpickle)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"the checkpoint's classes cannot be imported here: {error}") from error
@@ -38,6 +58,8 @@ def read_torch(content: bytes, unpickle: bool) -> Any:
                 f"the checkpoint holds a pickled {needed[1]}, and loading that can run any code. "
                 "If you trust the file, set `unpickle: true`"
             ) from None
+        if is_script:
+            raise ValueError(f"the TorchScript module cannot be loaded here: {error}") from error
         raise ValueError(
             f"the checkpoint ({len(content)} bytes) is cut short or was not written by torch.save"
         ) from error
@@ -52,7 +74,18 @@ def is_state_dict(saved: Any) -> bool:
 
 
 def unwrapped(weights: Mapping[str, Any]) -> dict[str, Any]:
-    return {_WRAPPER_PREFIXES.sub("", name): value for name, value in weights.items()}
+    """Without what wrappers add to the names, in the same order, unless two would be equal."""
+    plain = {_WRAPPERS.sub("", str(name)): value for name, value in weights.items()}
+    return plain if len(plain) == len(weights) else dict(weights)
+
+
+def whole_policy(saved: Any) -> nn.Module | None:
+    """A pickled or scripted module, or the actor in DiffRL's list of objects with its obs_rms."""
+    if isinstance(saved, list | tuple) and len(saved) in _DIFFRL_OBS_RMS:
+        statistics = saved[_DIFFRL_OBS_RMS[len(saved)]]
+        if isinstance(saved[0], nn.Module) and (statistics is None or hasattr(statistics, "var")):
+            return Normalized(saved[0], statistics)
+    return saved if isinstance(saved, nn.Module) else None
 
 
 def checkpoints_in(run: Path) -> list[Path]:

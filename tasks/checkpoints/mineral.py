@@ -11,12 +11,17 @@ from torch import nn
 from ..actors import Normalized
 from ..normalizers import MAIN_KEY, Normalizer, normalizers_by_key
 from .agent import Agent
-from .mineral_config import Config, Dist, Encoder, Layers
+from .leftovers import refuse_leftovers
+from .mineral_config import Dist, EncoderConfig, Layers, RunConfig
 from .mineral_networks import Critics, MultiEncoder, perceptron
 from .networks import Clamp, GaussianActor, Join, Squash, Std
 from .weights import Weights
 
-_PPO_CLAMP = (-5.0, 5.0)
+ENCODERS = ("actor_encoder", "encoder")
+"""The first that was saved is the actor's. With `share_encoder: False` both are."""
+
+_CLAMP = (-5.0, 5.0)
+_EPSILONS = {"value_rms": 1e-5, "actor_target": 1e-4}  # By an entry that only PPO, or SAC, saves.
 
 Saved = Mapping[str, Any]
 
@@ -27,7 +32,19 @@ def wrote(saved: Any) -> bool:
     )
 
 
-def load(saved: Saved, config: Config, name: str) -> Agent:
+def actors_encoder(saved: Saved) -> Saved:
+    return next((saved[name] for name in ENCODERS if saved.get(name) is not None), {})
+
+
+def with_constants(normalizers: dict[str, Normalizer], saved: Saved) -> dict[str, Normalizer]:
+    """PPO and SAC clamp the normalised observation, which their checkpoints do not record."""
+    for mark, epsilon in _EPSILONS.items():
+        for normalizer in normalizers.values() if saved.keys() >= {"mini_epoch", mark} else ():
+            normalizer.epsilon, normalizer.bounds = epsilon, _CLAMP
+    return normalizers
+
+
+def load(saved: Saved, config: RunConfig, name: str) -> Agent:
     """`name` is that of the checkpoint's file, in which BPTT alone records the epoch."""
     layout = "PPO" if "model" in saved else "SHAC" if "critic" in saved else "BPTT"
     if layout != config.algo:
@@ -35,6 +52,7 @@ def load(saved: Saved, config: Config, name: str) -> Agent:
             f"the checkpoint is of a {layout} run, and the configuration of a {config.algo} run. "
             "A later run in the same folder may have overwritten the configuration"
         )
+    refuse_leftovers(saved, ["model", "actor", "obs_rms", *ENCODERS])
     policy, value = (_ppo if config.algo == "PPO" else _shac_or_bptt)(saved, config)
     training = config.training
     settings = {
@@ -46,15 +64,13 @@ def load(saved: Saved, config: Config, name: str) -> Agent:
     return Agent(policy, value, settings, _epoch(saved, config, name))
 
 
-def _shac_or_bptt(saved: Saved, config: Config) -> tuple[nn.Module, nn.Module | None]:
+def _shac_or_bptt(saved: Saved, config: RunConfig) -> tuple[nn.Module, nn.Module | None]:
     network, training, obs_rms = config.network, config.training, saved["obs_rms"]
     weights, kwargs = Weights(saved["actor"]), network.actor_kwargs
     bounds = [Squash()] if network.tanh_clamp or config.algo == "BPTT" else []
     actor = _actor(weights, kwargs.mlp_kwargs, kwargs.fixed_sigma, kwargs.dist_kwargs, bounds)
     weights.finish()
-    # With `share_encoder: False`, "encoder" is the critic's.
-    shared = saved.get("actor_encoder") is None
-    encoder = _encoder(saved["encoder" if shared else "actor_encoder"], config, obs_rms)
+    encoder = _encoder(actors_encoder(saved), config, obs_rms)
     encoder.requires_grad_(not (training.actor_detach_encoder or training.actor_detach_z))
     policy = Normalized(actor, obs_rms, encoder=encoder)
     if config.algo == "BPTT":
@@ -73,12 +89,13 @@ def _shac_or_bptt(saved: Saved, config: Config) -> tuple[nn.Module, nn.Module | 
         for prefix in (prefixes if network.critic == "EnsembleCritic" else ["critic_mlp"])
     ]
     weights.finish()
+    shared = saved.get("actor_encoder") is None
     target = saved["encoder"] if shared else saved.get("encoder_target") or saved["encoder"]
     critics = Critics(members, training.actor_loss_avgcritics)
     return policy, Normalized(critics, obs_rms, encoder=_encoder(target, config, obs_rms))
 
 
-def _ppo(saved: Saved, config: Config) -> tuple[nn.Module, nn.Module]:
+def _ppo(saved: Saved, config: RunConfig) -> tuple[nn.Module, nn.Module]:
     weights, kwargs = Weights(saved["model"]), config.network.actor_critic_kwargs
     obs_rms = saved["obs_rms"]
     state = weights.take_all("encoder")  # PPO has an encoder only if there is no entry "obs".
@@ -91,10 +108,10 @@ def _ppo(saved: Saved, config: Config) -> tuple[nn.Module, nn.Module]:
     body = perceptron(weights, "value_mlp.mlp", layers) if separate else copy.deepcopy(actor.body)
     scale = None
     if returns := saved["value_rms"]:
-        scale = Normalizer(returns["running_mean"], returns["running_var"], bounds=_PPO_CLAMP)
+        scale = Normalizer(returns["running_mean"], returns["running_var"], bounds=_CLAMP)
     critic = Critics([nn.Sequential(body, weights.linear("value"))], scale=scale)
     weights.finish()
-    clip = _PPO_CLAMP[1]
+    clip = _CLAMP[1]
     return (
         Normalized(actor, obs_rms, encoder=encoder, clip=clip),
         Normalized(critic, obs_rms, encoder=copy.deepcopy(encoder), clip=clip),
@@ -124,8 +141,8 @@ def _std(dist: Dist) -> Std:
     return Std("sigmoid_range" if dreamer else "exp", low, high)
 
 
-def _encoder(state: Saved, config: Config, obs_rms: Saved | None) -> nn.Module:
-    weights, kwargs = Weights(state), config.network.encoder_kwargs or Encoder()
+def _encoder(state: Saved, config: RunConfig, obs_rms: Saved | None) -> nn.Module:
+    weights, kwargs = Weights(state), config.network.encoder_kwargs or EncoderConfig()
     encoder: nn.Module = Join([MAIN_KEY])
     if config.network.encoder or config.algo == "PPO":
         _refuse_dropout(kwargs.mlp_kwargs, "encoder")
@@ -142,7 +159,7 @@ def _refuse_dropout(layers: Layers | None, part: str) -> None:
         )
 
 
-def _epoch(saved: Saved, config: Config, name: str) -> int | None:
+def _epoch(saved: Saved, config: RunConfig, name: str) -> int | None:
     """The number of epochs that were finished, as in the names of mineral's files."""
     training = config.training
     if "epoch" in saved:

@@ -45,20 +45,20 @@ class Dist(_Whole):
     validate_args: bool | None = None
 
 
-class Actor(BaseModel):
+class ActorConfig(BaseModel):
     fixed_sigma: bool = True
     mlp_kwargs: Layers = _NORMED
     dist_kwargs: Dist = Dist()
 
 
-class Critic(BaseModel):
+class CriticConfig(BaseModel):
     mlp_kwargs: Layers = _NORMED
     n_critics: int = 1
     n_sample: int | None = None
     with_vmap: Literal[False] = False
 
 
-class ActorCritic(BaseModel):
+class ActorCriticConfig(BaseModel):
     fixed_sigma: bool = True
     mlp_kwargs: Layers = Layers(act_type="ELU")
     critic_mlp_kwargs: Layers | None = None
@@ -84,7 +84,7 @@ class PointInputs(_Whole):
     pyg_data: Literal[False] = False
 
 
-class Encoder(BaseModel):
+class EncoderConfig(BaseModel):
     mlp_keys: str = "^obs$"
     pcd_keys: str = "$^"
     concat_keys: str = "^cnn$|^pcd$|^mlp$"
@@ -94,15 +94,15 @@ class Encoder(BaseModel):
     pcd_inputs_kwargs: PointInputs = PointInputs()
 
 
-class Network(BaseModel):
+class NetworkConfig(BaseModel):
     encoder: Literal["MultiEncoder"] | None = None
-    encoder_kwargs: Encoder | None = None
+    encoder_kwargs: EncoderConfig | None = None
     actor: Literal["Actor"] = "Actor"
-    actor_kwargs: Actor = Actor()
+    actor_kwargs: ActorConfig = ActorConfig()
     critic: Literal["Critic", "EnsembleCritic"] = "Critic"
-    critic_kwargs: Critic = Critic()
+    critic_kwargs: CriticConfig = CriticConfig()
     actor_critic: Literal["ActorCritic"] = "ActorCritic"
-    actor_critic_kwargs: ActorCritic = ActorCritic()
+    actor_critic_kwargs: ActorCriticConfig = ActorCriticConfig()
     tanh_clamp: bool = False
 
 
@@ -111,7 +111,7 @@ class RewardShaper(_Whole):
     scale: float = 1.0
 
 
-class Training(BaseModel):
+class TrainingConfig(BaseModel):
     horizon_len: int = Field(ge=1)
     gamma: float = 0.99
     reward_shaper: RewardShaper = RewardShaper()
@@ -122,10 +122,10 @@ class Training(BaseModel):
     actor_detach_z: bool = False
 
 
-class Config(BaseModel):
+class RunConfig(BaseModel):
     algo: str
-    network: Network
-    training: Training
+    network: NetworkConfig
+    training: TrainingConfig
     task: dict[str, Any]
 
     def simulator(self) -> dict[str, Any] | None:
@@ -142,7 +142,7 @@ class Config(BaseModel):
         return arguments | {"name": target, "no_grad": False, "render": False}
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> RunConfig:
     try:
         data = YAML(typ="safe", pure=True).load(path.read_bytes())
     except YAMLError as error:
@@ -150,7 +150,7 @@ def read_config(path: Path) -> Config:
     return parse_config(data, str(path))
 
 
-def parse_config(data: Any, origin: str) -> Config:
+def parse_config(data: Any, origin: str) -> RunConfig:
     agent = data.get("agent") if isinstance(data, dict) else None
     if not isinstance(agent, dict) or "algo" not in agent:
         raise ValueError(f"{origin} is not mineral's resolved configuration: it has no agent.algo")
@@ -161,7 +161,7 @@ def parse_config(data: Any, origin: str) -> Config:
         )
     parts = {"network": agent.get("network"), "training": agent.get(algo.lower())}
     try:
-        return Config.model_validate(parts | {"algo": algo, "task": data.get("task") or {}})
+        return RunConfig.model_validate(parts | {"algo": algo, "task": data.get("task") or {}})
     except ValidationError as error:
         first = error.errors()[0]
         key = re.sub("^training", algo.lower(), ".".join(map(str, first["loc"])))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..normalizers import Normalizer
 from ..policies import features
-from .mineral_config import Encoder, Layers
+from .mineral_config import EncoderConfig, Layers
 from .weights import Weights, activation_named
 
 
@@ -42,7 +42,7 @@ class MultiEncoder(nn.Module):
     order. `order` is that of the normaliser, which shows such a case.
     """
 
-    def __init__(self, weights: Weights, config: Encoder, order: Sequence[str]) -> None:
+    def __init__(self, weights: Weights, config: EncoderConfig, order: Sequence[str]) -> None:
         super().__init__()
         self.order = [] if list(order) == sorted(order) else list(order)
         # Plain text, since the fast backends decline a policy that holds unknown objects.

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution, Normal, constraints, transforms
+from torch.distributions import Categorical, Distribution, Normal, transforms
 
+from ..actors import ClampTransform
 from ..policies import Observation, features
 
 _SOFTPLUS = re.compile(r"biased_softplus_([\d.]+)(?:_([\d.]+))?")
@@ -107,20 +108,7 @@ class Clamp(Squash):
     """Clamps a sample to the box, as on-policy trainers do before the simulator sees it."""
 
     def transforms(self) -> list[transforms.Transform]:
-        return [_ClampTransform(*(self._numbers or self.box))]
-
-
-class _ClampTransform(transforms.Transform):
-    """It has no inverse. An analysis needs none, since it scores the sample before the clamp."""
-
-    domain = codomain = constraints.real
-
-    def __init__(self, low: Any, high: Any) -> None:
-        super().__init__()
-        self.low, self.high = low, high
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.clamp(self.low, self.high)
+        return [ClampTransform(*(self._numbers or self.box))]
 
 
 class GaussianActor(nn.Module):

@@ -4,40 +4,39 @@ A checkpoint loads whole or not at all: a policy that ran with some of its weigh
 normaliser it was trained with, would give plausible and wrong numbers.
 """
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..actors import Normalized
 from ..adapters.jax_policy import JaxPolicy
 from ..normalizers import Normalizer, normalizers_by_key
-from .files import WEIGHT_KEYS, is_state_dict, read_torch, unwrapped
+from . import mineral
+from .files import WEIGHT_KEYS, is_state_dict, read_torch, unwrapped, whole_policy
 from .jax_params import holds_pytree, saved_weights
-
-_NORMALISER = re.compile(r"rms|norm(ali[sz]|_state|$)|running_mean")
-_NOT_OBSERVATIONS = re.compile(r"ret|rew|val|critic|grad|optim|prop")
-_DIFFRL_OBS_RMS = {2: 1, 5: 3}  # Its place in the lists that BPTT and SHAC save, by their length.
-# The epsilon and the bounds of mineral's PPO and SAC, by keys that only their checkpoints have.
-_CLAMPING_TRAINERS = {
-    ("mini_epoch", "value_rms"): (1e-5, (-5.0, 5.0)),
-    ("mini_epoch", "actor_target"): (1e-4, (-5.0, 5.0)),
-}
+from .leftovers import refuse_leftovers, without
 
 
-def load_checkpoint(policy: nn.Module, content: bytes, *, unpickle: bool = False) -> nn.Module:
-    """The policy with the checkpoint's weights, inside `Normalized` if it has an `obs_rms`.
+def load_checkpoint(
+    policy: nn.Module, content: bytes, *, unpickle: bool = False, ignore: Sequence[str] = ()
+) -> nn.Module:
+    """The policy with the checkpoint's weights, inside `Normalized` if it has statistics.
 
     The weights are loaded in place. A pickled module, which needs `unpickle`, replaces the policy.
+    `ignore` names entries beside the weights on which the actions do not depend.
     """
     if isinstance(policy, JaxPolicy) and holds_pytree(content):
         return _load_weights(policy, saved_weights(policy, content))
-    saved = read_torch(content, unpickle)
-    if isinstance(saved, list | tuple) and len(saved) in _DIFFRL_OBS_RMS and _is_diffrl(saved):
-        return Normalized(_placed_like(policy, saved[0]), saved[_DIFFRL_OBS_RMS[len(saved)]])
-    if isinstance(saved, nn.Module):
-        return _placed_like(policy, saved)
+    saved = without(read_torch(content, unpickle), ignore)
+    if (module := whole_policy(saved)) is not None:
+        like = next(policy.parameters(), None)
+        module = module if like is None else module.to(like.device, like.dtype)
+        if isinstance(policy, Normalized) and _is_network_alone(policy, module.state_dict()):
+            return _rewrapped(policy, module, policy.obs_rms)
+        return module
     if is_state_dict(saved):
         if isinstance(policy, Normalized) and _is_network_alone(policy, saved):
             _load_weights(policy.network, saved)
@@ -54,38 +53,26 @@ def load_checkpoint(policy: nn.Module, content: bytes, *, unpickle: bool = False
     )
 
 
-def _is_diffrl(saved: Any) -> bool:
-    statistics = saved[_DIFFRL_OBS_RMS[len(saved)]]
-    return isinstance(saved[0], nn.Module) and (statistics is None or hasattr(statistics, "var"))
+def _is_whole_wrapper(weights: Mapping[str, Any]) -> bool:
+    return any(name.startswith("network.") for name in unwrapped(weights))
 
 
 def _is_network_alone(policy: Normalized, weights: Mapping[str, Any]) -> bool:
     """Whether these are the weights of the inner network, and no encoder is left without any."""
-    inner = not any(name.startswith("network.") for name in unwrapped(weights))
-    return inner and not (policy.encoder and policy.encoder.state_dict())
-
-
-def _placed_like(policy: nn.Module, module: nn.Module) -> nn.Module:
-    like = next(policy.parameters(), None)
-    return module if like is None else module.to(like.device, like.dtype)
+    return not _is_whole_wrapper(weights) and not (policy.encoder and policy.encoder.state_dict())
 
 
 def _load_parts(policy: nn.Module, saved: Mapping[str, Any], key: str) -> nn.Module:
-    """mineral's layout, and any other that keeps the weights beside an optimizer's state."""
-    for name in map(str, saved):
-        unknown = name != "obs_rms" and isinstance(saved.get(name), Mapping)
-        if unknown and _NORMALISER.search(name) and not _NOT_OBSERVATIONS.search(name):
-            raise ValueError(
-                f"the checkpoint's {name!r} looks like an observation normaliser, and only "
-                "'obs_rms' is understood. For rsl_rl and TorchRL write `policy: saved`; or give "
-                "your own loader, which can use gradsweep.Normalized"
-            )
-    wrapper = policy if isinstance(policy, Normalized) else Normalized(policy)
-    if any(name.startswith("network.") for name in saved[key]) and wrapper is policy:
+    """A layout that keeps the weights beside statistics, an encoder or an optimizer's state."""
+    names, statistics = _statistics(saved)
+    if _is_copy(statistics, saved[key]):
+        statistics = {}
+    if isinstance(policy, Normalized) and _is_whole_wrapper(saved[key]):
+        refuse_leftovers(saved, [key, *([] if statistics else names)])
         return _load_weights(policy, saved[key])
-
-    # With `share_encoder: False`, mineral's "encoder" is the critic's.
-    encoder = saved.get("actor_encoder") or saved.get("encoder") or {}
+    refuse_leftovers(saved, [key, *names, *mineral.ENCODERS])
+    wrapper = policy if isinstance(policy, Normalized) else Normalized(policy)
+    encoder = mineral.actors_encoder(saved)
     if wrapper.encoder is not None:
         _load_weights(wrapper.encoder, encoder, "encoder")
     elif encoder:
@@ -94,34 +81,58 @@ def _load_parts(policy: nn.Module, saved: Mapping[str, Any], key: str) -> nn.Mod
             "return gradsweep.Normalized(actor, encoder=...) from the policy's factory"
         )
     _load_weights(wrapper.network, saved[key])
-    if not saved.get("obs_rms"):
-        return wrapper if "obs_rms" in saved else policy
+    if not statistics:
+        return wrapper if "obs_rms" in saved and not saved["obs_rms"] else policy
+    # A state dict holds no epsilon and no clamp, so they come from the policy or the trainer.
+    for name, normalizer in statistics.items():
+        if name in wrapper.obs_rms:
+            own = wrapper.obs_rms[name]
+            assert isinstance(own, Normalizer)
+            normalizer.epsilon, normalizer.bounds = own.epsilon, own.bounds
+    return _rewrapped(wrapper, wrapper.network, mineral.with_constants(statistics, saved))
+
+
+def _rewrapped(wrapper: Normalized, network: nn.Module, statistics: Any) -> Normalized:
     return Normalized(
-        wrapper.network,
-        _normalizers(saved, wrapper),
-        encoder=wrapper.encoder,
-        epsilon=wrapper.epsilon,
-        clip=wrapper.clip,
+        network, statistics, encoder=wrapper.encoder, epsilon=wrapper.epsilon, clip=wrapper.clip
     )
 
 
-def _normalizers(saved: Mapping[str, Any], wrapper: Normalized) -> dict[str, Normalizer]:
-    """A state dict holds no epsilon and no clamp, so they come from the policy or the trainer."""
-    normalizers = normalizers_by_key(saved["obs_rms"])
-    for key, normalizer in normalizers.items():
-        if key in wrapper.obs_rms:
-            own = wrapper.obs_rms[key]
-            assert isinstance(own, Normalizer)
-            normalizer.epsilon, normalizer.bounds = own.epsilon, own.bounds
-        for marks, constants in _CLAMPING_TRAINERS.items():
-            if saved.keys() >= set(marks):
-                normalizer.epsilon, normalizer.bounds = constants
-    return normalizers
+def _statistics(saved: Mapping[str, Any]) -> tuple[list[str], dict[str, Normalizer]]:
+    """The entries that hold the observation's statistics, and the normalisers that they make."""
+    if saved.get("obs_rms") is not None:
+        return ["obs_rms"], normalizers_by_key(saved["obs_rms"])
+    for subject, spread in product(("obs", "observation", "state"), ("std", "var")):
+        names = {"mean": f"{subject}_mean", spread: f"{subject}_{spread}"}
+        if all(saved.get(name) is not None for name in names.values()):
+            moments = {field: saved[name] for field, name in names.items()}
+            return list(names.values()), normalizers_by_key(moments)
+    return [], {}
+
+
+def _is_copy(statistics: Mapping[str, Normalizer], weights: Mapping[str, Any]) -> bool:
+    """Whether the policy holds these statistics among its weights, and so applies them itself."""
+    held = [x.flatten().double() for x in weights.values() if isinstance(x, Tensor)]
+
+    def is_held(*forms: Tensor) -> bool:
+        pairs = product((form.flatten().double() for form in forms), held)
+        return any(a.shape == b.shape and torch.allclose(a, b, 1e-6, 0) for a, b in pairs)
+
+    # A normaliser that has seen nothing equals a new layer's bias and scale, and changes nothing.
+    return bool(statistics) and all(
+        x.running_mean.any()
+        and is_held(x.running_mean)
+        and is_held(x.running_var, x.running_var.sqrt())
+        for x in statistics.values()
+    )
 
 
 def _load_weights(module: nn.Module, weights: Mapping[str, Any], role: str = "policy") -> nn.Module:
-    wanted = module.state_dict()
-    if weights.keys() != wanted.keys():
+    state = module.state_dict()
+    wanted = unwrapped(state)
+    if weights.keys() == state.keys():
+        wanted = state
+    else:
         weights = unwrapped(weights)
     faults = [f"it lacks {name}" for name in wanted if name not in weights]
     faults += [f"the {role} has no {name}" for name in weights if name not in wanted]
@@ -133,5 +144,5 @@ def _load_weights(module: nn.Module, weights: Mapping[str, Any], role: str = "po
     if faults:
         more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
         raise ValueError(f"the checkpoint does not fit the {role}: {'; '.join(faults[:4])}{more}")
-    module.load_state_dict(weights)
+    module.load_state_dict({own: weights[name] for own, name in zip(state, wanted, strict=True)})
     return module

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 
-class Record:
+class SavedObject:
     """Stands in for an object. Its attributes are those that were saved."""
 
     class_name: str
@@ -15,12 +15,12 @@ class Record:
     entries: dict[Any, Any]
     state: Any = None
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "Record":
-        record = super().__new__(cls)
-        record.arguments, record.entries = arguments, {}
-        return record
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "SavedObject":
+        saved = super().__new__(cls)
+        saved.arguments, saved.entries = arguments, {}
+        return saved
 
-    def __call__(self, *arguments: Any) -> "Record":
+    def __call__(self, *arguments: Any) -> "SavedObject":
         return type(self)(*arguments)
 
     def __setstate__(self, state: Any) -> None:
@@ -39,12 +39,12 @@ class Record:
 
 
 class _Reader(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type[Record]:
-        return type("Record", (Record,), {"class_name": f"{module}.{name}"})
+    def find_class(self, module: str, name: str) -> type[SavedObject]:
+        return type("SavedObject", (SavedObject,), {"class_name": f"{module}.{name}"})
 
 
 def read_pickle(content: bytes) -> Any:
-    """Objects become `Record`s, and classes become subclasses of it that have a `class_name`."""
+    """Objects become `SavedObject`s, and classes become subclasses of it with a `class_name`."""
     try:
         return _plain(_Reader(io.BytesIO(content)).load())
     except Exception as error:  # A damaged pickle fails in many ways.
@@ -57,7 +57,7 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if type(value) in (tuple, list):
         return type(value)(map(_plain, value))
-    if not isinstance(value, Record):
+    if not isinstance(value, SavedObject):
         return value
     module, _, name = value.class_name.rpartition(".")
     if name == "OrderedDict":
@@ -78,7 +78,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _array(content: bytes, dtype: Record, shape: tuple[int, ...], order: Any) -> np.ndarray:
+def _array(content: bytes, dtype: SavedObject, shape: tuple[int, ...], order: Any) -> np.ndarray:
     kind = np.dtype(str(dtype.arguments[0])).newbyteorder(dtype.state[1])
     array = np.frombuffer(content, kind)  # It refuses a dtype that holds objects.
     return array.reshape(shape, order=order).astype(kind.newbyteorder("="))

@@ -13,7 +13,8 @@ from torch import nn
 
 from . import mineral, rsl_rl, sb3, torchrl
 from .agent import Agent, Options
-from .files import MINERAL_CONFIG, checkpoints_in, companions, read_torch
+from .files import MINERAL_CONFIG, checkpoints_in, companions, read_torch, whole_policy
+from .leftovers import without
 from .mineral_config import parse_config, read_config
 
 PathLike = str | os.PathLike[str]
@@ -31,6 +32,8 @@ def load_agent(
     bounds: tuple[Bound, Bound] | None = None,
     std_mapping: str | None = None,
     std_range: tuple[float, float] | None = None,
+    learn_std: bool | None = None,
+    ignore: Sequence[str] | str | None = None,
     unpickle: bool = False,
 ) -> Agent:
     """Rebuild an agent of mineral, Stable-Baselines3, rsl_rl or TorchRL, on the CPU.
@@ -51,7 +54,9 @@ def load_agent(
         std_mapping: From the network's output to the std: "exp", "none", "softplus", or
             "biased_softplus_1.0". For rsl_rl and TorchRL.
         std_range: The lowest and the highest std. For rsl_rl and TorchRL.
-        unpickle: Allow pickled objects, which can run any code.
+        learn_std: Whether rsl_rl's free std takes a gradient. By default, as in training.
+        ignore: Entries of the checkpoint on which the actions do not depend.
+        unpickle: Allow pickled objects and TorchScript, which can run any code.
     """
     given = locals()
     try:
@@ -103,7 +108,7 @@ def _of_file(path: Path, options: Options, unpickle: bool) -> Agent:
 def _of_content(content: bytes, name: str, options: Options, unpickle: bool) -> Agent:
     if sb3.wrote(content):
         return sb3.load(content, options)
-    saved = read_torch(content, unpickle)
+    saved = without(read_torch(content, unpickle), options.ignore or ())
     if mineral.wrote(saved):
         options.allow("a checkpoint of mineral", "config")
         if options.config is None:
@@ -116,6 +121,9 @@ def _of_content(content: bytes, name: str, options: Options, unpickle: bool) -> 
         return rsl_rl.load(saved, options)
     if torchrl.wrote(saved):
         return torchrl.load(saved, options, unpickle)
+    if (policy := whole_policy(saved)) is not None:
+        options.allow("a pickled or scripted module")
+        return Agent(policy)
     found = f"the keys {list(saved)[:6]}" if isinstance(saved, Mapping) else type(saved).__name__
     raise ValueError(
         f"it holds {found}, which is not a checkpoint of mineral, Stable-Baselines3, rsl_rl or "

@@ -15,7 +15,7 @@ from torch import nn
 from ..actors import Normalized
 from ..spec.errors import GradsweepWarning
 from .agent import Agent, Options
-from .files import read_torch
+from .files import read_torch, zipped_names
 from .networks import CategoricalActor, Clamp, GaussianActor, Join, Squash, Std
 from .pickles import read_pickle
 from .weights import MakeLayer, Weights, activation_named
@@ -36,10 +36,7 @@ _BUILD = "Build the policy yourself, and load the weights into it"
 
 
 def wrote(content: bytes) -> bool:
-    if not zipfile.is_zipfile(io.BytesIO(content)):
-        return False
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        return {"data", "policy.pth"} <= set(archive.namelist())
+    return {"data", "policy.pth"} <= set(zipped_names(content))
 
 
 def load(content: bytes, options: Options) -> Agent:

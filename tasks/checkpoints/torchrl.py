@@ -14,11 +14,13 @@ from ..actors import Normalized, is_tensordict_module
 from ..normalizers import MAIN_KEY, normalizers_by_key
 from .agent import Agent, Options
 from .files import WEIGHT_KEYS, is_state_dict, read_torch
+from .leftovers import refuse_leftovers
 from .networks import GaussianActor, Join, Squash, Std
 from .weights import Weights, activation_named
 
 _FREE_STD = "state_independent_scale"
 _STD_RANGE = (1e-4, math.inf)
+_ACTORS_NAME = re.compile(r"(_orig_mod\.|module\.)*module\.0\.(_orig_mod\.)?module\.")
 _COUNTERS = ("epoch", "iteration", "iter", "step")
 
 
@@ -37,7 +39,9 @@ def load(saved: Any, options: Options, unpickle: bool) -> Agent:
         options.allow("a state dict of TorchRL", *names, "std_mapping", "std_range")
         actor = _rebuilt(Weights(actor), options)
     statistics = _statistics(options.normalizer, beside, unpickle)
+    refuse_leftovers(beside, list(_transforms_entries(beside)))
     if len(keys := getattr(actor, "in_keys", ())) > 1:
+        options.allow(f"an actor that reads {keys} by name", "normalizer")
         if statistics is not None:
             raise ValueError(
                 f"the actor reads {keys}, and a saved normaliser does not say which of "
@@ -51,9 +55,7 @@ def load(saved: Any, options: Options, unpickle: bool) -> Agent:
 def _actor_in(saved: Any) -> Any:
     named: list[Any] = [saved.get(key) for key in WEIGHT_KEYS] if isinstance(saved, Mapping) else []
     for candidate in (saved, *named):
-        is_weights = is_state_dict(candidate) and all(
-            str(name).startswith("module.0.module.") for name in candidate
-        )
+        is_weights = is_state_dict(candidate) and all(map(_ACTORS_NAME.match, map(str, candidate)))
         if is_weights or is_tensordict_module(candidate):
             return candidate
     return None
@@ -75,7 +77,7 @@ def _rebuilt(weights: Weights, options: Options) -> nn.Module:
         raise ValueError("`bounds` are those of a tanh_normal; a normal distribution has none")
     assert options.activation is not None
     first = weights.find(r"\.0\.weight$")
-    prefix = re.sub(r"\.0\.weight$", "", first[0]) if first else "module.0.module"
+    prefix = re.sub(r"\.0\.weight$", "", first[0]) if first else "0"
     mean = weights.perceptron(prefix, activation_named(options.activation), plain_last=True)
     std = weights.take(free[0]) if free else None
     weights.finish()
@@ -103,6 +105,18 @@ def _statistics(given: Any, beside: Mapping[str, Any], unpickle: bool) -> Any:
             "state dict alone, or `normalizer: false` if the environment applies it"
         )
     return None
+
+
+def _transforms_entries(source: Any, path: str = "") -> Iterator[str]:
+    """The names of the saved transforms' own entries, which `_statistics` has dealt with."""
+    state = source.state_dict() if isinstance(source, nn.Module) else source
+    for name, value in state.items() if isinstance(state, Mapping) else ():
+        if str(name).endswith("standard_normal"):
+            yield from (path + name.removesuffix("standard_normal") + x for x in ("loc", "scale"))
+        elif str(name).endswith("_extra_state"):
+            yield path + name
+        else:
+            yield from _transforms_entries(value, f"{path}{name}.")
 
 
 def _affine_transforms(source: Any) -> Iterator[dict[str, Tensor]]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from ..spec.errors import did_you_mean
+from .files import unwrapped
 
 Layer = TypeVar("Layer", bound=nn.Module)
 MakeLayer = Callable[[], nn.Module]
@@ -32,7 +33,7 @@ class Weights:
     """Each weight is taken once. `finish` refuses any that is left, as part of an unknown layer."""
 
     def __init__(self, state: Mapping[str, Tensor]) -> None:
-        self._left = dict(state)
+        self._left = unwrapped(state)
 
     def __contains__(self, prefix: str) -> bool:
         return bool(self._under(prefix))

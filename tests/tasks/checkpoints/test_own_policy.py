@@ -5,11 +5,25 @@ import torch
 from foreign_actors import DiffRLStatistics, DiffRLStyleActor, MineralStatistics, MineralStyleActor
 from torch import nn
 
+import gradsweep
 from gradsweep import Normalized
 from gradsweep.tasks.checkpoints import load_checkpoint
 from gradsweep.tasks.policies import MLP
 
 X = torch.linspace(-2, 3, 12).reshape(4, 3)
+MEAN, STD = torch.tensor([0.5, -1.0, 2.0]), torch.tensor([2.0, 0.5, 1.0])
+FROM_TRAINING = {
+    "optimizer_state_dict": {"state": {0: {"exp_avg": X}}, "param_groups": [{"betas": (0.9, 0.9)}]},
+    "scaler": {"scale": 65536.0, "growth_factor": 2.0},
+    "config": {"hidden": [4], "action_std": 0.5, "mass_range": [0.5, 2.0]},
+    "qf1": {"weight": X},
+    "critic_obs_mean": MEAN,
+    "log_alpha": torch.zeros(1),
+    "mean_reward": torch.tensor(3.0),
+    "losses": [0.5, 0.2],
+    "torch_state": torch.get_rng_state(),
+    "gamma": 0.99,
+}
 
 
 def saved(content, **options):
@@ -26,6 +40,10 @@ def saved(content, **options):
         lambda weights: {"model_state_dict": weights, "grad_norm": {"max": 1.0}},
         lambda weights: {"actor": weights, "obs_rms": None, "ret_rms": {"mean": X}, "encoder": {}},
         lambda weights: {f"module.{name}": value for name, value in weights.items()},
+        lambda weights: {f"_orig_mod.module.{name}": value for name, value in weights.items()},
+        lambda weights: {"actor": {f"module._orig_mod.module.{k}": x for k, x in weights.items()}},
+        lambda weights: {k.replace("s.", "s.module._orig_mod."): x for k, x in weights.items()},
+        lambda weights: {"model": weights} | FROM_TRAINING,
         lambda weights: {f"_orig_mod.{name}": value.double() for name, value in weights.items()},
     ],
 )
@@ -97,6 +115,15 @@ WEIGHTS = MLP(3, 2, [4]).state_dict()
         (saved({**WEIGHTS, "log_std": X}), "the policy has no log_std"),
         (saved({"weights": WEIGHTS}), r"\['weights'\].*loader"),
         (saved({"model": WEIGHTS, "running_mean_std": {"mean": X}}), "looks like .* normaliser"),
+        (saved({"actor": WEIGHTS, "state_mean": MEAN}), "holds state_mean"),
+        (saved({"actor": WEIGHTS, "m": MEAN, "s": STD.tolist()}), r"ignore: \[m, s\]"),
+        (saved({"actor": WEIGHTS, "log_std": -0.5}), "holds log_std"),
+        (saved({"actor": WEIGHTS, "actionScale": 2}), "holds actionScale"),
+        (saved({"actor": WEIGHTS, "extra": [{"shift": MEAN}]}), r"holds extra\.0\.shift"),
+        (saved({"actor": WEIGHTS, "cfg": {"obs_mean": [1, 2, 3]}}), r"holds cfg\.obs_mean"),
+        (saved({"actor": WEIGHTS, "backbone": WEIGHTS}), r"holds backbone\.layers"),
+        (saved({"actor": WEIGHTS, "obs_mean": MEAN, "obs_std": 0 * STD}), "must be positive"),
+        (saved({"actor": WEIGHTS, "obs_rms": {"mean": X, "var": X, "gain": 2}}), "holds 'gain'"),
         (saved(X), "found Tensor"),
         (saved(WEIGHTS)[:500], "cut short"),
         (b"", "cut short"),
@@ -120,3 +147,65 @@ def test_new_statistics_keep_the_constants_of_the_policys_normaliser():
     policy = load_checkpoint(Normalized(network, first | constants), content)
     seen = (X - rms.running_mean) / (rms.running_var + 0.5).sqrt()
     torch.testing.assert_close(policy(X), network(seen.clamp(-1, 0.5).float()))
+
+
+@pytest.mark.parametrize(
+    ("beside", "clip"),
+    [
+        ({"state_mean": MEAN, "state_std": STD}, None),
+        ({"obs_mean": MEAN.tolist(), "obs_var": (STD**2).tolist()}, None),
+        ({"obs_rms": {"mean": MEAN.tolist(), "var": (STD**2).tolist(), "count": 9}}, None),
+        ({"obs_rms": {"obs.running_mean": MEAN.tolist(), "obs.running_var": [4, 0.25, 1]}}, None),
+        ({"obs_rms": {"mean": MEAN, "std": STD, "clip": 1.5}}, 1.5),
+    ],
+)
+def test_statistics_beside_the_weights_are_used(beside, clip):
+    trained, seen = MLP(3, 2, [4]), (X - MEAN) / STD
+    policy = load_checkpoint(MLP(3, 2, [4]), saved({"actor": trained.state_dict()} | beside))
+    expected = trained(seen.clamp(-clip, clip) if clip else seen)
+    torch.testing.assert_close(policy(X), expected, rtol=0, atol=1e-4)
+
+
+def test_statistics_that_the_policy_holds_itself_are_not_applied_twice():
+    def scaling(mean, std):
+        layer = nn.Linear(3, 2)
+        layer.register_buffer("centre", mean.clone())
+        layer.register_buffer("spread", std.clone())
+        layer.register_forward_pre_hook(lambda m, x: (x[0] - m.centre) / m.spread)
+        return layer
+
+    trained = scaling(MEAN, STD)
+    content = saved({"actor": trained.state_dict(), "state_mean": MEAN, "state_std": STD})
+    assert torch.equal(load_checkpoint(scaling(0 * MEAN, STD), content)(X), trained(X))
+
+
+@pytest.mark.parametrize("layout", [lambda weights: weights, lambda weights: {"actor": weights}])
+def test_an_entry_can_be_set_aside(layout):
+    trained = MLP(3, 2, [4])
+    content = saved(layout(trained.state_dict()) | {"goal": MEAN})
+    assert torch.equal(load_checkpoint(MLP(3, 2, [4]), content, ignore=["goal"])(X), trained(X))
+
+
+def test_plain_weights_load_into_a_wrapped_policy():
+    trained, fresh = MLP(3, 2, [4]), MLP(3, 2, [4])
+    load_checkpoint(nn.DataParallel(fresh), saved(trained.state_dict()))
+    assert torch.equal(fresh(X), trained(X))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@pytest.mark.parametrize("traced", [False, True])
+def test_torchscript_is_named_and_loads_on_request(traced, tmp_path):
+    trained, path = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), tmp_path / "a.pt"
+    (torch.jit.trace(trained, X) if traced else torch.jit.script(trained)).save(path)
+    with pytest.raises(ValueError, match=r"TorchScript.*unpickle: true"):
+        load_checkpoint(MLP(3, 1), path.read_bytes())
+    behind = Normalized(MLP(3, 1), {"mean": MEAN, "std": STD})
+    behind = load_checkpoint(behind, path.read_bytes(), unpickle=True)
+    torch.testing.assert_close(behind(X), trained((X - MEAN) / STD))
+
+    settings = {"horizon": 2, "trajectories": 4, "curvature": [], "backend": "eager"}
+    ours, theirs = (
+        gradsweep.analyze(gradsweep.envs.Pendulum(), policy, **settings).gradient.values
+        for policy in (gradsweep.load_agent(path, unpickle=True).policy, trained)
+    )
+    assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)

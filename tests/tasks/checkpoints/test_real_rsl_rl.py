@@ -77,3 +77,19 @@ def test_actions_equal_the_librarys_own(std_type, head, since, options, tmp_path
     agent = gradsweep.load_agent(tmp_path, activation="selu", keys=KEYS, **options)
     assert_same(sampled(agent.policy, observation), expected)
     assert agent.epoch == 7
+
+
+@pytest.mark.skipif(MAJOR < 6, reason="run with version 6")
+@pytest.mark.parametrize("learn_std", [True, False])
+def test_the_optimizers_state_shows_whether_the_std_was_trained(learn_std, tmp_path):
+    seen, config = as_given(observe()), configuration("log", "free")
+    config["actor"]["distribution_cfg"]["learn_std"] = learn_std
+    env = SimpleNamespace(num_envs=64, num_actions=2, cfg={}, device="cpu")
+    env.get_observations = lambda: seen
+    runner = runners.OnPolicyRunner(env, config)
+    actor, runner.logger = runner.alg.actor, mock.Mock()
+    actor.get_output_log_prob(actor(seen, stochastic_output=True)).sum().backward()
+    runner.alg.optimizer.step()
+    runner.save(tmp_path / "model_0.pt")
+    policy = gradsweep.load_agent(tmp_path, activation="selu", keys=KEYS).policy
+    assert policy.actor.std.requires_grad is learn_std

@@ -12,15 +12,17 @@ X = torch.randn(32, 3, generator=torch.Generator().manual_seed(0))
 MEAN, STD = torch.tensor([[0.5, -1.0, 0.0]]), torch.tensor([[2.0, 0.05, 1.0]])
 STATISTICS = {"_mean": MEAN, "_var": STD**2, "_std": STD, "count": torch.tensor(9)}
 NOISE = torch.tensor([0.4])
+TRAINED = {0: {"step": torch.tensor(3.0), "exp_avg": NOISE}}
+FIXED = {1: {"step": torch.tensor(3.0), "exp_avg": torch.ones(5, 3)}}
 
 
-def write(path, version, extra, outputs=1):
+def write(path, version, extra, outputs=1, state=TRAINED, **beside):
     """Returns the network's output for `X`."""
     name, normalizer = (
         ("mlp", "obs_normalizer") if version > 3 else ("actor", "actor_obs_normalizer")
     )
     weights = linear(f"{name}.0", 3, 5) | linear(f"{name}.2", 5, outputs) | extra
-    saved = {"iter": 50, "infos": None, "optimizer_state_dict": {}}
+    saved = {"iter": 50, "infos": None, "optimizer_state_dict": {"state": state}} | beside
     if version == 2:
         saved["obs_norm_state_dict"] = STATISTICS
     else:
@@ -110,6 +112,7 @@ def test_a_clamp_in_the_policy_equals_one_in_the_simulator(tmp_path):
         ({"std": NOISE}, {}, "does not record the activation"),
         ({"std": NOISE}, {"activation": "elo"}, "did you mean 'elu'"),
         ({}, {"activation": "elu"}, "no std of its own"),
+        ({}, {"activation": "elu", "std_mapping": "exp", "learn_std": False}, "for a free std"),
         ({"std": NOISE}, {"activation": "elu", "std_mapping": "exp"}, "std_mapping is none"),
         ({"std": NOISE}, {"activation": "elu", "bounds": 3}, "bounds: "),
         ({"std": NOISE, "rnn.rnn.weight_ih_l0": X}, {"activation": "elu"}, "holds rnn.rnn.weight"),
@@ -125,3 +128,47 @@ def test_the_entries_of_a_dict_observation_are_not_guessed(tmp_path):
     write(tmp_path / "a.pt", 4, {"std": NOISE})
     with pytest.raises(ValueError, match="give `keys`"):
         gradsweep.load_agent(tmp_path, activation="elu").policy({"a": X[:, :1], "b": X[:, 1:]})
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "given", "learns"),
+    [
+        ("distribution.std_param", TRAINED, None, True),
+        ("distribution.std_param", FIXED, None, False),
+        ("distribution.log_std_param", {0: FIXED[1]}, None, False),
+        ("distribution.log_std_param", {}, False, False),
+        ("distribution.std_param", FIXED, True, True),
+        ("std", {}, None, True),
+    ],
+)
+def test_a_std_that_training_held_fixed_takes_no_gradient(name, state, given, learns, tmp_path):
+    write(tmp_path / "a.pt", 6, {name: NOISE}, state=state)
+    policy = gradsweep.load_agent(tmp_path, activation="tanh", learn_std=given).policy
+    settings = {"horizon": 2, "trajectories": 4, "curvature": [], "check": False}
+    result = gradsweep.analyze(Pendulum(), policy, backend="eager", **settings)
+    assert result.gradient.shape[-1] == (3 * 5 + 5) + (5 + 1) + learns
+
+
+def test_without_an_optimizers_state_only_an_uneven_std_shows_that_it_was_trained(tmp_path):
+    write(tmp_path / "a.pt", 6, {"distribution.std_param": torch.ones(2)}, 2, state={})
+    with pytest.raises(ValueError, match="Give `learn_std`"):
+        gradsweep.load_agent(tmp_path, activation="tanh")
+    write(tmp_path / "a.pt", 6, {"distribution.std_param": torch.tensor([1, 0.9])}, 2, state={})
+    assert gradsweep.load_agent(tmp_path, activation="tanh").policy.actor.std.requires_grad
+
+
+def test_a_tensor_beside_the_actor_is_refused_until_it_is_set_aside(tmp_path):
+    mean = write(tmp_path / "a.pt", 4, {"std": NOISE}, infos={"action_gain": NOISE})
+    with pytest.raises(ValueError, match=r"infos\.action_gain.*ignore: \[infos\]"):
+        gradsweep.load_agent(tmp_path, activation="tanh")
+    policy = gradsweep.load_agent(tmp_path, activation="tanh", ignore="infos").policy
+    assert_same(sampled(policy, X), drawn(mean, NOISE))
+
+
+def test_a_compiled_actor_loads(tmp_path):
+    mean = write(tmp_path / "a.pt", 4, {"std": NOISE})
+    saved = torch.load(tmp_path / "a.pt")
+    saved["actor_state_dict"] = {f"_orig_mod.{k}": x for k, x in saved["actor_state_dict"].items()}
+    torch.save(saved, tmp_path / "a.pt")
+    policy = gradsweep.load_agent(tmp_path, activation="tanh").policy
+    assert_same(sampled(policy, X), drawn(mean, NOISE))

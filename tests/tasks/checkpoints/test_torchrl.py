@@ -8,6 +8,7 @@ from saved_agents import assert_same, sampled, seeded, shaken
 from tensordict import TensorDict
 from tensordict.nn import AddStateIndependentNormalScale, NormalParamExtractor, TensorDictModule
 from torch import nn
+from torchrl.data import Bounded
 from torchrl.envs import Compose, ObservationNorm, PendulumEnv, RewardScaling, VecNormV2
 from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, TanhNormal
 
@@ -138,3 +139,25 @@ def test_what_is_not_known_is_not_guessed(beside, options, message, tmp_path):
     options = {"activation": "tanh"} | BOUNDED | BY_STATE if options is None else options
     with pytest.raises(ValueError, match=message):
         gradsweep.load_agent(tmp_path / "a.pt", **options)
+
+
+def test_statistics_under_other_names_are_refused(tmp_path):
+    saved = {"actor": actor_of(by_state()).state_dict(), "env": normalizer().state_dict()}
+    torch.save(saved | {"state_mean": X[0]}, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match="holds state_mean, which"):
+        gradsweep.load_agent(tmp_path / "a.pt", activation="tanh", **BOUNDED, **BY_STATE)
+
+
+def test_a_safe_actor_clamps_its_samples_to_its_spec():
+    module = TensorDictModule(by_state(), ["observation"], ["loc", "scale"])
+    options = {
+        "spec": Bounded(-0.5, 0.25, (1,)),
+        "safe": True,
+        "default_interaction_type": "random",
+    }
+    actor = ProbabilisticActor(
+        module, ["loc", "scale"], distribution_class=IndependentNormal, **options
+    )
+    expected = seeded(actor, TensorDict({"observation": X}, [len(X)]))["action"]
+    assert (expected.min(), expected.max()) == (-0.5, 0.25)
+    assert_same(sampled(gradsweep.Normalized(actor), X), expected)
