@@ -2,7 +2,10 @@
 
 import glob
 import hashlib
+import io
 import os
+import tempfile
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,19 +22,33 @@ _BUILT_IN = {"env": ENVIRONMENTS, "policy": POLICIES, "value": VALUES}
 
 @dataclass(frozen=True)
 class File:
-    """A data file or checkpoint that is sent to the workers."""
+    """A data file or checkpoint that is sent to the workers. A folder travels as a zip file."""
 
     path: str
     digest: str
+    is_folder: bool = False
 
     def read(self) -> bytes:
         try:
-            content = Path(self.path).read_bytes()
+            content = _content(Path(self.path))
         except OSError as error:
             raise RunError(f"{self.path} can no longer be read: {error.strerror}") from None
         if hashlib.sha256(content).hexdigest() != self.digest:
             raise RunError(f"{self.path} changed during the run")
         return content
+
+    def unpacked(self, received: str) -> str:
+        """The path to read, given the path at which a worker holds what was sent."""
+        if not self.is_folder or os.path.isdir(received):
+            return received
+        archive = Path(received)
+        folder = archive.with_name(f"{archive.name}.unpacked")
+        if not folder.exists():
+            # Whole or absent, even if the worker is killed.
+            with zipfile.ZipFile(archive) as packed:
+                packed.extractall(partial := tempfile.mkdtemp(dir=archive.parent))
+            Path(partial).rename(folder)
+        return str(folder)
 
 
 @dataclass(frozen=True)
@@ -56,6 +73,24 @@ class Requirements:
 def file_digest(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _files_in(path: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
+
+
+def _content(path: Path) -> bytes:
+    """Of a folder, a zip file without dates, so that only names and contents decide its hash."""
+    if not path.is_dir():
+        return path.read_bytes()
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for file in _files_in(path):
+            archive.writestr(zipfile.ZipInfo(file.relative_to(path).as_posix()), file.read_bytes())
+    return packed.getvalue()
+
+
+def absolute(text: str, folder: Path) -> Path:
+    return Path(os.path.normpath(folder / os.path.expanduser(text)))
 
 
 def is_filled(path: str | Path) -> bool:
@@ -93,7 +128,7 @@ class Folder:
         return Factory(target, self._argument(arguments, name in known, needs))
 
     def file(self, text: str) -> File:
-        """The file that a setting must name."""
+        """The file or folder that a setting must name."""
         found = self._resolve(text, True)
         if not isinstance(found, File):
             found = self._travelling(text)
@@ -175,7 +210,7 @@ class Folder:
         if os.path.isabs(text) and not is_input:
             self.hashes[text] = self._digest(path) if is_filled(path) else None
             return text
-        if os.path.isfile(path):
+        if os.path.isfile(path) or (is_input and os.path.isdir(path)):
             return self._travelling(text)
         if os.path.isdir(path):
             return str(path)
@@ -184,22 +219,24 @@ class Folder:
 
     def _travelling(self, text: str) -> File:
         path = self._absolute(text)
-        if not os.path.isfile(path):
+        if not os.path.isfile(path) and not os.path.isdir(path):
             raise InputError(f"there is no file {path}")
-        if path.stat().st_size > MAX_FILE_BYTES:
+        if sum(file.stat().st_size for file in _files_in(path)) > MAX_FILE_BYTES:
             raise InputError(
                 f"{path} is larger than 1 GiB, the limit for files sent to workers. Give your "
                 "factory an absolute path that the workers can read"
             )
-        file = File(str(path), self._digest(path))
+        file = File(str(path), self._digest(path), path.is_dir())
         self.hashes[text] = file.digest
         return file
 
     def _digest(self, path: Path) -> str:
         try:
-            return file_digest(path)
+            return (
+                hashlib.sha256(_content(path)).hexdigest() if path.is_dir() else file_digest(path)
+            )
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}") from None
 
     def _absolute(self, text: str) -> Path:
-        return Path(os.path.normpath(self.path / os.path.expanduser(text)))
+        return absolute(text, self.path)

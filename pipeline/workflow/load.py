@@ -12,7 +12,7 @@ from . import imports
 from .axes import Axis, expand, identity, is_pattern, label
 from .files import Folder
 from .grid import Cell, Point, Workflow, with_value
-from .saved_agents import with_trainers_keys
+from .saved_agents import CHECKPOINT_AXES, with_trainers_keys
 from .schema import CellSpec, Header, validated
 from .signatures import check_factories, is_number_as_text
 from .size import check_cell_count, check_memory
@@ -20,6 +20,7 @@ from .text import parse_yaml, plain_data, read_yaml
 
 WorkflowLike = str | os.PathLike[str] | Mapping[str, Any]
 
+_SECTIONS = ("env", "policy", "value", "train")
 _SHIPPED = Path(__file__).parents[2] / "workflows"
 
 
@@ -66,15 +67,24 @@ def _overridden(data: dict[str, Any], override: str) -> dict[str, Any]:
     if not isinstance(sweep, dict) or key == "sweep":
         return with_value(data, key, value)
     if key.startswith("sweep."):
-        return data | {"sweep": sweep | {key.removeprefix("sweep."): value}}
-    # An axis would hide the new value, so the value takes its place.
-    return with_value(data, key, value) | {"sweep": {k: v for k, v in sweep.items() if k != key}}
+        key = key.removeprefix("sweep.")
+        kept = {k: v for k, v in data.items() if k != key or key not in _SECTIONS}
+        return kept | {"sweep": sweep | {key: value}}
+    # An axis would hide the new value. So the value takes its place, or enters each of its values.
+    hidden = CHECKPOINT_AXES if key in CHECKPOINT_AXES else (key,)
+    sweep = {k: v for k, v in sweep.items() if k not in hidden}
+    head = key.partition(".")[0]
+    if head in _SECTIONS and isinstance(values := sweep.get(head), list):
+        changed = [v and with_value({head: v}, key, value)[head] for v in values]
+        return data | {"sweep": sweep | {head: changed}}
+    return with_value(data, key, value) | {"sweep": sweep}
 
 
 def _workflow(data: dict[str, Any], path: Path | None) -> Workflow:
     folder = path.parent if path else Path.cwd()
     header = validated(Header, {k: v for k, v in data.items() if k in Header.model_fields})
     base = {key: value for key, value in data.items() if key not in Header.model_fields}
+    _check_replaced(base, header.sweep or {})
     base, sweep, epochs = with_trainers_keys(base, dict(header.sweep or {}), folder)
     given = base.get("checkpoint")
     pattern = given.get("path") if isinstance(given, dict) else given
@@ -95,6 +105,22 @@ def _workflow(data: dict[str, Any], path: Path | None) -> Workflow:
         for pattern in [header.files] if isinstance(header.files, str) else header.files:
             workflow.folder.watch(pattern)
     return replace(workflow, axes=[_checked(axis, workflow) for axis in axes], epochs=epochs)
+
+
+def _check_replaced(base: dict[str, Any], sweep: dict[str, Any]) -> None:
+    """An axis replaces a whole section, so what only the section says would have no effect."""
+    for key in (*_SECTIONS, "checkpoint"):
+        section, values = base.get(key), sweep.get(key)
+        if not isinstance(section, dict) or not isinstance(values, list) or not values:
+            continue
+        if key == "checkpoint" and any(isinstance(value, str) for value in values):
+            continue  # A path alone keeps the section's other keys.
+        said = {"name", "path", *(name for v in values if isinstance(v, dict) for name in v)}
+        if lost := [name for name in section if name not in said]:
+            raise InputError(
+                f"{key}.{lost[0]}: has no effect, since the axis `{key}` replaces all of `{key}`; "
+                "write it in the axis's values, or remove it"
+            )
 
 
 def _axis(key: str, given: Any, folder: Path) -> Axis:

@@ -1,20 +1,28 @@
-"""`policy: saved`, the agent that a trainer's checkpoint holds, as ordinary keys of a workflow.
+"""`policy: saved` and `policy: brax`, which a checkpoint holds, as ordinary keys of a workflow.
 
 Torch is imported only by a workflow that has such a policy.
 """
 
+import glob
 import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from natsort import natsorted
+
 from ...tasks.spec.catalog import SAVED
 from ..errors import InputError, located, suggestion
 from .axes import expand, is_pattern
-from .schema import CellSpec
+from .files import absolute
+from .schema import CellSpec, Checkpoint
 
-_AXIS_KEYS = ("checkpoint", "checkpoint.path")
+CHECKPOINT_AXES = ("checkpoint", "checkpoint.path")
+_BRAX = "brax"
+
+FROM_CHECKPOINT = (SAVED, _BRAX)
+"""The policies that read the checkpoint themselves, so that it is not loaded into them."""
 
 
 class Completed(NamedTuple):
@@ -33,19 +41,30 @@ class _Found(NamedTuple):
 
 def with_trainers_keys(base: dict[str, Any], sweep: dict[str, Any], folder: Path) -> Completed:
     """Folders and patterns become an axis, and keys that are left out come from the checkpoints."""
-    axis_key = next((key for key in _AXIS_KEYS if key in sweep), None)
+    axis_key = next((key for key in CHECKPOINT_AXES if key in sweep), None)
     given = base.get("checkpoint")
     section = given if isinstance(given, dict) else {"path": given}
     listed = sweep[axis_key] if axis_key else section.get("path")
     entries: list[Any] = listed if isinstance(listed, list) else [listed]
     if not entries or not all(isinstance(entry, str) for entry in entries):
         return Completed(base, sweep, {})
-    has_folder = any(os.path.isdir(_path(entry, folder)) for entry in entries)
+    has_folder = any(os.path.isdir(absolute(entry, folder)) for entry in entries)
     policy = base.get("policy")
     policy = policy if isinstance(policy, dict) else {} if policy is None else {"name": policy}
     # The bare built-in `mineral` would guess an architecture that the run's folder records.
     policy = {} if has_folder and policy == {"name": "mineral"} else policy
-    if policy.get("name", SAVED) != SAVED or "policy" in sweep or section.get("loader"):
+    is_named = policy.get("name", SAVED) != SAVED or bool(sweep.keys() & {"policy", "policy.name"})
+    may_be_brax = policy.get("name", _BRAX) == _BRAX or section.get("loader")
+    if may_be_brax and any(steps := [_brax_steps(entry, folder) for entry in entries]):
+        texts = [x for entry, its in zip(entries, steps, strict=True) for x in its or [entry]]
+        base = base if is_named else base | {"policy": policy | {"name": _BRAX}}
+        if axis_key or texts != [Path(entries[0]).as_posix()]:
+            sweep = sweep | {axis_key: texts} if axis_key else {"checkpoint": texts} | sweep
+        epochs = {text: int(name) for text in texts if (name := Path(text).name).isdecimal()}
+        return Completed(base, sweep, epochs)
+    if is_named or section.get("loader"):
+        if has_folder and policy.get("name") == _BRAX:
+            raise InputError("checkpoint: the folder holds no checkpoint of Brax's PPO or SAC")
         if has_folder and not section.get("loader"):
             raise InputError(
                 "checkpoint: a run's folder brings its own policy, so leave `policy` out. To load "
@@ -57,7 +76,8 @@ def with_trainers_keys(base: dict[str, Any], sweep: dict[str, Any], folder: Path
     for key, values in sweep.items():
         if key.startswith("policy.") and isinstance(values, list) and values:
             options[key.removeprefix("policy.")] = values[0]
-    options = _checked(options, folder) | {"unpickle": section.get("unpickle") is True}
+    options = _checked(options, folder) | {"ignore": section.get("ignore")}
+    options["unpickle"] = section.get("unpickle") is True
     with located("checkpoint"):
         found = [item for run in _runs(entries, folder) for item in _read(run, options)]
     base = _filled(base | {"policy": policy | {"name": SAVED}}, sweep, found)
@@ -69,6 +89,8 @@ def with_trainers_keys(base: dict[str, Any], sweep: dict[str, Any], folder: Path
 
 def with_checkpoint(component: dict[str, Any], spec: CellSpec, folder: Path) -> dict[str, Any]:
     """A `saved` policy or value function, with this cell's checkpoint and the files beside it."""
+    if component is spec.policy and component["name"] == _BRAX:
+        return _brax_policy(component, spec.checkpoint, folder)
     if component["name"] != SAVED:
         return component
     from ...tasks.checkpoints.files import companions
@@ -76,12 +98,41 @@ def with_checkpoint(component: dict[str, Any], spec: CellSpec, folder: Path) -> 
     if spec.checkpoint is None or spec.checkpoint.loader:
         raise InputError(f"`{SAVED}` needs a `checkpoint`, and takes no `loader`")
     text = spec.checkpoint.path
-    beside = companions(_path(text, folder)).items()
+    beside = companions(absolute(text, folder)).items()
     files = {argument: _spelt_like(text, file, folder) for argument, file in beside}
-    # Only a text with a dot or a slash is taken for a file.
-    files["checkpoint"] = text if "." in text or "/" in text else f"./{text}"
+    files["checkpoint"] = _as_file(text)
     shared = spec.policy if spec.policy["name"] == SAVED else {}
-    return files | shared | component | {"unpickle": spec.checkpoint.unpickle}
+    reading = {"unpickle": spec.checkpoint.unpickle, "ignore": spec.checkpoint.ignore}
+    return files | shared | component | reading
+
+
+def _brax_policy(
+    policy: dict[str, Any], checkpoint: Checkpoint | None, folder: Path
+) -> dict[str, Any]:
+    if checkpoint and ("path" in policy or checkpoint.loader or checkpoint.ignore):
+        raise InputError("`brax` reads its `checkpoint` itself; remove `path`, `loader`, `ignore`")
+    if not isinstance(path := checkpoint.path if checkpoint else policy.get("path"), str):
+        raise InputError("`brax` needs a `checkpoint`: the folder or the file that Brax saved")
+    if not os.path.exists(absolute(path, folder)):
+        raise InputError(f"there is no file or folder {absolute(path, folder)}")
+    return policy | {"path": _as_file(path)}
+
+
+def _brax_steps(entry: str, folder: Path) -> list[str]:
+    """Brax's checkpoints, which are folders, that a path or a pattern stands for."""
+    is_folder = os.path.isdir(absolute(entry, folder))
+    found = [entry] if is_folder else glob.glob(os.path.expanduser(entry), root_dir=folder)
+    paths = [path for text in natsorted(found) if os.path.isdir(path := absolute(text, folder))]
+    if not paths:
+        return []
+    from ...tasks.checkpoints.brax import brax_steps
+
+    return [_spelt_like(entry, step, folder) for path in paths for step in brax_steps(path)]
+
+
+def _as_file(text: str) -> str:
+    """Only a text with a dot or a slash is taken for a file."""
+    return text if "." in text or "/" in text else f"./{text}"
 
 
 def in_training_order(texts: Sequence[Any], epochs: Mapping[str, int]) -> list[Any]:
@@ -97,14 +148,13 @@ def in_training_order(texts: Sequence[Any], epochs: Mapping[str, int]) -> list[A
 def _checked(options: dict[str, Any], folder: Path) -> dict[str, Any]:
     from ...tasks.checkpoints import load_agent
 
-    known = inspect.signature(load_agent).parameters.keys() - {"source", "unpickle"}
+    known = inspect.signature(load_agent).parameters.keys() - {"source", *Checkpoint.model_fields}
     for key in options.keys() - known:
-        hint = (
-            "it belongs under `checkpoint`" if key == "unpickle" else suggestion(key, sorted(known))
-        )
+        is_misplaced = key in Checkpoint.model_fields
+        hint = "it belongs under `checkpoint`" if is_misplaced else suggestion(key, sorted(known))
         raise InputError(f"policy.{key}: `{SAVED}` has no such argument; {hint}")
     files = (key for key in ("config", "normalizer") if isinstance(options.get(key), str))
-    return options | {key: _path(options[key], folder) for key in files}
+    return options | {key: absolute(options[key], folder) for key in files}
 
 
 def _runs(entries: list[str], folder: Path) -> Iterable[dict[Path, str]]:
@@ -113,7 +163,7 @@ def _runs(entries: list[str], folder: Path) -> Iterable[dict[Path, str]]:
 
     runs: dict[Path, dict[Path, str]] = {}
     for entry in entries:
-        if os.path.isdir(path := _path(entry, folder)):
+        if os.path.isdir(path := absolute(entry, folder)):
             try:
                 texts = [_spelt_like(entry, file, folder) for file in checkpoints_in(path)]
             except ValueError as error:
@@ -121,7 +171,7 @@ def _runs(entries: list[str], folder: Path) -> Iterable[dict[Path, str]]:
         else:
             texts = expand("checkpoint", entry, folder)
         for text in texts:
-            file = _path(text, folder)
+            file = absolute(text, folder)
             runs.setdefault(file.parent, {})[file] = text
     return runs.values()
 
@@ -168,10 +218,6 @@ def _filled(base: dict[str, Any], sweep: dict[str, Any], found: list[_Found]) ->
         if first is not None:
             base[key] = first | given if is_partial else first
     return base
-
-
-def _path(text: str, folder: Path) -> Path:
-    return Path(os.path.normpath(folder / os.path.expanduser(text)))
 
 
 def _spelt_like(text: str, path: Path, folder: Path) -> str:

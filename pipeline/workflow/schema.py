@@ -3,7 +3,15 @@
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_core import ErrorDetails, to_jsonable_python
 
 from ...tasks.spec.results import VARIABLES
@@ -28,9 +36,17 @@ Component = Annotated[dict[str, Any], BeforeValidator(_named)]
 class Checkpoint(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    path: str = Field(description="File to load into the policy")
+    path: str = Field(description="File or folder to load into the policy")
     unpickle: bool = Field(False, description="Allow pickled objects, which can run code")
     loader: str | None = Field(None, description="`file.py:function` taking the policy and a path")
+    ignore: tuple[str, ...] = Field((), description="Entries on which the actions do not depend")
+
+    @field_validator("ignore", mode="before")
+    @classmethod
+    def _for_our_loaders(cls, names: Any, info: ValidationInfo) -> Any:
+        if names and info.data.get("loader"):
+            raise ValueError("has no effect, since your `loader` reads the file; remove it")
+        return [names] if isinstance(names, str) else names
 
 
 class CellSpec(Settings):

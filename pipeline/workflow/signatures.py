@@ -1,7 +1,9 @@
 """Checks each factory's arguments against its signature, to find typos before a cluster starts."""
 
+import ast
 import inspect
 import re
+import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -26,6 +28,55 @@ def named_parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter
         return dict(inspect.signature(factory).parameters)
     except (TypeError, ValueError):
         return None
+
+
+def forwards(factory: Any, name: str, bases: tuple[type, ...] = (), depth: int = 8) -> bool:
+    """Whether the source shows that `name` reaches a parameter through the factory's `**kwargs`.
+
+    It must show it, since a factory that gives the argument itself would fail on a second one.
+    `bases` are the classes that `super()` searches.
+    """
+    function, bases = _function_of(factory, bases)
+    if not depth or (call := _forwarding_call(function)) is None:
+        return False
+    first, *attributes = ast.unparse(call.func).split(".")
+    callee = inspect.unwrap(function).__globals__.get(first)
+    for attribute in attributes:
+        callee = inspect.getattr_static(callee, attribute, None)
+    is_super = first.startswith("super(") and attributes == ["__init__"]
+    without_self = is_super or inspect.isclass(callee)
+    if callee is None and not is_super:
+        return False
+    callee, bases = _function_of(None if is_super else callee, bases)
+    parameters = list(named_parameters(callee) or ())
+    taken = {*parameters[: without_self + len(call.args)], *(word.arg for word in call.keywords)}
+    if name in taken or any(isinstance(argument, ast.Starred) for argument in call.args):
+        return False
+    return name in parameters or forwards(callee, name, bases, depth - 1)
+
+
+def _function_of(factory: Any, bases: tuple[type, ...]) -> tuple[Any, tuple[type, ...]]:
+    """For a class, or for None, the first `__init__` and the bases that come after it."""
+    if factory is not None and not inspect.isclass(factory):
+        return factory, bases
+    owners = [cls for cls in getattr(factory, "__mro__", bases) if "__init__" in vars(cls)]
+    return (vars(owners[0])["__init__"], tuple(owners[1:])) if owners else (None, ())
+
+
+def _forwarding_call(function: Any) -> ast.Call | None:
+    """The call that gets the function's `**kwargs`, if nothing else touches them."""
+    try:
+        variable = inspect.getfullargspec(inspect.unwrap(function)).varkw
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    except (TypeError, OSError, SyntaxError):  # It has no source, or not as a whole statement.
+        return None
+    uses = [node for node in nodes if isinstance(node, ast.Name) and node.id == variable]
+    calls = [
+        node
+        for node in nodes
+        if isinstance(node, ast.Call) and any(not w.arg and w.value in uses for w in node.keywords)
+    ]
+    return calls[0] if len(calls) == len(uses) == 1 else None
 
 
 def is_number_as_text(value: Any) -> bool:

@@ -11,8 +11,6 @@ from typing import Any
 from ruamel.yaml import YAML, Node, ScalarNode
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.resolver import VersionedResolver
-from ruamel.yaml.tag import Tag
 
 from ..errors import InputError
 
@@ -21,7 +19,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000
 
 _TOO_DEEP = f"nesting is deeper than the limit of {MAX_DEPTH}"
-_UNQUOTED = "!unquoted"
+_TEXT = "tag:yaml.org,2002:str"
 # YAML 1.2 reads most of these as text, and a factory would take the text "no" as true.
 _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(["true", "yes", "on"], True),
@@ -30,6 +28,7 @@ _WORDS: dict[str, bool | None] = {
 }
 _AMBIGUOUS = {
     r"[-+]?0\d+": "has a leading zero; write 1000 without a comma, or quote text",
+    r"[-+]?\.\d+[eE]\d+": "needs a digit before its point, as in 0.5e3",
     r"[-+]?\d+([,' ]\d+)+(\.\d+)?": "is not a number; write 0.5, 1000 or [1, 2]",
     "[\u2212\u2013][.\\d].*": "starts with a typographic dash; type a plain minus",
     "[\u2018\u201c].*": "has typographic quotes; use plain ones",
@@ -56,7 +55,7 @@ def read_yaml(path: Path) -> Any:
 
 def parse_yaml(content: str | bytes) -> Any:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Resolver, yaml.Constructor, yaml.max_depth = _Resolver, _Constructor, MAX_DEPTH + 1
+    yaml.Constructor, yaml.max_depth = _Constructor, MAX_DEPTH + 1
     try:
         with warnings.catch_warnings(action="ignore"):
             return plain_data(yaml.load(content))
@@ -98,15 +97,6 @@ def plain_data(data: Any) -> Any:
     return copied(data, "", 0)
 
 
-class _Resolver(VersionedResolver):
-    """Leaves the type of each unquoted value to `_unquoted`."""
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is ScalarNode and implicit[0] and value != "<<":
-            return Tag(suffix=_UNQUOTED)
-        return super().resolve(kind, value, implicit)
-
-
 class _Constructor(SafeConstructor):
     def flatten_mapping(self, node: Any) -> None:
         """Keys are always text. In `{k: 0,5}` and `{k:5}`, a typo has made a key with no value."""
@@ -117,26 +107,25 @@ class _Constructor(SafeConstructor):
                 raise _at(key, f"{key.value!r} needs a space after the colon")
             if value.value == "" and key.value.isdigit():
                 raise _at(key, f"the comma before {key.value} ends a value; write 0.5 or 1000")
-            if key.tag == _UNQUOTED:
-                key.tag = "tag:yaml.org,2002:str"
+            if key.value != "<<":
+                key.tag, key.style = _TEXT, "'"
         super().flatten_mapping(node)
 
-
-def _unquoted(_: SafeConstructor, node: Node) -> Any:
-    text = str(node.value)
-    if text.lower() in _WORDS or text == "None":
-        return _WORDS.get(text.lower())
-    for pattern, problem in _AMBIGUOUS.items():
-        if re.fullmatch(pattern, text):
-            raise _at(node, f"{text} {problem}")
-    if re.fullmatch(r"[-+]?\d+(_\d+)*", text, re.ASCII) and len(text) < 100:
-        return int(text)
-    if re.fullmatch(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", text, re.ASCII):
-        return float(text)
-    return float(text.replace(".", "")) if re.fullmatch(r"(?i)[-+]?\.(inf|nan)", text) else text
-
-
-_Constructor.add_constructor(_UNQUOTED, _unquoted)
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        """An unquoted value is one of `_WORDS`, a number of YAML 1.2, or text; never a date."""
+        if isinstance(node, ScalarNode) and not node.style:
+            text = str(node.value)
+            if text.lower() in _WORDS or text == "None":
+                return _WORDS.get(text.lower())
+            for pattern, problem in _AMBIGUOUS.items():
+                if re.fullmatch(pattern, text):
+                    raise _at(node, f"{text} {problem}")
+            if str(node.tag).endswith((":timestamp", ":value")):
+                return text
+        try:
+            return super().construct_object(node, deep)
+        except ValueError:
+            raise _at(node, f"{node.value[:40]} is not a number; quote text") from None
 
 
 def _at(node: Node, problem: str) -> InputError:

@@ -19,9 +19,8 @@ from ....tasks.spec.settings import Settings
 from ....tasks.spec.train_settings import TrainSettings
 from ...workflow import imports
 from ...workflow.files import File
-from ...workflow.forwarding import forwards
 from ...workflow.grid import Cell
-from ...workflow.signatures import OFFERED, named_parameters
+from ...workflow.signatures import OFFERED, forwards, named_parameters
 
 Locate = Callable[[File], str]
 
@@ -46,7 +45,8 @@ class Builder:
     """`locate` gives a path on this machine at which a file of the workflow can be read."""
 
     def __init__(self, cell: Cell, locate: Locate) -> None:
-        self.cell, self.locate = cell, locate
+        self.cell = cell
+        self.locate: Locate = lambda file: file.unpacked(locate(file))
         self.device = _device(cell.device)
         self.torch_device = torch.empty(0, device=self.device).device  # With the GPU's index.
         self.dtype = getattr(torch, cell.dtype) if cell.dtype else None
@@ -138,8 +138,19 @@ class Builder:
     def _loaded(self, policy: nn.Module, path: str) -> nn.Module:
         if loader := self.found.get("checkpoint.loader"):
             loaded = loader(policy, path)
-            return loaded if isinstance(loaded, nn.Module) else policy
-        return load_checkpoint(policy, Path(path).read_bytes(), unpickle=self.cell.unpickle)
+            if isinstance(loaded, nn.Module):
+                return loaded
+            # What `load_state_dict` returns is a tuple of another type.
+            if isinstance(loaded, Mapping) or type(loaded) in (tuple, list) or callable(loaded):
+                raise TypeError(
+                    f"the checkpoint's loader returned a {type(loaded).__name__}, which would not "
+                    "be used; fill the policy in place and return nothing, or return a Module"
+                )
+            return policy
+        if Path(path).is_dir():
+            raise ValueError("the checkpoint is a folder, which needs `policy: brax` or a `loader`")
+        content = Path(path).read_bytes()
+        return load_checkpoint(policy, content, unpickle=self.cell.unpickle)
 
     def _placed(self, module: Any) -> Any:
         return module.to(self.device, self.dtype) if isinstance(module, nn.Module) else module

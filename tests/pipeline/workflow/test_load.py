@@ -198,3 +198,21 @@ def test_hydras_containers_are_neither_dicts_nor_lists():
     workflow = load_workflow(study | {"sweep": Config(seed=UserList([0, 1]))})
     assert axes(workflow) == {"seed": [0, 1]}
     assert type(workflow.cell(0).factories["policy"].arguments["hidden"]) is list
+
+
+def test_an_override_is_never_hidden_by_an_axis(tmp_path):
+    study = {"env": "pendulum", "sweep": {"policy": ["mlp", {"name": "mlp", "hidden": [3]}]}}
+    cells = load_workflow(study, ["policy.activation=relu"]).cells()
+    assert [cell.factories["policy"].arguments["activation"] for cell in cells] == ["relu"] * 2
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    study = {"env": "pendulum", "policy": "mlp", "sweep": {"checkpoint": [tmp_path / "a"]}}
+    (cell,) = load_workflow(study, [f"checkpoint.path={tmp_path / 'b'}"]).cells()
+    assert cell.checkpoint.read() == b"b"
+
+
+def test_an_argument_that_an_axis_would_replace_is_refused():
+    study = {"env": "pendulum", "policy": {"name": "mlp", "hidden": [3]}}
+    with pytest.raises(InputError, match=r"policy\.hidden: has no effect"):
+        load_workflow(study | {"sweep": {"policy": ["mlp", "linear"]}})
+    assert len(load_workflow(study, ["sweep.policy=[mlp, linear]"])) == 2

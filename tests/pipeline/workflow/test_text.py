@@ -68,6 +68,8 @@ def test_anchors_and_merges():
         ("k: [1,000, 10,000]", "000 has a leading zero"),
         ("env: {name: a, k: 0,5}", "the comma before 5"),
         ("env: {name: a, k:5}", "needs a space after the colon"),
+        ("k: .5e3", "needs a digit before its point"),
+        ("k: " + "9" * 5000, "is not a number"),
         ("k: \u22121", "typographic dash"),
         ("k: \u201clqr\u201d", "typographic quotes"),
         ("env:\n\u00a0\u00a0name: lqr", "invisible character|no-break space"),
