@@ -18,11 +18,11 @@ Dims = int | Sequence[int] | None
 
 
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
-    curve = _times(_times(torch.where(below := x < 0, x, 0.0), input_scale).expm1(), alpha)
+    curve = _times(_times(torch.where(above := x >= 0, 0.0, x), input_scale).expm1(), alpha)
     # At 0 autograd takes the slope from below, and the second derivative from above.
     slope = alpha * input_scale
     line = x if slope == 1 else torch.where(x > 0, x, x * slope)
-    return _times(torch.where(below, curve, line), scale)
+    return _times(torch.where(above, line, curve), scale)
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
@@ -40,7 +40,7 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 
 
 def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
-    return torch.where(x <= low, low, torch.where(x >= high, high, x))
+    return torch.where(x > low, torch.where(x < high, x, high), x.detach().clamp_min(low))
 
 
 def _lerp(a: Tensor, b: Tensor, weight: Any) -> Tensor:

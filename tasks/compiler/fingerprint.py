@@ -148,6 +148,8 @@ class Identity:
     digest: bytes
     held: list[Any] = field(compare=False)
     """What counts by its address, which must therefore stay taken."""
+    names: frozenset[str] = field(compare=False)
+    """Every name in the code that was reached."""
 
 
 def identity(roots: Iterable[Any], methods: Iterable[str], libraries: Collection[str]) -> Identity:
@@ -156,7 +158,7 @@ def identity(roots: Iterable[Any], methods: Iterable[str], libraries: Collection
     The `libraries` keep no state of their own, and what cannot be read counts by its address.
     """
     walk = _TrustingWalk(methods, libraries)
-    return Identity(walk.digest(list(roots)), walk.held)
+    return Identity(walk.digest(list(roots)), walk.held, frozenset(walk.names))
 
 
 class _TrustingWalk(_Walk):
