@@ -119,7 +119,7 @@ def _candidates(statistics: Any) -> list[Normalizer]:
                 f"obs_rms also holds {name!r}, and gradsweep does not know what it does to the "
                 "observation; remove it, and give any `epsilon` or `clip` under those names"
             )
-    return [Normalizer(*pair, epsilon, _bounds(statistics)) for epsilon in epsilons]
+    return [Normalizer(pair[0], pair[1], epsilon, _bounds(statistics)) for epsilon in epsilons]
 
 
 def _bounds(statistics: Any) -> Bounds | None:

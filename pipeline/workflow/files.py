@@ -141,7 +141,7 @@ class Folder:
         if os.path.exists(self.path / text):
             text = glob.escape(text) + "/**" * os.path.isdir(self.path / text)
         found = glob.glob(text, root_dir=self.path, recursive=True)
-        paths = {Path(name).as_posix(): self._absolute(name) for name in sorted(found)}
+        paths = {Path(name).as_posix(): absolute(name, self.path) for name in sorted(found)}
         names = [n for n, path in paths.items() if path.is_file() and "__pycache__" not in n]
         if not names:
             raise InputError(f"no file in {self.path} matches {pattern!r}")
@@ -164,7 +164,7 @@ class Folder:
 
     def _module(self, where: str) -> tuple[str, Requirements]:
         if where.endswith(".py"):
-            module, code = file_code(self._absolute(where), self.path)
+            module, code = file_code(absolute(where, self.path), self.path)
         elif where == "__main__":
             raise InputError("workers cannot import __main__; move the factory to its own file")
         elif all(part.isidentifier() for part in where.split(".")):
@@ -178,11 +178,11 @@ class Folder:
             code.travelling, installed={n: digests[n] for n in code.installed}
         )
 
-    def _code_digests(self, code: Code, absolute: bool) -> dict[str, str]:
+    def _code_digests(self, code: Code, is_absolute: bool) -> dict[str, str]:
         digests = {}
         for module, source in (code.travelling | code.installed).items():
             if module not in code.elsewhere:
-                path = source.path if absolute else os.path.relpath(source.path, self.path)
+                path = source.path if is_absolute else os.path.relpath(source.path, self.path)
                 module = Path(path).as_posix()
             self.code[module] = source.content
             digests[module] = hashlib.sha256(source.content).hexdigest()
@@ -206,7 +206,7 @@ class Folder:
         # Without a dot or a slash, "tanh" stays a word even beside a file of that name.
         if not ("." in text or "/" in text) or not text.strip("./"):
             return text
-        path = self._absolute(text)
+        path = absolute(text, self.path)
         if os.path.isabs(text) and not is_input:
             self.hashes[text] = self._digest(path) if is_filled(path) else None
             return text
@@ -218,7 +218,7 @@ class Folder:
         return text
 
     def _travelling(self, text: str) -> File:
-        path = self._absolute(text)
+        path = absolute(text, self.path)
         if not os.path.isfile(path) and not os.path.isdir(path):
             raise InputError(f"there is no file {path}")
         if sum(file.stat().st_size for file in _files_in(path)) > MAX_FILE_BYTES:
@@ -237,6 +237,3 @@ class Folder:
             )
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}") from None
-
-    def _absolute(self, text: str) -> Path:
-        return absolute(text, self.path)

@@ -47,7 +47,7 @@ def read_torch(content: bytes, unpickle: bool) -> Any:
         )
     try:
         if is_script:
-            return torch.jit.load(io.BytesIO(content), "cpu")  # type: ignore[no-untyped-call]
+            return torch.jit.load(io.BytesIO(content), "cpu")
         return torch.load(io.BytesIO(content), map_location="cpu", weights_only=not unpickle)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"the checkpoint's classes cannot be imported here: {error}") from error

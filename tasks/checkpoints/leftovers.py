@@ -57,7 +57,7 @@ def _leftovers(value: Any, path: tuple[str, ...], used: Collection[str]) -> Iter
         for key, item in _parts(value):
             yield from _leftovers(item, (*path, str(key)), used)
         return
-    is_named = _NAMED_AS_STATISTIC.search(words)
+    is_named = bool(_NAMED_AS_STATISTIC.search(words))
     if isinstance(value, Tensor | np.ndarray):
         matters = is_named or "float" in str(value.dtype)
     elif _CONFIGURATION.search(words):

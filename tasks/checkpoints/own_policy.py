@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..actors import Normalized
 from ..adapters.jax_policy import JaxPolicy
-from ..normalizers import Normalizer, normalizers_by_key
+from ..normalizers import EPSILON, Normalizer, normalizers_by_key
 from . import mineral
 from .files import WEIGHT_KEYS, is_state_dict, read_torch, unwrapped, whole_policy
 from .jax_params import holds_pytree, saved_weights
@@ -65,7 +64,7 @@ def _is_network_alone(policy: Normalized, weights: Mapping[str, Any]) -> bool:
 def _load_parts(policy: nn.Module, saved: Mapping[str, Any], key: str) -> nn.Module:
     """A layout that keeps the weights beside statistics, an encoder or an optimizer's state."""
     names, statistics = _statistics(saved)
-    if _is_copy(statistics, saved[key]):
+    if _is_copy(statistics, saved[key], policy):
         statistics = {}
     if isinstance(policy, Normalized) and _is_whole_wrapper(saved[key]):
         refuse_leftovers(saved, [key, *([] if statistics else names)])
@@ -88,7 +87,10 @@ def _load_parts(policy: nn.Module, saved: Mapping[str, Any], key: str) -> nn.Mod
         if name in wrapper.obs_rms:
             own = wrapper.obs_rms[name]
             assert isinstance(own, Normalizer)
-            normalizer.epsilon, normalizer.bounds = own.epsilon, own.bounds
+            normalizer.epsilon = (
+                own.epsilon if normalizer.epsilon == EPSILON else normalizer.epsilon
+            )
+            normalizer.bounds = normalizer.bounds or own.bounds
     return _rewrapped(wrapper, wrapper.network, mineral.with_constants(statistics, saved))
 
 
@@ -110,21 +112,26 @@ def _statistics(saved: Mapping[str, Any]) -> tuple[list[str], dict[str, Normaliz
     return [], {}
 
 
-def _is_copy(statistics: Mapping[str, Normalizer], weights: Mapping[str, Any]) -> bool:
-    """Whether the policy holds these statistics among its weights, and so applies them itself."""
-    held = [x.flatten().double() for x in weights.values() if isinstance(x, Tensor)]
+def _is_copy(
+    statistics: dict[str, Normalizer], weights: Mapping[str, Any], policy: nn.Module
+) -> bool:
+    """Whether the policy holds these statistics as constants, and so applies them itself."""
+    trained = {name.rpartition(".")[2] for name, x in policy.named_parameters() if x.requires_grad}
+    held = [x for name, x in weights.items() if name.rpartition(".")[2] not in trained]
 
     def is_held(*forms: Tensor) -> bool:
-        pairs = product((form.flatten().double() for form in forms), held)
-        return any(a.shape == b.shape and torch.allclose(a, b, 1e-6, 0) for a, b in pairs)
+        pairs = product(forms, (x.flatten().double() for x in held if isinstance(x, Tensor)))
+        return any(a.numel() == len(b) and a.flatten().double().allclose(b) for a, b in pairs)
 
-    # A normaliser that has seen nothing equals a new layer's bias and scale, and changes nothing.
-    return bool(statistics) and all(
-        x.running_mean.any()
-        and is_held(x.running_mean)
-        and is_held(x.running_var, x.running_var.sqrt())
-        for x in statistics.values()
-    )
+    means = [is_held(x.running_mean) for x in statistics.values() if x.running_mean.any()]
+    variances = [x.running_var for x in statistics.values() if (x.running_var != 1).any()]
+    found = {*means, *(is_held(x, x.sqrt(), x.rsqrt()) for x in variances)}
+    if len(found) > 1:
+        raise ValueError(
+            "the policy's own buffers hold only part of the statistics that were saved beside it, "
+            "so it is not clear who applies them. If the policy does, name them in `ignore`"
+        )
+    return found == {True}
 
 
 def _load_weights(module: nn.Module, weights: Mapping[str, Any], role: str = "policy") -> nn.Module:

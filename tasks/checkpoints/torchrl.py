@@ -39,7 +39,9 @@ def load(saved: Any, options: Options, unpickle: bool) -> Agent:
         options.allow("a state dict of TorchRL", *names, "std_mapping", "std_range")
         actor = _rebuilt(Weights(actor), options)
     statistics = _statistics(options.normalizer, beside, unpickle)
-    refuse_leftovers(beside, list(_transforms_entries(beside)))
+    refuse_leftovers(
+        beside, [name + x for name, _ in _transforms(beside) for x in ("", "loc", "scale")]
+    )
     if len(keys := getattr(actor, "in_keys", ())) > 1:
         options.allow(f"an actor that reads {keys} by name", "normalizer")
         if statistics is not None:
@@ -93,7 +95,13 @@ def _statistics(given: Any, beside: Mapping[str, Any], unpickle: bool) -> Any:
     source = beside if given is None else given
     if isinstance(given, str | os.PathLike):
         source = read_torch(Path(given).read_bytes(), unpickle)
-    found = list(_affine_transforms(source))
+    transforms = dict(_transforms(source)).values()
+    if len(found := [x for x in transforms if x]) < len(transforms):
+        raise ValueError(
+            "the checkpoint holds a VecNorm, whose state lacks its decay and its eps. Save "
+            "vecnorm.to_observation_norm().state_dict() and give that file as `normalizer`, "
+            "or give `normalizer: false` if the environment applies it"
+        )
     # A RewardScaling has the same entries, with one number in each.
     vectors = [transform for transform in found if transform["loc"].numel() > 1]
     if len(vectors) == 1 or (given is not None and len(found) == 1):
@@ -107,29 +115,14 @@ def _statistics(given: Any, beside: Mapping[str, Any], unpickle: bool) -> Any:
     return None
 
 
-def _transforms_entries(source: Any, path: str = "") -> Iterator[str]:
-    """The names of the saved transforms' own entries, which `_statistics` has dealt with."""
-    state = source.state_dict() if isinstance(source, nn.Module) else source
-    for name, value in state.items() if isinstance(state, Mapping) else ():
-        if str(name).endswith("standard_normal"):
-            yield from (path + name.removesuffix("standard_normal") + x for x in ("loc", "scale"))
-        elif str(name).endswith("_extra_state"):
-            yield path + name
-        else:
-            yield from _transforms_entries(value, f"{path}{name}.")
-
-
-def _affine_transforms(source: Any) -> Iterator[dict[str, Tensor]]:
+def _transforms(source: Any, path: str = "") -> Iterator[tuple[str, dict[str, Tensor] | None]]:
+    """Each affine transform's prefix and entries; or a VecNorm's name and None."""
     state = source.state_dict() if isinstance(source, nn.Module) else source
     for name, value in state.items() if isinstance(state, Mapping) else ():
         if str(name).endswith("standard_normal"):
             prefix = name.removesuffix("standard_normal")
-            yield {key: state[prefix + key] for key in ("loc", "scale", "standard_normal")}
+            yield path + prefix, {x: state[prefix + x] for x in ("loc", "scale", "standard_normal")}
         elif str(name).endswith("_extra_state") and "loc" in str(list(value or ())):
-            raise ValueError(
-                "the checkpoint holds a VecNorm, whose state lacks its decay and its eps. Save "
-                "vecnorm.to_observation_norm().state_dict() and give that file as `normalizer`, "
-                "or give `normalizer: false` if the environment applies it"
-            )
+            yield path + name, None
         else:
-            yield from _affine_transforms(value)
+            yield from _transforms(value, f"{path}{name}.")

@@ -33,7 +33,7 @@ class Weights:
     """Each weight is taken once. `finish` refuses any that is left, as part of an unknown layer."""
 
     def __init__(self, state: Mapping[str, Tensor]) -> None:
-        self._left = unwrapped(state)
+        self._left: dict[str, Tensor] = unwrapped(state)
 
     def __contains__(self, prefix: str) -> bool:
         return bool(self._under(prefix))

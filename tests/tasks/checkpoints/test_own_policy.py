@@ -209,3 +209,9 @@ def test_torchscript_is_named_and_loads_on_request(traced, tmp_path):
         for policy in (gradsweep.load_agent(path, unpickle=True).policy, trained)
     )
     assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+
+
+def test_a_weight_that_equals_a_statistic_is_no_copy_of_it():
+    two = torch.tensor([2.0])
+    content = saved({"actor": {"weight": two[None], "bias": two}, "obs_mean": two, "obs_std": two})
+    assert load_checkpoint(nn.Linear(1, 1), content)(torch.tensor([[8.0]])).item() == 8

@@ -161,3 +161,12 @@ def test_a_safe_actor_clamps_its_samples_to_its_spec():
     expected = seeded(actor, TensorDict({"observation": X}, [len(X)]))["action"]
     assert (expected.min(), expected.max()) == (-0.5, 0.25)
     assert_same(sampled(gradsweep.Normalized(actor), X), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Support of VecNormV2")
+def test_a_saved_transform_may_stay_with_the_environment(tmp_path):
+    actor = actor_of(by_state())
+    beside = {"env": running_statistics(), "norm": normalizer().state_dict()}
+    torch.save({"actor": actor.state_dict()} | beside, tmp_path / "a.pt")
+    options = {"activation": "tanh", "normalizer": False} | BOUNDED | BY_STATE
+    assert_same(sampled(gradsweep.load_agent(tmp_path, **options).policy, X), own_actions(actor))
