@@ -16,16 +16,21 @@ def brax(
     id: str,
     dtype: torch.dtype = torch.float32,
     solver_iterations: int | None = None,
+    action_repeat: int = 1,
+    episode_length: int | None = None,
     **options: Any,
 ) -> "JaxEnv":
     """An environment of Brax. Other arguments, such as `backend`, go to its class.
 
-    `solver_iterations` sets MJX's solver, which has a backward pass only with 1.
+    `solver_iterations` sets MJX's solver, which has a backward pass only with 1. `action_repeat`
+    and `episode_length` are those of Brax's trainers.
     """
     require("brax", "brax")
 
     def make() -> Any:
         from brax import envs
+
+        from .jax.episodes import Episodes
 
         _require_known(id, vars(envs)["_envs"], "Brax")
         env = envs.get_environment(id, **options)
@@ -33,7 +38,8 @@ def brax(
             if env.backend != "mjx":
                 raise ValueError(f"solver_iterations is for `backend: mjx`, found {env.backend}")
             env.sys = env.sys.tree_replace({"opt.iterations": solver_iterations})
-        return env
+        plain = action_repeat == 1 and episode_length is None
+        return env if plain else Episodes(env, action_repeat, episode_length)
 
     return _built(make, dtype)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from .actor import Actor
 from .autograd import with_autograd
 from .env_states import observation_at, pinned
+from .placement import draws_on_host, stray_tensors_named
 from .randomness import BatchKey, Stream
 from .trees import Tree, choose, tree_map
 
@@ -68,15 +69,18 @@ class PureEnv:
 
     def start(self, key: BatchKey, actor: Actor) -> tuple[Tree, Tree]:
         generator = torch.Generator().manual_seed(key.integer(Stream.START))
-        state = with_autograd(self.env.init, key.size, generator)
+        with draws_on_host():
+            state = with_autograd(self.env.init, key.size, generator)
         state = actor.adopt(
             tree_map(lambda x: (x[key.rows] if x.ndim else x).detach().clone(), state)
         )
-        return state, with_autograd(self.env.observe, state)
+        with stray_tensors_named(self.env, "simulator", actor.device):
+            return state, with_autograd(self.env.observe, state)
 
     def step(self, state: Tree, action: Tensor, actor: Actor) -> Transition:
-        state, reward, *ends = with_autograd(self.env.transition, state, action)
-        observation = with_autograd(self.env.observe, state)
+        with stray_tensors_named(self.env, "simulator", actor.device):
+            state, reward, *ends = with_autograd(self.env.transition, state, action)
+            observation = with_autograd(self.env.observe, state)
         reward, done, timed_out = _outcome(reward, ends, len(action), actor)
         return Transition(state, observation, reward, done, timed_out, observation)
 
@@ -89,6 +93,10 @@ class PureEnv:
 
     def why_not_differentiable(self, actor: Actor) -> str:
         return declared_not_differentiable(self.env)
+
+    def may_restart(self, actor: Actor) -> Any:
+        """The user's object, or None if it is known to show the observation at a time-out."""
+        return self.env
 
 
 class StatefulEnv:

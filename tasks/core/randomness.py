@@ -10,8 +10,35 @@ from enum import IntEnum
 import numpy as np
 import torch
 
-TURN = threading.RLock()
-"""The global generators and torch's flags belong to the whole process, so threads take turns."""
+from .torch_private import running_node
+
+
+class _Turn:
+    """The global generators and torch's flags belong to the whole process, so threads take turns.
+
+    On a GPU a backward pass runs in a thread of autograd's own, while the thread that asked for it
+    waits, perhaps with the turn in hand. So autograd's threads never wait for it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        if not _in_autograds_thread():
+            self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        if not _in_autograds_thread():
+            self._lock.release()
+
+
+def _in_autograds_thread() -> bool:
+    # Python gives this class to every thread that it did not start itself.
+    foreign = isinstance(threading.current_thread(), threading._DummyThread)
+    return foreign and running_node() is not None
+
+
+TURN = _Turn()
 
 
 class Purpose(IntEnum):
@@ -87,9 +114,16 @@ def global_state(device: torch.device) -> object:
 
 def array_state(device: torch.device) -> object:
     """Likewise for torch and NumPy alone, whose generators background threads leave alone."""
-    cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else ()
     _, keys, *rest = np.random.get_state()
-    return [np.asarray(x).tobytes() for x in (torch.get_rng_state(), cuda, keys)], rest
+    return (
+        [x.tobytes() for x in (torch.get_rng_state().numpy(), np.asarray(keys))],
+        rest,
+        gpu_state(device),
+    )
+
+
+def gpu_state(device: torch.device) -> bytes:
+    return torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else b""
 
 
 @contextmanager

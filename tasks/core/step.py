@@ -11,13 +11,20 @@ from .actor import Actor
 from .autograd import with_autograd
 from .distributions import ActionDistribution, DistParams
 from .env_adapters import EnvAdapter, Transition
+from .placement import stray_tensors_named
 from .randomness import BatchKey
+from .restarts import hides_time_outs
 from .trees import Tree, choose, detach_where, tree_map
 from .value import Held, Value
 
 HIDDEN_LAST_OBSERVATION = (
     "an episode timed out, but the value function cannot see its last observation; "
     "put that in info['obs_before_reset']"
+)
+RESTARTS_ITSELF = (
+    "the simulator restarts itself when an episode times out, so the value function cannot see "
+    "its last observation. Leave the restart out, since gradsweep ends episodes by itself. A JAX "
+    "step may instead put that observation in info['obs_before_reset']"
 )
 
 
@@ -71,10 +78,18 @@ class Stepper:
     def __init__(self, adapter: EnvAdapter, actor: Actor, value: Value | None) -> None:
         self.adapter, self.actor, self.value, self.settings = adapter, actor, value, actor.settings
         self.held = Held(actor.weights.values())
+        self._examined = False
 
     @cached_property
     def differentiable(self) -> bool:
         return not self.adapter.why_not_differentiable(self.actor)
+
+    def require_last_observations(self, key: BatchKey, steps: int) -> None:
+        """Refuse a pure simulator whose value would be a restart's, within so many steps."""
+        if self.value is not None and not self._examined:
+            if hides_time_outs(self.adapter, self.actor, key, steps):
+                raise ValueError(RESTARTS_ITSELF)
+            self._examined = True
 
     def advance(
         self, plan: Plan, carry: Carry, dist_params: DistParams, noise: Tensor
@@ -112,7 +127,8 @@ class Stepper:
                 raise ValueError(HIDDEN_LAST_OBSERVATION)
         for mask, observation in ends:
             seen = tree_map(lambda x, mask=mask: detach_where(mask, x), observation)
-            with self.actor.snapshots.watching(self.value), self.held:
+            named = stray_tensors_named(self.value, "value function", self.actor.device)
+            with self.actor.snapshots.watching(self.value), self.held, named:
                 value = with_autograd(self.value, seen)
             reward = reward + settings.discount * torch.where(mask, value.reshape(mask.shape), 0.0)
         return reward

@@ -8,6 +8,7 @@ import torch
 
 from ..adapters import adapt, runs_own_analysis
 from ..core.env_adapters import Wrapped
+from ..core.placement import draws_on_host
 from ..core.randomness import preserved_globals
 
 
@@ -39,7 +40,7 @@ def observation_size(env: Any) -> int | dict[str, int]:
 
 def example_observation(env: Any) -> Any:
     """A batch of observations, for their shapes and types."""
-    with preserved_globals(torch.device("cpu")):
+    with preserved_globals(torch.empty(0).device):
         return _first_observation(adapt(env))
 
 
@@ -47,6 +48,8 @@ def _first_observation(env: Any) -> Any:
     if isinstance(env, Wrapped):
         return env.blank_observation()
     if hasattr(env, "transition"):
-        return env.observe(env.init(2, torch.Generator().manual_seed(0)))
+        with draws_on_host():
+            state = env.init(2, torch.Generator().manual_seed(0))
+        return env.observe(state)
     observation = env.reset()
     return observation[0] if isinstance(observation, tuple) else observation

@@ -3,7 +3,7 @@
 import gc
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,10 +13,11 @@ import torch
 from cachetools import LRUCache
 from distributed import get_worker
 
+from ....tasks.adapters.jax_placement import jax_off_the_gpu
 from ....tasks.api.analysis import plan_analysis
 from ....tasks.backends.recording.recorder import RecordingCache
 from ....tasks.compiler.cuda_graphs import GRAPHS
-from ....tasks.core.randomness import global_state
+from ....tasks.core.randomness import global_state, gpu_state
 from ....tasks.spec.stages import Analysis
 from ...errors import CellError, RunError
 from ...store.chunks import Position
@@ -25,7 +26,8 @@ from ...workflow.files import File
 from ...workflow.sources import Source
 from .build import Builder, Components
 from .guard import TaskGuard, describe
-from .job import Job
+from .job import Job, StageOutput
+from .makeup import Makeup
 from .reaper import start_reaper
 
 Output = TypeVar("Output")
@@ -41,7 +43,8 @@ class _Prepared:
     recordings: RecordingCache
     analysis: Analysis
     default_dtype: torch.dtype
-    microbatches: int
+    makeup: Makeup
+    microbatches: int = 1
 
 
 @dataclass
@@ -50,6 +53,7 @@ class _Simulator:
 
     env: Any
     default_dtype: torch.dtype
+    drew_on_gpu: bool
     recordings: RecordingCache = field(default_factory=RecordingCache)
     cells: LRUCache[Position, _Prepared] = field(default_factory=lambda: LRUCache(KEPT_CELLS))
 
@@ -99,10 +103,19 @@ class WorkerCache:
                 self._simulators.popitem()[1].env.close()
 
     def stage(
-        self, job: Job, files: Mapping[str, bytes], work: Callable[[Analysis], Output]
+        self,
+        job: Job,
+        files: Mapping[str, bytes],
+        work: Callable[[Analysis], Output],
+        inputs: Sequence[StageOutput] = (),
     ) -> Output:
-        """Do some work with the cell's analysis, split into microbatches if memory runs out."""
+        """Do some work with the cell's analysis, split into microbatches if memory runs out.
+
+        The `inputs` that it reads must come from the same policy as this worker has built.
+        """
         prepared = self._prepared(job, files)
+        for given in inputs:
+            prepared.makeup.require_same(given.makeup or prepared.makeup)
         torch.set_default_dtype(prepared.default_dtype)
 
         def attempt(microbatches: int) -> Output:
@@ -111,7 +124,10 @@ class WorkerCache:
                 prepared.microbatches = microbatches
             return work(prepared.analysis)
 
-        return with_microbatches(attempt, prepared.microbatches, job.cell.settings.block)[0]
+        output, _ = with_microbatches(attempt, prepared.microbatches, job.cell.settings.block)
+        if isinstance(output, StageOutput):
+            output.makeup = prepared.makeup
+        return output
 
     def build(self, job: Job, files: Mapping[str, bytes]) -> tuple[Builder, _Simulator, Components]:
         builder = Builder(job.cell, lambda file: _local_path(file, files[file.digest]))
@@ -121,15 +137,23 @@ class WorkerCache:
             _check_result_size(job, built)
         except MemoryError as error:  # A fresh worker would not help.
             raise CellError(describe(error)) from None
+        for warning in jax_off_the_gpu(builder.torch_device, built.env, built.policy, built.value):
+            get_worker().log_event("warn", warning)  # Dask repeats it in the client's process.
         return builder, simulator, built
 
     def _prepared(self, job: Job, files: Mapping[str, bytes]) -> _Prepared:
         for simulator in list(self._simulators.values()):
             if job.position in simulator.cells:
                 return simulator.cells[job.position]
-        _, simulator, built = self.build(job, files)
+        builder, simulator, built = self.build(job, files)
+        makeup = Makeup.of(built.policy, built.value, simulator.drew_on_gpu)
+        if job.grows:  # Its saved stats may come from a worker that is long gone.
+            again = builder.components(simulator.env)
+            makeup.require_same(Makeup.of(again.policy, again.value, simulator.drew_on_gpu))
         analysis = _planned(built, 1, simulator.recordings)
-        prepared = _Prepared(built, simulator.recordings, analysis, torch.get_default_dtype(), 1)
+        prepared = _Prepared(
+            built, simulator.recordings, analysis, torch.get_default_dtype(), makeup
+        )
         simulator.cells[job.position] = prepared
         return prepared
 
@@ -142,8 +166,9 @@ class WorkerCache:
             return simulator
         self.forget(keep=KEPT_SIMULATORS - 1)  # First, since the new one may need the memory.
         builder.seed_generators(seed)
-        before = global_state(device)
-        simulator = _Simulator(builder.env(), torch.get_default_dtype())
+        before, gpu_before = global_state(device), gpu_state(device)
+        env = builder.env()
+        simulator = _Simulator(env, torch.get_default_dtype(), gpu_state(device) != gpu_before)
         self._simulators[call, seed if global_state(device) != before else None] = simulator
         return simulator
 

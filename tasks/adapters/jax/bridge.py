@@ -32,16 +32,17 @@ class JaxFunction:
         self._derived: dict[tuple[Any, ...], JaxFunction] = {}
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        found: tuple[Tensor, ...] = _Call.apply(self, *tensors)  # type: ignore[no-untyped-call]
+        found: tuple[Tensor, ...] = _JaxCall.apply(self, *tensors)  # type: ignore[no-untyped-call]
         return found
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         device = tensors[0].device
-        with configured(self.x64 or needs_x64(*(x.dtype for x in tensors))):
+        with configured(x64 := self.x64 or needs_x64(*(x.dtype for x in tensors))):
             if not self.tile:
-                return tuple(to_torch(x, device) for x in self._compiled(*map(to_jax, tensors)))
+                found = self._compiled(*(to_jax(x, x64) for x in tensors))
+                return tuple(to_torch(x, device) for x in found)
             rows, tile = len(tensors[0]), self.tile * (1 if device.type == "cpu" else GPU_TILES)
-            arrays = [to_jax(padded(x.detach(), rows + -rows % tile)) for x in tensors]
+            arrays = [to_jax(padded(x.detach(), rows + -rows % tile), x64) for x in tensors]
             tiles = [
                 self._compiled(*(x[k : k + tile] for x in arrays)) for k in range(0, rows, tile)
             ]
@@ -86,7 +87,7 @@ def replaced(items: Sequence[Any], flags: Sequence[bool], others: Sequence[Any])
     return [next(rest) if flag else x for x, flag in zip(items, flags, strict=True)]
 
 
-class _Call(torch.autograd.Function):
+class _JaxCall(torch.autograd.Function):
     @staticmethod
     def forward(function: JaxFunction, *tensors: Tensor) -> tuple[Tensor, ...]:
         return function.run(tensors)

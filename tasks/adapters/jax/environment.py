@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +13,7 @@ from torch import Tensor
 from ...compiler.fingerprint import Identity, identity
 from ...core.actor import Actor
 from ...core.env_adapters import (
-    LAST_OBSERVATION_KEYS,
+    TIME_OUT_KEYS,
     PureEnv,
     Transition,
     Wrapped,
@@ -22,6 +21,7 @@ from ...core.env_adapters import (
 )
 from ...core.randomness import BatchKey, Purpose, Stream, preserved_globals
 from ...core.trees import Tree, tree_map
+from .episodes import Episodes
 from .physics import Reset, Shape, Step
 from .runtime import configured, jax_dtype, needs_x64, torch_dtype
 
@@ -43,7 +43,8 @@ class JaxEnv(Wrapped):
     """`x64` says that `env` was built with JAX's 64-bit types, and so must run with them."""
 
     def __init__(self, env: Any, x64: bool = False) -> None:
-        self.env, self.x64, self.action_size = _unbatched(env), x64, int(env.action_size)
+        self.given, self.x64, self.action_size = env, x64, int(env.action_size)
+        self.env = _as_configured(_unbatched(env))
         self._traces = TRACES.setdefault(self._identity(), {})
 
     def adapter(self) -> "JaxAdapter":
@@ -76,9 +77,10 @@ class JaxEnv(Wrapped):
         return step
 
     def why_not_differentiable(self, step: Step) -> str:
-        if declared := declared_not_differentiable(self.env):
+        env = self.env.env if isinstance(self.env, Episodes) else self.env
+        if declared := declared_not_differentiable(env):
             return declared
-        model = getattr(self.env, "mjx_model", None) or getattr(self.env, "sys", None)
+        model = getattr(env, "mjx_model", None) or getattr(env, "sys", None)
         if getattr(getattr(model, "impl", None), "value", "jax") == "warp":
             return "MuJoCo Warp has no derivatives; set `impl` to jax"
         if not (reason := step.no_reverse_mode):
@@ -153,17 +155,12 @@ class JaxAdapter(PureEnv):
 
     def step(self, state: Tree, action: Tensor, actor: Actor) -> Transition:
         self.physics(actor)
-        step = super().step(state, action, actor)
-        return step._replace(last_observation=None) if self.hides_last_observation else step
+        return super().step(state, action, actor)
 
-    @cached_property
-    def hides_last_observation(self) -> bool:
-        """Whether it seems to reset by itself, and does not keep what was seen before that."""
-        names = self.env.physics.reset.names
+    def may_restart(self, actor: Actor) -> Any:
+        names = self.physics(actor).reset.names
         keys = {name.split(".")[1] for name in names if name.startswith("info.")}
-        kinds = (type(x).__name__.lower() for x in _layers(self.source.env))
-        resets = any("autoreset" in x for x in kinds) or any("first_obs" in x for x in keys)
-        return resets and keys.isdisjoint(LAST_OBSERVATION_KEYS)
+        return None if keys.isdisjoint(TIME_OUT_KEYS) else self.source.given
 
     def _reset(self, key: BatchKey, actor: Actor) -> dict[str, Tensor]:
         reset = self.source.traced_reset(actor.dtype)
@@ -180,6 +177,14 @@ def reset_keys(key: BatchKey) -> np.ndarray[Any, Any]:
 def _layers(env: Any) -> list[Any]:
     inner = getattr(env, "__dict__", {}).get("env")
     return [env, *_layers(inner)] if hasattr(inner, "step") else [env]
+
+
+def _as_configured(env: Any) -> Any:
+    """A task of Playground states how long its episodes are, and leaves the rest to a wrapper."""
+    config = getattr(env, "__dict__", {}).get("_config")
+    if len(_layers(env)) > 1 or not hasattr(config, "action_repeat"):
+        return env
+    return Episodes(env, config.action_repeat, getattr(config, "episode_length", None))
 
 
 def _unbatched(env: Any) -> Any:

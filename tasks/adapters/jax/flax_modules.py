@@ -7,8 +7,6 @@ from typing import Any
 import jax
 from flax import linen, nnx
 
-from .runtime import to_jax
-
 
 def parts_of(module: Any, variables: Any) -> tuple[Callable[..., Any], Any, list[str]]:
     """The arguments of `JaxPolicy`: apply, params and frozen."""
@@ -35,5 +33,5 @@ def initialised(module: Any, observation: Any, seed: int) -> Any:
     """A Linen module's first variables, for a batch of torch's observations. NNX has its own."""
     if isinstance(module, nnx.Module):
         return None
-    batch = jax.tree.map(to_jax, observation)
+    batch = jax.tree.map(lambda x: x.detach().cpu().numpy(), observation)
     return module.init(jax.random.PRNGKey(seed % 2**31), batch)

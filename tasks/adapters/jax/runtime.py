@@ -36,11 +36,15 @@ def configured(x64: bool) -> Iterator[None]:
         yield
 
 
-def to_jax(x: Tensor) -> Array:
-    """A copy, because JAX may read it later and torch may write it sooner."""
+def to_jax(x: Tensor, x64: bool) -> Array:
+    """A copy, because JAX may read it later and torch may write it sooner.
+
+    `x64` is that of the call which it is for, since JAX narrows a new array's type without it.
+    """
     copy = x.detach().clone(memory_format=torch.contiguous_format)
     if copy.is_cuda and jax.default_backend() == "gpu":
-        return jnp.from_dlpack(copy)
+        with jax.enable_x64(x64):
+            return jnp.from_dlpack(copy)
     return copy.cpu().numpy()
 
 

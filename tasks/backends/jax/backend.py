@@ -17,23 +17,23 @@ from ...core.backward import Adjoint, BackwardRule
 from ...core.declining import Attempt
 from ...core.precision import Precision, coarsest
 from ...core.problem import Problem
-from ...core.step import HIDDEN_LAST_OBSERVATION, Start
+from ...core.step import Start
 from ...core.trajectories import Trajectories, costs_of
 from ...core.trees import Tree, floats, refilled, tensors, tree_map, with_floats
 from ...spec.errors import UnsupportedError
-from .loops import Ending, History, Inputs, Loops, Rule
+from .loops import Ending, JittedLoops, LoopInputs, Rule, StepLog
 from .policy import Policy, PolicyCode
 from .terminal import TerminalValue
 from .verify import verify
 
-LOOPS = LRUCache[Hashable, Loops](16)
+LOOPS = LRUCache[Hashable, JittedLoops](16)
 # Horizons up to this share one compilation, and longer ones up to each power of two.
 LEAST_ROOM = 64
 
 
 @cached(LOOPS)
-def _loops_of(physics: Step, code: PolicyCode, learned: tuple[bool, ...]) -> Loops:
-    return Loops(physics, code, learned)
+def _loops_of(physics: Step, code: PolicyCode, learned: tuple[bool, ...]) -> JittedLoops:
+    return JittedLoops(physics, code, learned)
 
 
 class JaxBackend:
@@ -79,7 +79,7 @@ class JaxBackend:
             dtypes.append(TerminalValue(self.problem, start.observation, due).dtype)
         return Precision(coarsest(*dtypes[:2]), coarsest(*dtypes)), None
 
-    def _batch(self, start: Start) -> "Batch":
+    def _batch(self, start: Start) -> "JaxBatch":
         if self._failure:
             raise UnsupportedError(self._failure)
         problem, key = self.problem, start.key
@@ -92,12 +92,10 @@ class JaxBackend:
             with Attempt() as attempt, torch.enable_grad():
                 self._policies[rows] = Policy(problem.actor, seen, kept, physics.x64)
             self._decline_from_now(attempt)
-        return Batch(problem, start, memory, physics, self._policies[rows])
+        return JaxBatch(problem, start, memory, physics, self._policies[rows])
 
     def _checked(self, rollout: "JaxRollout") -> "JaxRollout":
-        policy, hidden = rollout.batch.policy, self.adapter.hides_last_observation
-        if hidden and self.problem.value is not None and rollout.ending.timed_out.any():
-            raise ValueError(HIDDEN_LAST_OBSERVATION)
+        policy = rollout.batch.policy
         if not policy.in_jax and policy not in self._verified:
             with Attempt() as attempt:
                 verify(policy, rollout.trajectories())
@@ -111,7 +109,7 @@ class JaxBackend:
             raise UnsupportedError(self._failure)
 
 
-class Batch:
+class JaxBatch:
     """A start as the loops take it, and the way between their arrays and its tensors."""
 
     def __init__(
@@ -123,7 +121,7 @@ class Batch:
         self.loops = _loops_of(physics, policy.code, tuple(policy.learned))
         self.horizon, self.count = start.noise.shape[:2]
         self.room = max(LEAST_ROOM, 2 ** math.ceil(math.log2(self.horizon)))
-        self.inputs = Inputs(
+        self.inputs = LoopInputs(
             policy.numbers(),
             [self.rows_in(start.state[name]) for name in physics.names],
             [self.rows_in(x) for x in tensors(memory)],
@@ -132,13 +130,13 @@ class Batch:
         )
 
     def rows_in(self, x: Tensor) -> Array:
-        return to_jax(padded(x.detach(), self.policy.rows))
+        return to_jax(padded(x.detach(), self.policy.rows), self.physics.x64)
 
     def steps_in(self, x: Tensor) -> Array:
         """From [trajectory, step, ...], filled up with zeros."""
         whole = x.new_zeros(self.room, self.policy.rows, *x.shape[2:])
         whole[: self.horizon, : len(x)] = x.detach().transpose(0, 1)
-        return to_jax(whole)
+        return to_jax(whole, self.physics.x64)
 
     def by_row(self, x: Array) -> Tensor:
         return to_torch(x, self.problem.actor.device)[: self.count]
@@ -149,7 +147,7 @@ class Batch:
 
 
 class JaxRollout:
-    def __init__(self, batch: Batch, history: History, ending: Ending) -> None:
+    def __init__(self, batch: JaxBatch, history: StepLog, ending: Ending) -> None:
         self.batch, self.problem, self.history, self.ending = batch, batch.problem, history, ending
         self.alive = batch.by_step(history.alive)
         self.terminal: TerminalValue | None = None

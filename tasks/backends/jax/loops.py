@@ -17,7 +17,7 @@ from ...adapters.jax.runtime import Array, is_float
 from .policy import Arrays, Numbers, PolicyCode
 
 
-class Inputs(NamedTuple):
+class LoopInputs(NamedTuple):
     numbers: Numbers
     state: Arrays
     memory: Arrays
@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     horizon: Array
 
 
-class History(NamedTuple):
+class StepLog(NamedTuple):
     """What each step started from, and what it gave. An ended trajectory keeps its last state."""
 
     states: Arrays
@@ -41,7 +41,6 @@ class Ending(NamedTuple):
     """What each trajectory's last step reached."""
     cut_short: Array
     """Whether the horizon or a time-out ended it, so that a terminal value is due."""
-    timed_out: Array
 
 
 class Rule(NamedTuple):
@@ -68,7 +67,7 @@ class Cotangents(NamedTuple):
     alphas: Array
 
 
-class Loops:
+class JittedLoops:
     """`learned` says which of the distribution's parameters take a gradient."""
 
     def __init__(self, physics: Step, policy: PolicyCode, learned: tuple[bool, ...]) -> None:
@@ -86,8 +85,8 @@ class Loops:
         sample = mean + std * noise.reshape(mean.shape)
         return sample, self.physics.on_arrays(*state, *self.policy.action(sample, *numbers.action))
 
-    def _forward(self, inputs: Inputs) -> tuple[History, Ending]:
-        def step(carry: Any, noise: Array) -> tuple[Any, History]:
+    def _forward(self, inputs: LoopInputs) -> tuple[StepLog, Ending]:
+        def step(carry: Any, noise: Array) -> tuple[Any, StepLog]:
             state, memory, alive, timed_out = carry
             seen = [state[k] for k in self.seen]
             dist_params, remembered = self.policy.decide(inputs.numbers.policy, seen, memory)
@@ -99,14 +98,14 @@ class Loops:
                 alive & ~terminated & ~truncated,
                 timed_out | (alive & truncated),
             )
-            return carry, History(state, memory, alive, dist_params, sample, _choose(alive, reward))
+            return carry, StepLog(state, memory, alive, dist_params, sample, _choose(alive, reward))
 
         alive = jnp.ones(inputs.noise.shape[1], bool)
         first = list(inputs.state), list(inputs.memory), alive, ~alive
         (state, _, alive, timed_out), history = _scan(step, first, inputs.noise, inputs.horizon)
-        return history, Ending([state[k] for k in self.seen], alive | timed_out, timed_out)
+        return history, Ending([state[k] for k in self.seen], alive | timed_out)
 
-    def _backward(self, inputs: Inputs, history: History, rule: Rule) -> Cotangents:
+    def _backward(self, inputs: LoopInputs, history: StepLog, rule: Rule) -> Cotangents:
         """Each step is computed again from its state, so a rollout keeps nothing else."""
         numbers, floats = inputs.numbers, list(map(is_float, inputs.state))
         observed = [sum(floats[:k]) for k in self.seen if floats[k]]
@@ -161,7 +160,7 @@ class Loops:
         found: Cotangents = _scan(step, first, columns, inputs.horizon, reverse=True)[1]
         return found
 
-    def _jet(self, inputs: Inputs, direction: list[Array | None]) -> tuple[Any, ...]:
+    def _jet(self, inputs: LoopInputs, direction: list[Array | None]) -> tuple[Any, ...]:
         """`_forward`'s results, then the first and the second derivative of (rewards, the floats
         of the last observation), along a direction in `Numbers.policy`."""
         moves = [x is not None for x in direction]

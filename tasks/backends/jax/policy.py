@@ -68,15 +68,19 @@ class Policy:
         base = self.distribution.base
         assert isinstance(base, Gaussian)
         return Numbers(
-            [to_jax(x) for x in self.tensors],
-            [to_jax(x) for x in self._action_constants],
+            self._arrays(self.tensors),
+            self._arrays(self._action_constants),
             jax_dtype(self.actor.dtype).type(base.sigma or 0),
         )
 
     def tangent(self, direction: Sequence[Tensor]) -> list[Array | None]:
         """For each of `Numbers.policy`, its part of a direction in the weights, if it has one."""
-        parts = dict(zip(map(id, self.actor.weights.values()), map(to_jax, direction), strict=True))
+        weights = self.actor.weights.values()
+        parts = dict(zip(map(id, weights), self._arrays(direction), strict=True))
         return [parts.get(id(x)) for x in self.tensors]
+
+    def _arrays(self, tensors: Sequence[Tensor]) -> list[Array]:
+        return [to_jax(x, self.x64) for x in tensors]
 
     def _own(self, observation: Tree, memory: Tree, like: DistParams) -> tuple[Hashable, Any]:
         policy = self.actor.policy
@@ -94,7 +98,7 @@ class Policy:
         if (key := (nest, *shapes)) not in network.traces:
             groups = (policy.leaves, tensors(observation), tensors(memory))
             with configured(self.x64):
-                network.traces[key] = jax.make_jaxpr(decide)(*([*map(to_jax, x)] for x in groups))
+                network.traces[key] = jax.make_jaxpr(decide)(*map(self._arrays, groups))
         self.dtype = jaxprs.coarsest_dtype(network.traces[key])
         self.custom_backward = jaxprs.has_custom_vjp(network.traces[key])
         return (network, key), decide

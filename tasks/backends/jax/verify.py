@@ -39,7 +39,7 @@ def verify(policy: Policy, trajectories: Trajectories) -> None:
     observations, memories = tree_map(Tensor.clone, inputs)
     expected = tensors(policy.actor.forward(observations, memories, policy.rows)[1:])
     generator = torch.Generator().manual_seed(0)
-    weights = [torch.randn(x.shape, generator=generator).to(x) for x in expected]
+    weights = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in expected]
     ours, theirs = (pull_back(x, weights, floats(inputs)) for x in (found, expected))
     pairs = [*zip(found, expected, strict=True), *zip(ours, theirs, strict=True)]
     if not all(_close(a, b, policy.dtype) for a, b in pairs):
