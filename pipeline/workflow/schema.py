@@ -67,7 +67,9 @@ class CellSpec(Settings):
         return {"path": checkpoint} if isinstance(checkpoint, str) else checkpoint
 
     def settings(self) -> Settings:
-        return Settings.model_construct(**{key: getattr(self, key) for key in _SETTINGS})
+        """They know which were given, since a given `sigma` must have an effect."""
+        values = {key: getattr(self, key) for key in _SETTINGS}
+        return Settings.model_construct(self.model_fields_set & values.keys(), **values)
 
 
 class Header(BaseModel):
