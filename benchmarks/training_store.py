@@ -18,7 +18,7 @@ import psutil
 
 STUDY = {"env": "pendulum", "policy": {"name": "mlp", "hidden": [300, 300]}}
 STUDY |= {"horizon": 4, "trajectories": 16}
-MAIN = "from gradsweep.pipeline.cli import main; main()"
+MAIN = "from gradsweep.pipeline.cli.app import main; main()"
 
 
 def peak_memory(workflow, store):

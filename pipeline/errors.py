@@ -28,6 +28,15 @@ def located(place: str) -> Iterator[None]:
         raise InputError("\n".join(f"{place}: {line}" for line in lines)) from None
 
 
+def plain(text: str) -> str:
+    """Text from a workflow or a simulator, with nothing left that could steer a terminal."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
+
+
+def plain_lines(text: str) -> str:
+    return "\n".join(map(plain, text.split("\n")))
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a message about a wrong name: the nearest choice, or else all of them."""
     known = list(choices)

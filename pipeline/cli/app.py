@@ -3,10 +3,12 @@
 import io
 import sys
 from contextlib import nullcontext
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
-from ..errors import InputError, RunError
+from ..errors import InputError, RunError, plain_lines
 from ..execution.signals import exit_on_signal
 from .builtins import list_builtins
 from .check import check
@@ -20,8 +22,17 @@ from .summary import summary
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gradsweep {version('gradsweep')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+
+
 @app.callback()
-def _describe() -> None:
+def _describe(_: Annotated[bool, _VERSION] = False) -> None:
     """Sweep policy-gradient variance, bias and curvature in differentiable simulators."""
 
 
@@ -42,5 +53,5 @@ def main() -> None:
         with exit_on_signal() if sys.argv[1:2] == ["run"] else nullcontext():
             app(prog_name="gradsweep")
     except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(plain_lines(f"error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

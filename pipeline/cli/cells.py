@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..errors import plain
+
 if TYPE_CHECKING:
     from ..workflow.grid import Cell, Workflow
 
@@ -25,5 +27,7 @@ def announced_cells(workflow: "Workflow", every_cell: bool) -> Iterator["Cell"]:
     total = len(workflow)
     for number in range(total) if every_cell else sorted({0, total - 1}):
         cell = workflow.cell(number)
-        print(f"Cell {number + 1:,} of {total:,}" + (f": {cell.label}" if cell.label else ""))
+        print(
+            f"Cell {number + 1:,} of {total:,}" + (f": {plain(cell.label)}" if cell.label else "")
+        )
         yield cell

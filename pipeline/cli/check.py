@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from ..errors import plain_lines
 from .cells import EveryCell, Overrides, WorkflowName, announced_cells
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def check(
     total, results = len(loaded), []
     for cell in announced_cells(loaded, every_cell):
         results.append(_check_cell(cell))
-        print(results[-1], end="\n\n", flush=True)
+        print(plain_lines(str(results[-1])), end="\n\n", flush=True)
 
     seconds = [result.seconds for result in results if result.seconds is not None]
     if cell.train:

@@ -1,6 +1,6 @@
 import typer
 
-from ..errors import RunError
+from ..errors import RunError, plain_lines
 from .cells import EveryCell, Overrides, WorkflowName, announced_cells
 
 
@@ -13,7 +13,6 @@ def diagnose(
     loaded = load_workflow(workflow, overrides or ())
 
     from ...tasks.diagnosis.search import diagnosis_of
-    from ..analysis.wording import plain
     from ..execution.worker.build import build
 
     faulty = False
@@ -26,7 +25,7 @@ def diagnose(
                 f"the cell does not run ({type(error).__name__}: {error}); "
                 "`gradsweep check` tests it part by part"
             ) from error
-        print(*map(plain, str(diagnosis).splitlines()), sep="\n", end="\n\n", flush=True)
+        print(plain_lines(str(diagnosis)), end="\n\n", flush=True)
         faulty |= bool(diagnosis.findings)
     if faulty:
         raise typer.Exit(1)

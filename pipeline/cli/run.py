@@ -32,7 +32,7 @@ def run(
         str | None, typer.Option(metavar="ADDRESS", help="Use this Dask cluster instead.")
     ] = None,
     recompute: Annotated[
-        bool, typer.Option("--recompute", help="Compute again the cells that other code computed.")
+        bool, typer.Option("--recompute", help="Replace the cells that other code computed.")
     ] = False,
     accept_changes: Annotated[
         bool,

@@ -22,9 +22,7 @@ from ...tasks.spec.results import Result
 from ...tasks.spec.stages import Analysis, run_stages
 from ...tasks.spec.stages import merge as merge_summaries
 from ...tasks.stats.stopping import LIMIT
-from ..store.partial_stats import read_stats, saved_count, write_stats
-from ..store.records import write_record, write_result
-from ..store.state import STATE
+from ..store.state import read_stats, saved_count, write_stats
 from .worker.guard import require_current
 from .worker.job import Job, StageOutput
 from .worker.own_random import separate_random_from_dask
@@ -80,7 +78,7 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
 
 
 def saved_stats(job: Job, files: Files) -> StageOutput:
-    return StageOutput(read_stats(job.run.store, job.position, job.run.stamp, job.saved))
+    return StageOutput(read_stats(job.draft(), job.stamp, job.saved))
 
 
 def rollout(job: Job, files: Files, part: int, parts: int) -> StageOutput:
@@ -119,25 +117,25 @@ def write(job: Job, files: Files, estimated: StageOutput, *parts: StageOutput) -
 def write_look(
     job: Job, files: Files, stats: StageOutput, estimated: StageOutput, *parts: StageOutput
 ) -> None:
-    store, position, stamp = job.run.store, job.position, job.run.stamp
     count = job.batches.stop * job.cell.settings.trajectories
 
     def work(analysis: Analysis) -> None:
         # After a worker's death Dask may repeat a look that has already been saved.
-        if saved_count(store, position, stamp) != job.saved:
+        draft = job.draft()
+        saved = saved_count(draft.store, job.position, draft.record, job.stamp)
+        if not draft.is_wanted or saved != job.saved:
             return
         result = None
         if not analysis.further_blocks(estimated.open()):
             result = analysis.finish(estimated.open(), next(iter(_merged(parts)), None))
         require_current(job.run)
         if undecided := result is None or result.values.get("stop_reason") == LIMIT:
-            write_stats(store, position, stamp, count, stats.open()[0])
+            write_stats(draft, job.stamp, count, stats.open()[0])
         if result is None:
-            write_record(store, position, {"status": "pending", "trajectories": count})
+            draft.save({"status": "pending", "trajectories": count})
         else:
-            _write(job, result)
-        if not undecided:
-            store.remove(STATE, position)
+            limit = job.cell.settings.max_trajectories
+            draft.finish(result, job.run.options, limit, keep_state=undecided)
 
     _stage(job, files, "write", work)
 
@@ -169,7 +167,7 @@ def _worker_cache() -> "WorkerCache":
 
 def _write(job: Job, result: Result) -> None:
     require_current(job.run)
-    write_result(job.run.store, job.position, result, job.run.options)
+    job.draft().finish(result, job.run.options)
 
 
 def _share(blocks: range, part: int, parts: int) -> range:

@@ -14,8 +14,9 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from ..errors import plain, plain_lines
 from ..store.chunks import Position
-from ..store.records import Record, iterations_done, trajectories_used
+from ..store.records import CellRecord, trajectories_used
 from .worker.job import Job
 
 SHOWN_FAILURES = 10
@@ -46,7 +47,7 @@ class Display:
         self._cell_bars: dict[Position, TaskID] = {}
 
     def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        self._console.print(plain_lines(text), soft_wrap=True)
 
     @contextmanager
     def counting(self, done: int, total: int, trajectories: int = 0) -> Iterator[None]:
@@ -56,10 +57,10 @@ class Display:
         with self._bars:
             yield
 
-    def cell_advanced(self, job: Job, record: Record) -> None:
+    def cell_advanced(self, job: Job, record: CellRecord) -> None:
         used = self._unfinished[job.position] = trajectories_used(record)
-        train, title = job.cell.train, job.cell.label[:40] or "the cell"
-        done = iterations_done(record) if train else used
+        train, title = job.cell.train, plain(job.cell.label[:40]) or "the cell"
+        done = record["iterations"] if train else used
         if job.position not in self._cell_bars and len(self._cell_bars) < SHOWN_CELLS:
             total, note = (train.iterations, "iterations") if train else (None, "trajectories")
             bar = self._bars.add_task(f"  {title}", completed=done, total=total, note=note)

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -14,16 +13,18 @@ from distributed import Client, span
 
 from ...tasks.spec.errors import GradsweepWarning
 from ..analysis import accessor  # noqa: F401 - registers `dataset.gradsweep`
+from ..analysis.wording import counted
 from ..errors import RunError
 from ..store.aggregate import aggregate
+from ..store.cells import StoredCells
 from ..store.chunks import Location, Position, Store
 from ..store.growth import OnChange, placed_points, planned_manifest, with_stored_defaults
-from ..store.history import read_cell, restart_if_damaged
 from ..store.layout import initialize_store
 from ..store.lock import exclusive
 from ..store.manifest import Manifest, shared_versions
 from ..store.origins import Origins
-from ..store.records import RECORD, Status, WriteOptions, read_each, trajectories_used
+from ..store.records import RECORD, Status, WriteOptions
+from ..store.resuming import prepare_drafts, stats_stamp, survey
 from ..workflow.grid import Workflow
 from ..workflow.load import WorkflowLike, load_workflow
 from . import cluster as clusters
@@ -53,8 +54,8 @@ def run(
     SIGTERM aggregates the finished cells and then raises KeyboardInterrupt.
 
     `on_change` says what to do if the store holds cells of other code or data: "refuse" raises an
-    error, "recompute" computes those cells again, and "accept" keeps them and records in
-    `code_version` which cells came from which version.
+    error, "recompute" replaces each such cell of the workflow once its new result is finished, and
+    "accept" keeps them. `code_version` records which cells came from which version.
     """
     if client is not None and workers is not None:
         raise ValueError("`workers` sizes a local cluster; give it or `client`, not both")
@@ -102,10 +103,18 @@ def run_workflow(
         manifest = planned_manifest(store, workflow, on_change)
         workflow = with_stored_defaults(workflow, manifest)
         context = replace(context, options=WriteOptions(workflow.drop, manifest.code_version))
-        initialize_store(store, manifest, on_change == "recompute")
+        initialize_store(store, manifest)
         resumed = bool(store.positions(RECORD))
         try:
-            failed = _compute(workflow, manifest, context, target, display, stop_if_asked)
+            cells = StoredCells(store, manifest)
+            wanted, trajectories = _prepare(workflow, cells, on_change == "recompute")
+            jobs = _jobs(workflow, cells, context, wanted)
+            if done := len(workflow) - len(wanted):
+                display.say(f"{done:,} of {len(workflow):,} cells are already done")
+            if wanted:
+                stop_if_asked()
+                counts = done, trajectories
+                _compute(workflow, jobs, counts, context, target, display, stop_if_asked)
         except (KeyboardInterrupt, RunError):
             display.say("Stopping, and aggregating the finished cells")
             with suppress(RunError):
@@ -121,7 +130,7 @@ def run_workflow(
             warnings.warn(note, GradsweepWarning, stacklevel=3)
         else:
             display.say(note)
-    return dataset, failed
+    return dataset, display.failures
 
 
 def _origins(dataset: xarray.Dataset, manifest: Manifest) -> Origins:
@@ -132,27 +141,41 @@ def _origins(dataset: xarray.Dataset, manifest: Manifest) -> Origins:
     return origins
 
 
+def _prepare(
+    workflow: Workflow, cells: StoredCells, recompute: bool
+) -> tuple[dict[Position, Status], int]:
+    """The status of each cell that needs work, and the trajectories that the done ones used."""
+    found = survey(cells, recompute)
+    if count := found.beyond_limit:
+        limit = "train.iterations" if cells.manifest.trains else "max_trajectories"
+        message = (
+            f"{counted(count, 'cell')} had finished with a higher {limit} than the workflow has "
+            "now, and the longer results are kept. For results at the lower one, name another store"
+        )
+        warnings.warn(message, GradsweepWarning, stacklevel=4)
+    places = (place for place, _ in placed_points(cells.manifest, workflow))
+    wanted = {p: status for p in places if (status := found.status.get(p, "pending")) != "done"}
+    prepare_drafts(cells, wanted, set(found.status), recompute)
+    return wanted, found.trajectories
+
+
 def _compute(
     workflow: Workflow,
-    manifest: Manifest,
+    jobs: Iterator[Job],
+    counts: tuple[int, int],
     context: RunContext,
     target: Client | clusters.LocalOptions,
     display: Display,
     stop_if_asked: Callable[[], None],
-) -> int:
-    status, trajectories = _survey(context.store)
-    done = sum(status.get(place) == "done" for place, _ in placed_points(manifest, workflow))
-    if done:
-        display.say(f"{done:,} of {len(workflow):,} cells are already done")
-    if done == len(workflow):
-        return 0
-    stop_if_asked()
+) -> None:
+    """`counts` are the cells that are done already, and the trajectories that they used."""
+    done, trajectories = counts
     with ExitStack() as stack:
         if isinstance(target, Client):
             client = target
         else:
             blocks = -(-max(workflow.values("trajectories")) // min(workflow.values("block")))
-            tasks = (len(workflow) - done) * (1 if manifest.trains else blocks)
+            tasks = (len(workflow) - done) * (1 if workflow.spec({}).train else blocks)
             gpus = clusters.worker_gpus(set(workflow.values("device")), target, tasks)
             display.say(clusters.describe_devices(gpus))
             client = stack.enter_context(clusters.local_cluster(gpus, target.dashboard))
@@ -166,33 +189,21 @@ def _compute(
             stop_if_asked()
             return watcher.workers()
 
-        Submitter(client, display).run(_jobs(workflow, manifest, context, status), watch)
+        Submitter(client, display).run(jobs, watch)
         clusters.release_simulators(client, context)
-    return display.failures
-
-
-def _survey(store: Store) -> tuple[dict[Position, Status], int]:
-    """The status of each cell with a record, and the trajectories that the done ones used."""
-    status, trajectories, present = {}, 0, list(store.positions(RECORD))
-    records = read_each(partial(read_cell, verify=True), store, present)
-    for position, record in zip(present, records, strict=True):
-        if record:
-            status[position] = record["status"]
-            trajectories += trajectories_used(record) * (record["status"] == "done")
-        else:
-            restart_if_damaged(store, position)
-    return status, trajectories
 
 
 def _jobs(
-    workflow: Workflow, manifest: Manifest, context: RunContext, status: dict[Position, Status]
+    workflow: Workflow, cells: StoredCells, context: RunContext, status: dict[Position, Status]
 ) -> Iterator[Job]:
     """Pending cells come before those that failed last time, which may well fail again."""
+    manifest = cells.manifest
     for wanted in ("pending", "failed"):
         for position, point in placed_points(manifest, workflow):
-            if status.get(position, "pending") == wanted:
+            if status.get(position) == wanted:
                 cell = workflow.cell_at(point)
                 if cell.settings.compile == "auto":
                     settings = cell.settings.model_copy(update={"compile": manifest.compile})
                     cell = replace(cell, settings=settings)
-                yield Job(context, position, cell)
+                job = Job(context, position, cell)
+                yield replace(job, stamp=stats_stamp(cells, position)) if job.grows else job

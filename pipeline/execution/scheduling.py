@@ -14,8 +14,8 @@ from weakref import WeakValueDictionary
 from distributed import Client, Future, KilledWorker
 
 from ..errors import CellError, RunError
-from ..store.partial_stats import saved_count
-from ..store.records import Record, read_record, trajectories_used, write_failure
+from ..store.records import CellRecord, kept_and_draft, read_record, trajectories_used
+from ..store.state import saved_count
 from ..workflow.files import File
 from .graph import cell_graph
 from .progress import SHOWN_CELLS, Display
@@ -69,7 +69,8 @@ class Submitter:
     def _submit(self, submitted: _Submitted) -> None:
         job = submitted.job
         if job.grows:
-            job = replace(job, saved=saved_count(job.run.store, job.position, job.run.stamp))
+            saved = saved_count(job.run.store, job.position, job.draft().record, job.stamp)
+            job = replace(job, saved=saved)
         graph, last = cell_graph(job, submitted.files, submitted.submissions)
         submitted.submissions += 1
         future = self.client.get(graph, last, sync=False, priority=submitted.priority)
@@ -120,12 +121,14 @@ class Submitter:
         self._polled = time.monotonic()
 
     def _fail(self, job: Job, error: str) -> None:
-        write_failure(job.run.store, job.position, error)
+        job.draft().fail(error)
         # The dashboard's events page plots the topic "all", labelled by each event's action.
         event = {"action": f"failed: {job.cell.label}", "error": error.partition("\n")[0]}
         self.client.log_event(["gradsweep", "all"], event)
         self.display.cell_ended(job, error, trajectories_used(_record(job)))
 
 
-def _record(job: Job) -> Record:
-    return read_record(job.run.store, job.position) or {"status": "pending"}
+def _record(job: Job) -> CellRecord:
+    """Of the work in progress, or of its result once it is finished."""
+    kept, draft = kept_and_draft(read_record(job.run.store, job.position))
+    return draft or kept or {"status": "pending"}

@@ -15,10 +15,9 @@ from ...tasks.spec.errors import GradsweepWarning
 from ..workflow.files import is_filled
 from .chunks import LEVEL, Store, chunk_key
 from .dataset import cell_chunks, checksum, from_records, page_chunks
-from .history import page_array
 from .manifest import Manifest, write_manifest
 from .nodes import Metadata, write_node
-from .records import BULKY
+from .records import BULKY, SECOND, page_array
 from .root import added_nodes, clear_arrays, consolidate, written_arrays
 
 
@@ -34,17 +33,18 @@ class _ZarrTarget(dict[str, Any]):
         if rest == "zarr.json":
             self.arrays[name] = write_node(self.store, name, json.loads(buffer.to_bytes()))
         elif rest:
-            self.store.write(key, buffer.to_bytes(), twin=self._page(name, rest))
+            self.store.write(key, buffer.to_bytes(), twins=self._pages(name, rest))
             return
         super().__setitem__(key, buffer)
 
-    def _page(self, name: str, chunk: str) -> str:
-        """The key of the training's page that has the same values as a chunk of the root."""
+    def _pages(self, name: str, chunk: str) -> list[str]:
+        """The keys of a training's pages that may have the same values as a chunk of the root."""
         if not (self.manifest.trains and name in BULKY):
-            return ""
+            return []
         axes, indices = self.manifest.axes, [int(index) for index in chunk.split("/")[1:]]
         position = [axis.order[index] for axis, index in zip(axes, indices, strict=False)]
-        return chunk_key(page_array(name), (*position, indices[len(axes)]))
+        page = (*position, indices[len(axes)])
+        return [chunk_key(side + page_array(name), page) for side in ("", SECOND)]
 
 
 def aggregate(store: Store, manifest: Manifest) -> xarray.Dataset:
@@ -63,7 +63,8 @@ def aggregate(store: Store, manifest: Manifest) -> xarray.Dataset:
     empty = [name for name, digest in manifest.hashes.items() if not digest and os.path.isabs(name)]
     unwritten = [path for path in empty if not is_filled(path)]
     ending = {"arrays": new, "unwritten": unwritten, "root_checksum": checksum(dataset)}
-    write_manifest(store, manifest.model_copy(update=ending))
+    held = manifest.held_results or bool((dataset["status"] == "done").any())
+    write_manifest(store, manifest.model_copy(update=ending | {"held_results": held}))
     if taken:
         message = (
             f"{store.url} holds your own {', '.join(taken)}, so only gradsweep.open_results shows "

@@ -8,7 +8,7 @@ own cell.
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,13 @@ LEVEL = 1
 
 
 class DamagedChunk(RunError):
-    pass
+    """Its argument is the file's path."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} is damaged or missing. Restore it from a backup or, if the store "
+            "holds a sweep, run the workflow again"
+        )
 
 
 class Store:
@@ -64,10 +70,16 @@ class Store:
             return bytes(self.fs.cat_file(f"{self.root}/{key}"))
         return None
 
-    def write(self, key: str, content: bytes, durable: bool = False, twin: str = "") -> None:
+    def exists(self, key: str) -> bool:
+        with self.access("read"):
+            return bool(self.fs.exists(f"{self.root}/{key}"))
+
+    def write(
+        self, key: str, content: bytes, durable: bool = False, twins: Iterable[str] = ()
+    ) -> None:
         """All of the content or none of it. If `durable`, that also holds after a power cut.
 
-        If the key `twin` has the same content, the two share a file where hard links exist.
+        If a key in `twins` has the same content, the two share a file where hard links exist.
         """
         self._require_lease()
         path = f"{self.root}/{key}"
@@ -77,7 +89,7 @@ class Store:
                 return
             partial = Path(self.root, RUN_FOLDER, f"{uuid.uuid4().hex}.partial")
             try:
-                if twin and self.read(twin) == content:
+                if twin := next((other for other in twins if self.read(other) == content), ""):
                     with contextlib.suppress(OSError):
                         partial.hardlink_to(Path(self.root, twin))
                 if not (twin and partial.exists()):
@@ -144,22 +156,29 @@ class Store:
 
     def get(self, array: str, position: Position, raw: bool = False) -> bytes | None:
         """A `raw` chunk holds only the compressed bytes, as a chunk of numbers does."""
-        key = chunk_key(array, position)
-        if (chunk := self.read(key)) is None:
+        if (chunk := self.read(chunk_key(array, position))) is None:
             return None
         try:
             content = Zstd().decode(chunk)
             return bytes(content if raw else VLenBytes().decode(content)[0])
         except (RuntimeError, ValueError, MemoryError):
-            raise DamagedChunk(f"{self.url}/{key} is damaged; run the workflow again") from None
+            raise self.damaged(array, position) from None
 
-    def put(self, array: str, position: Position, content: bytes, raw: bool = False) -> None:
+    def damaged(self, array: str, position: Position) -> DamagedChunk:
+        return DamagedChunk(f"{self.url}/{chunk_key(array, position)}")
+
+    # These three are for `keeper.py` alone, which knows what may be replaced.
+
+    def put(
+        self, array: str, position: Position, content: bytes, raw: bool = False, *, durable: bool
+    ) -> None:
         element = content if raw else VLenBytes().encode(np.array([content], dtype=object))
-        self.write(chunk_key(array, position), Zstd(LEVEL, checksum=True).encode(element))
+        self.write(chunk_key(array, position), Zstd(LEVEL, checksum=True).encode(element), durable)
 
-    def copy(self, array: str, position: Position, target: Position) -> None:
-        key = chunk_key(array, position)
-        self.write(chunk_key(array, target), self.read(key) or b"", twin=key)
+    def copy(self, key: str, target: str) -> None:
+        """A key that does not exist is skipped."""
+        if (content := self.read(key)) is not None:
+            self.write(target, content, twins=[key])
 
     def remove(self, array: str, position: Position) -> None:
         self.delete(chunk_key(array, position))

@@ -13,31 +13,34 @@ import xarray
 
 from ...tasks.spec.results import VARIABLES, Result
 from ..workflow.axes import coordinate
+from .cells import StoredCells
 from .chunks import DamagedChunk, Position, Store
-from .history import page_rows, read_cell, read_rows
+from .history import Pages, page_rows
 from .manifest import Manifest
 from .origins import current_versions
-from .records import BULKY, RECORD, read_array, read_each, read_record
-from .table import Labels, Table, place
+from .records import BULKY, RECORD, CellRecord, read_array, read_each
+from .table import Labels, ResultTable, place
 
 CHUNK_BYTES = 16 * 2**20
 CHUNK_CELLS = 1024
 
+# Of a cell's array, along its first dimension: the first index, the values and the labels.
+_Part = tuple[int, np.ndarray, Labels]
+
 
 def from_records(store: Store, manifest: Manifest) -> xarray.Dataset:
-    table = Table(math.prod(manifest.shape), ("iteration",) if manifest.trains else ())
+    table = ResultTable(math.prod(manifest.shape), ("iteration",) if manifest.trains else ())
     status = np.full(table.rows, "pending", dtype=object)
     errors = np.full(table.rows, "", dtype=object)
     bulky: dict[str, np.dtype[Any]] = {}
     stored = VARIABLES.keys() - manifest.drop
-    present = store.positions(RECORD)
+    cells = StoredCells(store, manifest)
+    present = set(cells.positions())
     rows = {
         row: position for row, position in enumerate(manifest.positions()) if position in present
     }
-    for row, record in zip(rows, read_each(read_cell, store, rows.values()), strict=True):
-        if record is None:
-            continue
-        status[row], errors[row] = record["status"], record.get("error", "")
+    for row, record in zip(rows, read_each(cells.read, store, rows.values()), strict=True):
+        status[row], errors[row] = record["status"], record["error"]
         values = {k: v for k, v in record.get("values", {}).items() if k in stored}
         table.put(row, Result(values, record.get("labels", {})))
         for name, info in record.get("arrays", {}).items():
@@ -61,13 +64,14 @@ def from_records(store: Store, manifest: Manifest) -> xarray.Dataset:
         attrs = {"long_name": VARIABLES[name].long_name}
         if name == "code_version":
             earlier = enumerate(manifest.earlier_code, 1)
-            attrs["earlier"] = json.dumps({number: code.model_dump() for number, code in earlier})
+            shown = {n: code.model_dump(include={"hashes", "versions"}) for n, code in earlier}
+            attrs["earlier"] = json.dumps(shown)
         variables[name] = (sweep + table.dims(name), data.reshape(shape), attrs)
     dataset = xarray.Dataset(variables, _coordinates(manifest, table), manifest.attrs())
     return with_bulky(dataset, list(bulky), store, manifest)
 
 
-def _coordinates(manifest: Manifest, table: Table) -> dict[str, Any]:
+def _coordinates(manifest: Manifest, table: ResultTable) -> dict[str, Any]:
     coordinates: dict[str, Any] = {
         axis.dimension: (
             axis.dimension,
@@ -88,17 +92,17 @@ def _coordinates(manifest: Manifest, table: Table) -> dict[str, Any]:
 def with_bulky(
     dataset: xarray.Dataset, names: list[str], store: Store, manifest: Manifest
 ) -> xarray.Dataset:
-    """Back these variables lazily by `cells/`, where a later run changes and moves nothing."""
-    shown, replaced = dataset["status"].values != "pending", {}
-    if manifest.trains and names:  # A training shows its iterations so far.
-        shown = shown | dataset["loss"].notnull().any("iteration").values
+    """Back these variables lazily by `cells/`."""
+    done, stored, replaced = dataset["status"].values == "done", StoredCells(store, manifest), {}
+    shown = done
+    for name in {"loss", "trajectory_count"} & {*dataset}:  # An unfinished cell may have numbers.
+        shown = shown | dataset[name].notnull().values.reshape(*done.shape, -1).any(-1)
     for name in names:
         variable = dataset[name].variable
         dims, shape = tuple(map(str, variable.dims[shown.ndim :])), variable.shape[shown.ndim :]
         labels = {dim: dataset[dim].values.tolist() for dim in dims if dim in dataset.coords}
-        orders = [axis.order for axis in manifest.axes]
         reader = _BulkyReader(
-            store, name, orders, shown, dims, labels, variable.shape, variable.dtype
+            stored, name, shown, done, dims, labels, variable.shape, variable.dtype
         )
         cells = cell_chunks(shown.shape, math.prod(shape) * variable.dtype.itemsize, CHUNK_CELLS)
         chunks = page_chunks(dataset, name) if manifest.trains else (*cells, *shape)
@@ -141,15 +145,15 @@ def cell_chunks(shape: tuple[int, ...], cell_bytes: int, most: int) -> tuple[int
 class _BulkyReader:
     """One bulky variable as an array that reads only the cells that are asked for."""
 
-    store: Store
+    cells: StoredCells
     name: str
-    orders: list[list[int]]
     shown: np.ndarray
+    done: np.ndarray
     dims: tuple[str, ...]
     labels: Labels
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    # A training of release 0.1.0 is one chunk, which each of its pages here would read again.
+    # A training without pages is one chunk, which each of its pages here would read again.
     last: dict[Position, np.ndarray] = field(default_factory=dict)
 
     @property
@@ -169,26 +173,39 @@ class _BulkyReader:
         block = np.full((*chosen.shape, stop - start, *shape[1:]), np.nan, self.dtype)
         for target, number in np.ndenumerate(chosen):
             cell = np.unravel_index(number, self.shown.shape)
-            position = tuple(order[i] for order, i in zip(self.orders, cell, strict=True))
-            parts = self._parts(position, start, stop) if self.shown[cell] else ()
+            axes_here = zip(self.cells.manifest.axes, cell, strict=True)
+            position = tuple(axis.order[i] for axis, i in axes_here)
+            parts = self._read(position, start, stop, self.done[cell]) if self.shown[cell] else ()
             for first, array, labels in parts:
                 array = array[max(start - first, 0) : stop - first]
                 places = place(self.dims, array.shape, labels, self.labels)
                 block[target][max(first - start, 0) :][places] = array
         return block[(slice(None),) * chosen.ndim + inner]
 
+    def _read(self, position: Position, start: int, stop: int, done: bool) -> list[_Part]:
+        """A cell that is not done shows what can be read of it. One that is must be whole."""
+        record = self.cells.record(position)
+        parts: list[_Part] = []
+        if done and not (record.get("values") or record.get("page_rows")):
+            raise self.cells.store.damaged(RECORD, position)
+        for shown in self.cells.shown(position, record):
+            try:
+                parts.extend(self._parts(position, shown, start, stop))
+            except DamagedChunk:
+                if self.cells.record(position).get("second") != record.get("second"):
+                    return self._read(position, start, stop, done)  # A run has just replaced it.
+                if done:
+                    raise
+        return parts
+
     def _parts(
-        self, position: Position, start: int, stop: int
-    ) -> Iterator[tuple[int, np.ndarray, Labels]]:
-        """A cell's array in parts along its first dimension: first index, values and labels."""
-        record = read_record(self.store, position)
-        if record is None:
-            raise DamagedChunk(f"{self.store.url} has a damaged record; run the workflow again")
+        self, position: Position, record: CellRecord, start: int, stop: int
+    ) -> Iterator[_Part]:
         if record.get("page_rows"):
-            yield from read_rows(self.store, position, record, self.name, start, stop)
+            yield from Pages(self.cells.store, position, record).rows(self.name, start, stop)
         elif self.name in record.get("arrays", ()):
             if (array := self.last.get(position)) is None:
-                array = read_array(self.store, self.name, position)
+                array = read_array(self.cells.store, position, record, self.name)
                 self.last.clear()
                 if stop < len(array):
                     self.last[position] = array

@@ -5,31 +5,39 @@ from dataclasses import replace
 from itertools import product
 from typing import Any, Literal
 
-import numpy as np
-
 from ..errors import InputError
 from ..workflow.axes import Axis, identity
 from ..workflow.grid import Point, Workflow
 from ..workflow.saved_agents import in_training_order
 from ..workflow.size import check_cell_count
+from . import earlier
+from .cells import StoredCells
 from .chunks import Position, Store
-from .compatibility import changed_code, changed_settings
-from .history import read_cell
-from .layout import holds_nothing
-from .manifest import CodeVersion, Manifest, StoredAxis, describe, find_manifest, versions
+from .code_history import GONE, changed_code, checkpoint_files
+from .compatibility import changed_settings
+from .layout import may_start_afresh
+from .manifest import (
+    CodeVersion,
+    Manifest,
+    StoredAxis,
+    describe,
+    find_manifest,
+    upgraded_versions,
+    versions,
+)
 from .new_axes import with_new_axes
-from .records import RECORD, read_each, read_record
 from .root import added_nodes, written_arrays
 
 OnChange = Literal["refuse", "recompute", "accept"]
 
 _OTHER_SETTINGS = (
-    "A store can gain axes, axis values, iterations and a higher max_trajectories. Name another "
-    "store, or undo the change. To compare two values of a setting, list both under `sweep`"
+    "A store can gain axes and axis values, and change train.iterations or max_trajectories. Name "
+    "another store, or undo the change. To compare two values of a setting, list both under `sweep`"
 )
 _OTHER_CODE = (
-    "Add --recompute to compute its cells again, or --accept-changes to keep them and record which "
-    'cells came from which version. In Python, pass on_change="recompute" or "accept"'
+    "Add --recompute to compute again the cells that this affects, or --accept-changes to keep "
+    "them and record which cells came from which version. In Python, pass "
+    'on_change="recompute" or "accept"'
 )
 
 
@@ -37,17 +45,23 @@ def planned_manifest(store: Store, workflow: Workflow, on_change: OnChange = "re
     """The manifest that this run will write. Nothing is written yet."""
     old = find_manifest(store)
     if old is None:
-        return describe(workflow, versions())
+        return _described(workflow)
     with store.access("read"):
         arrays = written_arrays(store, old)
         added = added_nodes(store, arrays).values()
-    if holds_nothing(store):
-        return describe(workflow, versions()).model_copy(update={"arrays": arrays})
+    if may_start_afresh(store, old):
+        return _described(workflow).model_copy(update={"arrays": arrays})
     workflow = with_stored_defaults(workflow, old)
-    new = describe(workflow, versions())
-    changed = changed_code(old, new, workflow.folder.code)
-    old = with_new_axes(old, new, workflow, same_code=not changed and _one_version(store, old))
-    code = [f"{name}: {how}" for name, how in changed.items()] + _no_longer_dropped(store, old, new)
+    new = _described(workflow)
+    changed = changed_code(old, new) | dict.fromkeys(earlier.lost_modules(old, new), GONE)
+    provenance = _provenance(old, new, changed)
+    cells = StoredCells(store, old.model_copy(update=provenance))
+    gains_axis = len(new.axes) > len(old.axes)
+    outdated = _outdated(cells) if changed or (gains_axis and old.earlier_code) else []
+    affected = any(cells.code.uses(position, changed) for position in outdated)
+    code = [f"{name}: {how}" for name, how in changed.items() if affected]
+    code += _no_longer_dropped(cells, new)
+    old = with_new_axes(old, new, workflow, same_code=not outdated)
     settings = list(changed_settings(old, new))
     if settings or (code and on_change == "refuse"):
         raise InputError(
@@ -70,9 +84,16 @@ def planned_manifest(store: Store, workflow: Workflow, on_change: OnChange = "re
             "arrays": arrays,
             "compile": old.compile,
             "defaults": new.defaults | old.defaults,
-            **_provenance(old, new, changed),
+            "unrecorded_limit": old.unrecorded_limit,
+            "held_results": old.held_results,
+            **provenance,
         }
     )
+
+
+def _described(workflow: Workflow) -> Manifest:
+    files = checkpoint_files(workflow)
+    return describe(workflow, versions()).model_copy(update={"checkpoint_files": files})
 
 
 def with_stored_defaults(workflow: Workflow, manifest: Manifest) -> Workflow:
@@ -96,33 +117,31 @@ def placed_points(manifest: Manifest, workflow: Workflow) -> Iterator[tuple[Posi
 def _provenance(old: Manifest, new: Manifest, changed: Mapping[str, str]) -> dict[str, Any]:
     """The manifest's fields on code. It remembers the files of axis values no longer listed."""
     packages = old.versions | (new.versions if changed else {})
-    if old.versions["gradsweep"] != new.versions["gradsweep"]:
-        packages.setdefault("gradsweep_first", old.versions["gradsweep"])
     replaced = {*changed, *(name for name in new.syntax_hashes if old.hashes.get(name))}
     syntax = {name: digest for name, digest in old.syntax_hashes.items() if name not in changed}
-    earlier = [CodeVersion(hashes=old.hashes, versions=old.versions)] if changed else []
+    before = CodeVersion(**{name: getattr(old, name) for name in CodeVersion.model_fields})
     return {
-        "versions": packages | {"gradsweep": new.versions["gradsweep"]},
+        "versions": packages | upgraded_versions(old.versions, new.versions),
         "hashes": new.hashes | {k: digest for k, digest in old.hashes.items() if k not in replaced},
         "syntax_hashes": syntax | new.syntax_hashes,
         "file_sets": old.file_sets | {k: names for k, names in new.file_sets.items() if names},
-        "earlier_code": old.earlier_code + earlier,
+        "checkpoint_files": old.checkpoint_files | new.checkpoint_files,
+        "earlier_code": [*old.earlier_code, before] if changed else old.earlier_code,
     }
 
 
-def _one_version(store: Store, manifest: Manifest) -> bool:
-    """Whether every cell came from the code that the manifest has now."""
-    records = read_each(read_cell, store, store.positions(RECORD) if manifest.earlier_code else ())
-    found = (
-        record["values"]["code_version"] for record in records if record and record.get("values")
-    )
-    return all(np.nanmin(version) == manifest.code_version for version in found)
+def _outdated(cells: StoredCells) -> list[Position]:
+    """The cells that hold work of other code than the manifest's, or may."""
+    return [
+        position
+        for position, cell in cells
+        if (cells.has_earlier_code(cell) if cell.get("values") else cell["status"] == "pending")
+    ]
 
 
-def _no_longer_dropped(store: Store, old: Manifest, new: Manifest) -> list[str]:
-    wanted = set(old.drop) - set(new.drop)
-    records = read_each(read_record, store, store.positions(RECORD) if wanted else ())
-    missing = wanted & {name for record in records if record for name in record.get("dropped", ())}
+def _no_longer_dropped(cells: StoredCells, new: Manifest) -> list[str]:
+    wanted = set(cells.manifest.drop) - set(new.drop)
+    missing = wanted and wanted & {name for _, cell in cells for name in cell.get("dropped", ())}
     return [f"drop: no longer lists {name}, which stored cells lack" for name in sorted(missing)]
 
 

@@ -13,15 +13,15 @@ from ...tasks.spec.errors import did_you_mean
 from ...tasks.spec.results import METHOD_VERSION, VARIABLES, Result
 from ..errors import InputError
 from .aggregate import aggregate
-from .chunks import Location, Store
-from .history import History
+from .cells import StoredCells
+from .chunks import DamagedChunk, Location, Store
+from .history import Pages, PageWriter
+from .keeper import Draft, restore_record
 from .layout import initialize_store
 from .lock import exclusive
-from .manifest import Manifest, find_manifest, versions
-from .records import WriteOptions, read_record
-
-_LOOP = {"env": "your own loop"}
-"""What a log has in place of a workflow's settings."""
+from .manifest import LOOP, Manifest, find_manifest, upgraded_versions, versions
+from .records import CellRecord, WriteOptions
+from .root import written_arrays
 
 
 class Log:
@@ -41,28 +41,34 @@ class Log:
             if name not in VARIABLES or name in ("loss", "trajectory_count"):
                 hint = "" if name in VARIABLES else did_you_mean(name, VARIABLES)
                 raise ValueError(f"{name!r} is not a result that can be dropped{hint}")
-        if (found := find_manifest(self._store)) and found.fixed != _LOOP:
+        if (found := find_manifest(self._store)) and found.fixed != LOOP:
             raise InputError(f"{self._store.url} holds a sweep; give the log another path")
-        name = PurePath(self._store.root).stem
+        name, packages = PurePath(self._store.root).stem, versions()
+        packages |= upgraded_versions(found.versions, packages) if found else {}
         self._manifest = Manifest(
             name=name,
-            workflow={"name": name, **_LOOP},
-            fixed=_LOOP,
+            workflow={"name": name, **LOOP},
+            fixed=LOOP,
             axes=[],
             trains=True,
             compile=False,
-            versions=versions(),
+            versions=packages,
             hashes={},
             method_version=METHOD_VERSION,
             defaults={},
             drop=list(dropped),
-            arrays=found.arrays if found else [],
+            arrays=written_arrays(self._store, found) if found else [],
+            held_results=found is not None and found.held_results,
         )
-        self._history: History | None = History(self._store, (), WriteOptions(dropped))
         with ExitStack() as stack:
             stack.enter_context(exclusive(self._store, uuid.uuid4().hex[:8]))
+            record = _whole_record(StoredCells(self._store, self._manifest))
+            if record:
+                restore_record(self._store, (), record)
             initialize_store(self._store, self._manifest)
-            if record := read_record(self._store, ()):
+            draft = Draft(self._store, (), appending=True)
+            self._history: PageWriter | None = PageWriter(draft, WriteOptions(dropped))
+            if record:
                 self._history.resume(record["iterations"], record["page_rows"])
             self._lock = stack.pop_all()
 
@@ -87,6 +93,24 @@ class Log:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.close()
+
+
+def _whole_record(cells: StoredCells) -> CellRecord | None:
+    """None for an empty log. A log's iterations cannot be computed again, so damage is refused."""
+    if not cells.positions():
+        return None
+    record = cells.record(())
+    pages = Pages(cells.store, (), record)
+    try:
+        pages.page(0)
+        pages.verify()
+    except DamagedChunk as error:
+        raise InputError(
+            f"{error.args[0]} is damaged or missing, so the log was left as it is. Restore that "
+            "file from a backup, or go on in a new log with another path. gradsweep.open_results "
+            "still reads what is intact"
+        ) from None
+    return record | {"status": "done"}
 
 
 def _plain(result: xarray.Dataset) -> Result:

@@ -5,33 +5,26 @@ import os
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from ...tasks.spec.results import METHOD_VERSION, VARIABLES
+from ...tasks.spec.results import METHOD_VERSION
 from ..errors import InputError, RunError
-from ..workflow.axes import Axis
-from ..workflow.comments import syntax_digest
-from ..workflow.files import Folder
 from ..workflow.grid import Workflow
 from ..workflow.schema import present_defaults
 from ..workflow.size import repays_compiling
+from ..workflow.sources import syntax_digest
+from . import earlier
 from .chunks import RUN_FOLDER, Position, Store
 from .nodes import Metadata, group, members_of, read_node, write_node
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT_OPTIONS = "checkpoint options"
 
-# Release 0.1.0 did not record its defaults. Those that were None, false or 0 are left out.
-_FIRST_DEFAULTS = {
-    **{"horizon": 32, "trajectories": 1024, "block": 256, "sigma": 0.3, "discount": 1},
-    **{"reward_scale": 1, "baseline": "leave_one_out", "reward_to_go": True, "direction": "hybrid"},
-    **{"check": True, "device": "auto", "compile": "auto", "train.iterations": 100},
-    **{"train.curvature_every": 20, "train.optimizer": {"name": "curvature_sgd"}},
-}
+# What a log has in place of a workflow's settings.
+LOOP = {"env": "your own loop"}
 
 
 class _Names(list[str]):
@@ -55,13 +48,19 @@ class StoredAxis(BaseModel):
 
 
 class CodeVersion(BaseModel):
-    """The user's files and the packages as they were before a change."""
+    """The user's files and the packages, as they were at one time."""
 
     hashes: dict[str, str | None]
     versions: dict[str, str]
+    # Of the Python files in `hashes`, without their comments and layout.
+    syntax_hashes: dict[str, str] = {}
+    # The names in `hashes` that belong to each factory's module and to each entry of `files`.
+    file_sets: dict[str, list[str]] = {}
+    # The absolute paths that were still empty when the last run ended.
+    unwritten: list[str] = []
 
 
-class Manifest(BaseModel):
+class Manifest(CodeVersion):
     format_version: int = FORMAT_VERSION
     name: str
     workflow: dict[str, Any]
@@ -71,21 +70,19 @@ class Manifest(BaseModel):
     epochs: dict[str, int] = {}
     trains: bool
     compile: bool
-    versions: dict[str, str]
-    hashes: dict[str, str | None]
-    # Of the Python files in `hashes`, without their comments and layout.
-    syntax_hashes: dict[str, str] = {}
     # Of the last run. Cells keep their own.
-    method_version: int = 1
+    method_version: int
     earlier_code: list[CodeVersion] = []
     # Each setting's default when the store began.
-    defaults: dict[str, Any] = _FIRST_DEFAULTS
+    defaults: dict[str, Any]
     drop: list[str] = []
-    # The names in `hashes` that belong to each factory's module and to each entry of `files`.
-    file_sets: dict[str, list[str]] = {}
-    # The absolute paths that were still empty when the last run ended.
-    unwritten: list[str] = []
-    # The arrays that gradsweep wrote in the root. Release 0.1.0 kept no list.
+    # The names in `hashes` that each value of a `checkpoint` axis brings with it.
+    checkpoint_files: dict[str, list[str]] = {}
+    # The `max_trajectories` of the finished cells that do not record theirs, if it was fixed.
+    unrecorded_limit: int | None = None
+    # Whether a run has ever ended with a finished cell.
+    held_results: bool = False
+    # The arrays that gradsweep wrote in the root, or None if they are not known.
     arrays: list[str] | None = None
     # Of the root variables, or None while they may lag behind `cells/`.
     root_checksum: int | None = None
@@ -105,7 +102,14 @@ class Manifest(BaseModel):
     def setting(self, key: str, position: Position) -> Any:
         """A cell's value of a fixed or swept setting, or None."""
         swept = {a.key: a.values[index] for a, index in zip(self.axes, position, strict=True)}
-        return (self.fixed | dict(flattened(swept))).get(key)
+        # In this order `train.iterations` comes after `train`, and overrides it.
+        return dict(flattened(dict(sorted(swept.items())))).get(key, self.fixed.get(key))
+
+    def limit(self, position: Position) -> int:
+        """A cell's `train.iterations`, or else its `max_trajectories`. 0 if it has neither."""
+        trains = self.trains and self.fixed != LOOP
+        given = self.setting("train.iterations" if trains else "max_trajectories", position)
+        return int(float(given or (self.defaults["train.iterations"] if trains else 0)))
 
     def positions(self) -> Iterator[Position]:
         """Every cell, in the order of the root variables."""
@@ -128,6 +132,12 @@ class Manifest(BaseModel):
 def versions() -> dict[str, str]:
     packages = ("gradsweep", "torch", "numpy", "distributed", "zarr", "xarray")
     return {package: version(package) for package in packages}
+
+
+def upgraded_versions(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
+    """The entries for gradsweep itself: the present version, and any other that began the store."""
+    first, now = old.get("gradsweep_first", old["gradsweep"]), new["gradsweep"]
+    return {"gradsweep": now} | ({} if first == now else {"gradsweep_first": first})
 
 
 def shared_versions(found: dict[str, str]) -> dict[str, str]:
@@ -230,30 +240,21 @@ def _is_unused(store: Store) -> bool:
 
 def _parsed(store: Store, cells: Metadata) -> Manifest | None:
     attributes = cells.get("attributes", {})
-    if (found := attributes.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (found := attributes.get("format_version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
         raise InputError(
             f"{store.url} has format {found}, and this version reads {FORMAT_VERSION}; upgrade"
         )
     try:
-        return Manifest.model_validate(json.loads(attributes.get("manifest", "")))
+        stored = json.loads(attributes.get("manifest", ""))
+        return Manifest.model_validate(earlier.upgraded_manifest(stored))
     except ValueError:
         return None
 
 
 def _recovered(store: Store) -> Manifest | None:
-    """From the root. It may lack the axis values that a killed run of release 0.1.0 added."""
     root = read_node(store)
     if copy := _parsed(store, members_of(root).get("cells", {})):
         return copy
-    # Until that release first built the root, its attributes list the values by position.
-    attributes, names = root.get("attributes", {}), set(store.names())
-    if "sweep_dimensions" not in attributes or "cells" not in names:
-        return None
-    if names & {"status", "error", *VARIABLES, *attributes["sweep_dimensions"]}:
-        return None
-    base = json.loads(attributes["workflow"])
-    name, axes = base.pop("name"), [Axis(*item) for item in base.pop("sweep").items()]
-    workflow = Workflow(name, None, base, axes, Folder(Path()), defaults=_FIRST_DEFAULTS)
-    manifest = describe(workflow, json.loads(attributes["versions"]))
-    found = {"hashes": json.loads(attributes["hashes"]), "defaults": _FIRST_DEFAULTS}
-    return manifest.model_copy(update=found)
+    if found := earlier.first_workflow(root.get("attributes", {}), set(store.names())):
+        return describe(found[0], {}).model_copy(update=found[1])
+    return None

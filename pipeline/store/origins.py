@@ -8,7 +8,6 @@ import numpy as np
 
 from ...tasks.spec.results import METHOD_VERSION
 from .manifest import Manifest
-from .records import Record
 
 
 class Origins:
@@ -48,14 +47,6 @@ class Origins:
 
 def current_versions(manifest: Manifest) -> dict[str, int]:
     return {"method_version": METHOD_VERSION, "code_version": manifest.code_version}
-
-
-def is_up_to_date(record: Record | None, manifest: Manifest) -> bool:
-    """Whether a cell has results, and a run with this manifest would give the same ones."""
-    if not record or not record.get("values") or set(record.get("dropped", ())) - {*manifest.drop}:
-        return False
-    versions = current_versions(manifest).items()
-    return all(np.nanmin(record["values"][name]) == version for name, version in versions)
 
 
 def _cells(count: int) -> str:

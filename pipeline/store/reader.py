@@ -8,19 +8,21 @@ import xarray
 from ...tasks.spec.results import VARIABLES
 from ..errors import InputError
 from ..workflow.axes import coordinate
+from . import earlier
+from .cells import StoredCells
 from .chunks import Location, Store
 from .dataset import checksum, from_records, with_bulky
 from .manifest import Manifest, read_manifest
-from .records import BULKY, first_versions
-from .state import read_state
+from .records import BULKY, kept_and_draft
+from .state import read_training
 
 
 def open_results(store: Location) -> xarray.Dataset:
     """A sweep's results, with the sweep's dimensions in front of those that `analyze` gives.
 
     A cell whose `status` is not "done" holds NaN and empty text, but for the iterations that a
-    training has completed. Variables along `parameter` or `trajectory` are read on demand; the
-    others are in memory.
+    training has completed and for a result that is waiting for its successor. Variables along
+    `parameter` or `trajectory` are read on demand; the others are in memory.
     """
     opened = Store(store)
     manifest = read_manifest(opened)
@@ -51,11 +53,7 @@ def _from_root(store: Store, manifest: Manifest) -> xarray.Dataset | None:
         return None
     if checksum(dataset) != manifest.root_checksum:
         return None
-    if manifest.method_version == 1 and "trajectory_count" in dataset:
-        count, name = dataset["trajectory_count"].variable, "method_version"
-        attrs = {"long_name": VARIABLES[name].long_name}
-        dataset[name] = count.dims, first_versions(count.values)[name], attrs
-    return dataset
+    return earlier.with_method_version(dataset, manifest.method_version)
 
 
 def _loaded(root: xarray.Dataset, name: str) -> xarray.Variable:
@@ -67,11 +65,15 @@ def _loaded(root: xarray.Dataset, name: str) -> xarray.Variable:
 
 
 def trained_policy(store: Location, **coordinates: Any) -> dict[str, Any]:
-    """The state dict of the policy that one cell has trained, given a value on each dimension."""
+    """The state dict of the policy that one cell has trained, given a value on each dimension.
+
+    It is that of the cell's finished training, also while a longer or newer one is in progress.
+    """
     import torch
 
     opened = Store(store)
-    axes = read_manifest(opened).axes
+    cells = StoredCells(opened, read_manifest(opened))
+    axes = cells.manifest.axes
     if set(coordinates) != (needed := {axis.dimension for axis in axes}):
         raise InputError(f"needs a value for each of {sorted(needed)}, found {sorted(coordinates)}")
     position = []
@@ -80,7 +82,8 @@ def trained_policy(store: Location, **coordinates: Any) -> dict[str, Any]:
         if value not in values:
             raise InputError(f"{axis.dimension} must be one of {values}, found {value!r}")
         position.append(values.index(value))
-    saved = read_state(opened, tuple(position))
+    parts = filter(None, kept_and_draft(cells.record(tuple(position))))
+    saved = read_training(opened, tuple(position), next(parts)) if cells.manifest.trains else None
     if saved is None:
         raise InputError(f"{opened.url} holds no training state for this cell")
     state = torch.load(io.BytesIO(saved.content), map_location="cpu", weights_only=True)

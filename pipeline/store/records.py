@@ -1,4 +1,4 @@
-"""One cell in the store: its large arrays, and then a record that says how far it is."""
+"""What a store says of one cell: its record, and the large arrays that the record describes."""
 
 import io
 import json
@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal, NotRequired, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar, cast
 
 import numpy as np
 
 from ...tasks.spec.results import METHOD_VERSION, VARIABLES, Result
+from . import earlier
 from .chunks import DamagedChunk, Position, Store
 
-RECORD = "record"
+RECORD, STATE, HISTORY = "record", "training", "history"
+# In front of the names of the arrays that hold a cell's second side. See `keeper.py`.
+SECOND = "second/"
 BULKY = [
     name
     for name, variable in VARIABLES.items()
@@ -30,18 +33,27 @@ class ArrayInfo(TypedDict):
     dtype: str
 
 
-class Record(TypedDict):
+class CellRecord(TypedDict, total=False):
     status: Status
-    error: NotRequired[str]
-    labels: NotRequired[dict[str, list[str]]]
-    values: NotRequired[dict[str, Any]]
-    arrays: NotRequired[dict[str, ArrayInfo]]
-    dropped: NotRequired[list[str]]
+    error: str
+    labels: dict[str, list[str]]
+    values: dict[str, Any]
+    arrays: dict[str, ArrayInfo]
+    dropped: list[str]
+    # Of a finished analysis: its `max_trajectories`, or 0.
+    limit: int
     # Of a cell that is computed in segments: the work so far.
-    trajectories: NotRequired[int]
-    iterations: NotRequired[int]
+    trajectories: int
+    iterations: int
     # Of a training, whose results are in pages of this many iterations. See `history.py`.
-    page_rows: NotRequired[int]
+    page_rows: int
+    # Whether its chunks are on the cell's second side.
+    second: bool
+    # Whether one of its chunks cannot be read.
+    damaged: bool
+    # The successor that is being computed, and of that one, whether it began from this result.
+    draft: "CellRecord"
+    continues: bool
 
 
 @dataclass(frozen=True)
@@ -60,19 +72,24 @@ class WriteOptions:
 DEFAULT_OPTIONS = WriteOptions()
 
 
-def write_result(
-    store: Store, position: Position, result: Result, options: WriteOptions = DEFAULT_OPTIONS
-) -> None:
-    record, arrays = split_result(options.applied(result))
-    for name, array in arrays.items():
-        check_array_size(name, array.nbytes)
-        buffer = io.BytesIO()
-        np.save(buffer, array)
-        store.put(name, position, buffer.getvalue())
-    write_record(store, position, record | {"dropped": list(options.drop)})
+def page_array(name: str) -> str:
+    return f"{HISTORY}/{name}"
 
 
-def split_result(result: Result) -> tuple[Record, dict[str, np.ndarray]]:
+def on_side(record: CellRecord, array: str) -> str:
+    """Where this record keeps its chunks of an array."""
+    return SECOND + array if record.get("second") else array
+
+
+def kept_and_draft(record: CellRecord | None) -> tuple[CellRecord | None, CellRecord | None]:
+    """A cell's record as two: the result that must stay, and the work in progress."""
+    if record is None or (record["status"] != "done" and "draft" not in record):
+        return None, record
+    kept = record.copy()
+    return kept, kept.pop("draft", None)
+
+
+def split_result(result: Result) -> tuple[CellRecord, dict[str, np.ndarray]]:
     """A record with the small variables, and the large arrays that it describes."""
     values: dict[str, Any] = {}
     arrays: dict[str, np.ndarray] = {}
@@ -92,17 +109,6 @@ def split_result(result: Result) -> tuple[Record, dict[str, np.ndarray]]:
     }, arrays
 
 
-def write_failure(store: Store, position: Position, error: str) -> None:
-    """A cell that is computed in segments keeps what it has recorded so far."""
-    found = read_record(store, position)
-    record: Record = found if found and found["status"] != "done" else {"status": "failed"}
-    write_record(store, position, record | {"status": "failed", "error": error})
-
-
-def write_record(store: Store, position: Position, record: Record, array: str = RECORD) -> None:
-    store.put(array, position, json.dumps(record, separators=(",", ":")).encode())
-
-
 def check_array_size(name: str, size: int) -> None:
     if size > MAX_ARRAY_BYTES:
         raise MemoryError(
@@ -111,51 +117,34 @@ def check_array_size(name: str, size: int) -> None:
         )
 
 
-def read_record(store: Store, position: Position, array: str = RECORD) -> Record | None:
+def read_record(store: Store, position: Position, array: str = RECORD) -> CellRecord | None:
     """None if there is none, or if it is damaged."""
     try:
         content = store.get(array, position)
     except DamagedChunk:
         return None
-    if content is None:
-        return None
-    record: Record = json.loads(content)
-    if (values := record.get("values")) and "method_version" not in values:
-        values |= first_versions(values.get("trajectory_count", 1))
-    return record
+    return cast(CellRecord, earlier.upgraded_record(json.loads(content))) if content else None
 
 
-def first_versions(trajectory_count: Any) -> dict[str, Any]:
-    """Release 0.1.0 recorded no versions. They are 1 wherever it has a result."""
-    ones = np.where(np.isnan(trajectory_count), np.nan, 1.0).tolist()
-    return {"method_version": ones, "code_version": ones}
-
-
-def trajectories_used(record: Record) -> int:
+def trajectories_used(record: CellRecord) -> int:
     counts = record.get("values", {}).get("trajectory_count", 0)
     return record.get("trajectories") or int(np.nansum(counts))
 
 
-def iterations_done(record: Record) -> int:
-    """Of a training. A record of release 0.1.0 has no count, but holds the results itself."""
-    return record.get("iterations", len(record.get("values", {}).get("loss", ())))
-
-
 def read_each(
-    read: Callable[[Store, Position], Read], store: Store, positions: Iterable[Position]
+    read: Callable[[Position], Read], store: Store, positions: Iterable[Position]
 ) -> Iterator[Read]:
-    """`read(store, position)` for each position, in order. A remote store gets several at once."""
+    """`read(position)` for each position, in order. A remote store gets several at once."""
     positions = iter(positions)
     if store.local:
-        yield from (read(store, position) for position in positions)
+        yield from map(read, positions)
         return
     with ThreadPoolExecutor(16) as pool:
         while batch := list(islice(positions, 256)):
-            yield from pool.map(read, [store] * len(batch), batch)
+            yield from pool.map(read, batch)
 
 
-def read_array(store: Store, name: str, position: Position) -> np.ndarray:
-    content = store.get(name, position)
-    if content is None:
-        raise DamagedChunk(f"{store.url} has lost a cell's `{name}`; run the workflow again")
+def read_array(store: Store, position: Position, record: CellRecord, name: str) -> np.ndarray:
+    if (content := store.get(on_side(record, name), position)) is None:
+        raise store.damaged(on_side(record, name), position)
     return np.asarray(np.load(io.BytesIO(content)))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from ...tasks.spec.results import VARIABLES
+from . import earlier
 from .chunks import LEVEL, Store
 from .dataset import checksum, from_records
 from .manifest import Manifest
@@ -20,13 +20,8 @@ def written_arrays(store: Store, manifest: Manifest) -> list[str]:
 
 
 def _likely_arrays(store: Store, manifest: Manifest) -> Collection[str]:
-    """For a manifest without a list. It is exact if the root was built from these records."""
     dataset = from_records(store, manifest).drop_vars("method_version", errors="ignore")
-    names = set(map(str, dataset.variables))
-    if checksum(dataset) == manifest.root_checksum:
-        return names
-    dimensions = {dim for variable in VARIABLES.values() for dim in variable.dims}
-    return {*names, *VARIABLES, *dimensions, "iteration"}
+    return earlier.unlisted_arrays(dataset, checksum(dataset) == manifest.root_checksum)
 
 
 def added_nodes(store: Store, ours: Collection[str]) -> dict[str, Metadata]:

@@ -10,7 +10,7 @@ from ...tasks.spec.results import VARIABLES, Result
 Labels = Mapping[str, Sequence[str]]
 
 
-class Table:
+class ResultTable:
     """`inner` names dimensions that every value has in front of its own, such as `iteration`."""
 
     def __init__(self, rows: int, inner: tuple[str, ...] = ()) -> None:

@@ -22,14 +22,14 @@ import psutil
 from ..errors import InputError, RunError, suggestion
 from .files import Requirements, file_digest
 from .installed import InstalledModules, OwnFinder, is_reserved
-from .sources import Source
+from .sources import SourceFile
 
 # The start of a process is known only to about a second.
 _CLOCK_SECONDS = 2
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: SourceFile) -> None:
         super().__init__(name, source.path)
         self.source = source
 
@@ -44,7 +44,7 @@ class _Loader(SourceFileLoader):
 class _Importer(MetaPathFinder, OwnFinder):
     def __init__(self) -> None:
         self.needs = Requirements()
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, SourceFile] = {}
         # The packages that are imported afresh, and the modules that they had before.
         self.renewed: set[str] = set()
         self.displaced: dict[str, ModuleType] = {}
@@ -87,7 +87,7 @@ def version() -> int:
     return hash((*_importer.sources.values(), *_importer.needs.listed.values()))
 
 
-def _read_installed(digests: dict[str, str]) -> dict[str, Source]:
+def _read_installed(digests: dict[str, str]) -> dict[str, SourceFile]:
     """A package that this machine lacks is left out: importing it will say so."""
     invalidate_caches()
     finder, sources = InstalledModules(current_folder=True), {}
@@ -96,11 +96,11 @@ def _read_installed(digests: dict[str, str]) -> dict[str, Source]:
             path = finder.files(name).get(name)
             if not path or hashlib.sha256(content := path.read_bytes()).hexdigest() != digest:
                 raise _mismatch(str(path or name))
-            sources[name] = Source(str(path), content)
+            sources[name] = SourceFile(str(path), content)
     return sources
 
 
-def _stale(installed: dict[str, Source], listed: Collection[str]) -> list[str]:
+def _stale(installed: dict[str, SourceFile], listed: Collection[str]) -> list[str]:
     """The imported modules that may have been loaded from an earlier version of their file."""
     started, stale = psutil.Process().create_time() - _CLOCK_SECONDS, []
     for name in list(sys.modules) if listed else installed.keys() & sys.modules.keys():

@@ -5,8 +5,10 @@ current one. The user's installed modules stay where they are, and are only hash
 """
 
 import ast
+import hashlib
 import importlib
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
@@ -17,9 +19,12 @@ from .installed import InstalledModules, is_reserved, module_files
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     path: str
     content: bytes
+
+
+Source = SourceFile
 
 
 @dataclass
@@ -27,8 +32,8 @@ class Code:
     """The modules that one factory needs, by name. `roots` are searched before Python's path."""
 
     roots: list[Path]
-    travelling: dict[str, Source] = field(default_factory=dict)
-    installed: dict[str, Source] = field(default_factory=dict)
+    travelling: dict[str, SourceFile] = field(default_factory=dict)
+    installed: dict[str, SourceFile] = field(default_factory=dict)
     # The modules that were found outside `roots`, so that no path from there identifies them.
     elsewhere: set[str] = field(default_factory=set)
     # Packages whose folder has a name that Python cannot import.
@@ -47,7 +52,7 @@ class Code:
                 kind[module] = _read(files[module])
                 waiting += _imports(module, kind[module], strict=kind is self.travelling)
 
-    def _find(self, name: str) -> tuple[dict[str, Path], dict[str, Source]]:
+    def _find(self, name: str) -> tuple[dict[str, Path], dict[str, SourceFile]]:
         top = name.partition(".")[0]
         for place in [self.aliases[top]] if top in self.aliases else [r / top for r in self.roots]:
             if files := module_files(name, place):
@@ -98,11 +103,20 @@ def module_code(name: str, folder: Path) -> Code:
     return code
 
 
+def syntax_digest(content: bytes) -> str | None:
+    """The hash of the syntax tree, which comments and layout leave alone. None if not Python."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return hashlib.sha256(ast.dump(ast.parse(content)).encode()).hexdigest()
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
 def _alias(name: str) -> str:
     return "_user_" + name.replace(".", "_")
 
 
-def _imports(name: str, source: Source, strict: bool) -> Iterator[str]:
+def _imports(name: str, source: SourceFile, strict: bool) -> Iterator[str]:
     """Every module that the source might import, inside functions too."""
     package = name.split(".") if source.path.endswith("__init__.py") else name.split(".")[:-1]
     try:
@@ -128,15 +142,15 @@ def _is_installed(name: str, path: Path) -> bool:
     return elsewhere or name in sys.stdlib_module_names or name == "gradsweep"
 
 
-def _read(path: Path) -> Source:
+def _read(path: Path) -> SourceFile:
     try:
         # A folder without __init__.py is a package too.
-        return Source(str(path), path.read_bytes() if path.exists() else b"")
+        return SourceFile(str(path), path.read_bytes() if path.exists() else b"")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def _parse(source: Source) -> ast.Module:
+def _parse(source: SourceFile) -> ast.Module:
     try:
         return ast.parse(source.content, source.path)
     except (SyntaxError, ValueError) as error:

@@ -88,7 +88,7 @@ def snapshot(folder):
 
 
 def command(*arguments):
-    main = "from gradsweep.pipeline.cli import main; main()"
+    main = "from gradsweep.pipeline.cli.app import main; main()"
     return [sys.executable, "-c", main, *map(str, arguments)]
 
 

@@ -2,13 +2,11 @@
 
 import pickle
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 
-from ....tasks.spec.results import METHOD_VERSION
 from ....tasks.stats.stopping import Look
 from ...store.chunks import Position, Store
-from ...store.partial_stats import Stamp
+from ...store.keeper import Draft
 from ...store.records import DEFAULT_OPTIONS, WriteOptions
 from ...workflow.grid import Cell
 
@@ -26,10 +24,6 @@ class RunContext:
     # How long a cell trains before it saves its state.
     save_seconds: float = 30.0
 
-    @property
-    def stamp(self) -> Stamp:
-        return version("gradsweep"), METHOD_VERSION, self.options.code_version
-
 
 @dataclass(frozen=True)
 class Job:
@@ -38,8 +32,13 @@ class Job:
     run: RunContext
     position: Position
     cell: Cell
+    stamp: str = ""
+    """Of a cell that grows: names the code whose saved stats it may use."""
     saved: int = 0
     """Of a cell that grows: the trajectories in its saved stats, when this graph was made."""
+
+    def draft(self) -> Draft:
+        return Draft(self.run.store, self.position)
 
     @property
     def grows(self) -> bool:

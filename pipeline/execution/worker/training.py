@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from ....tasks.api.training import Training
 from ....tasks.spec.results import Result
 from ...store.chunks import DamagedChunk
-from ...store.history import History
-from ...store.records import BULKY
-from ...store.state import STATE, SavedState, read_state, write_state
+from ...store.history import PageWriter
+from ...store.state import TrainingState, read_training, write_training
 from ...workflow import imports
 from .cache import with_microbatches, worker_cache
 from .guard import TaskGuard
@@ -19,11 +18,13 @@ COMMIT_SECONDS = 2.0
 
 
 def train_segment(job: Job, files: Mapping[str, bytes], guard: TaskGuard) -> None:
-    run, block = job.run, job.cell.settings.block
+    run, block, draft = job.run, job.cell.settings.block, job.draft()
+    if not draft.is_wanted:  # After a worker's death Dask may repeat the last segment.
+        return
     with guard.deadline():
         training = _training(job, files)
-    history = History(run.store, job.position, run.options)
-    if saved := read_state(run.store, job.position):
+    history = PageWriter(draft, run.options)
+    if saved := read_training(run.store, job.position, draft.record):
         training.restore(saved.content)
         _resume(history, saved, training.iteration)
     microbatches, committed = 1, (started := time.monotonic())
@@ -42,26 +43,22 @@ def train_segment(job: Job, files: Mapping[str, bytes], guard: TaskGuard) -> Non
             history.commit()
             committed = time.monotonic()
     history.commit()  # First, because the state relies on the iterations before it being stored.
-    write_state(run.store, job.position, training.state(), history.page_rows)
+    write_training(draft, TrainingState(training.state(), history.iterations, history.page_rows))
     if training.finished:
         history.commit("done")
 
 
-def _resume(history: History, saved: SavedState, iterations: int) -> None:
-    if saved.history is None:
-        try:
-            history.resume(iterations, saved.page_rows)
-        except DamagedChunk:
-            history.store.remove(STATE, history.position)  # The next run starts the cell again.
-            raise
+def _resume(history: PageWriter, saved: TrainingState, iterations: int) -> None:
+    if saved.rows:
+        for row in range(iterations):
+            values = {name: rows[row] for name, rows in saved.rows.values.items()}
+            history.append_whole(Result(values, saved.rows.labels))
         return
-    # Release 0.1.0 kept the results in the state and in one chunk for each large variable.
-    for row in range(iterations):
-        values = {name: rows[row] for name, rows in saved.history.values.items()}
-        history.append(Result(values, saved.history.labels))
-    history.commit()
-    for name in BULKY:
-        history.store.remove(name, history.position)
+    try:
+        history.resume(iterations, saved.page_rows)
+    except DamagedChunk:
+        history.draft.drop_state()  # The next run starts the draft again.
+        raise
 
 
 def _training(job: Job, files: Mapping[str, bytes]) -> Training:

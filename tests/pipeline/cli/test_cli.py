@@ -22,7 +22,7 @@ def gradsweep_command(monkeypatch, capsys):
 
 def imported_by(*arguments):
     script = "import atexit, sys; atexit.register(lambda: print(*sys.modules))\n"
-    script += "from gradsweep.pipeline.cli import main; main()"
+    script += "from gradsweep.pipeline.cli.app import main; main()"
     ended = subprocess.run(
         [sys.executable, "-c", script, *arguments], capture_output=True, text=True
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradsweep.pipeline.cli import main
+from gradsweep.pipeline.cli.app import main
 from gradsweep.pipeline.workflow.load import shipped
 from gradsweep.tasks.spec.catalog import ENVIRONMENTS, OPTIMIZERS, POLICIES
 

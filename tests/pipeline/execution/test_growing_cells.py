@@ -1,18 +1,12 @@
 """Cells with `max_trajectories` on real workers."""
 
-import os
-import pickle
-
 import numpy as np
 import pytest
 import xarray
 from sweeps import SIM, line_study, run
 
 import gradsweep
-from gradsweep.pipeline.errors import InputError
 from gradsweep.pipeline.execution.worker.build import build
-from gradsweep.pipeline.store.chunks import Store
-from gradsweep.pipeline.store.partial_stats import read_stats, write_stats
 from gradsweep.pipeline.workflow.load import load_workflow
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
@@ -47,8 +41,10 @@ def test_a_higher_limit_continues_undecided_cells_and_simulates_nothing_twice(
     grown, later_calls = run_to(1000, "grown")
     assert np.add(first_calls, later_calls).tolist() == calls
     xarray.testing.assert_equal(grown, whole)
-    with pytest.raises(InputError, match="max_trajectories: was 1000, is now 500"):
-        run_to(500, "grown")
+    with pytest.warns(UserWarning, match="1 cell had finished with a higher max_trajectories"):
+        lowered, no_calls = run_to(500, "grown")
+    xarray.testing.assert_equal(lowered, whole)
+    assert no_calls == [0, 0]
 
 
 @pytest.mark.parametrize("limit", [None, 8])
@@ -61,8 +57,7 @@ def test_a_store_of_fixed_batches_can_be_given_a_limit(limit, tmp_path, two_work
     grown = run_to(64, "grown")
     assert grown.trajectory_count > 8
     xarray.testing.assert_identical(grown, run_to(64, "whole"))
-    with pytest.raises(InputError, match="max_trajectories: was 64, is now null"):
-        run_to(None, "grown")
+    xarray.testing.assert_equal(run_to(None, "grown"), grown)
 
 
 def test_a_growing_cell_equals_analyze(tmp_path, two_workers):
@@ -74,14 +69,3 @@ def test_a_growing_cell_equals_analyze(tmp_path, two_workers):
     assert stored.trajectory_count == direct.trajectory_count > 12
     for name in ("gradient", "mse", "curvature_by_method", "verdict", "stop_reason"):
         np.testing.assert_array_equal(stored[name], direct[name])
-
-
-def test_saved_stats_hold_no_code_and_are_ignored_by_other_versions(tmp_path, two_workers):
-    run(line_study(tmp_path), tmp_path / "store", two_workers)
-    store = Store(tmp_path / "store")
-    write_stats(store, (), ("this",), 8, np.arange(3))
-    assert read_stats(store, (), ("this",), 8)[0].tolist() == [0, 1, 2]
-    assert read_stats(store, (), ("other",), 8) == []
-    write_stats(store, (), ("this",), 8, os.getcwd)
-    with pytest.raises(pickle.UnpicklingError, match="may not hold"):
-        read_stats(store, (), ("this",), 8)

@@ -14,8 +14,9 @@ from gradsweep.pipeline.execution.worker import training
 from gradsweep.pipeline.execution.worker.job import RunContext
 from gradsweep.pipeline.store import history
 from gradsweep.pipeline.store.chunks import Store
+from gradsweep.pipeline.store.keeper import Draft
 from gradsweep.pipeline.store.lock import exclusive
-from gradsweep.pipeline.store.records import WriteOptions, write_failure
+from gradsweep.pipeline.store.records import WriteOptions, read_record
 from gradsweep.tasks.spec.results import Result
 
 PLUG_INS = """
@@ -136,8 +137,9 @@ def test_raising_the_iterations_continues_each_run(tmp_path, one_worker, monkeyp
     xarray.testing.assert_identical(train(store, 5), whole)
     assert counted(log) == 2 * each
     xarray.testing.assert_identical(xarray.open_zarr(store), whole)
-    with pytest.raises(InputError, match=r"train\.iterations: was 5, is now 4"):
-        train(store, 4)
+    with pytest.warns(UserWarning, match=r"1 cell had finished with a higher train\.iterations"):
+        xarray.testing.assert_equal(train(store, 4), whole)
+    train(store, 5)
     longer = train(store, **{"train.iterations": [5, 6]})
     assert counted(log) == each
     xarray.testing.assert_identical(
@@ -204,11 +206,11 @@ def test_a_training_can_be_watched(tmp_path, one_worker, monkeypatch, capsys):
 def test_a_training_whose_worker_died_keeps_its_rows(tmp_path):
     store = Store(tmp_path)
     with exclusive(store, "run"):
-        rows = history.History(store, (), WriteOptions())
+        rows = history.PageWriter(Draft(store, ()), WriteOptions())
         for loss in (3.0, 2.0):
             rows.append(Result({"loss": loss}))
         rows.commit()
-        write_failure(store, (), "WorkerDied")
-    record = history.read_cell(store, ())
+        Draft(store, ()).fail("WorkerDied")
+    record = history.Pages(store, (), read_record(store, ())).joined()
     assert (record["status"], record["error"]) == ("failed", "WorkerDied")
     assert record["values"]["loss"].tolist() == [3, 2]

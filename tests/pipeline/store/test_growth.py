@@ -108,8 +108,8 @@ def test_what_is_not_our_store_is_left_alone(finished, tmp_path, one_worker, kin
         xarray.Dataset({"loss": 1.0}).to_zarr(path, consolidated=False)
     else:
         shutil.copytree(finished / "store", path)
-        (path / "cells/zarr.json").write_text('{"attributes": {"format_version": 2}}')
-        message = "has format 2, and this version reads 1"
+        (path / "cells/zarr.json").write_text('{"attributes": {"format_version": 3}}')
+        message = "has format 3, and this version reads 2"
     before = snapshot(path.parent)
     with pytest.raises(InputError, match=message):
         run(line_study(tmp_path), path, one_worker)

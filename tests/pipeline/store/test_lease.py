@@ -11,8 +11,8 @@ from gradsweep.pipeline.errors import RunError
 from gradsweep.pipeline.execution import runner
 from gradsweep.pipeline.store import aggregate
 from gradsweep.pipeline.store.chunks import Store
+from gradsweep.pipeline.store.keeper import Draft
 from gradsweep.pipeline.store.lock import exclusive
-from gradsweep.pipeline.store.records import write_failure
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_neither_a_worker_nor_the_loser_touches_the_winners_files(url):
         before = contents(url)
         for store in (first, on_worker):
             with pytest.raises(RunError, match="has stopped writing"):
-                write_failure(store, (0,), "late")
+                Draft(store, (0,)).fail("late")
             with pytest.raises(RunError, match="has stopped writing"):
                 store.delete("cells/run/token")
         holding.__exit__(None, None, None)

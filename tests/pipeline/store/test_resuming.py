@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -120,20 +119,16 @@ def test_a_released_store_shows_which_cells_the_earlier_methods_computed(release
     xarray.testing.assert_equal(renewed, run(study, released / "whole", one_worker))
 
 
-@pytest.mark.parametrize(
-    ("edited", "same"),
-    [
-        (SIM.replace("\n", "\r\n"), True),
-        ("# A line.\n\n" + SIM.replace("size = 1", "size = 1  # One.") + "# The end.", True),
-        (SIM.replace("size = 1", "size = 1 + 0"), False),
-    ],
-    ids=["line ends", "comments", "code"],
-)
-def test_comments_do_not_lock_a_released_store(released, edited, same):
-    (released / "sim.py").write_bytes(edited.encode())
-    workflow = load_workflow(line_study(released, sigma=1e-4, train=TRAIN))
-    with nullcontext() if same else pytest.raises(InputError, match="its contents changed"):
-        assert planned_manifest(Store(released / "trained.zarr"), workflow).code_version == 1
+def test_comments_count_only_until_a_first_layout_store_is_resumed(released, one_worker):
+    study, store = line_study(released, sigma=1e-4, train=TRAIN), released / "trained.zarr"
+    (released / "sim.py").write_text("# A line.\n" + SIM)
+    with pytest.raises(InputError, match=r"its contents changed\n.*--accept-changes"):
+        planned_manifest(Store(store), load_workflow(study))
+    (released / "sim.py").write_text(SIM)
+    with pytest.warns(UserWarning, match="An earlier gradsweep"):
+        run(study, store, one_worker)
+    (released / "sim.py").write_text("# A line.\n" + SIM)
+    assert planned_manifest(Store(store), load_workflow(study)).code_version == 1
 
 
 def test_a_released_training_goes_on(released, one_worker):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradsweep.pipeline.store.table import Table
+from gradsweep.pipeline.store.table import ResultTable
 from gradsweep.tasks.spec.results import Result
 
 NAMES = ["score", "pathwise", "ivw", "hybrid"]
@@ -12,7 +12,7 @@ rows = st.tuples(st.lists(st.sampled_from(NAMES), min_size=1, unique=True), st.i
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(st.lists(rows, min_size=1, max_size=5))
 def test_each_value_stands_under_its_own_label(layouts):
-    table, expected = Table(len(layouts) + 1), {}
+    table, expected = ResultTable(len(layouts) + 1), {}
     for row, (names, size) in enumerate(layouts):
         gradient = np.random.default_rng(row).normal(size=(len(names), size))
         expected |= {(row, names[e], p): value for (e, p), value in np.ndenumerate(gradient)}
