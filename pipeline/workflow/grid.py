@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from ...tasks.spec.catalog import SAVED
 from ...tasks.spec.settings import Settings, is_factory
 from ...tasks.spec.train_settings import Component, TrainSettings
 from ..errors import InputError, located
 from .axes import Axis, label
 from .files import Factory, File, Folder, Requirements
-from .saved_agents import with_checkpoint
+from .saved_agents import FROM_CHECKPOINT, with_checkpoint
 from .schema import CellSpec, validated
 
 Point = Mapping[str, Any]
@@ -29,6 +28,7 @@ class Cell:
     needs: Requirements = field(repr=False)
     checkpoint: File | None
     unpickle: bool
+    ignore: tuple[str, ...]
     train: TrainSettings | None
     device: str
     dtype: str | None
@@ -94,7 +94,7 @@ class Workflow:
             with located(role):
                 component = with_checkpoint(component, spec, self.folder.path)
                 factories[role] = self.folder.factory(role, component, needs)
-        if spec.checkpoint and spec.policy["name"] != SAVED:
+        if spec.checkpoint and spec.policy["name"] not in FROM_CHECKPOINT:
             with located("checkpoint"):
                 checkpoint = self.folder.file(spec.checkpoint.path)
             needs.files.append(checkpoint)
@@ -105,6 +105,7 @@ class Workflow:
             needs=needs,
             checkpoint=checkpoint,
             unpickle=bool(spec.checkpoint and spec.checkpoint.unpickle),
+            ignore=spec.checkpoint.ignore if spec.checkpoint else (),
             train=spec.train,
             device=spec.device,
             dtype=spec.dtype,
