@@ -17,9 +17,9 @@ from gradsweep.pipeline.execution.worker.build import build
 from gradsweep.pipeline.store.aggregate import aggregate
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.growth import planned_manifest
+from gradsweep.pipeline.store.keeper import write_result
 from gradsweep.pipeline.store.layout import initialize_store
 from gradsweep.pipeline.store.lock import exclusive
-from gradsweep.pipeline.store.records import write_result
 from gradsweep.pipeline.workflow.load import load_workflow
 from gradsweep.tasks.api.analysis import plan_analysis
 from gradsweep.tasks.spec.results import VARIABLES, Result

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..workflow.axes import identity
+from ..workflow.files import absolute
 from ..workflow.grid import Workflow
 from .chunks import Position
 from .manifest import CodeVersion, Manifest, shared_versions
@@ -40,8 +41,8 @@ def checkpoint_files(workflow: Workflow) -> dict[str, list[str]]:
         point = {"checkpoint": value}
         paths = {file.path for file in workflow.cell_at(point).needs.files}
         unnamed = folder.hashes.keys() - set(_texts(workflow.spec(point).model_dump()))
-        places = {n: os.path.normpath(folder.path / os.path.expanduser(n)) for n in unnamed}
-        found[identity(value)] = sorted(name for name in unnamed if places[name] in paths)
+        names = (name for name in unnamed if str(absolute(name, folder.path)) in paths)
+        found[identity(value)] = sorted(names)
     return {value: names for value, names in found.items() if names}
 
 
