@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ...adapters.jax.runtime import Array, jax_dtype
+from ...compiler.expansion import decomposed
 from ...compiler.program import Operation, Program, Slot, renamed, slots_in
 from ...core.torch_private import writes_in_place
 from ...spec.errors import UnsupportedError
@@ -20,23 +21,8 @@ def _clamp(x: Array, low: Array = None, high: Array = None) -> Array:
     return x if high is None else jnp.where(x > high, high, x)
 
 
-def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
-    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(input_scale * jnp.where(x > 0, 0, x)))
-
-
-def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
-    return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
-
-
 def _divide(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
     return {None: jnp.asarray, "floor": jnp.floor, "trunc": jnp.trunc}[rounding_mode](x / y)
-
-
-def _layer_norm(x: Array, shape: list[int], weight: Array, bias: Array, eps: float) -> list[Array]:
-    axes = tuple(range(-len(shape), 0))
-    mean, factor = x.mean(axes, keepdims=True), jax.lax.rsqrt(x.var(axes, keepdims=True) + eps)
-    y = (x - mean) * factor * (1 if weight is None else weight) + (0 if bias is None else bias)
-    return [y, mean, factor]
 
 
 def _slice(x: Array, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Array:
@@ -85,18 +71,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "relu": lambda x: jnp.where(x <= 0, 0, x),
-    "leaky_relu": lambda x, slope=0.01: jnp.where(x > 0, x, slope * x),
-    "elu": _elu,
-    "softplus": _softplus,
     "sigmoid": jax.nn.sigmoid,
-    "silu": jax.nn.silu,
-    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
-    "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
-    "native_layer_norm": _layer_norm,
+    "erf": jax.lax.erf,
     "mm": jnp.matmul,
     "bmm": jnp.matmul,
-    "mv": jnp.matmul,
-    "addmm": lambda bias, x, y, beta=1, alpha=1: beta * bias + alpha * (x @ y),
+    "amax": _reduction(jnp.max),
     "sum": _reduction(jnp.sum),
     "mean": _reduction(jnp.mean),
     "t": jnp.transpose,
@@ -108,6 +87,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "cat": lambda parts, dim=0: jnp.concatenate(parts, dim),
     "stack": lambda parts, dim=0: jnp.stack(parts, dim),
     "embedding": lambda table, index, *_: jnp.asarray(table)[index],
+    "copy": lambda _, x: x,
+    "scalar_tensor": _same,
     "zeros": lambda *_, **__: 0,
     "zeros_like": lambda *_, **__: 0,
     "ones_like": lambda *_, **__: 1,
@@ -118,10 +99,10 @@ class Translation:
     """Maps the program's arguments to its outputs. Raises `UnsupportedError` if it cannot."""
 
     def __init__(self, program: Program) -> None:
-        self.program = program.between(program.arguments, program.outputs)
+        self.program = decomposed(program, RULES).between(program.arguments, program.outputs)
         for operation in self.program.operations:
             if _name(operation) not in RULES:
-                raise UnsupportedError(f"there is no JAX rule for the policy's {operation.func}")
+                raise operation.unsupported("there is no JAX rule for the policy's")
         _require_no_shared_writes(self.program)
 
     def __call__(self, *arguments: Array) -> list[Array]:

@@ -126,7 +126,7 @@ class Recurrent(nn.Module):
 
 @pytest.mark.parametrize(
     ("activation", "backend", "note"),
-    [(torch.tanh, "jax", ""), (torch.erf, "eager", "no JAX rule for the policy's aten.erf")],
+    [(torch.tanh, "jax", ""), (torch.atan, "eager", "no JAX rule for the policy's `torch.atan`")],
 )
 def test_a_recurrent_module_is_translated_or_bridged(activation, backend, note):
     torch.manual_seed(0)
