@@ -68,11 +68,13 @@ class StageOutput:
     yet, the worker would die.
     """
 
-    def __init__(self, content: Any, packed: bytes | None = None) -> None:
+    def __init__(self, content: Any, packed: bytes | None = None, makeup: Any = None) -> None:
         self._content, self._packed = content, packed
+        self.makeup = makeup
+        """The `Makeup` of the objects that it was computed from."""
 
     def open(self) -> Any:
         return self._content if self._packed is None else pickle.loads(self._packed)
 
-    def __reduce__(self) -> tuple[type, tuple[None, bytes]]:
-        return StageOutput, (None, self._packed or pickle.dumps(self._content))
+    def __reduce__(self) -> tuple[type, tuple[None, bytes, Any]]:
+        return StageOutput, (None, self._packed or pickle.dumps(self._content), self.makeup)
