@@ -15,7 +15,7 @@ from .placement import draws_on_host, stray_tensors_named
 from .randomness import BatchKey, Stream
 from .trees import Tree, choose, tree_map
 
-TIME_OUT_KEYS = ("truncation", "time_outs", "truncated")
+TIME_OUT_KEYS = ("truncation", "time_outs", "time_out", "truncated")
 TERMINATION_KEYS = ("termination", "terminated")
 LAST_OBSERVATION_KEYS = ("obs_before_reset", "final_obs")
 

@@ -19,18 +19,14 @@ class Episodes:
 
     def reset(self, key: jax.Array) -> Any:
         state = self.env.reset(key)
-        return state.replace(
-            info=state.info | {"steps": jnp.zeros(()), "truncation": jnp.zeros(())}
-        )
+        # An integer, since the search for jumps and the diagnosis take any float to be physics.
+        return state.replace(info=state.info | {"steps": jnp.int32(0), "truncation": False})
 
     def step(self, state: Any, action: jax.Array) -> Any:
-        steps = state.info["steps"] + self.action_repeat
-        state = (
-            self._held(state, action) if self.action_repeat > 1 else self.env.step(state, action)
-        )
-        late, ended = steps >= (self.episode_length or jnp.inf), state.done != 0
-        truncation = jnp.reshape(late & ~ended, ()).astype(steps.dtype)
-        info = state.info | {"steps": steps, "truncation": truncation}
+        steps, once = state.info["steps"] + self.action_repeat, self.action_repeat == 1
+        state = self.env.step(state, action) if once else self._held(state, action)
+        late = steps >= (self.episode_length or jnp.inf)
+        info = state.info | {"steps": steps, "truncation": late & jnp.all(state.done == 0)}
         return state.replace(done=jnp.where(late, jnp.ones_like(state.done), state.done), info=info)
 
     def _held(self, state: Any, action: jax.Array) -> Any:

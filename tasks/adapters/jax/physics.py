@@ -170,8 +170,7 @@ def _info(state: Any) -> Mapping[str, Any]:
 def _outcome(state: Any) -> list[Array]:
     """The reward, terminated and truncated."""
     info, done = _info(state), jnp.reshape(state.done, ()) != 0
-    truncated = next((jnp.reshape(info[x], ()) != 0 for x in TIME_OUT_KEYS if x in info), False)
-    truncated = jnp.asarray(truncated)
+    truncated = jnp.array([jnp.reshape(info.get(x, 0), ()) != 0 for x in TIME_OUT_KEYS]).any()
     return [jnp.reshape(state.reward, ()) * 1.0, done & ~truncated, truncated]
 
 

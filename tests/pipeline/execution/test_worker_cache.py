@@ -122,3 +122,21 @@ def test_dasks_threads_do_not_shift_a_simulators_random_numbers(tmp_path, two_wo
     study = line_study(tmp_path, {"name": "sim.py:Gusty"}, horizon=5, sweep={"env.gain": [0, 1]})
     calm, busy = gains(run(study, tmp_path / "store", two_workers))
     assert calm == busy > 0
+
+
+UNSEEDED = """
+import numpy
+
+class Unseeded(Constant):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("offset", torch.tensor(numpy.random.default_rng().normal(size=9)))
+"""
+
+
+def test_a_growing_cell_refuses_a_policy_that_cannot_be_built_again(tmp_path, one_worker):
+    (tmp_path / "sim.py").write_text(SIM + UNSEEDED)
+    keys = {"policy": "sim.py:Unseeded", "trajectories": 32, "max_trajectories": 64}
+    with pytest.warns(gradsweep.GradsweepWarning, match="1 of 1 cells failed"):
+        found = run(line_study(tmp_path, **keys), tmp_path / "store", one_worker)
+    assert "the policy's `offset` differs each time that it is built" in found.error.item()

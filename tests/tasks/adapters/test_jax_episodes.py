@@ -88,6 +88,19 @@ def test_repeats_and_limits_are_those_of_the_training_wrapper(make, expected):
     assert analyze(make(), hundredfold) == pytest.approx(expected)
 
 
+class Timed(Task):
+    def reset(self, key):
+        return super().reset(key).replace(info={"time_out": 0.0})
+
+    def step(self, state, action):
+        state = super().step(state, action)
+        return state.replace(info=state.info | {"time_out": state.done})
+
+
+def test_a_tasks_own_time_out_is_valued():
+    assert analyze(Timed(fall=2, action_repeat=1), hundredfold) == pytest.approx((-202, -101, 0, 0))
+
+
 def test_a_repeat_must_be_a_count():
     with pytest.raises(ValueError, match="action_repeat must be a whole number of at least 1"):
         playground("count", action_repeat=0)
