@@ -1,10 +1,16 @@
-"""Which backends may run a problem, fastest first."""
+"""Which backends may run a problem, fastest first. Only this file reads `backend` and `compile`."""
 
-from ..core.backend import Backend
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..core.backend import Backend, Derivatives, Rollout
+from ..core.backward import BackwardRule
 from ..core.env_adapters import Wrapped
 from ..core.problem import Problem
+from ..core.step import Start
 from ..spec.factories import resolved
-from ..spec.settings import BACKENDS
+from ..spec.settings import BACKENDS, STEPS_THAT_REPAY_COMPILING, Settings
 from .eager import EagerBackend
 from .native.backend import NativeBackend
 from .recorded.backend import InductorBackend, RecordedBackend
@@ -12,6 +18,8 @@ from .recording.recorder import Recorder, RecordingCache
 
 # A second or two of compiling, once on a machine, saves about 0.1 s in each analysis of this size.
 STEPS_FOR_NATIVE = 2**13
+# A step this long, such as a robot's, is compiled sooner than its adjoint is recorded.
+OPERATIONS_FOR_NATIVE = 1000
 # Native code reads all weights for every few trajectories, so beyond this torch's products win.
 WEIGHTS_FOR_NATIVE = 200_000
 
@@ -23,20 +31,37 @@ def choose_backends(
 
     `repeats` is how many such analyses to expect, which share the cost of compiling.
     """
-    settings, eager = problem.settings, EagerBackend(problem)
-    if settings.backend == "eager":
+    asked, eager = problem.settings.backend, EagerBackend(problem)
+    if asked == "eager":
         return [eager]
-    if settings.backend not in BACKENDS:
-        return [resolved(settings.backend)(problem), eager]
-    if isinstance(problem.env, Wrapped) or settings.backend == "jax":
+    if asked not in BACKENDS:
+        return [resolved(asked)(problem), eager]
+    if isinstance(problem.env, Wrapped) or asked == "jax":
         return [_jax_backend(problem), eager]
-    recorder, auto = Recorder(eager, recordings), settings.backend == "auto"
-    backends: list[Backend] = []
-    if settings.backend == "native" or (auto and _native_repays(problem, repeats)):
+    recorder, backends = Recorder(eager, recordings), list[Backend]()
+    if asked == "native" or (asked == "auto" and _native_repays(problem, repeats)):
         backends.append(NativeBackend(recorder))
-    if settings.backend == "inductor" or (auto and settings.compiles):
+    elif _requested(problem.settings) == "auto" and _native_fits(problem):
+        backends.append(_ByLengthOfStep(recorder))
+    if _requested(problem.settings) == "inductor":
         backends.append(InductorBackend(recorder))
     return [*backends, RecordedBackend(recorder), eager]
+
+
+def was_requested(backend: Backend, settings: Settings) -> bool:
+    """Whether the user asked for this backend, and so should be warned if it declines."""
+    return backend.name == _requested(settings) or settings.backend not in BACKENDS
+
+
+def _requested(settings: Settings) -> object:
+    """`compile` asks for Inductor behind whatever `auto` tries first. A named backend wins."""
+    long = settings.trajectories * settings.horizon >= STEPS_THAT_REPAY_COMPILING
+    compiles = long if settings.compile == "auto" else settings.compile
+    return "inductor" if compiles and settings.backend == "auto" else settings.backend
+
+
+def _native_fits(problem: Problem) -> bool:
+    return problem.actor.device.type == "cpu" and sum(problem.actor.sizes) <= WEIGHTS_FOR_NATIVE
 
 
 def _native_repays(problem: Problem, repeats: int) -> bool:
@@ -44,8 +69,26 @@ def _native_repays(problem: Problem, repeats: int) -> bool:
     settings = problem.settings
     steps = repeats * settings.trajectories * settings.horizon
     large = steps >= STEPS_FOR_NATIVE and settings.horizon > 1
-    fits = problem.actor.device.type == "cpu" and sum(problem.actor.sizes) <= WEIGHTS_FOR_NATIVE
-    return fits and (large or settings.compiles)
+    return _native_fits(problem) and (large or _requested(settings) == "inductor")
+
+
+class _ByLengthOfStep:
+    """For a small batch: native if the step turns out to be long, and recorded if not."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.name = recorder, RecordedBackend.name
+
+    def rollout(self, start: Start, rule: BackwardRule | None) -> Rollout:
+        return self._chosen(start).rollout(start, rule)
+
+    def jet(self, start: Start, direction: Sequence[Tensor]) -> Derivatives:
+        return self._chosen(start).jet(start, direction)
+
+    def _chosen(self, start: Start) -> NativeBackend | RecordedBackend:
+        long = len(self.recorder.step(start).simulator.program.operations) >= OPERATIONS_FOR_NATIVE
+        backend = NativeBackend(self.recorder) if long else RecordedBackend(self.recorder)
+        self.name = backend.name
+        return backend
 
 
 def _jax_backend(problem: Problem) -> Backend:
