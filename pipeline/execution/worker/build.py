@@ -150,7 +150,9 @@ class Builder:
         if Path(path).is_dir():
             raise ValueError("the checkpoint is a folder, which needs `policy: brax` or a `loader`")
         content = Path(path).read_bytes()
-        return load_checkpoint(policy, content, unpickle=self.cell.unpickle)
+        return load_checkpoint(
+            policy, content, unpickle=self.cell.unpickle, ignore=self.cell.ignore
+        )
 
     def _placed(self, module: Any) -> Any:
         return module.to(self.device, self.dtype) if isinstance(module, nn.Module) else module

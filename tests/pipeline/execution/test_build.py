@@ -57,3 +57,17 @@ def test_unpickling_is_opt_in(tmp_path):
 def test_a_policy_must_be_a_module(tmp_path):
     with pytest.raises(TypeError, match="must return a Module"):
         build(load_workflow(save(tmp_path, TINY | {"policy": "builtins:dict"})).cell(0))
+
+
+def test_a_loader_that_returns_weights_is_refused(tmp_path):
+    (tmp_path / "own.py").write_text("def load(policy, path): return {'w': 2.5}")
+    with pytest.raises(TypeError, match="returned a dict"):
+        built(tmp_path, checkpoint={"path": "own.py", "loader": "own.py:load"})
+
+
+def test_the_workflow_can_set_an_entry_of_the_checkpoint_aside(tmp_path):
+    weights = {name: x + 2 for name, x in built(tmp_path).policy.state_dict().items()}
+    torch.save({"actor": weights, "goal": torch.ones(1)}, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match=r"ignore: \[goal\]"):
+        built(tmp_path, checkpoint="a.pt")
+    assert built(tmp_path, checkpoint={"path": "a.pt", "ignore": "goal"}).policy.w == weights["w"]
