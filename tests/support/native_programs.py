@@ -36,3 +36,36 @@ def autograd_jet(function, inputs, firsts, seconds):
     total = sum((y * w).sum() for y, w in zip(outputs, weights, strict=True)) + (t**3).sum()
     (slope,) = torch.autograd.grad(total, t, create_graph=True)
     return slope.detach(), torch.autograd.grad(slope.sum(), t)[0], weights
+
+
+def agree(found, expected, name, tolerance=1e-12):
+    torch.testing.assert_close(
+        found,
+        expected,
+        rtol=tolerance,
+        atol=tolerance,
+        equal_nan=True,
+        msg=lambda x: f"{name}: {x}",
+    )
+
+
+def check_jets(function, inputs, probe=None):
+    firsts, seconds = ([torch.randn(x.shape).to(x.dtype) for x in inputs] for _ in range(2))
+    *expected, weights = autograd_jet(function, inputs, firsts, seconds)
+    for found, wanted in zip(
+        (probe or compiled(function, inputs)).jet(firsts, seconds), expected, strict=True
+    ):
+        terms = [(y * w).reshape(len(y), -1).sum(1) for y, w in zip(found, weights, strict=True)]
+        agree(sum(terms), wanted, "jet", 1e-10)
+
+
+def check_all(function, inputs):
+    """Values, gradients and jets, of all outputs at once."""
+    torch.manual_seed(0)
+    probe, expected = compiled(function, inputs), function(*inputs)
+    agree(probe.values(), expected, "values", 1e-10)
+    cotangents = list(map(torch.randn_like, expected))
+    found = probe.adjoint(cotangents)
+    agree(found, autograd_adjoint(function, inputs, cotangents), "gradients", 1e-10)
+    check_jets(function, inputs, probe)
+    return probe

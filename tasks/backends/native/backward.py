@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...compiler.native.contraction import by_step
 from ...compiler.native.graph import WEIGHTS
-from ...compiler.native.kernel import Stage, call, run, table, workspace
+from ...compiler.native.kernel import Stage, run, run_in_c
 from ...compiler.native.probe import KernelProbe
 from ...compiler.native.toolchain import hand_written
 from ...core.backward import Adjoint, BackwardRule
@@ -66,9 +66,9 @@ def _mixed(
         other[..., :count] = by_step(x, real)[..., :count]
         parts.extend([pathwise.data_ptr(), other.data_ptr(), present.data_ptr(), other.shape[1]])
     alphas = torch.ones(tape.steps, dtype=torch.float64)
-    call(
+    run_in_c(
         hand_written(__package__, "mix.c", real).mixed_pass,
-        *(table(stages), len(stages), parts, len(found)),
-        *(tape.steps, tape.reward.shape[2], count, alphas, workspace(stages)),
+        *(stages, len(stages), parts, len(found)),
+        *(tape.steps, tape.reward.shape[2], count, alphas),
     )
     return alphas

@@ -102,7 +102,7 @@ class NativeStep:
         program, constants = recording.program, recording.constants
         key = program.key, self.rows, weights, self.real, *options.items()
         known = COMPILED.get(key)
-        if not known or not (isinstance(known, str) or known.function.lowered.fits(constants)):
+        if not known or not (isinstance(known, str) or known.function.fits(constants)):
             with Attempt() as attempt:
                 function = Function(program, self.rows, weights, constants, self.real, **options)
             known = COMPILED[key] = attempt.failure or Compiled(function)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..program import Operation
 from .graph import Node
 from .symbolic import Space, Symbols
 
@@ -14,6 +15,7 @@ from .symbolic import Space, Symbols
 @dataclass(frozen=True)
 class AtenCall:
     space: Space
+    operation: Operation
     name: str
     dtype: torch.dtype
     """Of the first result."""

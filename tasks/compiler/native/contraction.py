@@ -17,7 +17,7 @@ from .derivatives import adjoint
 from .function import Function
 from .graph import WEIGHTS, Node, literal, reads_weights
 from .jacobian import Jacobian
-from .kernel import call, in_lanes, lanes, padded, port_of, records, table, workspace
+from .kernel import in_lanes, lanes, padded, port_of, records, run_in_c
 from .probe import TOLERANCE, KernelProbe, flat
 from .toolchain import hand_written
 
@@ -110,12 +110,12 @@ class Contraction:
             factors = ports[self.lefts[left]], ports[kept[right]] if right in kept else ones
             terms.extend([k for x in factors for k in port_of(x, real)])
             terms.extend([left.size, right.size, *place])
-        call(
+        run_in_c(
             hand_written(__package__, "contraction.c", real).contract,
-            *(table(stages), len(stages) - channels, channels),
+            *(stages, len(stages) - channels, channels),
             *(terms, len(self.terms), int(self.disjoint), steps),
             *(out, out.stride(0), out.stride(1), rows, size),
-            *(torch.empty(padded(size, real), count, dtype=real), workspace(stages)),
+            torch.empty(padded(size, real), count, dtype=real),
         )
 
     def verify(self, probe: KernelProbe) -> None:

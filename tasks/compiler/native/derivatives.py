@@ -2,25 +2,36 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import reduce
+from functools import cache, reduce
+from itertools import product
 from typing import NamedTuple
 
 import torch
 
 from .graph import (
     DIRECTION,
+    LOOP_RESULTS,
+    Loop,
     Moves,
     Node,
     ancestors,
     apply,
+    carry,
     dense,
     is_literal,
     literal,
+    loop_of,
+    picked,
     reads_weights,
+    rebuilt,
+    result,
     route,
+    scopes,
+    sliced,
     spread,
     total,
     where,
+    zeros,
 )
 from .operations import OPERATIONS
 
@@ -31,7 +42,8 @@ class Cotangent(NamedTuple):
 
     value: Node
     conditions: frozenset[Node] = frozenset()
-    """The value counts only if one of these masks is true, or if there is none."""
+    """The value counts only if one of these masks is true, or if there is none. One that does
+    not count starts as 0."""
 
     @property
     def present(self) -> Node:
@@ -40,7 +52,7 @@ class Cotangent(NamedTuple):
 
     @property
     def or_zero(self) -> Node:
-        return where(self.present, self.value, 0) if self.conditions else self.value
+        return apply("counted", self.present, self.value) if self.conditions else self.value
 
 
 class Seed(NamedTuple):
@@ -55,36 +67,132 @@ def adjoint(
     seeds: Sequence[Seed], sources: Iterable[Node], weights: bool = False
 ) -> dict[Node, Cotangent]:
     """The cotangent of each node that depends on the sources, or on the weights if asked."""
-    idle: dict[Node, list[Cotangent]] = defaultdict(list)
-    terms: dict[Node, list[tuple[Cotangent, Moves | None]]] = defaultdict(list)
-    for node, cotangent, bystanders in seeds:
-        terms[node].append((cotangent, None))
-        for x in bystanders:
-            idle[x].append(cotangent)
-    nodes, moving = ancestors([*terms, *idle]), set(sources)
+    sweep = _Sweep(seeds, set(sources))
+    nodes = ancestors([*sweep.terms, *sweep.idle], bystanders=True)
     for node in nodes:
-        if _passes(node) and (
-            not moving.isdisjoint(node.args) or (weights and reads_weights(node))
-        ):
-            moving.add(node)
+        own = node.op == "carry" or (weights and reads_weights(node))
+        if _passes(node) and (own or not sweep.moving.isdisjoint(node.args)):
+            sweep.moving.add(node)
+    inside = scopes(nodes)
+    return sweep.back([x for x in nodes if x not in inside])
 
-    found = {}
-    for node in reversed(nodes):
-        if node not in moving or not (node in terms or node in idle):
-            continue
-        if node in terms:
-            g, conditions = found[node] = _added(node.size, terms.pop(node))
-        else:
-            zero = spread(literal(0, node.dtype), node.size)
-            g, conditions = found[node] = Cotangent(zero, _either(idle[node]))
-        for k, x in enumerate(node.args):
-            if x in moving and (term := _pulled(node, k, g)):
-                terms[x].append((Cotangent(term[0], conditions), term[1]))
-    return found
+
+class _Sweep:
+    """The backward pass over the nodes outside all loops, or over one iteration of a loop."""
+
+    def __init__(self, seeds: Sequence[Seed], moving: set[Node]) -> None:
+        self.moving = moving
+        self.idle: dict[Node, list[Cotangent]] = defaultdict(list)
+        self.terms: dict[Node, list[tuple[Cotangent, Moves | None]]] = defaultdict(list)
+        for node, cotangent, bystanders in seeds:
+            self.terms[node].append((cotangent, None))
+            for x in bystanders:
+                self.idle[x].append(cotangent)
+
+    def back(self, nodes: Sequence[Node]) -> dict[Node, Cotangent]:
+        found, results = {}, defaultdict[Loop, list[Node]](list)
+        for node in nodes:
+            if node.op in LOOP_RESULTS:
+                results[loop_of(node)].append(node)
+        for node in reversed(nodes):
+            if node.op in LOOP_RESULTS:
+                # All that reads a loop's results was made after the last of them.
+                if ends := {x: g for x in results.pop(loop_of(node), ()) if (g := self.take(x))}:
+                    self._through(loop_of(node), ends)
+            elif cotangent := self.take(node):
+                g, conditions = found[node] = cotangent
+                for k, x in enumerate(node.args):
+                    if x in self.moving and (term := _pulled(node, k, g)):
+                        self.terms[x].append((Cotangent(term[0], conditions), term[1]))
+        return found
+
+    def take(self, node: Node) -> Cotangent | None:
+        terms, idle = self.terms.pop(node, None), self.idle.pop(node, None)
+        if node not in self.moving:
+            return None
+        if terms:
+            return _added(node.size, terms)
+        return Cotangent(zeros(node), _either(idle)) if idle else None
+
+    def _through(self, loop: Loop, ends: dict[Node, Cotangent]) -> None:
+        """A loop the other way, which computes each iteration again from its kept carries."""
+        nodes, back = ancestors(ends, bystanders=True), Loop(loop.count, loop.parent, True)
+        inside = scopes(nodes)
+        body = [x for x in nodes if _within(inside.get(x), loop)]
+        carries = [x for x in body if x.op == "carry" and inside[x] is loop]
+        slices = [x for x in body if x.op == "slice" and inside[x] is loop]
+        entries = {x: sliced(back, result("before", x)) for x in carries}
+        entries |= {x: sliced(back, x.args[0]) for x in slices}
+        new = rebuilt(body, dict(entries), loops={loop: back})
+        self.moving.update([new[x] for x in body if x in self.moving])
+
+        given, flows, seeds = {(x.op, x.args[0]): g for x, g in ends.items()}, {}, []
+        for x in filter(_passes, carries):
+            last = given.get(("final", x)) or _absent(x)
+            flows[x] = carry(back, last.or_zero), carry(back, last.present)
+            arriving = [Cotangent(flows[x][0], frozenset(flows[x][1:]))]
+            if each := given.get(("after", x)):
+                arriving.append(each._replace(value=sliced(back, each.value)))
+            following, *others = (new.get(y, y) for y in (x.detail.next, *x.detail.bystanders))
+            seeds += [Seed(following, g, others) for g in arriving]
+        inner = _Sweep(seeds, self.moving)
+        inner.back([new[x] for x in body if inside[x] is loop and x not in entries])
+
+        @cache
+        def ever(conditions: frozenset[Node]) -> frozenset[Node]:
+            seen = carry(back, literal(False, torch.bool))
+            seen.detail.next = seen | Cotangent(seen, conditions).present
+            return frozenset([result("final", seen)])
+
+        for x, (value, present) in flows.items():
+            g = inner.take(new[x]) or _absent(x)
+            value.detail.next, present.detail.next = g.or_zero, g.present
+            g = Cotangent(result("final", value), frozenset([result("final", present)]))
+            self.terms[x.args[0]].append((g, None))
+        for x in slices:
+            if part := inner.take(new[x]):
+                kept = carry(back, zeros(x))
+                kept.detail.next = part.or_zero
+                g = Cotangent(result("after", kept), ever(part.conditions))
+                self.terms[x.args[0]].append((g, None))
+        # What is left has reached nodes outside the loop, and is summed over the iterations.
+        for x in list(inner.terms):
+            if part := inner.take(x):
+                summed = carry(back, zeros(x))
+                summed.detail.next = summed + part.or_zero
+                g = Cotangent(result("final", summed), ever(part.conditions))
+                self.terms[x].append((g, None))
+        for x, idle in inner.idle.items():
+            self.idle[x].append(Cotangent(x, ever(_either(idle))))
+
+
+def _within(scope: Loop | None, loop: Loop) -> bool:
+    return scope is not None and (scope is loop or _within(scope.parent, loop))
+
+
+def _absent(like: Node) -> Cotangent:
+    return Cotangent(zeros(like), frozenset([literal(False, torch.bool)]))
 
 
 def _passes(node: Node) -> bool:
-    return node.dtype.is_floating_point and node.op != "detach"
+    return node.dtype.is_floating_point and node.op not in ("detach", "factor")
+
+
+def _solved(node: Node, b: Node, transposed: bool = False) -> Node:
+    """By the same factors."""
+    system = node.detail._replace(transposed=node.detail.transposed != transposed)
+    return Node("solve", (*node.args[:2], b), node.dtype, node.size, system)
+
+
+def _crossing(node: Node) -> tuple[list[int], list[int]]:
+    """For each entry of a `solve`'s matrix, its equation and the unknown that it multiplies."""
+    rows, columns = map(list, zip(*product(range(node.size), repeat=2), strict=True))
+    return (columns, rows) if node.detail.transposed else (rows, columns)
+
+
+def _system_times(node: Node, matrix: Node, x: Node) -> Node:
+    equations, unknowns = _crossing(node)
+    return route(node.size, [(matrix * picked(x, unknowns), tuple(enumerate(equations)))])
 
 
 def _pulled(node: Node, k: int, g: Node) -> tuple[Node, Moves | None] | None:
@@ -93,6 +201,9 @@ def _pulled(node: Node, k: int, g: Node) -> tuple[Node, Moves | None] | None:
         return g, tuple([(target, source) for source, target in node.detail[k]])
     if node.op == "dense":
         return dense(node.detail.transposed(), g), None
+    if node.op == "solve":
+        pulled, (equations, unknowns) = _solved(node, g, True), _crossing(node)
+        return pulled if k else -(picked(pulled, equations) * picked(node, unknowns)), None
     if (term := _by_rule(node, k, g)) is None:
         return None
     term = spread(term, node.size)
@@ -128,10 +239,18 @@ class Jets:
     def __init__(self, given: dict[Node, tuple[Node, Node]], outputs: Iterable[Node]) -> None:
         self.first: dict[Node, Node | None] = {x: jet[0] for x, jet in given.items()}
         self.second: dict[Node, Node | None] = {x: jet[1] for x, jet in given.items()}
+        carries = []
         for node in ancestors(outputs):
-            if node not in given:
+            if node.op == "carry" and _passes(node):
+                carries.append(node)
+                for order in self.first, self.second:
+                    order[node] = carry(loop_of(node), order[node.args[0]] or zeros(node))
+            elif node not in given:
                 moves = self._tangent(node) is not None
                 self.second[node] = self._bend(node) if moves else None
+        for node, order in product(carries, (self.first, self.second)):
+            if rate := order[node]:
+                rate.detail.next = order[node.detail.next] or zeros(node)
 
     def _tangent(self, node: Node) -> Node | None:
         if node not in self.first:
@@ -148,6 +267,11 @@ class Jets:
         if node.op == "dense":
             if reads_weights(node) and (rate := self.first[node.args[0]]):
                 terms.append(2 * _along_direction(node, rate))
+        elif node.op == "solve":
+            if (change := self.first[node.args[0]]) and (rate := self.first[node]):
+                # One solve serves both terms.
+                (linear,) = filter(None, terms or [_solved(node, zeros(node))])
+                terms = [_solved(node, linear.args[2] - 2 * _system_times(node, change, rate))]
         elif node.op in OPERATIONS and node.op != "cast":
             # How each partial derivative changes, while the tangent that it multiplies is held.
             for k, x in enumerate(node.args):
@@ -164,6 +288,11 @@ class Jets:
             return [route(node.size, [(rate, node.detail[k]) for k, rate in rates])]
         if node.op == "dense":
             return [dense(node.detail, rates[0][1])]
+        if node.op == "solve":
+            sides = [x if k else -_system_times(node, x, node) for k, x in rates]
+            return [_solved(node, reduce(Node.__add__, sides))]
+        if node.op == "slice" or node.op in LOOP_RESULTS:
+            return [Node(node.op, (rates[0][1],), node.dtype, node.size, node.detail)]
         if node.op == "cast":
             return [rates[0][1].to(node.dtype)]
         return [_unless_still(node, rate, _by_rule(node, k, rate)) for k, rate in rates]

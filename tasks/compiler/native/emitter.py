@@ -4,14 +4,15 @@ Only numbers and the fixed texts of this package enter the source.
 """
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 
-from .graph import Node, ancestors
+from .graph import Loop, Node, ancestors
 from .operations import OPERATIONS
+from .schedule import Edge, Item, Pass, Write, allocated, distinct, made_by, scheduled
 
 TYPES = {
     torch.float32: "f32",
@@ -20,9 +21,13 @@ TYPES = {
     torch.int64: "i64",
     torch.bool: "mask",
 }
-SIGNATURE = "EXPORT void step(const Port *restrict port, long t, long tile, char *work)"
+PARAMETERS = "const Port *restrict port, long t, long tile, char *restrict work"
+FALLBACK = "fallback"
+"""The port that holds the function to call in place of the stores, if any row is in doubt."""
 # Fewer moves than this are written out, and more go into a table.
 FEWEST_IN_A_TABLE = 5
+# A compiler's time grows faster than a function's length, so a long step is cut into parts.
+LONGEST_PART = 400
 
 
 class CSource(NamedTuple):
@@ -42,118 +47,112 @@ class Ahead(NamedTuple):
     steps: int
 
 
-@dataclass
-class _Loop:
-    """Elementwise nodes of one size, which share a pass over their entries."""
-
-    size: int
-    nodes: dict[Node, None] = field(default_factory=dict)
-
-
-def emit(stores: dict[str, Node], ahead: Ahead | None = None) -> CSource:
+def emit(stores: dict[str, Node], ahead: Ahead | None = None, doubt: Node | None = None) -> CSource:
     """All loads come before any store, so a port can be both read and written."""
-    nodes, same = _distinct(ancestors(stores.values()))
-    stores = {port: same[x] for port, x in stores.items()}
-    # An array that is only read entry by entry needs no copy of its own.
-    copied = {*stores.values(), *(y for x in nodes for y in _by_address(x))}
-    in_place = {x for x in nodes if x.op in ("load", "shared") and x.size > 1} - copied
-    return _Emitter(stores, _fused([x for x in nodes if x not in in_place])).source(ahead)
+    roots = distinct([*stores.values(), *([doubt] if doubt else [])])
+    nodes = ancestors(roots)
+    # Numbers, and arrays that are only read entry by entry, need no copy of their own.
+    copied = {*roots, *(y for x in nodes for y in _by_address(x))}
+    in_place = {
+        x for x in nodes if x.op in ("literal", "shared") or (x.op == "load" and x.size > 1)
+    }
+    emitter = _Emitter(scheduled(nodes, in_place - copied), roots)
+    return emitter.source(dict(zip(stores, roots, strict=False)), ahead, doubt and roots[-1])
 
 
-def _by_address(x: Node) -> list[Node]:
+def _by_address(x: Node) -> Sequence[Node]:
     """The arguments that a routine reads from memory."""
     if x.op == "route":
         pairs = zip(x.args, x.detail, strict=True)
         return [y for y, moves in pairs if len(moves) >= FEWEST_IN_A_TABLE]
-    return [*x.args] if x.op == "dense" else []
+    return x.args if x.op in ("dense", "factor", "solve") else ()
 
 
-def _distinct(nodes: list[Node]) -> tuple[list[Node], dict[Node, Node]]:
-    """One node for each value, and the one that stands for each of the given nodes."""
-    same: dict[Node, Node] = {}
-    seen: dict[object, Node] = {}
-    for x in nodes:
-        args = tuple([same[y] for y in x.args])
-        if x.op == "detach" or (x.op == "where" and args[1] is args[2] and args[1].size == x.size):
-            same[x] = args[-1]
-            continue
-        # 0.0 and -0.0 are equal, and NaN is not equal to itself.
-        detail = repr(x.detail) if x.op == "literal" else x.detail
-        key = x.op, frozenset(args) if x.op in ("add", "mul") else args, x.dtype, x.size, detail
-        if key not in seen:
-            seen[key] = Node(x.op, args, x.dtype, x.size, x.detail)
-        same[x] = seen[key]
-    return list(seen.values()), same
-
-
-def _fused(nodes: list[Node]) -> list[Node | _Loop]:
-    items: list[Node | _Loop] = []
-    loop = _Loop(0)
-    for x in nodes:
-        joins = x.size > 1 and x.op in OPERATIONS
-        if x.size != loop.size if joins else any(y in loop.nodes for y in x.args):
-            items += [loop] if loop.nodes else []
-            loop = _Loop(x.size if joins else 0)
-        if joins:
-            loop.nodes[x] = None
-        else:
-            items.append(x)
-    return [*items, loop] if loop.nodes else items
+def _parts(items: Sequence[Item]) -> list[int]:
+    """The function that each item is in, and last the one that stores. 0 is the step itself."""
+    if len(items) <= 2 * LONGEST_PART and not any(isinstance(x, Edge) for x in items):
+        return [0] * (len(items) + 1)
+    parts, part, length = [], 1, 0
+    for x in items:
+        length += 1
+        if isinstance(x, Edge) or length > LONGEST_PART:
+            part, length = part + 1, 0
+        parts.append(0 if isinstance(x, Edge) else part)
+    return [*parts, 0]
 
 
 class _Emitter:
-    def __init__(self, stores: dict[str, Node], items: list[Node | _Loop]) -> None:
-        self.stores, self.items = stores, items
+    def __init__(self, items: list[Item], roots: Sequence[Node]) -> None:
+        self.items, self.parts = items, _parts(items)
+        self.offsets, self.workspace = allocated(items, self.parts, roots)
         self.lines: list[str] = []
         self.names: dict[Node, str] = {}
+        """The variables of the function that is being written."""
         self.ports: dict[str, int] = {}
-        self.last_use = {y: k for k, item in enumerate(items) for x in _of(item) for y in x.args}
-        self.last_use |= dict.fromkeys(stores.values(), len(items))
-        self.offsets: dict[Node, int] = {}
-        self.free: dict[int, list[int]] = defaultdict(list)
-        self.workspace = 0
 
-    def source(self, ahead: Ahead | None) -> CSource:
-        for k, item in enumerate(self.items):
-            for x in _of(item):
-                self.names[x] = f"v{len(self.names)}"
-                if x.size > 1 and self.last_use.get(x, k) > k:
-                    self._allocate(x)
-            if isinstance(item, _Loop):
-                self._loop(item)
-            else:
-                self._node(item)
-            # An array's memory is used again, so that a step stays in the cache.
-            for y in dict.fromkeys(y for x in _of(item) for y in x.args):
-                if y in self.offsets and self.last_use[y] == k:
-                    self.free[y.size].append(self.offsets[y])
+    def source(self, stores: dict[str, Node], ahead: Ahead | None, doubt: Node | None) -> CSource:
+        functions, main, loops = [], [], list[Loop]()
+        for part, group in groupby(zip(self.parts, self.items, strict=False), lambda x: x[0]):
+            self.lines, self.names = [], {}
+            for _, item in group:
+                self._item(item, loops)
+            if part:
+                head = f"APART void part{part}({PARAMETERS}, Ahead *ahead, long k)"
+                functions.append(_function(head, self.lines))
+                self.lines = [f"part{part}(port, t, tile, work, ahead, {'k' if loops else 0});"]
+                self.names = {}
+            main += self.lines
+        if doubt:
+            main.append(f"FALL_BACK_IF({self._entry(doubt)}, {self._port(FALLBACK)});")
         read = frozenset(self.ports)
-        for port, x in self.stores.items():
+        for port, x in stores.items():
             store = f"STORE_{TYPES[x.dtype]}({self._port(port)}, i, {self._entry(x)});"
-            self.lines.append(f"if ({self._port(port)}.data) EACH({x.size}) {store}")
+            main.append(f"if ({self._port(port)}.data) EACH({x.size}) {store}")
         fetched = f"AHEAD({self._port(ahead.port)}, {ahead.steps})" if ahead else "{0}"
-        body = "\n    ".join([f"Ahead ahead = {fetched};", *self.lines])
-        text = f"{SIGNATURE} {{\n    {body}\n}}\n"
-        floats = frozenset(x.dtype for x in self.names if x.dtype.is_floating_point)
+        main.insert(0, f"Ahead ahead[] = {{{fetched}}};")
+        text = "".join([*functions, _function(f"EXPORT void step({PARAMETERS})", main)])
+        types = {x.dtype for item in self.items for x in made_by(item)}
+        floats = frozenset(x for x in types if x.is_floating_point)
         return CSource(text, tuple(self.ports), read, self.workspace, floats)
 
-    def _allocate(self, x: Node) -> None:
-        if self.free[x.size]:
-            self.offsets[x] = self.free[x.size].pop()
+    def _item(self, item: Item, loops: list[Loop]) -> None:
+        if isinstance(item, Node):
+            self._node(item)
+        elif isinstance(item, Pass):
+            self._pass(item)
+        elif isinstance(item, Write):
+            target, source = item
+            place = "i" if target.op == "carry" else f"k * {source.size} + i"
+            self._each(source.size, f"{self._array(target)}[{place}] = {self._entry(source)};")
+        elif item.opens:
+            loops.append(item.loop)
+            count = item.loop.count
+            span = f"k = {count}; k--;" if item.loop.backwards else f"k = 0; k < {count}; k++"
+            self.lines.append(f"for (long {span}) {{")
         else:
-            self.offsets[x], self.workspace = self.workspace, self.workspace + 8 * x.size
-        self.names[x] = f"ARRAY({TYPES[x.dtype]}, {self.offsets[x]})"
+            loops.pop()
+            self.lines.append("}")
+
+    def _each(self, size: int, statement: str) -> None:
+        self.lines.append(
+            f"EACH({size}) {statement}" if size > 1 else statement.replace("i]", "0]")
+        )
 
     def _port(self, name: str) -> str:
         return f"port[{self.ports.setdefault(name, len(self.ports))}]"
 
+    def _array(self, x: Node) -> str:
+        return f"ARRAY({TYPES[x.dtype]}, {self.offsets[x]})"
+
     def _entry(self, x: Node, index: object = "i") -> str:
-        if x not in self.names:
-            return self._value(x, [], index)
-        return f"{self.names[x]}[{index}]" if x in self.offsets else self.names[x]
+        if x in self.names:
+            return self.names[x]
+        if x in self.offsets:
+            return f"{self._array(x)}[{index if x.size > 1 else 0}]"
+        return self._value(x, [], index)
 
     def _address(self, x: Node) -> str:
-        return self.names[x] if x in self.offsets else f"&{self.names[x]}"
+        return f"&{self.names[x]}" if x in self.names else self._array(x)
 
     def _value(self, x: Node, args: list[str], index: object = "i") -> str:
         kind, i = TYPES[x.dtype], index if x.size > 1 else 0
@@ -167,12 +166,16 @@ class _Emitter:
             if x.op == "lookup":
                 return f"{sign}lookup_{kind}(SHARED({kind}, {buffer}) + {start}, {args[0]})"
             return f"SPLAT({kind}, {sign}SHARED({kind}, {buffer})[{start} + {i}])"
+        if x.op == "slice":
+            return self._entry(x.args[0], f"k * {x.size} + {i}")
+        if x.op in ("carry", "final"):
+            return args[0]
         return OPERATIONS[x.op].code.format(*args, t=kind)
 
-    def _loop(self, loop: _Loop) -> None:
-        self.lines.append(f"EACH({loop.size}) {{")
+    def _pass(self, fused: Pass) -> None:
+        self.lines.append(f"EACH({fused.size}) {{")
         local: dict[Node, str] = {}
-        for x in loop.nodes:
+        for x in fused.nodes:
             value = self._value(x, [local.get(y) or self._entry(y) for y in x.args])
             local[x] = f"e{len(local)}"
             kept = f"{self._entry(x)} = " if x in self.offsets else ""
@@ -180,26 +183,46 @@ class _Emitter:
         self.lines.append("}")
 
     def _node(self, x: Node) -> None:
-        kind, name = TYPES[x.dtype], self.names[x]
-        if x.op in ("route", "dense") and x.size == 1:
-            self.lines.append(f"{kind} {name};")
-        if x.op == "route":
-            self._route(x)
-        elif x.op == "dense":
+        kind = TYPES[x.dtype]
+        if x.op in ("before", "after"):
+            return
+        if x.op == "route" and x.size == len(x.args) == len(x.detail[0]) == 1:
+            value = self._entry(x.args[0], x.detail[0][0][0])
+        elif x.op in ("route", "dense", "factor", "solve"):
+            if x not in self.offsets:
+                self.lines.append(f"{kind} {self._named(x)};")
+            (self._route if x.op == "route" else self._routine)(x)
+            return
+        else:
+            value = self._value(x, [self._entry(y) for y in x.args])
+        if x.size > 1:
+            self.lines.append(f"EACH({x.size}) {self._entry(x)} = {value};")
+        else:
+            kept = f"{self._entry(x)} = " if x in self.offsets else ""
+            self.lines.append(f"{kind} {self._named(x)} = {kept}{value};")
+
+    def _named(self, x: Node) -> str:
+        return self.names.setdefault(x, f"v{len(self.names)}")
+
+    def _routine(self, x: Node) -> None:
+        kind = TYPES[x.dtype]
+        arrays = ", ".join(map(self._address, (*x.args[x.op == "solve" :], x)))
+        if x.op == "dense":
             buffer, start, *shape = x.detail
             matrix = f"SHARED({kind}, {self._port(buffer)}) + {start}, {', '.join(map(str, shape))}"
-            vectors = ", ".join(map(self._address, (*x.args, x)))
-            self.lines.append(f"dense_{kind}({matrix}, {vectors}, &ahead);")
+            self.lines.append(f"dense_{kind}({matrix}, {arrays}, ahead);")
+        elif x.op == "factor":
+            self.lines.append(f"factor_{kind}({x.detail}, {arrays});")
         else:
-            target = f"{kind} {name}" if x.size == 1 else f"EACH({x.size}) {name}[i]"
-            self.lines.append(f"{target} = {self._value(x, [self._entry(y) for y in x.args])};")
+            factors, transposed = x.detail
+            self.lines.append(f"solve_{factors}_{kind}({x.size}, {transposed:d}, {arrays});")
 
     def _route(self, x: Node) -> None:
         kind, targets = TYPES[x.dtype], [target for moves in x.detail for _, target in moves]
         adds = len(targets) > len(set(targets))
         if adds or len(targets) < x.size:
-            clear = f"clear_{kind}({self.names[x]}, {x.size});"
-            self.lines.append(clear if x.size > 1 else f"{self.names[x]} = ({kind}){{0}};")
+            clear = f"clear_{kind}({self._address(x)}, {x.size});"
+            self.lines.append(clear if x.size > 1 else f"{self._entry(x)} = ({kind}){{0}};")
         sign, routine = ("+=", "add") if adds else ("=", "copy")
         for y, moves in zip(x.args, x.detail, strict=True):
             if len(moves) < FEWEST_IN_A_TABLE:
@@ -210,8 +233,8 @@ class _Emitter:
                 self.lines.append(f"{routine}_{kind}({arrays}, {table});")
 
 
-def _of(item: Node | _Loop) -> list[Node]:
-    return list(item.nodes) if isinstance(item, _Loop) else [item]
+def _function(head: str, lines: Sequence[str]) -> str:
+    return "\n    ".join([f"{head} {{", *lines]) + "\n}\n"
 
 
 def _number(value: float) -> str:

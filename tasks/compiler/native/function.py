@@ -25,9 +25,25 @@ from ...spec.errors import UnsupportedError
 from ..program import Program, TensorType, slots_in
 from .derivatives import Cotangent, Jets, Seed, adjoint
 from .emitter import Ahead
-from .graph import Node, ancestors, literal, load, reads_weights, spread, substituted
+from .graph import (
+    Address,
+    Node,
+    ancestors,
+    literal,
+    load,
+    reads_weights,
+    spread,
+    substituted,
+    zeros,
+)
 from .kernel import NativeKernel, Stage, in_lanes, padded, records
-from .lowering import lower
+from .lowering import Lowered, lower
+from .scalars import scalarized
+
+# A graph with no loop and fewer entries than this takes little time in any form.
+INTRICATE = 1000
+# With more scalar operations than this, the adjoint and the jet would take too long to compile.
+MOST_SCALARS = 20_000
 
 
 class Function:
@@ -59,6 +75,14 @@ class Function:
         slots = program.arguments[len(self.input_types) :][:weights]
         self.weight_types = [program.layouts[x] for x in slots]
         self.output_types = [program.layouts[x] for x in slots_in(program.outputs)]
+        self.known = None if weights else _known_if_scalarized(self.lowered, constants)
+        """What the kernels take for granted about the constants, if they are `scalarized`."""
+
+    def fits(self, constants: Sequence[Tensor]) -> bool:
+        """Whether the kernels serve these constants too."""
+        return self.lowered.fits(constants) and (
+            self.known is None or self.known == self.lowered.simple_entries(constants)
+        )
 
     def tables(self, constants: Sequence[Tensor]) -> dict[str, Tensor]:
         """The ports that hold the constants."""
@@ -107,7 +131,7 @@ class Function:
     @cached_property
     def values(self) -> NativeKernel:
         stores = self._values() | {port: x for x, port in self.activations.items()}
-        return NativeKernel(stores, self.real, self._ahead(1))
+        return NativeKernel(stores, self.real, self._ahead(1), self.known)
 
     @cached_property
     def adjoint(self) -> NativeKernel:
@@ -126,7 +150,8 @@ class Function:
         """One that reads the activations from their ports."""
         loads = {x: load(port, x.dtype, x.size) for x, port in self.activations.items()}
         nodes = substituted(list(stores.values()), loads)
-        return NativeKernel(dict(zip(stores, nodes, strict=True)), self.real, self._ahead(-1))
+        stores = dict(zip(stores, nodes, strict=True))
+        return NativeKernel(stores, self.real, self._ahead(-1), self.known)
 
     @cached_property
     def jet(self) -> NativeKernel:
@@ -136,9 +161,9 @@ class Function:
         }
         jets, stores = Jets(known, self.outputs.values()), self._values()
         for k, y in self.outputs.items():
-            stores[f"dy{k}"] = jets.first[y] or _zeros(y)
-            stores[f"ddy{k}"] = jets.second[y] or _zeros(y)
-        return NativeKernel(stores, self.real)
+            stores[f"dy{k}"] = jets.first[y] or zeros(y)
+            stores[f"ddy{k}"] = jets.second[y] or zeros(y)
+        return NativeKernel(stores, self.real, known=self.known)
 
     def seeds(self) -> list[Seed]:
         bystanders = self.lowered.bystanders
@@ -150,7 +175,7 @@ class Function:
         stores = {}
         for k in inputs:
             x = self.inputs[k]
-            stores[f"gx{k}"] = spread(found[x].or_zero, x.size) if x in found else _zeros(x)
+            stores[f"gx{k}"] = spread(found[x].or_zero, x.size) if x in found else zeros(x)
             stores[f"hx{k}"] = found[x].present if x in found else literal(False, torch.bool)
         return stores
 
@@ -169,11 +194,21 @@ def given(side: str, k: int, like: Node) -> Cotangent:
     return Cotangent(load(f"g{side}{k}", like.dtype, like.size), frozenset([present]))
 
 
+def _known_if_scalarized(
+    lowered: Lowered, constants: Sequence[Tensor]
+) -> dict[Address, float] | None:
+    outputs = {str(k): x for k, x in enumerate(lowered.outputs) if x}
+    nodes = ancestors(outputs.values())
+    entries = sum(x.size for x in nodes)
+    if entries > 20 * MOST_SCALARS or (entries < INTRICATE and all(x.op != "carry" for x in nodes)):
+        return None
+    known = lowered.simple_entries(constants)
+    if entries > MOST_SCALARS:
+        entries = len(ancestors(scalarized(outputs, known)[0].values()))
+    return known if entries <= MOST_SCALARS else None
+
+
 def _differentiable(nodes: tuple[Node | None, ...], skipped: Collection[int]) -> dict[int, Node]:
     return {
         k: x for k, x in enumerate(nodes) if x and x.dtype.is_floating_point and k not in skipped
     }
-
-
-def _zeros(like: Node) -> Node:
-    return spread(literal(0, like.dtype), like.size)

@@ -10,11 +10,21 @@ Besides the elementwise operations of `operations.py`, a node is one of these:
 | `lookup`  | The entries of such a buffer at computed offsets     | An `Address`       |
 | `dense`   | A shared matrix times the argument                   | A `Matrix`         |
 | `route`   | The arguments' entries, moved and added up           | `Moves` for each   |
+| `factor`  | The LU factors of a square matrix, and their pivots  | Its number of rows |
+| `solve`   | From a matrix, its factors and b, x with A x = b     | A `System`         |
+| `carry`   | In a loop: the argument, and then the last `next`    | A `Carried`        |
+| `slice`   | In a loop: this iteration's part of the argument     | The `Loop`         |
+| `final`   | A carry's value when its loop has ended              |                    |
+| `before`  | A carry's values at the start of all iterations      |                    |
+| `after`   | Its values at their ends                             |                    |
+
+A loop's body is whatever depends on its carries and slices. All else is computed once, before it.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, count, pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +52,44 @@ class Matrix(NamedTuple):
     def transposed(self) -> "Matrix":
         buffer, start, rows, columns, row_stride, column_stride = self
         return Matrix(buffer, start, columns, rows, column_stride, row_stride)
+
+    def addresses(self) -> Iterator[list[Address]]:
+        """Row by row."""
+        for k in range(self.rows):
+            first = self.start + k * self.row_stride
+            yield [
+                Address(self.buffer, first + j * self.column_stride) for j in range(self.columns)
+            ]
+
+
+class System(NamedTuple):
+    factors: str
+    """One of "lu" for a `factor`, "cholesky" for L with A = L Lᵀ, and "lower" for A itself."""
+    transposed: bool = False
+
+
+@dataclass(eq=False)
+class Loop:
+    count: int
+    parent: "Loop | None"
+    backwards: bool = False
+    """Whether it takes its slices, and fills `before` and `after`, from the end."""
+
+    @property
+    def depth(self) -> int:
+        return 1 + (self.parent.depth if self.parent else 0)
+
+
+@dataclass(eq=False, repr=False)
+class Carried:
+    loop: Loop
+    next: "Node"
+    """It is set once the body has been made."""
+    bystanders: "tuple[Node, ...]" = ()
+    """Those of `next`, as a `Seed` has them."""
+
+
+LOOP_RESULTS = ("final", "before", "after")
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -164,24 +212,114 @@ def total(x: Node) -> Node:
     return route(1, [(x, tuple([(k, 0) for k in range(x.size)]))])
 
 
-def ancestors(nodes: Iterable[Node]) -> list[Node]:
-    """The nodes and all that they are computed from, in the order in which they were made."""
-    found = set(nodes)
+def picked(x: Node, entries: Sequence[int]) -> Node:
+    return route(len(entries), [(x, tuple(zip(entries, range(len(entries)), strict=True)))])
+
+
+def joined(parts: Sequence[Node]) -> Node:
+    """End to end."""
+    starts = [0, *accumulate(x.size for x in parts)]
+    moves = [tuple([(k, a + k) for k in range(b - a)]) for a, b in pairwise(starts)]
+    return route(starts[-1], list(zip(parts, moves, strict=True)))
+
+
+def zeros(like: Node) -> Node:
+    return spread(literal(0, like.dtype), like.size)
+
+
+def carry(loop: Loop, first: Node) -> Node:
+    return Node("carry", (first,), first.dtype, first.size, Carried(loop, first))
+
+
+def sliced(loop: Loop, x: Node) -> Node:
+    return Node("slice", (x,), x.dtype, x.size // loop.count, loop)
+
+
+def result(op: str, carried: Node) -> Node:
+    """One of the `LOOP_RESULTS`. Make it only after the carry's `next`."""
+    count = 1 if op == "final" else carried.detail.loop.count
+    return Node(op, (carried,), carried.dtype, count * carried.size)
+
+
+def loop_of(x: Node) -> Loop:
+    """Of a carry, a slice or a loop's result."""
+    detail = x.args[0].detail if x.op in LOOP_RESULTS else x.detail
+    return detail if isinstance(detail, Loop) else detail.loop  # type: ignore[no-any-return]
+
+
+def ancestors(nodes: Iterable[Node], bystanders: bool = False) -> list[Node]:
+    """The nodes and all that they are computed from, in the order in which they were made.
+
+    For a node inside a loop, that leaves out earlier iterations.
+    """
+    found, ended = set(nodes), set[Loop]()
     pending = list(found)
     while pending:
-        for x in pending.pop().args:
+        node = pending.pop()
+        sources = node.args
+        if node.op in LOOP_RESULTS:
+            ended.add(loop_of(node))
+        elif node.op == "carry" and node.detail.loop in ended:
+            sources += node.detail.next, *(node.detail.bystanders if bystanders else ())
+        for x in sources:
             if x not in found:
                 found.add(x)
                 pending.append(x)
-    return sorted(found, key=lambda x: x.birth)
+    return sorted(found, key=attrgetter("birth"))
+
+
+def scopes(nodes: Iterable[Node]) -> dict[Node, Loop]:
+    """The innermost loop around each of these `ancestors` that is in one."""
+    found: dict[Node, Loop] = {}
+    for x in nodes:
+        if x.op in ("carry", "slice"):
+            found[x] = loop_of(x)
+        elif x.op in LOOP_RESULTS:
+            if parent := loop_of(x).parent:
+                found[x] = parent
+        elif found:
+            for y in x.args:
+                if (loop := found.get(y)) and (
+                    (own := found.setdefault(x, loop)) is not loop and own.depth < loop.depth
+                ):
+                    found[x] = loop
+    return found
+
+
+def rebuilt(
+    nodes: Iterable[Node],
+    new: dict[Node, Node],
+    make: Callable[..., Node] = Node,
+    loops: dict[Loop, Loop] | None = None,
+) -> dict[Node, Node]:
+    """`new`, with a copy of each further node. If `loops` says what some loops have become, those
+    inside them are copied too. `make` takes the fields of a `Node`."""
+    carries = []
+
+    def copied(loop: Loop) -> Loop:
+        if loops and loop not in loops and loop.parent:
+            loops[loop] = replace(loop, parent=copied(loop.parent))
+        return loops.get(loop, loop) if loops else loop
+
+    for x in nodes:
+        if x in new:
+            continue
+        args = tuple([new.get(y, y) for y in x.args])
+        if x.op == "carry":
+            new[x] = carry(copied(loop_of(x)), *args)
+            carries.append(x)
+        else:
+            detail = copied(x.detail) if x.op == "slice" else x.detail
+            new[x] = make(x.op, args, x.dtype, x.size, detail)
+    for x in carries:
+        new[x].detail.next = new.get(x.detail.next, x.detail.next)
+        new[x].detail.bystanders = tuple([new.get(y, y) for y in x.detail.bystanders])
+    return new
 
 
 def substituted(nodes: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:
-    new = dict(replacements)
-    for x in ancestors(nodes):
-        if x not in new:
-            new[x] = Node(x.op, tuple([new[y] for y in x.args]), x.dtype, x.size, x.detail)
-    return [new[x] for x in nodes]
+    new = rebuilt(ancestors(nodes), dict(replacements)) if replacements else {}
+    return [new.get(x, x) for x in nodes]
 
 
 def reads_weights(x: Node) -> bool:

@@ -3,7 +3,7 @@
 import ctypes
 from array import array
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -12,42 +12,81 @@ from torch import Tensor
 
 from ...core.memory import CACHE_LINE, large_buffer
 from ...spec.errors import UnsupportedError
-from .emitter import Ahead, CSource, emit
-from .graph import Node
+from .emitter import FALLBACK, Ahead, CSource, emit
+from .graph import Address, Node
+from .scalars import scalarized
 from .toolchain import hand_written, library
 
-# The compiler's time grows faster than the source, and would no longer be repaid.
-MOST_LINES = 60_000
+# This takes the compiler about a minute, which would no longer be repaid.
+MOST_LINES = 200_000
 
 
 class NativeKernel:
-    """Stores each node in the port of that name. `real` sets the number of lanes."""
+    """Stores each node in the port of that name. `real` sets the number of lanes.
+
+    With `known`, it runs the graph's `scalarized` form, and compiles the graph itself only if a
+    tile needs that.
+    """
 
     def __init__(
-        self, stores: Mapping[str, Node | None], real: torch.dtype, ahead: Ahead | None = None
+        self,
+        stores: Mapping[str, Node | None],
+        real: torch.dtype,
+        ahead: Ahead | None = None,
+        known: Mapping[Address, float] | None = None,
     ) -> None:
-        source = emit({port: x for port, x in stores.items() if x is not None}, ahead)
-        if (lines := source.text.count("\n")) > MOST_LINES:
-            raise UnsupportedError(f"its step is too long to compile ({lines:,} statements)")
-        self.real, self.ports, self.workspace = real, source.ports, source.workspace
+        self.stores, self.real = {port: x for port, x in stores.items() if x is not None}, real
+        nodes, doubt = (self.stores, None) if known is None else scalarized(self.stores, known)
+        source = emit(nodes, ahead, doubt)
+        self.lines = source.text.count("\n")
+        if self.lines > MOST_LINES:
+            raise UnsupportedError(
+                f"its step is too long ({self.lines:,} statements). Work on whole tensors, "
+                "or give each pass of a Python loop the same operations, so that it stays a loop"
+            )
+        self.ports, self.workspace = source.ports, source.workspace
         self.optional = frozenset(stores) - source.read
-        self.address = _address(source, real)
+        self.function = _function(source, real)
+        self.address = ctypes.cast(self.function, ctypes.c_void_p).value or 0
+
+    @cached_property
+    def fallback(self) -> "NativeKernel":
+        return NativeKernel(self.stores, self.real)
 
     def bind(self, tensors: Mapping[str, Tensor]) -> "Stage":
         """A tensor is [step, entry, row], or [entry, row] if all steps use the same, or a shared
         buffer. Its rows are contiguous and `padded`, or it is [tile, step, entry, lane]. A store
         with no tensor is skipped."""
-        return Stage(
-            self, [tensors.get(x) if x in self.optional else tensors[x] for x in self.ports]
-        )
+        return Stage(self, dict(tensors))
 
 
 class Stage:
     """A kernel with its tensors, which it keeps alive."""
 
-    def __init__(self, kernel: NativeKernel, tensors: Sequence[Tensor | None]) -> None:
-        self.kernel, self.tensors = kernel, tensors
-        self.ports = array("q", [k for x in tensors for k in port_of(x, kernel.real)])
+    def __init__(self, kernel: NativeKernel, tensors: dict[str, Tensor]) -> None:
+        self.kernel, self.tensors, self.errors = kernel, tensors, list[BaseException]()
+        if FALLBACK in kernel.ports:
+            self.callback = _fallback(kernel, dict(tensors), self.errors)
+            address = ctypes.cast(self.callback, ctypes.c_void_p).value
+            tensors[FALLBACK] = torch.tensor([address], device="cpu")
+        bound = [tensors.get(x) if x in kernel.optional else tensors[x] for x in kernel.ports]
+        self.ports = array("q", [k for x in bound for k in port_of(x, kernel.real)])
+
+
+def _fallback(kernel: NativeKernel, tensors: dict[str, Tensor], errors: list[BaseException]) -> Any:
+    ready: list[Any] = []
+
+    def step(t: int, tile: int) -> None:
+        # No exception can pass through C, so `run_in_c` raises it afterwards.
+        try:
+            if not errors:
+                if not ready:
+                    ready.extend([stage := kernel.fallback.bind(tensors), workspace([stage])])
+                call(kernel.fallback.function, ready[0].ports, t, tile, ready[1])
+        except BaseException as error:
+            errors.append(error)
+
+    return ctypes.CFUNCTYPE(None, ctypes.c_long, ctypes.c_long)(step)
 
 
 def port_of(x: Tensor | None, real: torch.dtype) -> tuple[int, int, int, int]:
@@ -62,12 +101,16 @@ def port_of(x: Tensor | None, real: torch.dtype) -> tuple[int, int, int, int]:
 def run(stages: Sequence[Stage], steps: range, rows: int) -> None:
     real = stages[0].kernel.real
     span = steps.start, len(steps), steps.step, -(-rows // lanes(real))
-    call(_loops(real).loop, table(stages), len(stages), *span, workspace(stages))
+    run_in_c(_loops(real).loop, stages, len(stages), *span)
 
 
-def table(stages: Sequence[Stage]) -> "array[int]":
-    """The stages as C takes them."""
-    return array("q", [k for x in stages for k in (x.kernel.address, x.ports.buffer_info()[0])])
+def run_in_c(loop: Any, stages: Sequence[Stage], *arguments: "int | Tensor | array[int]") -> None:
+    """Call a C function that takes a table of stages, these arguments and a workspace."""
+    table = array("q", [k for x in stages for k in (x.kernel.address, x.ports.buffer_info()[0])])
+    call(loop, table, *arguments, workspace(stages))
+    for stage in stages:
+        if stage.errors:
+            raise stage.errors.pop()
 
 
 def workspace(stages: Sequence[Stage]) -> Tensor:
@@ -124,7 +167,6 @@ def _loops(real: torch.dtype) -> ctypes.CDLL:
 
 
 @lru_cache(maxsize=256)
-def _address(source: CSource, real: torch.dtype) -> int:
+def _function(source: CSource, real: torch.dtype) -> Any:
     # A library is never unloaded, so the address stays good.
-    function = library(source.text, real, list(source.floats)).step
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return library(source.text, real, list(source.floats)).step

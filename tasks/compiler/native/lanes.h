@@ -91,13 +91,20 @@ ROUTES(f32) ROUTES(f64) ROUTES(i32) ROUTES(i64) ROUTES(mask)
 typedef struct { const char *next, *end; } Ahead;
 #define AHEAD(p, steps) {&AT(char, p, 0) + (steps) * (p).step, &AT(char, p, 0) + (steps + 1) * (p).step}
 
-/* What elementary.c and dense.c define, once for each float. */
+/* Hands the step to the function in a port, if the mask is true in any lane. */
+#define FALL_BACK_IF(m, p) \
+    EACH(LANES) if ((m)[i]) return (*(void (**)(long, long))(p).data)(t, tile)
+
+/* What elementary.c, dense.c and matrices.c define, once for each float. */
 #define DECLARE(T) \
     T acos_##T(T), asin_##T(T), asinh_##T(T), atan_##T(T), atanh_##T(T), ceil_##T(T), cos_##T(T), \
         cosh_##T(T), erf_##T(T), exp_##T(T), expm1_##T(T), floor_##T(T), log_##T(T), log1p_##T(T), \
         round_##T(T), sigmoid_##T(T), sin_##T(T), sinh_##T(T), sqrt_##T(T), tan_##T(T), \
         tanh_##T(T), trunc_##T(T), atan2_##T(T, T), fmod_##T(T, T), hypot_##T(T, T), \
         pow_##T(T, T), softplus_##T(T, T); \
-    void dense_##T(const T##_lane *, long, long, long, long, const T *, T *, Ahead *);
+    void dense_##T(const T##_lane *, long, long, long, long, const T *, T *, Ahead *), \
+        factor_##T(long, const T *, T *), solve_lu_##T(long, int, const T *, const T *, T *), \
+        solve_cholesky_##T(long, int, const T *, const T *, T *), \
+        solve_lower_##T(long, int, const T *, const T *, T *);
 DECLARE(f32)
 DECLARE(f64)

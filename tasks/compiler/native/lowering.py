@@ -1,25 +1,48 @@
 """From a program on a batch to a graph for one row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import accumulate
+from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...core.declining import Attempt
 from ...core.torch_private import writes_in_place
 from ...spec.errors import UnsupportedError
 from ..program import Operation, Program, Slot, aten, renamed, slots_in
-from . import elementwise, indexing, reductions
+from . import elementwise, indexing, matrices, reductions
 from .calls import AtenCall, Rule
 from .emitter import TYPES
-from .graph import WEIGHTS, Node, literal, load, where
+from .graph import (
+    WEIGHTS,
+    Address,
+    Loop,
+    Node,
+    ancestors,
+    carry,
+    joined,
+    literal,
+    load,
+    result,
+    sliced,
+    where,
+    zeros,
+)
+from .repeats import Repeat, rolled
 from .symbolic import RowConstant, SharedTable, Space, Symbols
 
 # A tensor of symbols takes 8 bytes for each entry, and several copies are made.
 MOST_SYMBOLS = 2**24
+LARGEST_FOLDED = 4096
 
-RULES: dict[str, Rule] = elementwise.RULES | indexing.RULES | reductions.RULES
+RULES: dict[str, Rule] = elementwise.RULES | indexing.RULES | matrices.RULES | reductions.RULES
+BROADCASTING = {*elementwise.RULES, "bmm", "cat", "linalg_cross", "mm", "stack", "sum"}
+SIMPLER = "Write it with arithmetic, sums, products and indexing, which compile"
+ADVICE: dict[str, str] = {}
 FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1}
 MOVES = frozenset(
     "alias cat clone diagonal expand flip permute repeat reshape roll select slice split "  # noqa: SIM905
@@ -46,8 +69,14 @@ class Lowered:
     columns: dict[str, RowConstant]
     indices: dict[Slot, Tensor]
     """The constants whose values are built into the graph."""
+    constants: tuple[Slot, ...]
+    equal: list[list[Slot]]
+    """Constants for all of which a loop reads the first."""
 
     def fits(self, constants: Sequence[Tensor]) -> bool:
+        given = dict(zip(self.constants, constants, strict=True))
+        if not all(given[x].equal(given[group[0]]) for group in self.equal for x in group[1:]):
+            return False
         values = self._values(constants) if self.indices else {}
         return all(values[slot].equal(index) for slot, index in self.indices.items())
 
@@ -59,10 +88,26 @@ class Lowered:
             for name, tables in self.buffers.items()
         } | {name: values[x.table.name].take(x.positions) for name, x in self.columns.items()}
 
+    def simple_entries(self, constants: Sequence[Tensor]) -> dict[Address, float]:
+        """The entries that are 0, 1 or -1 in the tables that give a robot its structure.
+
+        Single numbers and tables that are looked up, such as a terrain, are left free to change.
+        """
+        values, found = self._values(constants), {}
+        looked_up = [x.detail for x in ancestors(filter(None, self.outputs)) if x.op == "lookup"]
+        for buffer, tables in self.buffers.items():
+            for table, end in zip(tables, accumulate(x.size for x in tables), strict=True):
+                places = [Address(buffer, k) for k in range(end - table.size, end)[:LARGEST_FOLDED]]
+                if 1 < table.size <= LARGEST_FOLDED and set(places).isdisjoint(looked_up):
+                    entries = zip(places, values[table.name].flatten().tolist(), strict=True)
+                    found |= {place: x for place, x in entries if x in (0, 1, -1)}
+        return found
+
     def _values(self, constants: Sequence[Tensor]) -> dict[Any, Tensor]:
-        values: dict[Any, Tensor] = dict(zip(self.prelude.arguments, constants, strict=True))
+        values: dict[Any, Tensor] = dict(zip(self.constants, constants, strict=True))
         if self.prelude.operations:
-            values |= zip(self.prelude.outputs, self.prelude.module(*constants), strict=True)
+            found = self.prelude.module(*[values[x] for x in self.prelude.arguments])
+            values |= zip(self.prelude.outputs, found, strict=True)
         return values
 
 
@@ -73,19 +118,23 @@ def lower(program: Program, rows: int, weights: int, constants: Sequence[Tensor]
     `UnsupportedError` for a program that has no such graph.
     """
     program = program.between(program.arguments, program.outputs)
-    for slot in slots_in([program.arguments, [x.results for x in program.operations]]):
-        shape, dtype, _ = program.layouts[slot]
-        if dtype not in TYPES:
-            raise UnsupportedError(f"it computes in {dtype}")
-        if shape.numel() > MOST_SYMBOLS:
-            raise UnsupportedError(f"it has a tensor of {shape.numel():,} entries")
-    return _Lowering(program, rows, weights, constants).run()
+    if unknown := {program.layouts[x].dtype for x in program.arguments} - TYPES.keys():
+        raise UnsupportedError(f"it computes in {unknown.pop()}. Use float32 or float64")
+    # A policy's layers look alike, but each is contracted with its own weights.
+    if not weights:
+        edge = len(program.arguments) - len(constants)
+        items, looped = rolled(program, dict(zip(program.arguments[edge:], constants, strict=True)))
+        if any(isinstance(x, Repeat) for x in items):
+            # A body may need to know what only the iteration knows, such as an index.
+            with Attempt():
+                return _Lowering(looped, rows, weights, constants).run(items)
+    return _Lowering(program, rows, weights, constants).run(program.operations)
 
 
 class _Lowering:
     def __init__(self, program: Program, rows: int, weights: int, constants: Sequence[Tensor]):
         self.program, self.layouts, self.space = program, program.layouts, Space(rows)
-        self.symbols: dict[Slot, Symbols] = {}
+        self.symbols = _OnFirstUse(self._table)
         self.bases: dict[Slot, Slot] = {}
         """The tensor of which each view is a view."""
         self.history: dict[Slot, int] = {}
@@ -103,16 +152,12 @@ class _Lowering:
         self.constants = program.arguments[edge:]
         self.known = dict(zip(self.constants, constants, strict=True))
         """The values of the constants, and of what is computed from them alone."""
-        for slot in self.constants:
-            self._table(slot)
+        self.equal: list[list[Slot]] = []
+        self.loop: Loop | None = None
 
-    def run(self) -> Lowered:
+    def run(self, items: Sequence[Operation | Repeat]) -> Lowered:
         program, space = self.program, self.space
-        last = {x: k for k, operation in enumerate(program.operations) for x in operation.reads}
-        for k, operation in enumerate(program.operations):
-            self._lower(operation)
-            for slot in {x for x in operation.reads if last[x] == k} - {*program.outputs}:
-                del self.symbols[slot]
+        self._all(items, {*slots_in(program.outputs)})
         slots = list(slots_in(program.outputs))
         outputs = tuple(
             space.output(self.symbols[x], self._batched(x)) if self._size(x) else None
@@ -120,9 +165,15 @@ class _Lowering:
         )
         tables = [table for tables in space.buffers.values() for table in tables]
         tables += [column.table for column in space.columns.values()]
-        prelude = replace(program, operations=tuple(self.prelude)).between(
-            self.constants, [*(Slot(table.name) for table in tables), *self.indices]
-        )
+        wanted = [*(Slot(table.name) for table in tables), *self.indices]
+        read = {*wanted, *(x for operation in self.prelude for x in operation.reads)}
+        prelude = replace(program, operations=tuple(self.prelude))
+        prelude = prelude.between([x for x in self.constants if x in read], wanted)
+        for x in ancestors(filter(None, outputs)):
+            if x.op == "unavailable":
+                raise x.detail.unsupported(
+                    "it cannot read the factors of", "Use `lu_solve` on them"
+                )
         bystanders = tuple(map(self._bystanders, slots))
         return Lowered(
             self.inputs,
@@ -134,7 +185,78 @@ class _Lowering:
             space.buffers,
             space.columns,
             self.indices,
+            self.constants,
+            self.equal,
         )
+
+    def _all(self, items: Sequence[Operation | Repeat], kept: Collection[Slot]) -> None:
+        """Symbols take much memory, so the items' own are dropped after their last use."""
+        last = {x: item for item in items for x in item.reads}
+        own = {x for item in items if isinstance(item, Operation) for x in item.makes}
+        for item in items:
+            if isinstance(item, Repeat):
+                self._repeat(item)
+            else:
+                self._lower(item)
+            for slot in item.reads:
+                if last[slot] is item and slot in own and slot not in kept:
+                    self.symbols.pop(slot, None)
+
+    def _repeat(self, repeat: Repeat) -> None:
+        """Lower the body once, on nodes that stand for the values of any iteration."""
+        space, outer = self.space, self.loop
+        self.loop = loop = Loop(repeat.count, outer)
+        self.equal += repeat.equal
+        buffers = dict.fromkeys(map(self._base, repeat.buffers))
+        self.written.update(buffers)
+        wiring = repeat.carries | {x: (x, x) for x in buffers}
+        carries = {}
+        for slot, (first, _) in wiring.items():
+            places = space.places(self.symbols[first])
+            carries[slot] = carry(loop, space.gathered(self.symbols[first], places)), places
+            self._define(slot, *carries[slot], [first])
+        for slot, sources in repeat.slices.items():
+            places = space.places(self.symbols[sources[0]])
+            whole = joined([space.gathered(self.symbols[x], places) for x in sources])
+            self._define(slot, sliced(loop, whole), places, sources)
+        self.fault = fault = carry(loop, self.fault)
+
+        self._all(repeat.body, {*repeat.results, *(following for _, following in wiring.values())})
+
+        self.loop, fault.detail.next = outer, self.fault
+        # A result that is read afterwards is carried too, though no iteration reads it.
+        ends = {wiring[slot][1]: x for slot, x in carries.items()}
+        for slot in (x for x in repeat.results if x not in ends):
+            places = space.places(self.symbols[slot])
+            first = zeros(space.gathered(self.symbols[slot], places))
+            carries[slot] = ends[slot] = carry(loop, first), places
+        for slot, (node, places) in carries.items():
+            following = wiring[slot][1] if slot in wiring else slot
+            node.detail.next = space.gathered(self.symbols[following], places)
+            node.detail.bystanders = self._bystanders(following)
+        self.fault = fault.args[0] if self.fault is fault else result("final", fault)
+        for slot, uses in (repeat.results | {x: {loop.count - 1: x} for x in buffers}).items():
+            (node, places), shape = ends[slot], self.layouts[slot].shape
+            node = result("final" if min(uses) == loop.count - 1 else "after", node)
+            found = space.scattered(node, places, shape)
+            self.made.append([node])
+            for k, name in uses.items():
+                self._assign(name, found[k - loop.count], slot in buffers)
+                self.history[name] = 1 << len(self.made) - 1
+
+    def _define(self, slot: Slot, node: Node, places: Tensor, sources: Sequence[Slot]) -> None:
+        (found,) = self.space.scattered(node, places, self.layouts[slot].shape)
+        self.history[slot] = reduce(or_, (self.history.get(self._base(x), 0) for x in sources))
+        self._assign(slot, found, slot in sources)
+
+    def _assign(self, slot: Slot, found: Symbols, in_place: bool) -> None:
+        """Writing `in_place` reaches the tensor's views too."""
+        if in_place:
+            self.symbols[slot].ids.copy_(found.ids)
+        else:
+            self.symbols[slot] = found
+            self.known.pop(slot, None)
+            self.bases.pop(slot, None)
 
     def _input(self, port: str, slot: Slot) -> Node | None:
         shape, dtype, _ = self.layouts[slot]
@@ -152,26 +274,32 @@ class _Lowering:
             for slot, ids in zip(slots, flat.ids.split(sizes), strict=True):
                 self.symbols[slot] = Symbols(ids.view(self.layouts[slot].shape), dtype)
 
-    def _table(self, slot: Slot) -> None:
+    def _table(self, slot: Slot) -> Symbols:
         shape, dtype, _ = self.layouts[slot]
-        self.symbols[slot] = self.space.shared(SharedTable(slot, dtype, shape.numel()), shape)
+        return self.space.shared(SharedTable(slot, dtype, shape.numel()), shape)
 
     def _lower(self, operation: Operation) -> None:
-        func, args, kwargs, results = operation[:4]
+        func, args, kwargs, results = operation
         name = func.overloadpacket.__name__
+        for shape, dtype, _ in map(self.layouts.__getitem__, operation.makes):
+            if dtype not in TYPES:
+                raise operation.unsupported(f"it has no type {dtype} for", "Use float32 or float64")
+            if shape.numel() > MOST_SYMBOLS:
+                problem = f"it cannot hold the {shape.numel():,} entries of"
+                raise operation.unsupported(problem, "Lower `block`")
         if name in FILLS:
             shape, dtype, _ = self.layouts[results]
             operation = Operation(
                 aten.full.default, [shape, FILLS[name]], {"dtype": dtype}, results
             )
-        reads, slots = list(operation.reads), list(slots_in(results))
+        reads, slots = operation.reads, operation.makes
         writes = writes_in_place(func)
         fixed = not writes and all(map(self._is_known, reads))
         if fixed:
             self._evaluate(operation)
 
         made: list[Node] = []
-        if not any(map(self._size, slots)):
+        if slots and not any(map(self._size, slots)):
             types = [self.layouts[x] for x in slots]
             found = [Symbols(torch.zeros(x.shape, dtype=torch.int64), x.dtype) for x in types]
         elif name in MOVES and all(self.layouts[x].dtype == self._dtype(operation) for x in reads):
@@ -179,13 +307,11 @@ class _Lowering:
             found = [Symbols(x, self._dtype(operation)) for x in _listed(ids)]
         elif fixed and not reads and len(self.known[slots[0]].unique()) <= 2:
             found = [self.space.numbers(self.known[slots[0]])]
-        elif fixed and not (reads and name in RULES and all(map(self._is_scalar, reads))):
-            for slot in slots:
-                self._table(slot)
+        elif fixed and not (name in BROADCASTING and self._alike_in_rows(operation)):
             return
         else:
             found = self._by_rule(operation, name.removesuffix("_") if writes else name)
-            made = self.space.nodes(found[0])
+            made = self.space.nodes(found[0]) if found else []
         if writes and name not in MOVES:
             target = self.symbols[args[0]]
             target.ids.copy_(found[0].ids.clone())
@@ -195,9 +321,9 @@ class _Lowering:
         self._note_history(operation, made)
 
     def _by_rule(self, operation: Operation, name: str) -> list[Symbols]:
-        func, args, kwargs, results = operation[:4]
+        _, args, kwargs, _ = operation
         if name not in RULES or "out" in kwargs:
-            raise UnsupportedError(f"there is no rule for {func}")
+            raise operation.unsupported("it has no rule for", ADVICE.get(name, SIMPLER))
         slots = {id(self.symbols[x]): x for x in operation.reads}
 
         def value(x: Symbols) -> Tensor | None:
@@ -206,24 +332,31 @@ class _Lowering:
             self.indices[slot] = self.known[slot]
             return self.known[slot]
 
-        call = AtenCall(self.space, name, self._dtype(operation), value)
+        call = AtenCall(self.space, operation, name, self._dtype(operation), value)
         args, kwargs = renamed((args, kwargs), self.symbols.__getitem__)
-        found = RULES[name](call, *args, **kwargs)
+        with Attempt() as attempt:
+            found = RULES[name](call, *args, **kwargs)
+        if attempt.failure:
+            raise operation.unsupported(f"{attempt.failure}, in", "Let each row read only itself")
         if found is NotImplemented:
-            raise UnsupportedError(f"there is no rule for this call of {func}")
+            raise operation.unsupported(
+                "it has no rule for these arguments of", ADVICE.get(name, SIMPLER)
+            )
         while self.space.violations:
-            self.errors.append(f"{func} fails for some trajectory")
+            self.errors.append(str(operation.unsupported("for some trajectory it cannot compute")))
             self.fault = where(self.space.violations.pop(), len(self.errors), self.fault)
-        types = [self.layouts[x] for x in slots_in(results)]
+        types = [self.layouts[x] for x in operation.makes]
         return [
             _expanded(call.cast(x, dtype), shape)
             for x, (shape, dtype, _) in zip(_listed(found), types, strict=True)
         ]
 
     def _evaluate(self, operation: Operation) -> None:
-        func, args, kwargs, results = operation[:4]
-        args, kwargs = renamed((args, kwargs), self.known.__getitem__)
-        self.known.update(zip(slots_in(results), _listed(func(*args, **kwargs)), strict=True))
+        args, kwargs = renamed((operation.args, operation.kwargs), self.known.__getitem__)
+        found = operation.func(*args, **kwargs)
+        self.known.update(
+            zip(operation.makes, _listed(found if operation.makes else []), strict=True)
+        )
         self.prelude.append(operation)
 
     def _note_history(self, operation: Operation, made: list[Node]) -> None:
@@ -251,8 +384,12 @@ class _Lowering:
     def _is_known(self, slot: Slot) -> bool:
         return slot in self.known and self._base(slot) not in self.written
 
-    def _is_scalar(self, slot: Slot) -> bool:
-        return len(self.symbols[slot].ids.unique()) == 1
+    def _alike_in_rows(self, operation: Operation) -> bool:
+        """Whether it works on single numbers, or on what was expanded to the rows. As a table, its
+        result would give each row entries of its own."""
+        counts = {x: len(self.symbols[x].ids.unique()) for x in operation.reads}
+        expanded = any(n * self.space.rows <= self._size(x) for x, n in counts.items())
+        return {*counts.values()} == {1} or (expanded and self.space.rows > 1)
 
     def _batched(self, slot: Slot) -> bool:
         return self.layouts[slot].shape[:1] == (self.space.rows,)
@@ -261,7 +398,17 @@ class _Lowering:
         return self.layouts[slot].shape.numel()
 
     def _dtype(self, operation: Operation) -> torch.dtype:
-        return self.layouts[next(slots_in(operation.results))].dtype
+        return self.layouts[(operation.makes or operation.reads)[0]].dtype
+
+
+class _OnFirstUse(dict[Slot, Symbols]):
+    """A constant gets its symbols only when it is read, and a loop reads few of its constants."""
+
+    def __init__(self, make: Callable[[Slot], Symbols]) -> None:
+        self.make = make
+
+    def __missing__(self, slot: Slot) -> Symbols:
+        return self.setdefault(slot, self.make(slot))
 
 
 def _expanded(x: Symbols, shape: torch.Size) -> Symbols:

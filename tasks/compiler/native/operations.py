@@ -83,6 +83,9 @@ OPERATIONS = {
     "neg": _code("-{0}", lambda g, *_: -g),
     "cast": _code("CAST({0}, {t})", lambda g, y, x: g.to(x.dtype)),
     "detach": _code("{0}"),
+    "copy": _code("{0}", _same),
+    # A cotangent that counts only under a mask. Elsewhere it is 0 already, unless it is not finite.
+    "counted": _code("WHERE({t}, {0}, {1}, ({t}){{0}})"),
     "displacement": _code("({t}){{0}}", _same),
     "lt": _code("MASK({0} < {1})"),
     "le": _code("MASK({0} <= {1})"),

@@ -51,7 +51,7 @@ class KernelProbe:
         function = self.function
         pairs = zip(cotangents, function.output_types, strict=True)
         given = {
-            "gy": [torch.ones(y.shape, dtype=y.dtype) if x is None else x for x, y in pairs],
+            "gy": [torch.zeros(y.shape, dtype=y.dtype) if x is None else x for x, y in pairs],
             "hy": [torch.tensor(x is not None) for x in cotangents],
             "hx": [torch.tensor(False)] * len(self.inputs),
         }

@@ -208,7 +208,7 @@ def _product(call: AtenCall, a: Symbols, b: Symbols) -> Any:
             first = fixed.moved(lambda ids: ids[0] if ids.ndim == 3 else ids)
             matrix = space.matrix(first) if (fixed.ids == first.ids).all() else None
             large = matrix and (matrix.buffer == WEIGHTS or first.ids.numel() >= SMALLEST_DENSE)
-            if matrix and large and space.in_rows(other):
+            if matrix and large and (matrix.buffer != WEIGHTS or space.in_rows(other)):
                 found = space.times(matrix, other)
                 return transposed(found) if back else found
     if a.ids.numel() * b.ids.shape[-1] > MOST_PRODUCTS:

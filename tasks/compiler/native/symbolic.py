@@ -8,7 +8,7 @@ import operator
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +63,9 @@ class Space:
         self.columns: dict[str, RowConstant] = {}
         self.violations: list[Node] = []
         """A mask for each condition of `require`, which is true in the rows that break it."""
+        self.factored: list[tuple[Tensor, Symbols]] = []
+        """The symbols of each factorisation so far, and its matrix."""
+        self._nodes: dict[bytes, Node] = {}
         self._owners: list[Node | SharedTable] = []
         self._starts = [0]
         self._addresses: dict[SharedTable, Address] = {}
@@ -118,9 +121,34 @@ class Space:
 
     def times(self, matrix: Matrix, x: Symbols) -> Symbols:
         """The matrix times each vector along the last dimension."""
-        codes, restore = self._rowwise(x.ids.numpy().reshape(-1, matrix.columns))
-        results = [dense(matrix, self._node(row)) for row in codes]
-        return Symbols(restore(results).view(*x.ids.shape[:-1], matrix.rows), x.dtype)
+        return self.vectors(partial(dense, matrix), x)
+
+    def vectors(self, function: Callable[..., Node], *operands: Symbols) -> Symbols:
+        """Apply a function of nodes to each vector along the last dimension."""
+        shape = torch.broadcast_shapes(*(x.ids.shape[:-1] for x in operands))
+        ids = torch.cat([x.ids.expand(*shape, -1) for x in operands], -1)
+        codes, restore = self._rowwise(ids.numpy().reshape(-1, ids.shape[-1]))
+        edges = np.cumsum([x.ids.shape[-1] for x in operands[:-1]], dtype=int)
+        results = [function(*map(self._node, np.split(row, edges))) for row in codes]
+        return Symbols(restore(results).view(*shape, -1), results[0].dtype)
+
+    def places(self, x: Symbols) -> Tensor:
+        """The positions [row, entry] of each row's entries, or of all in one row if it has none."""
+        tags = torch.from_numpy(_tags(x.ids.numpy().ravel()))
+        if tags.all() and len(tags) % self.rows == 0:
+            return tags.argsort(stable=True).view(self.rows, -1)
+        return torch.arange(len(tags)).view(self.rows if x.ids.shape[:1] == (self.rows,) else 1, -1)
+
+    def gathered(self, x: Symbols, places: Tensor) -> Node:
+        return self.output(x.moved(lambda ids: ids.take(places)), len(places) == self.rows)
+
+    def scattered(self, node: Node, places: Tensor, shape: Sequence[int]) -> list[Symbols]:
+        """The tensors that lie end to end in the node, with their entries in these places."""
+        codes = self._add(node).reshape(-1, places.shape[1])
+        batched = len(places) == self.rows
+        ids = self._for_each_row(codes) if batched else torch.from_numpy(codes << ROW_BITS)
+        ordered = ids.flatten(1)[:, places.flatten().argsort()]
+        return [Symbols(x.clone().view(shape), node.dtype) for x in ordered]
 
     def matrix(self, x: Symbols) -> Matrix | None:
         """Where the matrix lies, if it lies in a table at regular strides."""
@@ -207,7 +235,9 @@ class Space:
         return self._node(codes[:1] if (codes == codes[0]).all() else codes)
 
     def _node(self, codes: Codes) -> Node:
-        return self._routed(codes, range(len(codes)), len(codes))
+        if (key := codes.tobytes()) not in self._nodes:
+            self._nodes[key] = self._routed(codes, range(len(codes)), len(codes))
+        return self._nodes[key]
 
     def _routed(self, codes: Codes, targets: Any, size: int) -> Node:
         moves: dict[Node | SharedTable, list[tuple[int, int]]] = {}

@@ -24,6 +24,7 @@ import torch
 from ...core.machine import cache_folder
 from ...spec.errors import FailedError, UnsupportedError
 
+ROUTINES = ("elementary.c", "dense.c", "matrices.c")
 OPTIONS = (
     "-fPIC",
     "-fvisibility=hidden",
@@ -46,7 +47,7 @@ def library(source: str, real: torch.dtype, floats: Sequence[torch.dtype] = ()) 
     """Load generated code, which calls the elementary functions for these `floats`."""
     objects = [
         _built(
-            f"#define FLOAT_BYTES {x.itemsize}\n{text_of('elementary.c')}{text_of('dense.c')}",
+            "".join([f"#define FLOAT_BYTES {x.itemsize}\n", *map(text_of, ROUTINES)]),
             real,
             (*HAND_WRITTEN, "-c"),
         )

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 import torch
-from native_programs import autograd_adjoint, autograd_jet, compiled
+from native_programs import agree, autograd_adjoint, check_jets, compiled
 from torch.nn import functional as F
 
 from gradsweep.tasks.spec.errors import UnsupportedError
@@ -55,17 +55,6 @@ BINARY = {
 LOOSE = ("remainder", "logaddexp")
 
 
-def agree(found, expected, name, tolerance=1e-12):
-    torch.testing.assert_close(
-        found,
-        expected,
-        rtol=tolerance,
-        atol=tolerance,
-        equal_nan=True,
-        msg=lambda x: f"{name}: {x}",
-    )
-
-
 def separately(functions, columns):
     """One program in which each function has inputs of its own."""
     count = len(columns)
@@ -103,16 +92,6 @@ def test_jets_match_double_backward(functions, arity):
     columns = (0.05 + 0.9 * torch.rand(arity, 40, dtype=torch.float64)).unbind()
     function, inputs = separately(functions, columns)
     check_jets(function, inputs)
-
-
-def check_jets(function, inputs):
-    firsts, seconds = ([torch.randn(x.shape).to(x.dtype) for x in inputs] for _ in range(2))
-    *expected, weights = autograd_jet(function, inputs, firsts, seconds)
-    for found, wanted in zip(
-        compiled(function, inputs).jet(firsts, seconds), expected, strict=True
-    ):
-        terms = [(y * w).reshape(len(y), -1).sum(1) for y, w in zip(found, weights, strict=True)]
-        agree(sum(terms), wanted, "jet", 1e-10)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -320,5 +299,5 @@ def test_a_row_on_which_torch_raises_declines_the_pass(function, bad):
         inputs[1][1] = k
         with pytest.raises((IndexError, RuntimeError)):
             function(*inputs)
-        with pytest.raises(UnsupportedError, match="fails for some trajectory"):
+        with pytest.raises(UnsupportedError, match="for some trajectory"):
             probe.values()
