@@ -41,17 +41,6 @@ def _in_common_type(function: Callable[..., Node]) -> Rule:
     return rule
 
 
-def _elu(x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
-    below = apply("expm1", where(x > 0, 0, x) * input_scale) * (alpha * scale)
-    return where(x > 0, x * scale, below)
-
-
-def _gelu(x: Node, approximate: str = "none") -> Node:
-    if approximate == "none":
-        return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
-    return 0.5 * x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-
-
 def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
     return apply("softplus", x * beta, threshold) / beta
 
@@ -107,10 +96,6 @@ def _either(on_masks: Callable[..., Node], on_numbers: Callable[..., Node]) -> C
     return lambda a, b: (on_masks if a.dtype == torch.bool else on_numbers)(a, b)
 
 
-def _lerp(a: Node, b: Node, weight: Node) -> Node:
-    return where(apply("abs", weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
-
-
 larger = _either(operator.or_, partial(apply, "maximum"))
 smaller = _either(operator.and_, partial(apply, "minimum"))
 
@@ -126,29 +111,17 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
         for kind in ("bitwise", "logical")
         for name in ("and", "or", "xor", "not")
     },
-    "exp2": lambda x: apply("exp", x * math.log(2)),
-    "frac": lambda x: x - apply("trunc", x),
     "heaviside": lambda x, at_zero: where(x.equals(0), at_zero, (x > 0).to(x.dtype)),
-    "lerp": _lerp,
-    "log10": lambda x: apply("log", x) / math.log(10),
-    "log2": lambda x: apply("log", x) / math.log(2),
     "logaddexp": _log_add_exp,
     "maximum": larger,
     "minimum": smaller,
-    "mish": lambda x: x * apply("tanh", _softplus(x, threshold=40)),
     "mul": _either(operator.and_, operator.mul),
     "reciprocal": lambda x: 1 / x,
     "sgn": partial(apply, "sign"),
 }
 _WITH_OPTIONS: dict[str, Callable[..., Node]] = {
-    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
-    "elu": _elu,
-    "gelu": _gelu,
-    "hardtanh": lambda x, low=-1, high=1: apply("hardtanh", x, low, high),
-    "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "nan_to_num": _nan_to_num,
     "softplus": _softplus,
-    "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
 }
 _DIVISIONS: dict[str, Callable[..., Node]] = {
     "div": operator.truediv,
@@ -177,12 +150,6 @@ def _add(call: AtenCall, a: Number, b: Number, alpha: float = 1) -> Symbols:
     combine = operator.add if call.name == "add" else operator.sub
     operands = (b, a) if call.name == "rsub" else (a, b)
     return call.map(lambda x, y: combine(x, y * alpha), *operands)
-
-
-@RULES.of("addcmul", "addcdiv")
-def _add_product(call: AtenCall, *operands: Symbols, value: float = 1) -> Symbols:
-    combine = operator.mul if call.name == "addcmul" else operator.truediv
-    return call.map(lambda x, a, b: x + combine(a * value, b), *operands)
 
 
 @RULES.of("div", "floor_divide", "fmod", "remainder")

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...core.declining import Attempt
 from ...core.torch_private import writes_in_place
 from ...spec.errors import UnsupportedError
+from ..expansion import decomposed
 from ..program import Operation, Program, Slot, aten, renamed, slots_in
 from . import elementwise, indexing, matrices, reductions
 from .calls import AtenCall, Rule
@@ -117,7 +118,7 @@ def lower(program: Program, rows: int, weights: int, constants: Sequence[Tensor]
     Inputs and outputs whose first dimension is `rows` hold one row for each lane. Raises
     `UnsupportedError` for a program that has no such graph.
     """
-    program = program.between(program.arguments, program.outputs)
+    program = decomposed(program, RULES).between(program.arguments, program.outputs)
     if unknown := {program.layouts[x].dtype for x in program.arguments} - TYPES.keys():
         raise UnsupportedError(f"it computes in {unknown.pop()}. Use float32 or float64")
     # A policy's layers look alike, but each is contracted with its own weights.

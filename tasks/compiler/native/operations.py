@@ -130,10 +130,6 @@ OPERATIONS = {
         lambda g, y, x, low, high: where((x < low) & (low < high), g, 0),
         lambda g, y, x, low, high: where((x > high) | (high < low), g, 0),
     ),
-    "hardtanh": _code(
-        "MINIMUM({t}, MAXIMUM({t}, {0}, {1}), {2})",
-        lambda g, y, x, low, high: where((x > low) & (x < high), g, 0),
-    ),
     # Jumps.
     **{name: _call(name, _flat) for name in ("floor", "ceil", "round", "trunc")},
     "stepwise": _code("{0}", None, _flat, _flat),

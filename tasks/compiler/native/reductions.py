@@ -11,7 +11,6 @@ import torch
 from .calls import AtenCall, Rules
 from .elementwise import larger, smaller
 from .graph import WEIGHTS, Node, apply, literal, where
-from .operations import power
 from .symbolic import Symbols
 
 Dims = int | Sequence[int] | None
@@ -136,68 +135,6 @@ def _norm(
     return _sum(call, sizes, dims, keepdim) if order == 1 else NotImplemented
 
 
-@RULES.of("var", "std")
-def _variance(
-    call: AtenCall, x: Symbols, dims: Dims = None, correction: Any = None, keepdim: bool = False
-) -> Symbols:
-    count = _last(x, dims)[0].ids.shape[-1] - (1 if correction is None else correction)
-    squares = call.map(lambda y, mean: power(y - mean, 2), x, _mean(call, x, dims, True))
-    variance = call.map(operator.truediv, _sum(call, squares, dims, keepdim), max(count, 0))
-    return variance if call.name == "var" else call.map(partial(apply, "norm"), variance)
-
-
-def _exponentials(call: AtenCall, x: Symbols, dims: Dims) -> tuple[Symbols, Symbols, Symbols]:
-    """The largest entry, the exponentials of the entries less that, and their sum."""
-    top = call.map(partial(apply, "detach"), _fold(call, larger, x, dims, True))
-    if call.name == "logsumexp":
-        top = call.map(lambda y: where(apply("abs", y).equals(math.inf), 0, y), top)
-    terms = call.map(lambda y, top: apply("exp", y - top), x, top)
-    return top, terms, _sum(call, terms, dims, True)
-
-
-@RULES.of("_softmax", "_safe_softmax", "_log_softmax")
-def _softmax(call: AtenCall, x: Symbols, dim: int, *_: Any) -> Symbols:
-    top, terms, total = _exponentials(call, x, dim)
-    if call.name == "_log_softmax":
-        logarithm = call.map(partial(apply, "log"), total)
-        return call.map(lambda y, top, log: y - top - log, x, top, logarithm)
-    return call.map(operator.truediv, terms, total)
-
-
-@RULES.of("logsumexp")
-def _logsumexp(call: AtenCall, x: Symbols, dims: Dims, keepdim: bool = False) -> Symbols:
-    top, _, total = _exponentials(call, x, dims)
-    return _sum(call, call.map(lambda top, y: top + apply("log", y), top, total), dims, keepdim)
-
-
-def _scaled(call: AtenCall, x: Symbols, weight: Symbols | None, bias: Symbols | None) -> Symbols:
-    x = x if weight is None else call.map(operator.mul, x, weight)
-    return x if bias is None else call.map(operator.add, x, bias)
-
-
-@RULES.of("native_layer_norm")
-def _layer_norm(
-    call: AtenCall, x: Symbols, shape: list[int], weight: Any, bias: Any, eps: float
-) -> list[Symbols]:
-    dims = range(-len(shape), 0)
-    mean = _mean(call, x, dims, True)
-    centred = call.map(operator.sub, x, mean)
-    variance = _mean(call, call.map(lambda y: y * y, centred), dims, True)
-    scale = call.map(lambda y: power(y + eps, -0.5), variance)
-    return [_scaled(call, call.map(operator.mul, centred, scale), weight, bias), mean, scale]
-
-
-@RULES.of("native_batch_norm")
-def _batch_norm(call: AtenCall, x: Symbols, *options: Any) -> Any:
-    *tensors, training, _, eps = options
-    if training:
-        return NotImplemented
-    shape = -1, *[1] * (x.ids.ndim - 2)
-    weight, bias, mean, variance = (y and y.moved(lambda ids: ids.reshape(shape)) for y in tensors)
-    unit = call.map(lambda y, m, v: (y - m) / apply("sqrt", v + eps), x, mean, variance)
-    return [_scaled(call, unit, weight, bias), call.cast(0), call.cast(0)]
-
-
 @RULES.of("mm", "bmm")
 def _product(call: AtenCall, a: Symbols, b: Symbols) -> Any:
     space, transposed = call.space, partial(Symbols.moved, function=lambda ids: ids.mT)
@@ -215,27 +152,6 @@ def _product(call: AtenCall, a: Symbols, b: Symbols) -> Any:
         return NotImplemented
     left, right = a.moved(lambda ids: ids[..., None, :]), b.moved(lambda ids: ids.mT.unsqueeze(-3))
     return space.sum(call.map(operator.mul, left, right))
-
-
-@RULES.of("mv")
-def _matrix_times_vector(call: AtenCall, a: Symbols, b: Symbols) -> Any:
-    found = _product(call, a, b.moved(lambda ids: ids[:, None]))
-    return found if found is NotImplemented else _sum(call, found, -1)
-
-
-@RULES.of("dot")
-def _dot(call: AtenCall, a: Symbols, b: Symbols) -> Symbols:
-    return _sum(call, call.map(operator.mul, a, b))
-
-
-@RULES.of("addmm", "baddbmm", "addmv")
-def _affine(
-    call: AtenCall, x: Symbols, a: Symbols, b: Symbols, beta: Any = 1, alpha: Any = 1
-) -> Any:
-    found = (_matrix_times_vector if call.name == "addmv" else _product)(call, a, b)
-    if found is NotImplemented:
-        return found
-    return call.map(lambda x, y: x * beta + y * alpha if beta else y * alpha, x, found)
 
 
 @RULES.of("linalg_cross")
