@@ -47,8 +47,9 @@ def scored(kind):
 
 
 def faults(_):
-    for name, module in {"development": planted, "held out": held_out_faults}.items():
-        table = pd.DataFrame(map(scored, module.FAULTY))
+    development = planted.FAULTY + held_out_faults.USED_IN_DEVELOPMENT
+    for name, kinds in {"development": development, "held out": held_out_faults.FAULTY}.items():
+        table = pd.DataFrame(map(scored, kinds))
         print(name, *(f"{key}: {int(x.sum())} of {x.count()}" for key, x in table.items()))
 
 

@@ -257,7 +257,8 @@ FAULTY = [
     *(HalvedForce, CostWithWrongSign, KernelWrongAdjoint),
     *(ThroughAList, CurrentOverwritten, KernelArrayWithoutGrad),
     *(RoundedThrust, LateFine, KernelBrake),
-    *(StretchAndFold, Cogging, KernelChaos),
+    *(StretchAndFold, Cogging),
     *(DifferenceOfSquares, StoredInHalf, Odometer),
 ]
+USED_IN_DEVELOPMENT = [KernelChaos]
 SOUND = [Puck, Motor, Kernel]

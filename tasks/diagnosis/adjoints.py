@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.trees import refilled, tensors
-from .experiment import Experiment, Trial
+from ..backends.gates import Gates
+from ..core.backward import Cotangents
+from ..core.trees import floats, refilled, tensors, with_floats
+from .experiment import Experiment, Steer, Trial
 from .signals import Carried, by_row, finite, flat, has_entries, largest
 
 CEILING = 1e12
@@ -37,72 +39,54 @@ def adjoints_of(
 
     Every step starts from tensors with a graph, so a cut in one step does not blind the next.
     """
-    gates = Gates(experiment)
-    trial = experiment.run(steer=gates, graph=True, **options)
+    gates, shown, each = Gates(), list[Carried](), experiment.each
+    reached = experiment.reached if experiment.open_state else None
+    trial = experiment.run(steer=gated(experiment, gates, shown), graph=True, **options)
+    before = Carried(*map(torch.zeros_like, trial.before))
+    factors = torch.ones_like(trial.costs)
+
+    def note(step: int, cotangents: Cotangents) -> Cotangents:
+        pairs = zip(floats(shown[step]), cotangents, strict=True)
+        filled = [torch.zeros_like(x) if given is None else given for x, given in pairs]
+        for whole, tree in zip(before, with_floats(shown[step], filled), strict=True):
+            if (part := flat(tree, each)).shape == whole[step].shape:
+                whole[step] = part
+        if reached is None:
+            return list(map(finite, filled))
+        # A huge cotangent that leads to no action must not scale the others away.
+        counted = torch.cat([x[step] * y[step] for x, y in zip(before, reached, strict=True)], 1)
+        factors[step] = factor = (CEILING / largest(finite(counted))).clamp(max=1)
+        return [_scaled(x, by_row(factor, x)) if has_entries(x, len(each)) else x for x in filled]
+
     outputs, samples = zip(*trial.taken, strict=True)
     targets = [gates.anchor, *tensors((outputs, samples))]
-    with torch.enable_grad():
+    with torch.enable_grad(), gates.changing({"state": note}):
         total = objective(trial).sum() + 0 * gates.anchor
         _, *found = torch.autograd.grad(total, targets, materialize_grads=True)
     decisions, drawn = (
-        torch.stack([flat(step, experiment.each) for step in part])
+        torch.stack([flat(step, each) for step in part])
         for part in refilled((outputs, samples), found)
     )
-    before = Carried(*map(torch.zeros_like, trial.before))
-    for step, parts in gates.cotangents.items():
-        for whole, part in zip(before, parts, strict=True):
-            if whole.shape[-1] == part.shape[-1]:
-                whole[step] = part
-    factors = gates.factors[: len(decisions)]
-    after = Carried(*(_next(finite(x) * factors[..., None]) for x in before))
+    after = [_scaled(x, factors[..., None]) if reached else finite(x) for x in before]
     log_scale = _next(-factors.log()).flip(0).cumsum(0).flip(0)
-    return Adjoints(before, after, decisions, drawn, log_scale)
+    return Adjoints(before, Carried(*map(_next, after)), decisions, drawn, log_scale)
+
+
+def gated(experiment: Experiment, gates: Gates, shown: list[Carried]) -> Steer:
+    """Passes what each step starts from through a gate, and adds it to `shown`."""
+    is_open = experiment.open_state
+
+    def steer(step: int, given: Carried) -> Carried:
+        shown.append(gates("state", step, given if is_open else given._replace(state=())))
+        return shown[-1] if is_open else shown[-1]._replace(state=given.state)
+
+    return steer
+
+
+def _scaled(cotangent: Tensor, factor: Tensor) -> Tensor:
+    most = min(CEILING, torch.finfo(cotangent.dtype).max)
+    return (finite(cotangent) * factor).clamp(-most, most)
 
 
 def _next(x: Tensor) -> Tensor:
     return torch.cat([x[1:], torch.zeros_like(x[:1])])
-
-
-class Gates:
-    """Steers a rollout through a `_Gate` at the start of each step."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        self.each, self.open_state = experiment.each, experiment.open_state
-        self.anchor = torch.zeros((), device=self.each.device, requires_grad=True)
-        self.cotangents: dict[int, Carried] = {}
-        self.factors = self.each.new_ones(experiment.horizon, len(self.each), dtype=torch.float64)
-
-    def __call__(self, step: int, given: Carried) -> Carried:
-        shown = given if self.open_state else given._replace(state=())
-        rows = len(self.each)
-        counts = [sum(has_entries(x, rows) for x in tensors(tree)) for tree in shown]
-
-        def note(cotangents: list[Tensor]) -> Tensor:
-            rest = iter(cotangents)
-            parts = (flat(tuple(next(rest) for _ in range(n)), self.each) for n in counts)
-            self.cotangents[step] = noted = Carried(*parts)
-            if self.open_state:
-                self.factors[step] = (CEILING / largest(finite(torch.cat(noted, 1)))).clamp(max=1)
-            return self.factors[step]
-
-        leaves = tensors(shown)
-        if not any(counts):
-            return given
-        gate: Callable[..., tuple[Tensor, ...]] = _Gate.apply
-        gated = iter(gate(note, self.anchor, *(x for x in leaves if has_entries(x, rows))))
-        passed: Carried = refilled(
-            shown, (next(gated) if has_entries(x, rows) else x for x in leaves)
-        )
-        return passed if self.open_state else passed._replace(state=given.state)
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, note: Any, anchor: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
-        ctx.note = note
-        return tuple(x.clone() for x in values)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        factor = ctx.note(cotangents)
-        return None, None, *(finite(x) * by_row(factor, x) for x in cotangents)

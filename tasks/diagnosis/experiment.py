@@ -1,28 +1,31 @@
-"""Runs one block of the analysis again and again, with its inputs moved and its signals kept."""
+"""Runs one batch again and again, with its inputs moved and its signals kept."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..core.distributions import DistParams
+from ..backends.eager import EagerBackend
+from ..core.actor import Decision
+from ..core.distributions import ActionDistribution, DistParams
 from ..core.problem import Problem
-from ..core.randomness import Purpose, Stream, seed_globals
+from ..core.randomness import BatchKey, Purpose, Stream
 from ..core.step import Carry, Plan
-from ..core.trees import tensors, tree_map
-from .signals import Carried, entry_names, finite, flat, spread
+from ..core.trees import Tree, choose, tensors, tree_map
+from .signals import Carried, differs, entry_names, finite, flat, spread
 
 Steer = Callable[[int, Carried], Carried]
 """Changes what a step starts from."""
 Context = AbstractContextManager[Any]
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     """One rollout. Tensors are [step, trajectory, ...] in float64, with any graph attached."""
 
     before: Carried
@@ -36,8 +39,10 @@ class Trial:
     """Whether the episode is still alive after the step."""
     taken: list[tuple[DistParams, Tensor]]
     """Each step's own outputs and sample, in which to take derivatives."""
-    trees: list[Carried] = field(default_factory=list)
+    trees: list[Carried]
     """Copies of what each step started from, if they were asked for."""
+    gradient: Tensor | None = None
+    """Of the loss in the noise. None if it was not asked for, or if no graph joins them."""
 
     @property
     def loss(self) -> Tensor:
@@ -47,25 +52,46 @@ class Trial:
 class Experiment:
     """Use it inside `problem.actor.isolated()`. `arithmetic` is entered for every rollout."""
 
+    distribution: ActionDistribution
+    """The policy's, once it has run."""
+
     def __init__(
-        self, problem: Problem, block: int, arithmetic: Callable[[], Context] = nullcontext
+        self, problem: Problem, key: BatchKey, arithmetic: Callable[[], Context] = nullcontext
     ) -> None:
-        self.problem, self.block, self.arithmetic = problem, block, arithmetic
-        self.key = problem.key(block, Purpose.GRADIENT)
+        self.problem, self.key, self.arithmetic = problem, key, arithmetic
         self.rows, self.horizon = self.key.count, problem.settings.horizon
         self.each = torch.arange(self.rows, device=problem.actor.device)
         self.steps = torch.arange(self.horizon, device=problem.actor.device)[:, None]
         self.step = 0
         """The step that is running, for watches to read."""
-        self.gaussian = False
         self._dtypes: set[torch.dtype] = set()
 
+    @classmethod
+    def small(cls, problem: Problem, rows: int, **settings: Any) -> "Experiment":
+        """A batch of the checks' own. It has `rows` trajectories, if the simulator allows that."""
+        changed = problem.settings.model_copy(update=settings)
+        other = Problem(problem.env, problem.policy, changed, problem.value)
+        other.actor.snapshots = problem.actor.snapshots
+        return cls(
+            other, BatchKey(changed.seed, 0, Purpose.CHECK, other.adapter.fixed_size or rows)
+        )
+
+    @property
+    def gaussian(self) -> bool:
+        return self.distribution.gaussian
+
+    @property
+    def no_pathwise(self) -> str:
+        """Why only the score estimator applies, or ""."""
+        adapter, actor = self.problem.adapter, self.problem.actor
+        return self.distribution.base.no_pathwise or adapter.why_not_differentiable(actor)
+
     def trajectory(self, row: int) -> int:
-        return self.problem.rows(self.block).start + row
+        return self.problem.rows(self.key.block).start + row
 
     def normal(self, draw: int, width: int) -> Tensor:
         """Numbers [step, trajectory, width] that are independent of the rollout's own."""
-        key = replace(self.key, purpose=Purpose.CHECK, block=1000 * (self.block + 1) + draw)
+        key = replace(self.key, purpose=Purpose.CHECK, block=1000 * (self.key.block + 1) + draw)
         return key.normal(Stream.ACTIONS, self.horizon, width).to(self.each.device)
 
     @cached_property
@@ -75,9 +101,8 @@ class Experiment:
 
     @cached_property
     def noise(self) -> Tensor:
-        return self.key.normal(Stream.ACTIONS, self.horizon, self.problem.adapter.width).to(
-            self.each.device
-        )
+        width = self.problem.adapter.width
+        return self.key.normal(Stream.ACTIONS, self.horizon, width).to(self.each.device)
 
     @cached_property
     def names(self) -> Carried:
@@ -89,7 +114,7 @@ class Experiment:
         """The relative rounding error of the signals, whatever type they arrive in."""
         seen = finite(self.base.after.observation)
         narrow = {torch.float32} if seen.any() and seen.equal(seen.float().double()) else set()
-        return max(torch.finfo(dtype).eps for dtype in self._dtypes | narrow)
+        return max(torch.finfo(x).eps for x in self._dtypes | narrow if x.is_floating_point)
 
     @cached_property
     def open_state(self) -> bool:
@@ -108,11 +133,15 @@ class Experiment:
         early = self.steps <= self.each % max(self.horizon - 1, 1)
         samples = base.samples + 0.1 * early[..., None] * self.direction(0)
         trial = self.run(samples=samples, steer=put_back, alive=base.alive)
-        now, then = (
-            finite(torch.cat([x.after.state, x.costs[..., None]], 2)) for x in (trial, base)
-        )
-        allowed = 16 * self.epsilon * then.abs().amax(1, keepdim=True)
-        return not ((now - then).abs() > allowed)[~early & base.alive].any()
+        now, then = (torch.cat([x.after.state, x.costs[..., None]], 2) for x in (trial, base))
+        return not differs(finite(then), finite(now), self.epsilon, 1)[~early & base.alive].any()
+
+    @cached_property
+    def reached(self) -> Carried:
+        """Which entries of what each step starts from the actions move."""
+        moved = self.run(samples=self.base.samples + 0.1 * self.direction(0), alive=self.base.alive)
+        pairs = zip(moved.before, self.base.before, strict=True)
+        return Carried(*((x != y) & (x.isfinite() | y.isfinite()) for x, y in pairs))
 
     def direction(self, draw: int) -> Tensor:
         """A random change of every sample by about its spread. A quarter of it stays in range."""
@@ -124,11 +153,30 @@ class Experiment:
         room = torch.minimum(samples - samples.amin((0, 1)), samples.amax((0, 1)) - samples)
         return (change * spread(samples, self.base.alive)).clamp(-3 * room, 3 * room)
 
+    def differentiated(
+        self,
+        counted: Tensor | slice | None = slice(None),
+        noise: Tensor | None = None,
+        **options: Any,
+    ) -> Trial:
+        """A rollout with gradients on, and the `gradient` of the `counted` trajectories' losses.
+
+        The noise reaches the loss through the simulator and the policy's feedback, keeps
+        trajectories apart in one backward pass, and has a natural unit: one std.
+        """
+        noise = (self.noise if noise is None else noise).clone().requires_grad_()
+        trial = self.run(noise=noise, graph=True, **options)
+        if counted is not None and self.gaussian and self.problem.differentiable:
+            trial = trial._replace(gradient=gradient_of(trial.loss[counted], noise))
+        detached: Trial = tree_map(Tensor.detach, trial)
+        return detached
+
     def run(
         self,
         *,
         noise: Tensor | None = None,
         samples: Tensor | None = None,
+        only: Tensor | None = None,
         steer: Steer | None = None,
         alive: Tensor | None = None,
         steps: int | None = None,
@@ -138,50 +186,51 @@ class Experiment:
     ) -> Trial:
         """Roll out `steps` steps. With `samples` the policy still runs, but is not obeyed.
 
-        `alive` overrules the ends of episodes, and `keep` asks for `Trial.trees`.
+        `only` limits that to some trajectories. `alive` overrules the ends of episodes, and `keep`
+        asks for `Trial.trees`.
         """
-        problem, actor, each = self.problem, self.problem.actor, self.each
-        seed = self.key.integer(Stream.GLOBAL_STEPS)
-        records, taken, trees = [], [], []
+        problem, each = self.problem, self.each
+        records: list[Any] = []
+        taken, trees = [], []
+
+        def decide(observation: Tree, memory: Tree, rows: int) -> Decision:
+            self.step, given = len(records), Carried(now.state, observation, memory)
+            now.given = given = steer(self.step, given) if steer else given
+            now.before = Carried(*(flat(tree, each) for tree in given))
+            if keep:
+                trees.append(tree_map(Tensor.clone, given))
+            decision: Decision = problem.actor(given.observation, given.memory, rows)
+            self.distribution, _, now.memory = decision
+            return decision
+
+        def advance(plan: Plan, carry: Carry, outputs: DistParams, noise: Tensor) -> Any:
+            t, outputs = self.step, tuple(map(_own_copy, outputs))
+            living = carry.alive if alive is None else alive[t]
+            chosen = _Chosen(self.distribution.base, None if samples is None else samples[t], only)
+            valued = plan.valued and t + 1 == self.horizon
+            plan = Plan(replace(self.distribution, base=chosen), True, not living.all(), valued)
+            carry, sample, reward = problem.stepper.advance(
+                plan, Carry(now.given.state, now.given.observation, living), outputs, noise
+            )
+            now.state, left = carry.state, (carry.state, carry.observation, now.memory)
+            cost = torch.where(living, reward.double() * problem.cost_weights[t], 0.0)
+            after = Carried(*(flat(tree, each) for tree in left))
+            chose = flat(outputs, each), flat(chosen.value, each)
+            records.append((now.before, after, *chose, cost, living, carry.alive))
+            taken.append((outputs, sample))
+            if keep:
+                self._dtypes |= {x.dtype for x in tensors((left, outputs, reward))}
+            return carry, sample, reward
+
+        # The analysis's own loop runs these two, so that it meets the same random numbers.
+        steered: Any = copy(problem)
+        steered.stepper = SimpleNamespace(advance=advance)
         with torch.set_grad_enabled(graph), self.arithmetic():
             self.step, start = 0, problem.start(self.key)
             noise = start.noise if noise is None else noise.to(start.noise)
-            seed_globals(seed, actor.device)
-            carry, memory = start.begin(actor)
+            now = SimpleNamespace(state=start.state)
             with watch or nullcontext():
-                for t in range(steps or self.horizon):
-                    self.step = t
-                    if problem.stateful:
-                        seed_globals((seed + t + 1) % 2**32, actor.device)
-                    given = Carried(carry.state, carry.observation, memory)
-                    given = steer(t, given) if steer else given
-                    living = carry.alive if alive is None else alive[t]
-                    before = Carried(*(flat(tree, each) for tree in given))
-                    if keep:
-                        trees.append(tree_map(Tensor.clone, given))
-
-                    distribution, outputs, memory = actor(
-                        given.observation, given.memory, len(each)
-                    )
-                    self.gaussian = distribution.gaussian
-                    outputs = tuple(map(_own_copy, outputs))
-                    chosen = _Chosen(distribution.base, None if samples is None else samples[t])
-                    valued = t + 1 == self.horizon and problem.value is not None
-                    plan = Plan(replace(distribution, base=chosen), True, not living.all(), valued)
-                    carry, sample, reward = problem.stepper.advance(
-                        plan, Carry(given.state, given.observation, living), outputs, noise[t]
-                    )
-
-                    left = Carried(carry.state, carry.observation, memory)
-                    cost = torch.where(living, reward.double() * problem.cost_weights[t], 0.0)
-                    after = Carried(*(flat(tree, each) for tree in left))
-                    chose = flat(outputs, each), flat(chosen.value, each)
-                    records.append((before, after, *chose, cost, living, carry.alive))
-                    taken.append((outputs, sample))
-        if keep:
-            self._dtypes = {
-                x.dtype for x in tensors((left, outputs, reward)) if x.is_floating_point()
-            }
+                EagerBackend(steered).run(replace(start, noise=noise[:steps]), decide)
         befores, afters, *columns = zip(*records, strict=True)
         decisions, drawn, costs, living, goes_on = map(torch.stack, columns)
         parts = _stacked([*befores, *afters])
@@ -190,19 +239,27 @@ class Experiment:
         return Trial(before, after, decisions, drawn, costs, living, goes_on, taken, trees)
 
 
+def gradient_of(terms: Tensor, x: Tensor, create_graph: bool = False) -> Tensor | None:
+    """Of the terms' sum, or None if no graph joins them."""
+    if not terms.requires_grad:
+        return None
+    return torch.autograd.grad(terms.sum(), x, create_graph=create_graph, allow_unused=True)[0]
+
+
 class _Chosen:
     """A base distribution whose sample may be dictated, and is a tensor of its own."""
 
-    def __init__(self, base: Any, dictated: Tensor | None) -> None:
-        self.base, self.dictated = base, dictated
+    def __init__(self, base: Any, dictated: Tensor | None, only: Tensor | None) -> None:
+        self.base, self.dictated, self.only = base, dictated, only
 
     def sample(self, dist_params: DistParams, noise: Tensor) -> Tensor:
         # Draw in any case, so that a simulator on the global generator sees its usual numbers.
         sample = self.base.sample(dist_params, noise)
         if self.dictated is not None:
-            sample = self.dictated.to(sample.dtype).reshape(sample.shape)
+            dictated = self.dictated.to(sample.dtype).reshape(sample.shape)
+            sample = dictated if self.only is None else choose(self.only, dictated, sample)
         sample = _own_copy(sample)
-        self.value = sample.detach().clone()
+        self.value = sample.detach().to(torch.float64, copy=True)
         return sample
 
 

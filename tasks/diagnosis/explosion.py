@@ -20,14 +20,14 @@ EVENT = 4.0
 def explosion_fault(profile: Profile) -> Fault | None:
     ratio = _ratio(profile.variance(profile.pathwise), profile.variance(profile.score))
     exponential = _grows_exponentially(profile.amplification) and _grows_exponentially(
-        profile.adjoint.log()
+        profile.felt.log()
     )
     if not (ratio > NOISIER or exponential or profile.overflowed.any()):
         return None
     norms = profile.pathwise.norms.nan_to_num(0)
     worst = norms.argsort(descending=True)[: max(int(WORST * len(norms)), 3)]
-    rises = _rises(profile.adjoint[:, worst], profile.adjoint)
-    row, steady = int(worst[0]), _is_steady(rises, profile.adjoint[:, worst], profile)
+    rises = _rises(profile.felt[:, worst], profile.felt)
+    row, steady = int(worst[0]), _is_steady(rises, profile.felt[:, worst], profile)
     step = None if steady else int(rises[:, 0].argmax())
     places = profile.weighty[:, worst][rises > rises.amax(0) / 2].tolist()
     places = places if step is None else [int(profile.weighty[step, row])] * len(places) + places
@@ -75,8 +75,13 @@ def _grows_exponentially(logs: Tensor) -> bool:
     typical = typical[typical.isfinite()]
     if len(typical) < 4:
         return False
-    middle, peak = typical[len(typical) // 2], typical[: len(typical) // 4 + 1].max()
-    return bool(peak - middle > math.log(GROWTH) / 2 and peak - typical[-1] > math.log(GROWTH))
+    quarter = len(typical) // 4 + 1
+    peak, middle, end = (
+        typical[:quarter].max(),
+        typical[len(typical) // 2],
+        typical[-quarter:].min(),
+    )
+    return bool(peak - middle > math.log(GROWTH) / 2 and peak - end > math.log(GROWTH))
 
 
 def _rises(norms: Tensor, batch: Tensor) -> Tensor:

@@ -1,19 +1,21 @@
 """Run the user's torch code in float64, whatever types it names, on the same random numbers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..compiler.sources import users_line
+from ..core.declining import refusals_as
 from ..core.precision import coarsest
 from ..core.snapshots import Snapshots
 from ..core.trees import tree_map
 from ..spec.errors import UnsupportedError
 from ..tools.precision import floats_in
-from ..tools.switches import users_line
 from .experiment import Experiment
 
 ANY_LINE = "?"
@@ -30,29 +32,45 @@ _DRAWS = frozenset(
     | {"uniform", "random", "exponential", "cauchy", "log_normal", "geometric"}
 )
 _DEPTH = 4
+Output = TypeVar("Output")
+
+
+def in_float64(experiment: Experiment, work: Callable[["Float64Replay"], Output]) -> Output | None:
+    """None if the experiment is in float64 already."""
+    replay = Float64Replay(experiment)
+    if replay.coarsest == torch.float64:
+        return None
+    # The code has run in its own types, so what it raises now is a refusal of these.
+    refusals = (TypeError, ValueError, AssertionError)
+    with refusals_as(UnsupportedError, *refusals), replay.objects_widened():
+        return work(replay)
+
+
+def holds_in_float64(experiment: Experiment, test: Callable[[Experiment], bool]) -> bool:
+    """True also if there is no such replay."""
+    with suppress(UnsupportedError):
+        return in_float64(experiment, lambda replay: test(replay.experiment())) is not False
+    return True
 
 
 class Float64Replay:
     """Makes experiments that repeat `experiment` in float64. It may raise `UnsupportedError`."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self.original, notes = experiment, _Notes()
-        Experiment(experiment.problem, experiment.block, lambda: notes).run()
+        self.original, self._open_state, notes = experiment, experiment.open_state, _Notes()
+        Experiment(experiment.problem, experiment.key, lambda: notes).run()
         if notes.exports:
             raise UnsupportedError("the simulator computes outside torch")
-        self.coarsest, self._drawn = coarsest(*notes.dtypes), notes.drawn
+        self.coarsest, self.drawn = coarsest(*notes.dtypes), notes.drawn
         self.losses: dict[str, float] = {}
         """For each line, the most that rounding would take from the spread of a result."""
 
     def experiment(self, narrow_line: str = "") -> Experiment:
         """The results of `narrow_line` are still rounded, as they were in the original."""
         original = self.original
-        wide = Experiment(
-            original.problem,
-            original.block,
-            lambda: _Widening(self._drawn, narrow_line, original.rows, self.losses),
-        )
-        wide.open_state = original.open_state
+        widening = partial(_Widening, self, narrow_line)
+        wide = Experiment(original.problem, original.key, widening)
+        wide.open_state = self._open_state
         return wide
 
     @contextmanager
@@ -114,16 +132,10 @@ class _Notes(TorchFunctionMode):
 class _Widening(TorchFunctionMode):
     """Every new tensor is float64. Older ones are written in place in the type that they have."""
 
-    def __init__(
-        self, drawn: Sequence[Tensor], narrow_line: str, rows: int, losses: dict[str, float]
-    ) -> None:
+    def __init__(self, replay: Float64Replay, narrow_line: str) -> None:
         super().__init__()
-        self.drawn, self.narrow_line, self.rows, self.losses = (
-            iter(drawn),
-            narrow_line,
-            rows,
-            losses,
-        )
+        self.drawn, self.narrow_line = iter(replay.drawn), narrow_line
+        self.rows, self.losses = replay.original.rows, replay.losses
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .adjoints import Adjoints, adjoints_of
+from .adjoints import adjoints_of
 from .experiment import Experiment, Trial
 from .signals import finite, first
 
@@ -21,8 +21,8 @@ def amplification(experiment: Experiment) -> Tensor:
     base, is_open = experiment.base, experiment.open_state
     part = 0 if is_open else 1
     # A clock or a constant would hold the exponent at 0 or above.
-    moved = experiment.run(samples=base.samples + 0.01 * experiment.direction(0))
-    moves = (finite(moved.after[part] - base.after[part]) != 0).any(0).any(0)
+    reached = experiment.reached[part]
+    moves = reached.any(0).any(0)
     last = (first(~base.goes_on) - 1).clamp(min=0)
     weights = experiment.normal(4, len(moves))[0] * moves * (experiment.steps == last)[..., None]
     # Nothing keeps a hidden state's cotangent from overflowing, so it starts small.
@@ -32,16 +32,12 @@ def amplification(experiment: Experiment) -> Tensor:
         return weights * trial.after[part]  # type: ignore[no-any-return]
 
     found = adjoints_of(experiment, objective)
-    cotangent = (
-        torch.cat([found.before.state * moves, found.samples], 2) if is_open else found.samples
-    )
-    return log_norms(cotangent, found).where(experiment.steps <= last, torch.nan)
-
-
-def log_norms(cotangent: Tensor, adjoints: Adjoints) -> Tensor:
-    """NaN where the cotangent is 0 or not finite."""
-    logs: Tensor = cotangent.norm(dim=2).log() + adjoints.log_scale
-    return logs.where(logs.isfinite(), torch.nan)
+    counts, cotangent = experiment.steps <= last, found.samples
+    if is_open:
+        counts = counts & reached.any(2)
+        cotangent = torch.cat([finite(found.before.state) * reached, cotangent], 2)
+    logs: Tensor = cotangent.norm(dim=2).log() + found.log_scale
+    return logs.where(counts & logs.isfinite(), torch.nan)
 
 
 def lyapunov_exponent(logs: Tensor) -> float:

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from ..compiler.jets import EagerMode
+from ..compiler.sources import users_line
 from ..core.torch_private import writes_in_place
 from ..core.trees import tensors, tree_map
-from ..tools.switches import switch_of, users_line
+from ..tools.switches import switch_of
 from .experiment import Context, Experiment, Trial
 from .faults import Fault
 from .signals import finite, first, largest, spread
@@ -160,7 +161,7 @@ class JumpSearch:
                 faults.setdefault(call.line if call else "", self._fault(found, row, call))
         return list(faults.values())
 
-    def _switch(self, found: Crossings, row: int) -> "_Call | None":
+    def _switch(self, found: Crossings, row: int) -> "_SwitchCall | None":
         """The first operation that flips between the sides, and changes the gap if it may not."""
         experiment, step = self.experiment, int(found.step[row])
         beyond = found.high.where(experiment.each == row, found.low)
@@ -174,7 +175,7 @@ class JumpSearch:
                 return call
         return None
 
-    def _fault(self, found: Crossings, row: int, call: "_Call | None") -> Fault:
+    def _fault(self, found: Crossings, row: int, call: "_SwitchCall | None") -> Fault:
         experiment, signal = self.experiment, int(found.signal[row])
         base, names = experiment.base, experiment.names
         state = names.state if base.after.state.shape[-1] else []
@@ -219,7 +220,7 @@ def _before(gap: Tensor, width: float) -> Tensor:
     return torch.cat([torch.zeros_like(so_far[:1]), so_far[:-1]]) + width
 
 
-class _Call(NamedTuple):
+class _SwitchCall(NamedTuple):
     step: int
     line: str
     """The innermost, which may be a built-in environment's."""
@@ -246,11 +247,14 @@ class _Switches(EagerMode):
     """Notes what each operation that can jump gives, and gives the `held` ones those results."""
 
     def __init__(
-        self, experiment: Experiment, steps: range, held: Mapping[_Call, _Outcome] | None = None
+        self,
+        experiment: Experiment,
+        steps: range,
+        held: Mapping[_SwitchCall, _Outcome] | None = None,
     ) -> None:
         super().__init__()
         self.experiment, self.steps, self.held = experiment, steps, held or {}
-        self.seen: dict[_Call, _Outcome] = {}
+        self.seen: dict[_SwitchCall, _Outcome] = {}
         self._counts = Counter[tuple[int, str, str, str]]()
 
     def __torch_dispatch__(
@@ -267,7 +271,7 @@ class _Switches(EagerMode):
             return output
         place = self.experiment.step, line, users_line(), func.overloadpacket.__name__
         self._counts[place] += 1
-        call = _Call(*place, self._counts[place])
+        call = _SwitchCall(*place, self._counts[place])
         if switch and not whole:
             level, side = switch.level, switch.outcome
         else:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ..compiler.jets import EagerMode
+from ..compiler.sources import users_line
+from ..core.autograd import nodes_behind
 from ..core.torch_private import next_sequence_number, running_node, writes_in_place
 from ..core.trees import tensors
-from ..tools.switches import users_line
 from .experiment import Experiment
 from .faults import Fault
 from .signals import finite, first, largest
@@ -25,6 +26,7 @@ _WHERE = "Guard its input, not its result: torch.where does not stop a NaN on th
 _ROOT = "Use a safe square root, such as (x.clamp(min=0) + 1e-12).sqrt(), also inside a norm."
 _DIVISION = "Keep the divisor away from 0, as in x / y.clamp(min=1e-9)."
 _OVERFLOW = "Bound its argument, or use a stable form such as softplus or logsumexp."
+_SINGULAR = "The matrix is singular there. Add a small multiple of the identity."
 _REMEDIES = {
     **dict.fromkeys(("sqrt", "rsqrt", "pow", "hypot", "linalg_vector_norm", "std"), _ROOT),
     **dict.fromkeys(("div", "reciprocal"), _DIVISION),
@@ -32,7 +34,15 @@ _REMEDIES = {
     **dict.fromkeys(("acos", "asin", "atanh"), "Clamp its argument to ±(1 - 1e-6)."),
     **dict.fromkeys(("exp", "expm1", "cosh", "sinh"), _OVERFLOW),
     "atan2": "Keep its two arguments from being 0 together.",
+    **dict.fromkeys(("linalg_solve_ex", "linalg_inv_ex", "linalg_cholesky_ex"), _SINGULAR),
+    **dict.fromkeys(("linalg_solve_triangular", "linalg_slogdet", "linalg_qr"), _SINGULAR),
 }
+_SPECTRAL = ("linalg_svd", "linalg_eigh", "linalg_eig")
+_REPEATED = (
+    "Its derivative divides by the gaps between the singular values or eigenvalues, so repeated "
+    "values make it infinite, as in a multiple of the identity. Add a small diagonal of unequal "
+    "entries, or use only the values (svdvals, eigvalsh)."
+)
 _DIVERGES = "Shorten the time step, bound the actions with `squash`, or end such episodes."
 
 
@@ -42,6 +52,10 @@ class _Origin(NamedTuple):
     source: str
     operation: str
     backward: bool
+
+    def described(self, source: str) -> str:
+        place = f" ({self.line})" if self.line != source else ""
+        return f"{'the derivative of ' * self.backward}`{self.operation}`{place}"
 
 
 def nonfinite_fault(experiment: Experiment, survey: Survey, count: int, total: int) -> Fault:
@@ -65,7 +79,7 @@ def nonfinite_fault(experiment: Experiment, survey: Survey, count: int, total: i
         row = int(steps.argmin())
     step = int(steps[row]) if steps[row] >= 0 else None
 
-    origin, made_at = _origin(experiment, row, backward, None if backward else step)
+    origins, made_at = _origins(experiment, row, backward, None if backward else step)
     step = step if made_at is None else made_at
     shown = "state" if names.state and base.after.state.shape[-1] else "observation"
     entry = None
@@ -77,17 +91,19 @@ def nonfinite_fault(experiment: Experiment, survey: Survey, count: int, total: i
     what = "gradient, though the loss is finite" if backward else "loss"
     sentences = [f"{count} of {total} trajectories have a NaN or infinite {what}."]
     remedy = "Look there for a square root, norm, acos or division at the edge of its domain."
-    if origin is None:
+    if not origins:
         half = "backward" if backward else "forward"
         sentences.append(
             f"It arises in the {half} pass, but no torch operation was found to make it, so look "
-            "in foreign code such as a kernel."
+            "in foreign code such as a kernel, or for a NaN that the simulator stores."
         )
     else:
-        inside = f" ({origin.line})" if origin.line != origin.source else ""
-        maker = "the derivative of " if origin.backward else ""
-        sentences.append(f"It is made by {maker}`{origin.operation}`{inside}.")
+        *others, origin = origins
+        also = "".join(f", and also by {x.described(origin.source)}" for x in others)
+        sentences.append(f"It is made by {origin.described(origin.source)}{also}.")
         remedy = _REMEDIES.get(origin.operation, "Keep that operation's inputs within its domain.")
+        if origin.backward and origin.operation in _SPECTRAL:
+            remedy = _REPEATED
         remedy += f" {_WHERE}" if backward else ""
     if entry is not None:
         whose = "the adjoint of " if backward else ""
@@ -95,7 +111,7 @@ def nonfinite_fault(experiment: Experiment, survey: Survey, count: int, total: i
     if not backward and step and (size := _runaway(getattr(base.before, shown)[: step + 1, row])):
         sentences.append(f"By then the {shown} has grown to {size:.2g}: the simulation diverges.")
         remedy = _DIVERGES
-    source = origin.source if origin else ""
+    source = origins[-1].source if origins else ""
     return Fault(
         "nonfinite", " ".join(sentences), remedy, step, experiment.trajectory(row), entry, source
     )
@@ -106,10 +122,10 @@ def _runaway(values: Tensor) -> float:
     return sizes[-1].item() if sizes[-1] > 1e8 * (1 + sizes[0]) else 0.0
 
 
-def _origin(
+def _origins(
     experiment: Experiment, row: int, backward: bool, last: int | None
-) -> tuple[_Origin | None, int | None]:
-    """The operation to blame, and the step in which it acts on this row, if that can be told."""
+) -> tuple[list[_Origin], int | None]:
+    """The operations to blame, and the step in which the last acts on this row, if known."""
 
     def cured(watch: _Watch) -> bool:
         steps = None if last is None else last + 1
@@ -124,6 +140,7 @@ def _origin(
         outputs = tensors([outputs for outputs, _ in trial.taken])
         with torch.enable_grad():
             loss = trial.loss[row]
+        nodes_behind([loss])  # The watch touches each node, and only a walked graph survives that.
         with watch:
             found = torch.autograd.grad(loss, [*outputs, *weights], materialize_grads=True)
         if watch.in_weights is None:
@@ -134,15 +151,32 @@ def _origin(
         return all(x.isfinite().all() for x in counted)
 
     if cured(seen := _Watch(experiment, row)):  # The rollout does not repeat.
-        return None, None
-    suspects = list(seen.origins)[:MOST_SUSPECTS]
-    # One alone, or else the last that it takes on top of those before it.
-    groups = [[x] for x in suspects] + [suspects[:k] for k in range(2, len(suspects) + 1)]
-    for group in groups:
-        if cured(_Watch(experiment, row, group, seen.in_weights)):
-            steps = seen.origins[group[-1]]
-            return group[-1], (max(steps) if backward else min(steps)) if steps else None
-    return None, None
+        return [], None
+
+    def cures(origins: Collection[_Origin]) -> bool:
+        watch = _Watch(experiment, row, origins, seen.in_weights)
+        found = cured(watch)
+        for origin, steps in watch.origins.items():
+            seen.origins.setdefault(origin, steps)
+        seen.from_finite |= watch.from_finite
+        return found
+
+    suspects = [x for x in seen.origins if x in seen.from_finite]
+    needed = next(([x] for x in suspects[:MOST_SUSPECTS] if cures([x])), [])
+    # Mending one NaN can uncover the next, which until then only passed it on.
+    tried: list[_Origin] = []
+    while not needed:
+        # One that only turns another's infinity into a NaN is the last to be suspected.
+        rest = [x for x in seen.origins if x not in tried]
+        if not rest:
+            return [], None
+        tried += [x for x in rest if x in seen.from_finite] or rest
+        needed = tried if cures(tried) else []
+    for origin in needed[::-1] if needed[1:] else ():
+        if cures(others := [x for x in needed if x != origin]):
+            needed = others
+    steps = seen.origins[needed[-1]]
+    return needed, (max(steps) if backward else min(steps)) if steps else None
 
 
 class _Watch(EagerMode):
@@ -161,13 +195,14 @@ class _Watch(EagerMode):
         """Whether only the last pull-back, into the policy's weights, is not finite."""
         self.origins: dict[_Origin, list[int]] = {}
         """With the steps in which each surely acts on the row."""
+        self.from_finite: set[_Origin] = set()
         self._numbers: list[int] = []
         self._forward: list[tuple[int, _Origin]] = []
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, node = func.overloadpacket.__name__.removesuffix("_"), running_node()
+        name, node = func.overloadpacket.__name__.strip("_"), running_node()
         step, here = self.experiment.step, _Origin(users_line(True), users_line(), name, False)
         # Autograd numbers its nodes as it makes them, which leads from a node back to its line.
         if node is None:
@@ -203,6 +238,8 @@ class _Watch(EagerMode):
         new, new_nan = ~x.isfinite(), x.isnan()
         for given in inputs:
             new, new_nan = new & ~inherited(~given.isfinite()), new_nan & ~inherited(given.isnan())
+        if (new[self.row] if by_row else new).any():
+            self.from_finite.add(origin)
         new |= new_nan
         if (new[self.row] if by_row else new).any():
             self.origins.setdefault(origin, []).extend([step] if by_row else [])

@@ -1,19 +1,20 @@
 """The measurements of a diagnosis: all blocks' surveys, summarised by step and by entry."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ..core.trees import tree_map
 from ..spec.results import Result
 from ..stats.pareto import pareto_k
 from .experiment import Experiment
 from .growth import amplification, lyapunov_exponent
 from .signals import finite, spread
-from .survey import Gradients, Survey
+from .survey import RowGradients, Survey
 
 QUANTILES = {"median": 0.5, "p90": 0.9, "max": 1.0}
 MOST_ENTRIES = 256
@@ -26,15 +27,16 @@ class Profile:
     names: list[str]
     """Of the entries: the state's if it is open, and else the observation's."""
     by_entry: Tensor
-    """The largest magnitude over steps of each entry's adjoint, [trajectory, entry]."""
+    """The largest magnitude over steps of each entry's adjoint, [entry, trajectory]."""
     weighty: Tensor
     """For each step and trajectory, the entry whose adjoint times its spread is largest."""
     adjoint: Tensor
     """The adjoint's norm."""
-    action_adjoint: Tensor
+    felt: Tensor
+    """The same, without the entries that no action moves, and with the action's own."""
     amplification: Tensor
-    pathwise: Gradients
-    score: Gradients
+    pathwise: RowGradients
+    score: RowGradients
     overflowed: Tensor
 
     @classmethod
@@ -49,16 +51,18 @@ class Profile:
         entries, actions = (
             (x * scale).where(counts, torch.nan) for x in (adjoints.before[part], adjoints.samples)
         )
-        weighted = finite(entries * spread(base.before[part], base.alive)).abs()
+        weighted = finite(
+            entries * experiment.reached[part] * spread(base.before[part], base.alive)
+        ).abs()
         # What reaches a hidden state shows in the actions, and an observation's only in feedback.
         adjoint = entries if experiment.open_state else torch.cat([entries, actions], 2)
         weighty = torch.cat([weighted, torch.zeros_like(scale) + 1e-300], 2).argmax(2)
         return cls(
             experiment.names[part],
-            finite(entries).abs().amax(0).where(~survey.lost[:, None], torch.nan),
+            finite(entries).abs().amax(0).where(~survey.lost[:, None], torch.nan).T,
             weighty,
             adjoint.norm(dim=2),
-            actions.norm(dim=2),
+            torch.cat([entries * experiment.reached[part], actions], 2).norm(dim=2),
             amplification(experiment).where(~survey.lost, torch.nan),
             survey.pathwise,
             survey.score,
@@ -67,26 +71,10 @@ class Profile:
 
     @classmethod
     def join(cls, parts: Sequence["Profile"]) -> "Profile":
-        def joined(read: Callable[[Profile], Tensor], dim: int = 1) -> Tensor:
-            return torch.cat([read(part) for part in parts], dim)
+        def joined(*xs: Tensor) -> Tensor:
+            return torch.cat(xs, min(xs[0].ndim - 1, 1))
 
-        def gradients(read: Callable[[Profile], Gradients]) -> Gradients:
-            total = torch.stack([read(part).total for part in parts]).sum(0)
-            return Gradients(
-                joined(lambda x: read(x).cotangent), joined(lambda x: read(x).norms, 0), total
-            )
-
-        return cls(
-            parts[0].names,
-            joined(lambda x: x.by_entry, 0),
-            joined(lambda x: x.weighty),
-            joined(lambda x: x.adjoint),
-            joined(lambda x: x.action_adjoint),
-            joined(lambda x: x.amplification),
-            gradients(lambda x: x.pathwise),
-            gradients(lambda x: x.score),
-            joined(lambda x: x.overflowed, 0),
-        )
+        return cls(parts[0].names, *tree_map(joined, *((*vars(x).values(),)[1:] for x in parts)))
 
     @cached_property
     def kept(self) -> Tensor:
@@ -100,12 +88,14 @@ class Profile:
     def pareto_k(self) -> float:
         return pareto_k(self.pathwise.norms[self.kept].cpu().numpy())
 
-    def variance(self, gradients: Gradients) -> float:
+    def variance(self, gradients: RowGradients) -> float:
         """The trace of the covariance of one trajectory's gradient."""
         norms = gradients.norms[gradients.norms.isfinite()]
         if (n := len(norms)) < 2:
             return math.nan
-        return max((norms.square().sum() - gradients.total.square().sum() / n).item() / (n - 1), 0)
+        return max(
+            (norms.square().sum() - gradients.total.sum(1).square().sum() / n).item() / (n - 1), 0
+        )
 
     def variance_by_step(self, cotangent: Tensor) -> Tensor:
         kept = cotangent[:, self.kept]
@@ -120,10 +110,10 @@ class Profile:
             "gap_share": self._gap_share(),
         }
         labels = {"adjoint_quantile": list(QUANTILES)}
-        if self.by_entry.shape[1]:
-            order = finite(self.by_entry).amax(0).argsort(descending=True)
+        if len(self.by_entry):
+            order = finite(self.by_entry).amax(1).argsort(descending=True)
             shown = order[:MOST_ENTRIES].sort().values
-            values["adjoint_by_entry"] = self.by_entry[:, shown].nanquantile(levels, 0).T
+            values["adjoint_by_entry"] = self.by_entry[shown].nanquantile(levels, 1).T
             labels["entry"] = [self.names[k] for k in shown.tolist()]
         numbers = {"lyapunov_exponent": self.lyapunov_exponent, "pareto_k": self.pareto_k}
         return Result({name: x.cpu().numpy() for name, x in values.items()} | numbers, labels)

@@ -1,19 +1,17 @@
 """A whole diagnosis: which searches run, and which findings are causes and not symptoms."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..adapters import adapt, runs_own_analysis
 from ..core.autograd import with_autograd
-from ..core.declining import refusals_as
 from ..core.problem import Problem
+from ..core.randomness import Purpose
 from ..core.value import Value
 from ..spec.errors import UnsupportedError
 from ..spec.results import Result
@@ -24,7 +22,7 @@ from .derivatives import derivative_fault, search_derivatives
 from .experiment import Experiment
 from .explosion import explosion_fault
 from .faults import Diagnosis, Fault
-from .float64 import Float64Replay
+from .float64 import Float64Replay, holds_in_float64, in_float64
 from .jumps import JumpSearch
 from .nonfinite import nonfinite_fault
 from .precision import precision_fault
@@ -37,7 +35,6 @@ FEWEST_PATHS, MOST_PATHS_A_ROW = 128, 4
 """A small batch is searched for jumps along several paths from each trajectory."""
 WELL_COVERED = 0.75
 _UNMEASURED = Result({"lyapunov_exponent": math.nan, "pareto_k": math.nan})
-Output = TypeVar("Output")
 
 
 def diagnosis_of(
@@ -50,11 +47,11 @@ def diagnosis_of(
     problem = Problem(adapt(env, settings), policy, settings, value)
     with problem.actor.isolated():
         # The search for the user's line stops at this call, and so never finds the caller's.
-        found: Diagnosis = with_autograd(_Search(problem).run)
+        found: Diagnosis = with_autograd(_Examination(problem).run)
     return found
 
 
-class _Search:
+class _Examination:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.unchecked: list[str] = []
@@ -98,7 +95,7 @@ class _Search:
         broken: tuple[Experiment, Survey] | None = None
         worst = 0
         for block in range(self.problem.blocks):
-            experiment = Experiment(self.problem, block)
+            experiment = Experiment(self.problem, self.problem.key(block, Purpose.GRADIENT))
             found = survey(experiment)
             lost, total = lost + int(found.lost.sum()), total + experiment.rows
             # A NaN on the way forward also spoils the way back, so it comes first.
@@ -117,7 +114,7 @@ class _Search:
         for experiment, found in self.searched:
             assert found.adjoints
             search = search_derivatives(experiment, found.adjoints)
-            if search.explain and self._holds_in_float64(experiment, _has_wrong_derivative):
+            if search.explain and holds_in_float64(experiment, _has_wrong_derivative):
                 return [derivative_fault(experiment, search.explain())]
             settled.append(search.settled & found.alive)
             alive.append(found.alive)
@@ -142,7 +139,7 @@ class _Search:
             search = JumpSearch(experiment, chaos, path)
             if found := search.crossings():
                 # Coarse rounding makes a staircase of any slope.
-                if rounded and not self._holds_in_float64(
+                if rounded and not holds_in_float64(
                     experiment, partial(_has_jump, chaos=chaos, path=path)
                 ):
                     return []
@@ -156,7 +153,7 @@ class _Search:
             return precision_fault(replay, found.adjoints, found.lost)
 
         try:
-            return _in_float64(experiment, search)
+            return in_float64(experiment, search)
         except UnsupportedError as error:
             self.unchecked.append(f"Precision, since there is no float64 replay: {error}.")
             return None
@@ -168,13 +165,7 @@ class _Search:
             return logs.nan_to_num(0, 700).amax(0).quantile(0.9)
 
         narrow = size(experiment)
-        return self._holds_in_float64(experiment, lambda wide: bool(size(wide) > narrow - 3))
-
-    def _holds_in_float64(self, experiment: Experiment, test: Callable[[Experiment], bool]) -> bool:
-        """True also if there is no such replay, of which the user has then been told."""
-        with suppress(UnsupportedError):
-            return _in_float64(experiment, lambda replay: test(replay.experiment())) is not False
-        return True
+        return holds_in_float64(experiment, lambda wide: bool(size(wide) > narrow - 3))
 
 
 def _has_jump(experiment: Experiment, chaos: bool, path: int) -> bool:
@@ -183,14 +174,3 @@ def _has_jump(experiment: Experiment, chaos: bool, path: int) -> bool:
 
 def _has_wrong_derivative(experiment: Experiment) -> bool:
     return search_derivatives(experiment, adjoints_of(experiment)).explain is not None
-
-
-def _in_float64(experiment: Experiment, work: Callable[[Float64Replay], Output]) -> Output | None:
-    """None if the experiment is in float64 already."""
-    replay = Float64Replay(experiment)
-    if replay.coarsest == torch.float64:
-        return None
-    # The code has run in its own types, so what it raises now is a refusal of these.
-    refusals = (TypeError, ValueError, AssertionError)
-    with refusals_as(UnsupportedError, *refusals), replay.objects_widened():
-        return work(replay)

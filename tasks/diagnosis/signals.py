@@ -49,6 +49,14 @@ def finite(x: Tensor) -> Tensor:
     return x.nan_to_num(0, 0, 0)
 
 
+def differs(
+    x: Tensor, y: Tensor, epsilon: float, dim: int, allowed: Tensor | float = 0.0
+) -> Tensor:
+    """Where the gap exceeds `allowed` plus the rounding of the largest entry along `dim`."""
+    allowed = allowed + 16 * epsilon * finite(x).abs().amax(dim, keepdim=True)
+    return ~((x == y) | (x.isnan() & y.isnan()) | ((x - y).abs() <= allowed))
+
+
 def spread(x: Tensor, alive: Tensor) -> Tensor:
     """Of [step, trajectory, entry] over the living trajectories, as [step, 1, entry]."""
     x = x.where(alive[..., None] & x.isfinite(), torch.nan)

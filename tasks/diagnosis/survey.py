@@ -1,6 +1,7 @@
 """One block's gradients as `analyze` finds them, with the adjoints behind them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,16 +20,15 @@ from .signals import finite, largest
 _LOG_MOST = 300.0  # Its square still fits in float64.
 
 
-@dataclass(frozen=True)
-class Gradients:
+class RowGradients(NamedTuple):
     """One estimator's, for each trajectory, in float64."""
 
     cotangent: Tensor
     """On the policy's outputs, [step, trajectory, entry]."""
     norms: Tensor
-    """In the policy's parameters."""
+    """In the policy's parameters, [trajectory]."""
     total: Tensor
-    """The sum of the finite gradients, [parameter]."""
+    """The sum of the finite gradients, [parameter, block]."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +43,18 @@ class Survey:
     """Of plain backpropagation, NaNs included."""
     no_pathwise: str = ""
     adjoints: Adjoints | None = None
-    pathwise: Gradients | None = None
-    score: Gradients | None = None
+    pathwise: RowGradients | None = None
+    score: RowGradients | None = None
 
 
 def survey(experiment: Experiment) -> Survey:
-    problem = experiment.problem
+    problem, base = experiment.problem, experiment.base
     rollout = EagerBackend(problem).run(problem.start(experiment.key))
     trajectories = rollout.trajectories()
     trajectories.require_positive_std()
-    alive, lost = trajectories.alive.T, ~trajectories.loss.isfinite()
+    alive, lost = trajectories.alive.T, ~(trajectories.loss.isfinite() & base.loss.isfinite())
     zeros = tuple(map(torch.zeros_like, trajectories.dist_params))
-    reason = trajectories.distribution.base.no_pathwise or (
-        "" if problem.differentiable else "the simulator is not differentiable"
-    )
-    if reason:
+    if reason := experiment.no_pathwise:
         return Survey(alive, lost, torch.zeros_like(lost), _by_step(zeros), reason)
     plain = _by_step(trajectories.masked(rollout.vjp(PLAIN).cotangent or zeros))
     del rollout
@@ -89,7 +86,7 @@ def _by_step(parts: DistParams) -> Tensor:
     return torch.cat([x.reshape(*x.shape[:2], -1).double() for x in parts], 2).transpose(0, 1)
 
 
-def _gradients(replay: Replay, like: Trajectories, cotangent: Tensor, lost: Tensor) -> Gradients:
+def _gradients(replay: Replay, like: Trajectories, cotangent: Tensor, lost: Tensor) -> RowGradients:
     """Each trajectory is pulled back at size 1, so that the policy's type cannot overflow."""
     actor, cotangent = replay.actor, finite(cotangent).where(~lost[:, None], 0.0)
     sizes = largest(cotangent).amax(0).clamp(min=1e-300)
@@ -104,4 +101,4 @@ def _gradients(replay: Replay, like: Trajectories, cotangent: Tensor, lost: Tens
         gradients = out[0].detach().double() * sizes[rows, None]
         norms.append(gradients.norm(dim=1).where(~lost[rows], torch.nan))
         total += gradients[norms[-1].isfinite()].sum(0)
-    return Gradients(cotangent, torch.cat(norms), total)
+    return RowGradients(cotangent, torch.cat(norms), total[:, None])

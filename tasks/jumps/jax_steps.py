@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..adapters.jax.environment import JaxAdapter
 from ..adapters.jax.physics import Step
 from ..backends.simulator import Simulator
 from ..compiler.program import Program
@@ -19,6 +18,7 @@ from .steps import Site, StepCall
 @dataclass(frozen=True)
 class _JaxCall(StepCall):
     physics: Step
+    may_switch = True
 
     def run(self, moved: Mapping[int, Tensor]) -> tuple[dict[Site, Switch], Sequence[Tensor]]:
         physics, count = self.physics, self.states + 3
@@ -37,11 +37,9 @@ class _JaxCall(StepCall):
 
 
 @torch.no_grad()
-def jax_steps(simulator: Simulator, key: BatchKey) -> list[StepCall]:
+def jax_steps(simulator: Simulator, physics: Step, key: BatchKey) -> list[StepCall]:
     """A rollout, or no steps if nothing in it can switch."""
-    problem = simulator.problem
-    assert isinstance(problem.adapter, JaxAdapter)
-    physics, calls = problem.adapter.physics(problem.actor), list[StepCall]()
+    problem, calls = simulator.problem, list[StepCall]()
     if not physics.switches.can_switch:
         return calls
     rollout, nothing = simulator.eager.run(problem.start(key)), Program((), (), (), {})
@@ -50,5 +48,5 @@ def jax_steps(simulator: Simulator, key: BatchKey) -> list[StepCall]:
         inputs = [*(carry.state[name] for name in physics.names), distribution.action(sample)]
         states = len(physics.names)
         movable = [k for k, x in enumerate(inputs) if x.is_floating_point() and (t or k == states)]
-        calls.append(_JaxCall(nothing, states, ["jax"], inputs, movable, carry.alive, physics))
+        calls.append(_JaxCall(nothing, states, inputs, movable, carry.alive, physics))
     return calls

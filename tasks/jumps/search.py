@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..backends.simulator import Simulator
 from ..core.declining import Attempt, refusals_as
-from ..core.env_adapters import Wrapped
 from ..core.problem import Problem
 from ..core.randomness import Purpose
 from ..core.trajectories import Trajectories
@@ -37,10 +36,10 @@ def simulated_jumps(simulator: Simulator, blocks: int, count: int) -> tuple[Jump
     problem, found = simulator.problem, dict[Site, Jump]()
     for block in range(blocks):
         key = simulator.keys(block, Purpose.GRADIENT)[0]
-        if isinstance(problem.env, Wrapped):
+        if physics := _traced_step(problem):
             from .jax_steps import jax_steps
 
-            calls = jax_steps(simulator, key)
+            calls = jax_steps(simulator, physics, key)
         elif recorded := simulator.recorded(key):
             calls = recorded_steps(problem, *recorded)
         else:
@@ -54,9 +53,14 @@ def simulated_jumps(simulator: Simulator, blocks: int, count: int) -> tuple[Jump
 
 
 def is_engine(problem: Problem) -> bool:
-    """Whether it is a JAX step too large to search. Only the ends of its episodes then show."""
-    adapter: Any = problem.adapter
-    return isinstance(problem.env, Wrapped) and not adapter.physics(problem.actor).readable
+    """Whether its step is traced, but too large to search. Only the ends of episodes then show."""
+    return (physics := _traced_step(problem)) is not None and not physics.readable
+
+
+def _traced_step(problem: Problem) -> Any:
+    """The step as another library has traced it, if the adapter offers that."""
+    physics = getattr(problem.adapter, "physics", None)
+    return physics and physics(problem.actor)
 
 
 def watched_jumps(calls: Sequence[StepCall]) -> tuple[Jump, ...]:
@@ -92,7 +96,7 @@ def _approaches(calls: Sequence[StepCall]) -> Iterator[tuple[Site, _Approach]]:
     """At the steps where a site is within reach."""
     levels = []
     for call in calls:
-        if call.sources and call.alive.sum() > 1:
+        if call.may_switch and call.alive.sum() > 1:
             with Attempt(), refusals_as(UnsupportedError, IndexError):
                 levels.append((call, call.run({})[0]))
     for t, (call, switches) in enumerate(levels):

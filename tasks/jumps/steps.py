@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from ..backends.recording.step import RecordedStep
-from ..compiler.jets import EagerMode
-from ..compiler.program import Operation, Program, Slot, aten, renamed, slots_in
+from ..compiler.program import Program, aten, renamed, slots_in
+from ..compiler.recorder import Tracer
+from ..compiler.sources import users_line
 from ..core.actor import Actor
 from ..core.env_adapters import EnvAdapter, Transition
 from ..core.problem import Problem
 from ..core.step import Start
 from ..core.torch_private import inside_custom_function
 from ..core.trees import Tree, tensors
-from ..tools.switches import WRAPPING, Switch, switch_of, users_line
+from ..tools.switches import WRAPPING, Switch, can_switch, switch_of
 
 
 class Site(NamedTuple):
@@ -33,28 +34,30 @@ class StepCall:
     """Its outputs are the next state, and then what can be seen: the reward, ends, observation."""
     states: int
     """How many of the outputs are the state."""
-    sources: Sequence[str]
-    """The line of each switch, in the program's order."""
     inputs: Sequence[Tensor]
     movable: Sequence[int]
     """The inputs that actions move."""
     alive: Tensor
 
+    @property
+    def may_switch(self) -> bool:
+        return _may_switch(self.program)
+
     def run(self, moved: Mapping[int, Tensor]) -> tuple[dict[Site, Switch], Sequence[Tensor]]:
         """The switches, with levels [trajectory, entry], and the outputs, with `moved` inputs."""
         inputs = [moved.get(k, x).reshape(x.shape) for k, x in enumerate(self.inputs)]
         inputs = [x.clone() for x in inputs] if self.program.mutates else inputs
-        values, sources = dict(zip(self.program.arguments, inputs, strict=True)), iter(self.sources)
+        values = dict(zip(self.program.arguments, inputs, strict=True))
         found: dict[Site, list[Switch]] = {}
-        for func, args, kwargs, results in self.program.operations:
-            args, kwargs = renamed((args, kwargs), values.__getitem__)
-            if switch := switch_of(func, args, kwargs):
-                site = Site(next(sources), switch.operation)
-                if (level := self.by_row(switch.level)) is not None:
-                    found.setdefault(site, []).append(switch._replace(level=level))
+        for step in (x for x in self.program.operations if x.makes):
+            func, (args, kwargs) = step.func, renamed((step.args, step.kwargs), values.__getitem__)
+            switch = switch_of(func, args, kwargs)
+            if switch and (level := self.by_row(switch.level)) is not None:
+                site = Site(step.source, switch.operation)
+                found.setdefault(site, []).append(switch._replace(level=level))
             # A comparison of a detached value jumps all the same.
             output = args[0] if func is aten.detach.default else func(*args, **kwargs)
-            values.update(zip(slots_in(results), tensors(output), strict=False))
+            values.update(zip(step.makes, tensors(output), strict=False))
         joined = {
             site: calls[0]._replace(level=torch.cat([x.level for x in calls], 1))
             for site, calls in found.items()
@@ -72,10 +75,15 @@ class StepCall:
         return torch.cat([x.double() for x in map(self.by_row, counted) if x is not None], 1)
 
 
+def _may_switch(program: Program) -> bool:
+    switching = (x for x in program.operations if can_switch(x.func, x.kwargs))
+    return any(program.layouts[slot].dtype.is_floating_point for x in switching for slot in x.reads)
+
+
 @torch.no_grad()
 def recorded_steps(problem: Problem, step: RecordedStep, start: Start) -> list[StepCall]:
     """A rollout by the recording, or no steps if nothing in it can switch."""
-    if not step.simulator.switch_lines:
+    if not _may_switch(step.simulator.program):
         return []
     carry, memory = map(tensors, start.begin(problem.actor))
     states, parts = len(tensors(start.state)), len(step.policy.result[0])
@@ -88,9 +96,7 @@ def recorded_steps(problem: Problem, step: RecordedStep, start: Start) -> list[S
         inputs = [*carry, *decided[:parts], noise, *constants]
         movable = [k for k in range(states if t else 0) if inputs[k].is_floating_point()]
         movable.append(len(carry) + parts)
-        calls.append(
-            StepCall(program, states, step.simulator.switch_lines, inputs, movable, carry[-1])
-        )
+        calls.append(StepCall(program, states, inputs, movable, carry[-1]))
         carry, memory = step.simulator.program.module(*inputs)[:-2], decided[parts:]
     return calls
 
@@ -116,56 +122,43 @@ class _WatchedEnv:
     def step(self, state: Tree, action: Tensor, actor: Actor) -> Transition:
         if len(self.calls) == self.steps:
             return self.adapter.step(state, action, actor)
-        with _Tracer() as tracer:
+        with _Follower() as tracer:
             step = self.adapter.step(state, action, actor)
         alive = self.alive if self.calls else torch.ones_like(step.done)
         self.alive: Tensor = alive & ~step.done
-        outputs = tracer.slots(tensors((step.state, step.reward, step.done, step.observation)))
-        program = Program(tuple(tracer.inputs), tuple(tracer.operations), tuple(outputs), {})
-        inputs, states = list(tracer.inputs.values()), len(tensors(step.state))
-        self.calls.append(StepCall(program, states, tracer.sources, inputs, tracer.movable, alive))
+        outputs = tracer.slot(tensors((step.state, step.reward, step.done, step.observation)))
+        program = Program((*tracer.arguments,), (*tracer.steps,), (*outputs,), tracer.layouts)
+        states = len(tensors(step.state))
+        self.calls.append(StepCall(program, states, tracer.read, tracer.movable, alive))
         return step
 
 
-class _Tracer(EagerMode):
+class _Follower(Tracer):
     """Unlike a recording, it refuses nothing: a result that it cannot follow becomes an input."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.operations: list[Operation] = []
-        self.sources: list[str] = []
-        self.inputs: dict[Slot, Tensor] = {}
+        super().__init__((), user_code=False)
         self.movable: list[int] = []
-        self._named: dict[int, Slot] = {}
-        self._held: list[Tensor] = []  # Holding a tensor keeps its id from being reused.
+        self.read: list[Tensor] = []
+        """Each input as it was before the step could write into it."""
 
-    def slots(self, x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return [self.slots(part) for part in x] if isinstance(x, list | tuple) else x
-        if id(x) not in self._named:
-            self.movable += [len(self.inputs)] * (x.grad_fn is not None)
-            self.inputs[self._name(x)] = x.detach().clone()
-        return self._named[id(x)]
+    def slot(self, x: Any) -> Any:
+        if isinstance(x, Tensor) and id(x) not in self.slots:
+            self.movable += [len(self.read)] * (not x.is_leaf)
+            self.read.append(x.detach().clone())
+        return super().slot(x)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        random = torch.Tag.nondeterministic_seeded in func.tags
+        kwargs, random = kwargs or {}, torch.Tag.nondeterministic_seeded in func.tags
         if random or "empty" in func.__name__ or inside_custom_function():
             output = func(*args, **kwargs)
             for x in tensors(output):
-                self._named.pop(id(x), None)
+                self.slots.pop(id(x), None)
             return output
-        arguments = self.slots(args), {name: self.slots(x) for name, x in kwargs.items()}
-        if switch_of(func, args, kwargs):
-            self.sources.append(users_line(built_in=True))
-        output = func(*args, **kwargs)
-        if results := [self._name(x) for x in tensors(output)]:
-            self.operations.append(Operation(func, *arguments, results))
-        return output
+        self.source = users_line(built_in=True) if can_switch(func, kwargs) else ""
+        return self._run(func, args, kwargs)
 
-    def _name(self, x: Tensor) -> Slot:
-        self._held.append(x)
-        self._named[id(x)] = slot = Slot(len(self._held))
-        return slot
+    def _results(self, func: Any, output: Any) -> Any:
+        return super()._results(func, output if isinstance(output, Tensor) else tensors(output))

@@ -15,11 +15,11 @@ from ...core.problem import Problem
 from ...core.value import Value
 from ...spec.findings import Finding
 from ...spec.settings import Settings
+from ..experiment import Experiment
 from . import derivatives
 from .cost import project
 from .findings import Checks, crash
 from .independence import Independence
-from .probe import Probe
 
 __all__ = ["Checks", "all_checks", "obstacle_to_differences", "quick_failures", "quick_findings"]
 
@@ -42,13 +42,12 @@ def all_checks(
     errors: list[Exception] = []
     cost = None
     with _collecting(errors):
-        env = adapt(env, settings)
-        probe = Probe(env, policy, settings, value, TRAJECTORIES)
-        with probe.problem.actor.isolated():
+        problem = Problem(adapt(env, settings), policy, settings, value)
+        with problem.actor.isolated():
             with _collecting(errors):  # If the analysis fails, the other checks may say why.
-                cost = project(probe.problem, analyse)
-                probe = probe.shortened(cost.safe_horizon)
-            findings.extend(_all(probe))
+                cost = project(problem, analyse)
+            horizon = cost.safe_horizon if cost else settings.horizon
+            findings.extend(_all(Experiment.small(problem, TRAJECTORIES, horizon=horizon)))
     if errors:
         remedy = "Mend this first; gradsweep.analyze shows the whole traceback"
         findings.append(crash("runs", errors[0], remedy))
@@ -61,15 +60,12 @@ def quick_failures(
     env: Any, policy: nn.Module, settings: Settings, value: Value | None = None
 ) -> tuple[Finding, ...]:
     """The cheap checks that fail. A sound simulator costs a few rollouts of three steps."""
-    short = {"horizon": min(settings.horizon, QUICK_HORIZON), "warmup": 0}
-    probe = Probe(
-        adapt(env, settings), policy, settings.model_copy(update=short), value, QUICK_TRAJECTORIES
-    )
+    problem = Problem(adapt(env, settings), policy, settings, value)
     findings: list[Finding] = []
     errors: list[Exception] = []
     # An error that only the checks provoke must not cost the user the analysis.
-    with probe.problem.actor.isolated(), _collecting(errors):
-        findings.extend(_quick(probe))
+    with problem.actor.isolated(), _collecting(errors):
+        findings.extend(_quick(problem))
     findings += [crash("quick checks", error, "`check=False` skips them") for error in errors]
     return tuple(finding for finding in findings if finding.status == "failed")
 
@@ -90,55 +86,62 @@ def quick_findings(
 
 def obstacle_to_differences(problem: Problem) -> Finding | None:
     """A failure that makes finite differences meaningless. One in the gradients alone does not."""
-    probe = Probe(problem.env, problem.policy, problem.settings, problem.value, QUICK_TRAJECTORIES)
-    probe.problem.actor.snapshots = problem.actor.snapshots
-    independence = Independence(probe, losses_only=True)
-    checks = (independence.replay, independence.leakage)
+    independence = Independence(Experiment.small(problem, QUICK_TRAJECTORIES), gradients=False)
+    checks = (independence.replay, independence.leakage, independence.gradients_on)
     return next((found for check in checks if (found := check()).status == "failed"), None)
 
 
-def _all(probe: Probe) -> Iterator[Finding]:
-    independence = Independence(probe)
+def _all(experiment: Experiment) -> Iterator[Finding]:
+    independence = Independence(experiment)
+    base = independence.base
     yield (replay := independence.replay())
-    yield derivatives.finite(probe)
+    yield derivatives.finite(base)
 
-    blocked = "needs rollouts that repeat" if replay.status == "failed" else ""
+    blocked = "needs rollouts that repeat" if independence.blocks(replay) else ""
+    yield (gradients_on := _skip("gradients on", blocked) or independence.gradients_on())
     yield (leakage := _skip("leakage", blocked) or independence.leakage())
     blocked = blocked or ("needs independent trajectories" if leakage.status == "failed" else "")
     yield _skip("reset", blocked) or independence.reset()
 
-    blocked = derivatives.not_differentiable(probe) or blocked
-    yield (
-        connected := _skip("connected", blocked)
-        or derivatives.connected(probe, independence.actions_matter)
-    )
+    blocked = derivatives.not_differentiable(experiment) or blocked
+    yield (connected := _skip("connected", blocked) or derivatives.connected(independence))
     blocked = blocked or ("needs a gradient" if connected.status != "passed" else "")
-    yield (gradient := _skip("gradient", blocked) or derivatives.gradient(probe))
+    blocked = blocked or ("needs the same values" if gradients_on.status == "failed" else "")
+    yield (gradient := _skip("gradient", blocked) or derivatives.gradient(experiment, base))
     blocked = blocked or ("needs a right gradient" if gradient.status == "failed" else "")
-    yield _skip("second derivative", blocked) or derivatives.second_derivative(probe)
+    yield _skip("second derivative", blocked) or derivatives.second_derivative(experiment, base)
 
 
-def _quick(probe: Probe) -> Iterator[Finding]:
-    independence = Independence(probe)
-    yield derivatives.finite(probe)
+def _quick(problem: Problem) -> Iterator[Finding]:
+    horizon = min(problem.settings.horizon, QUICK_HORIZON)
+    experiment = Experiment.small(problem, QUICK_TRAJECTORIES, horizon=horizon, warmup=0)
+    independence = Independence(experiment)
+    base = independence.base
+    yield derivatives.finite(base)
     # Trajectories that others leave alone have also been replayed.
-    leakage, reset = independence.leakage(), independence.reset(kicks=())
-    if leakage.status != "passed" or reset.status == "failed":
-        replay = independence.replay()
-        failures = [finding for finding in (replay, leakage, reset) if finding.status == "failed"]
-        yield from failures[:1]
-        # A faulty reset leaves the gradient of unbroken episodes to be checked.
-        if failures and (
-            failures[0] is not reset or probe.base.lengths.min() < probe.settings.horizon
-        ):
+    if not independence.all_alike():
+        yield (replay := independence.replay())
+        if independence.blocks(replay):
             return
-    if derivatives.not_differentiable(probe):
+    found = independence.gradients_on()
+    if independence.asks_for_gradients and found.status != "failed":
+        # What it then does differently, such as a collision, may come late.
+        found = Independence(Experiment.small(problem, QUICK_TRAJECTORIES), False).gradients_on()
+    yield found
+    yield (leakage := independence.leakage())
+    if "failed" in (found.status, leakage.status):
+        return
+    yield (reset := independence.reset(kicks=()))
+    # A faulty reset leaves the gradient of unbroken episodes to be checked.
+    if derivatives.not_differentiable(experiment) or (
+        reset.status == "failed" and not base.alive.all()
+    ):
         return
     # A gradient of 0 in so few trajectories proves nothing, so only a missing one fails here.
-    if probe.base.gradient is None:
-        yield derivatives.connected(probe, independence.actions_matter)
+    if base.gradient is None and independence.actions_matter:
+        yield derivatives.connected(independence)
     else:
-        yield derivatives.gradient(probe)
+        yield derivatives.gradient(experiment, base)
 
 
 def _skip(name: str, reason: str) -> Finding | None:

@@ -7,7 +7,7 @@ from ..experiment import Experiment
 from ..faults import Cause, Fault, listed
 from .by_step import StepTest
 from .by_window import WindowTest
-from .mismatch import Mismatch, Search, WrongEntry
+from .mismatch import DerivativeSearch, Mismatch, WrongEntry
 from .suspects import blame
 
 _SCORE = "Until then, trust only `estimators: [score]`."
@@ -19,7 +19,7 @@ _REMEDIES = {
 }
 
 
-def search_derivatives(experiment: Experiment, adjoints: Adjoints) -> Search:
+def search_derivatives(experiment: Experiment, adjoints: Adjoints) -> DerivativeSearch:
     by_step = StepTest(experiment, adjoints).search()
     if experiment.open_state or by_step.explain:
         return by_step

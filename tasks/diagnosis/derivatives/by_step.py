@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from ...core.trees import refilled, tensors, tree_map
-from ..adjoints import Adjoints, Gates, adjoints_of
+from ..adjoints import Adjoints, adjoints_of
 from ..experiment import Context, Experiment, Trial
 from ..signals import Carried, by_row, finite, flat, has_entries, largest, spread
 from .comparison import TOLERANCE, Change, Comparison, compare, rounding_of, terms
-from .mismatch import Mismatch, Search, WrongEntry
+from .mismatch import DerivativeSearch, Mismatch, WrongEntry
 
 MOST_ENTRIES = 32
 """Of a large state, only those that move most are tested one by one."""
@@ -39,16 +39,18 @@ class StepTest:
             ),
         }
 
-    def search(self) -> Search:
+    def search(self) -> DerivativeSearch:
         first = self._compare(0)
         settled = (first.agrees | first.contradicted).all(0)
         if not self._matters(first, first.contradicted).any():
-            return Search(None, settled)
+            return DerivativeSearch(None, settled)
         # Rounding can fake a contradiction in one direction, but hardly in two.
         found = [first, self._compare(1), self._compare(2)]
         confirmed = torch.stack([x.contradicted for x in found]).sum(0) >= 2
         wrong = torch.stack([self._matters(x, x.contradicted & confirmed) for x in found])
-        return Search(partial(self._explain, found, wrong) if wrong.any() else None, settled)
+        return DerivativeSearch(
+            partial(self._explain, found, wrong) if wrong.any() else None, settled
+        )
 
     def _matters(self, found: Comparison, wrong: Tensor) -> Tensor:
         """Where the error is large for its step, or adds up over a trajectory's steps."""
@@ -117,10 +119,6 @@ class StepTest:
             up, down = (self._change(self._moved(h, direction, watch())) for h in (size, -size))
             return (up.predicted - up.measured - down.predicted + down.measured)[place].item()
 
-        def watch_base(watch: Context) -> Trial:
-            gates = Gates(experiment)
-            return experiment.run(steer=gates, steps=step + 1, graph=True, watch=watch)
-
         predicted, measured = found[draw].predicted[place], found[draw].measured[place]
         entries = [] if in_policy else self._entries(step, row, self._moved(size, direction), size)
         lacks_path = not predicted or any(
@@ -133,9 +131,7 @@ class StepTest:
             f"It shows in {int(anywhere.any(0).sum())} of {experiment.rows} trajectories, {when}"
         )
         ratio = (predicted / measured).item()
-        return Mismatch(
-            row, step, step, ratio, extent, entries, lacks_path, watch_base, gap, in_policy
-        )
+        return Mismatch(row, step, step, ratio, extent, entries, lacks_path, gap, in_policy)
 
     def _entries(self, step: int, row: int, moved: Trial, size: float) -> list[WrongEntry]:
         """Compare the step's Jacobian, in inputs that actions move and outputs that count."""

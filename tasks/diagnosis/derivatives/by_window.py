@@ -13,11 +13,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..adjoints import Adjoints, Gates, adjoints_of
+from ..adjoints import Adjoints, adjoints_of
 from ..experiment import Context, Experiment, Trial
 from ..signals import finite, spread
 from .comparison import TOLERANCE, Change, Comparison, compare, rounding_of, terms
-from .mismatch import Mismatch, Search, WrongEntry
+from .mismatch import DerivativeSearch, Mismatch, WrongEntry
 
 LENGTHS = (64, 16, 4)
 ENOUGH = 0.9
@@ -52,7 +52,7 @@ class WindowTest:
         self._trials: dict[float, Trial] = {}
         self._moves: Tensor | None = None
 
-    def search(self) -> Search:
+    def search(self) -> DerivativeSearch:
         experiment, base = self.experiment, self.base
         used = (self.real != 0).any(0).any(0)
         settled, horizon = torch.zeros_like(base.alive), experiment.horizon
@@ -70,10 +70,12 @@ class WindowTest:
                 if (wrong := wrong & (wrong.sum(0) >= 2)).any():
                     draw = int(wrong.sum(1).argmax())
                     chosen = replace(windows, draw=draw)
-                    return Search(partial(self._explain, chosen, wrong[draw], used), settled)
+                    return DerivativeSearch(
+                        partial(self._explain, chosen, wrong[draw], used), settled
+                    )
             if settled[base.alive].double().mean() >= ENOUGH:
                 break
-        return Search(None, settled)
+        return DerivativeSearch(None, settled)
 
     def _random_weights(self, entries: Tensor) -> Tensor:
         """Under which each of these entries counts about as much as a step's cost."""
@@ -191,14 +193,11 @@ class WindowTest:
             )
             return (up.predicted - up.measured - down.predicted + down.measured)[row].item()
 
-        def watch_base(watch: Context) -> Trial:
-            return experiment.run(steer=Gates(experiment), steps=last + 1, graph=True, watch=watch)
-
         entries = self._entries(direction, row, first, last)
         # Other paths, through the hidden state's other entries, leave a little of the derivative.
         lacks_path = any(abs(x.predicted) < 0.03 * abs(x.measured) for x in entries[:1])
         ratio = (found.predicted[row] / found.measured[row]).item()
-        return Mismatch(row, first, last, ratio, extent, entries, lacks_path, watch_base, gap)
+        return Mismatch(row, first, last, ratio, extent, entries, lacks_path, gap)
 
     def _entries(self, direction: Tensor, row: int, first: int, last: int) -> list[WrongEntry]:
         experiment, base, steps = self.experiment, self.base, last + 1

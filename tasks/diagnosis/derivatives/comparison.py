@@ -49,12 +49,17 @@ class Comparison:
     """Of the move at which they were measured."""
 
 
-def compare(change: Callable[[float], Change], rounding: Tensor, epsilon: float) -> Comparison:
-    """`change(h)` moves the inputs by h. The measured change is known to about `rounding`."""
+def compare(
+    change: Callable[[float], Change], rounding: Tensor, epsilon: float, *, glance: bool = False
+) -> Comparison:
+    """`change(h)` moves the inputs by h. The measured change is known to about `rounding`.
+
+    A `glance` takes one size, and so can agree but never contradict.
+    """
     sizes: list[float] = []
     levels: list[_Level] = []
     agrees = torch.zeros_like(rounding, dtype=torch.bool)
-    for size in _SIZES + (_FINER_SIZES if epsilon < 1e-10 else ()):
+    for size in _SIZES[2:3] if glance else _SIZES + _FINER_SIZES * (epsilon < 1e-10):
         sizes.append(size)
         levels.append(level := _level(change(size), change(-size), size, rounding))
         agrees |= level.gap.abs() <= TOLERANCE * level.scale

@@ -34,15 +34,13 @@ class Mismatch:
     """How widespread it is, in words."""
     entries: list[WrongEntry]
     lacks_path: bool
-    watch_base: Callable[[Context], object]
-    """Runs the undisturbed rollout, with a graph, under a watch."""
     gap: Callable[[Callable[[], Context]], float]
     """Measures the disagreement again, with each rollout under a new watch."""
     in_policy: bool = False
 
 
 @dataclass(frozen=True)
-class Search:
+class DerivativeSearch:
     explain: Callable[[], Mismatch] | None
     """Narrows down the first disagreement, if there is one."""
     settled: Tensor

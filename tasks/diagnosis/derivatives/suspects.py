@@ -16,9 +16,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...backends.gates import Gates
+from ...compiler.sources import users_line
 from ...core.trees import tensors
-from ...tools.switches import users_line
+from ..adjoints import gated
 from ..experiment import Experiment
+from ..signals import differs
 from .mismatch import Mismatch
 
 MOST_LINES = 8
@@ -40,7 +43,8 @@ class Blame:
 
 def blame(experiment: Experiment, mismatch: Mismatch) -> Blame:
     watch = _Suspects(experiment, range(mismatch.first, mismatch.last + 1))
-    mismatch.watch_base(watch)
+    steer = gated(experiment, Gates(), [])
+    experiment.run(steer=steer, steps=mismatch.last + 1, graph=True, watch=watch)
     lines = list(dict.fromkeys(call[1] for call in watch.severed))[:MOST_LINES]
     gap = mismatch.gap(lambda: _Frozen(experiment, {})) if lines else 0.0
     left = {}
@@ -135,7 +139,7 @@ class _Suspects(_Counting):
 def _same(x: Tensor, y: Tensor) -> bool:
     if x.shape != y.shape or x.dtype != y.dtype or not x.any():
         return False
-    return bool((x - y).abs().max() <= 32 * torch.finfo(x.dtype).eps * x.abs().max())
+    return not differs(x.flatten(), y.flatten(), 2 * torch.finfo(x.dtype).eps, 0).any()
 
 
 def _copies(args: Any, output: Tensor) -> bool:

@@ -102,6 +102,16 @@ FAULTS = {
 }
 
 
+RULED_OUT = dict.fromkeys(FAULTS, "pathwise") | {
+    "a private generator": "nothing",
+    "state that survives a reset": "nothing",
+    "a square root at 0": "nothing",
+    "a backward pass 10% off": "nothing",
+    "detached observations": "nothing",  # A new policy feeds little back.
+    "a mean over the batch": "all",
+}
+
+
 class Sine(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -126,6 +136,7 @@ def test_a_planted_fault_is_named_with_a_remedy(fault, dtype):
     quick = quick_failures(env, policy_for(env, dtype), Settings(**SMALL))
     expected = [] if name == "second derivative" else [name]
     assert [finding.check for finding in quick] == expected
+    assert [finding.rules_out for finding in quick] == [RULED_OUT[fault]] * len(expected)
 
 
 def test_a_leak_at_natural_resets_is_found_by_provoking_them():
@@ -221,7 +232,7 @@ def test_analyze_records_and_warns_unless_told_not_to():
     assert gradsweep.analyze(env, policy_for(env), **SMALL, check=False).checks == ""
 
 
-def test_the_quick_checks_of_a_sound_simulator_take_a_dozen_steps():
+def test_the_quick_checks_of_a_sound_simulator_take_six_short_rollouts():
     calls = []
 
     class Counted(Pendulum):
@@ -230,7 +241,7 @@ def test_the_quick_checks_of_a_sound_simulator_take_a_dozen_steps():
             return super().transition(state, action)
 
     assert quick_failures(Counted(), policy_for(Pendulum()), Settings(horizon=500)) == ()
-    assert calls == [8] * 12
+    assert calls == [8] * 18
 
 
 class Hanging:
