@@ -23,7 +23,7 @@ from ...errors import CellError, RunError
 from ...store.chunks import Position
 from ...store.records import check_array_size
 from ...workflow.files import File
-from ...workflow.sources import Source
+from ...workflow.sources import SourceFile
 from .build import Builder, Components
 from .guard import TaskGuard, describe
 from .job import Job, StageOutput
@@ -62,7 +62,7 @@ class WorkerCache:
     def __init__(self) -> None:
         # Two threads corrupt torch's functional transforms, so tasks in one process take turns.
         self._turn = threading.Lock()
-        self._owner: tuple[str, dict[str, Source]] | None = None
+        self._owner: tuple[str, dict[str, SourceFile]] | None = None
         # By the factory's call, and by the seed if that call drew random numbers.
         self._simulators: LRUCache[tuple[str, int | None], _Simulator] = LRUCache(KEPT_SIMULATORS)
 
