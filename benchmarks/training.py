@@ -31,7 +31,6 @@ BUDGET = 100
 RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0)
 OURS = {
     "AutoAdam": "auto_adam",
-    "with line search": {"name": "auto_adam", "line_search": True},
     "CurvatureSGD": "curvature_sgd",
 }
 CLASSIC = {

@@ -8,10 +8,11 @@ import numpy as np
 import xarray as xr
 
 from ...tasks.stats.stopping import CERTAIN, CLOSE, LIMIT
+from ..errors import plain
 from .axes import is_numeric
 from .findings import INCONCLUSIVE
 from .regions import among, at, extreme, span
-from .wording import commonest, label, listed, plain, with_error
+from .wording import commonest, label, listed, with_error
 
 _MOST_RANGES = 3
 _STOPS = {

@@ -1,4 +1,4 @@
-"""What the diagnoses of a sweep found, grouped by cause and by line of code."""
+"""What the checks and the diagnoses of a sweep found, grouped by cause and by line of code."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from .axes import SEED, text
+from ..errors import plain
+from .axes import SEED, has_status, text
 from .regions import among, coordinates, positions
-from .wording import listed, plain, where
+from .wording import listed, where
 
 _MEANINGS = {
     "nonfinite": "a NaN or an infinity",
@@ -31,6 +32,16 @@ class FindingGroup:
     remedy: str
     example: str
     count: int
+
+
+def failed_checks(final: xr.Dataset) -> Iterator[str]:
+    """Each check that failed, in the words of one cell."""
+    checks = text(final, "checks")
+    lines = sorted({line for cell in set(checks.values.flat) for line in cell.splitlines()})
+    for name, said in dict(line.split(": ", 1) for line in lines).items():
+        failed = checks.str.contains(f"(?m)^{name}: ").any(SEED)
+        scope = among(failed, has_status(final, "done").any(SEED))
+        yield f"The {plain(name)} check failed{scope}: {plain(said)}."
 
 
 def root_causes(final: xr.Dataset) -> Iterator[str]:

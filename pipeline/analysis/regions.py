@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .wording import counted, label, listed, number, plain, where
+from ..errors import plain
+from .wording import counted, label, listed, number, where
 
 
 def positions(mask: xr.DataArray) -> Iterator[dict[str, int]]:

@@ -15,7 +15,7 @@ from ...tasks.spec.results import METHOD_VERSION
 from .advice import certainty, choice, reason, remedy
 from .axes import ITERATION, at_end, has_status, in_memory, measured
 from .bias import LEVEL
-from .causes import root_causes
+from .causes import failed_checks, root_causes
 from .findings import INCONCLUSIVE, findings
 from .regions import among, at, extreme, span
 from .seeds import median
@@ -31,6 +31,7 @@ def headline(history: xr.Dataset, found: xr.Dataset) -> list[str]:
         return []
     final = at_end(history)
     paragraphs = [
+        failed_checks(final),
         chain(training(history), tours(final)),
         chain(choice(found), certainty(final, found)),
         root_causes(final),
@@ -45,8 +46,8 @@ def _outdated(history: xr.Dataset) -> Iterator[str]:
     earlier = measured(history, "method_version") < METHOD_VERSION
     if count := int((earlier.any(ITERATION) if ITERATION in earlier.dims else earlier).sum()):
         yield (
-            f"An earlier gradsweep computed {counted(count, 'cell')}, with other methods and no "
-            "measured step. `gradsweep run --recompute` renews them."
+            f"An earlier gradsweep computed {counted(count, 'cell')}, with other methods. "
+            "`gradsweep run --recompute` renews them."
         )
 
 

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...tasks.stats.stopping import CERTAIN, LIMIT
+from ..errors import plain
 from .axes import ITERATION, SEED, along_epochs, at_end, in_memory, is_numeric, measured
 from .bias import LEVEL
 from .comparison import IF_UNBIASED
@@ -20,7 +21,7 @@ from .regions import positions
 from .seeds import median
 from .sentences import headline, progress
 from .winner import crossovers, winner
-from .wording import counted, label, listed, number, plain, with_error
+from .wording import counted, label, listed, number, with_error
 
 _MOST_ROWS = 40
 _GAP = 2

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
+from ..errors import plain
 from .axes import SEED, estimator_names, is_numeric, measured, setting_axes
 from .comparison import IF_UNBIASED, PairwiseComparison
 from .regions import among, at, positions, span
-from .wording import commonest, label, listed, plain
+from .wording import commonest, label, listed
 
 
 def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..errors import suggestion
+from ..errors import plain, suggestion
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -35,11 +35,6 @@ def with_error(value: float, se: float) -> str:
 
 def percent(fraction: float) -> str:
     return f"{number(100 * fraction, 2)}%"
-
-
-def plain(text: str) -> str:
-    """Text from a workflow or a simulator, with nothing left that could steer a terminal."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
 
 
 def label(value: Any) -> str:

@@ -1,6 +1,8 @@
 """One cell's Dask graph, and the function behind each of its tasks.
 
-    rollout (per block) -> merge -> estimate -> curvature (per block) -> merge -> write
+    check, rollout (per block) -> merge -> estimate -> curvature (per block) -> merge -> write
+
+The task `estimate` runs three stages: it finds jumps, estimates and pilots.
 
 Only a worker knows how many blocks there are, because a stateful simulator sets its own size. So
 each task takes its share of them and returns their summaries unmerged. These are then merged left
@@ -19,7 +21,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from dask.task_spec import List, Task, TaskRef
 
 from ...tasks.spec.results import Result
-from ...tasks.spec.stages import Analysis, run_stages
+from ...tasks.spec.stages import Analysis, judge, run_stages
 from ...tasks.spec.stages import merge as merge_summaries
 from ...tasks.stats.stopping import LIMIT
 from ..store.state import read_stats, saved_count, write_stats
@@ -69,7 +71,7 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
     parts = folded(parts + [add(rollout, k, k, new) for k in range(new)])
     if job.grows:
         parts = [add(merge, len(graph), len(graph), *parts)]
-    estimated = add(estimate, 0, *parts)
+    estimated = add(estimate, 0, add(check, 0), *parts)
     count = 1 if settings.curvature == () else count
     curvatures = folded([add(curvature, k, k, count, estimated) for k in range(count)])
     if job.grows:
@@ -81,6 +83,10 @@ def saved_stats(job: Job, files: Files) -> StageOutput:
     return StageOutput(read_stats(job.draft(), job.stamp, job.saved))
 
 
+def check(job: Job, files: Files) -> StageOutput:
+    return _stage(job, files, "check", lambda analysis: StageOutput(analysis.check()))
+
+
 def rollout(job: Job, files: Files, part: int, parts: int) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
         blocks = range(job.batches.start * analysis.blocks, job.batches.stop * analysis.blocks)
@@ -90,11 +96,14 @@ def rollout(job: Job, files: Files, part: int, parts: int) -> StageOutput:
 
 
 def merge(job: Job, files: Files, number: int, *parts: StageOutput) -> StageOutput:
-    return _stage(job, files, f"merge {number}", lambda _: StageOutput(_merged(parts)))
+    return _stage(job, files, f"merge {number}", lambda _: StageOutput(_merged(parts)), *parts)
 
 
-def estimate(job: Job, files: Files, *parts: StageOutput) -> StageOutput:
-    return _stage(job, files, "estimate", lambda a: StageOutput(a.estimate(_merged(parts)[0])))
+def estimate(job: Job, files: Files, checked: StageOutput, *parts: StageOutput) -> StageOutput:
+    def work(analysis: Analysis) -> StageOutput:
+        return StageOutput(judge(analysis, checked.open(), _merged(parts)[0]))
+
+    return _stage(job, files, "estimate", work, checked, *parts)
 
 
 def curvature(job: Job, files: Files, part: int, parts: int, estimated: StageOutput) -> StageOutput:
@@ -102,16 +111,16 @@ def curvature(job: Job, files: Files, part: int, parts: int, estimated: StageOut
         if analysis.further_blocks(estimated.open()):
             return StageOutput([])
         blocks = _share(range(analysis.curvature_blocks), part, parts)
-        return StageOutput([analysis.curvature(estimated.open(), k) for k in blocks])
+        return StageOutput([analysis.measure(estimated.open(), k) for k in blocks])
 
-    return _stage(job, files, f"curvature {part}", work)
+    return _stage(job, files, f"curvature {part}", work, estimated)
 
 
 def write(job: Job, files: Files, estimated: StageOutput, *parts: StageOutput) -> None:
     def work(analysis: Analysis) -> None:
         _write(job, analysis.finish(estimated.open(), next(iter(_merged(parts)), None)))
 
-    _stage(job, files, "write", work)
+    _stage(job, files, "write", work, estimated, *parts)
 
 
 def write_look(
@@ -137,7 +146,7 @@ def write_look(
             limit = job.cell.settings.max_trajectories
             draft.finish(result, job.run.options, limit, keep_state=undecided)
 
-    _stage(job, files, "write", work)
+    _stage(job, files, "write", work, stats, estimated, *parts)
 
 
 def all_stages(job: Job, files: Files) -> None:
@@ -152,10 +161,12 @@ def train(job: Job, files: Files) -> None:
         train_segment(job, files, guard)
 
 
-def _stage(job: Job, files: Files, name: str, work: Callable[[Analysis], Output]) -> Output:
+def _stage(
+    job: Job, files: Files, name: str, work: Callable[[Analysis], Output], *inputs: StageOutput
+) -> Output:
     cache = _worker_cache()
     with cache.task(job, name) as guard, guard.deadline():
-        return cache.stage(job, files, work)
+        return cache.stage(job, files, work, inputs)
 
 
 def _worker_cache() -> "WorkerCache":

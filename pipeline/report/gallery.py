@@ -14,7 +14,7 @@ from ...tasks.spec.results import VARIABLES
 from ..analysis.axes import ITERATION, at_end, estimator_names, is_numeric, measured, setting_axes
 from ..analysis.comparison import PairwiseComparison
 from ..analysis.regions import positions
-from ..analysis.wording import plain
+from ..errors import plain
 from . import plots
 from .plots.slices import coverage, ranked_axes
 from .plots.training import line_axes

@@ -9,7 +9,8 @@ import xarray as xr
 
 from ..analysis.axes import ITERATION
 from ..analysis.regions import coordinates
-from ..analysis.wording import label, listed, plain, where
+from ..analysis.wording import label, listed, where
+from ..errors import plain
 
 _NUMBER = re.compile(r"-?\d[\d.,]*(e[-+]?\d+)?")
 

@@ -15,7 +15,8 @@ from ..analysis.causes import grouped_findings
 from ..analysis.findings import findings
 from ..analysis.sentences import answers, headline, progress
 from ..analysis.summary import caption, columns
-from ..analysis.wording import counted, label, listed, plain
+from ..analysis.wording import counted, label, listed
+from ..errors import plain
 from .drawing import data_url
 from .gallery import Gallery
 from .messages import grouped_messages

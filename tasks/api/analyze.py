@@ -1,7 +1,7 @@
 """`analyze` and `prepare`: one analysis in this process."""
 
 import warnings
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -9,7 +9,7 @@ from ..backends.recording.recorder import RecordingCache
 from ..core.randomness import TURN
 from ..core.value import Value
 from ..spec.errors import GradsweepWarning
-from ..spec.keywords import SettingsKeywords, shows_settings
+from ..spec.keywords import shows_settings
 from ..spec.settings import Settings
 from ..spec.stages import run_stages
 from .analysis import plan_analysis
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @shows_settings
 def analyze(
-    env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Unpack[SettingsKeywords]
+    env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Any
 ) -> "xarray.Dataset":
     """Measure the gradient estimators and the curvature of a policy's loss in an environment.
 
@@ -48,7 +48,7 @@ def analyze(
 
 @shows_settings
 def prepare(
-    env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Unpack[SettingsKeywords]
+    env: Any, policy: nn.Module, *, value: Value | None = None, **settings: Any
 ) -> "Analyzer":
     """`analyze` as a function to call many times. Only its first call records and verifies.
 
@@ -67,14 +67,15 @@ class Analyzer:
         self.env, self.policy, self.settings, self.value = env, policy, settings, value
         self._recordings, self._passed = RecordingCache(), False
 
-    def __call__(self, **changes: Unpack[SettingsKeywords]) -> "xarray.Dataset":
+    def __call__(self, **changes: Any) -> "xarray.Dataset":
         """Analyse the policy as it is now. Keywords change settings for this call."""
         return self._run(changes)
 
-    def _run(self, changes: SettingsKeywords) -> "xarray.Dataset":
+    def _run(self, changes: dict[str, Any]) -> "xarray.Dataset":
         settings = self.settings
         if changes:
-            settings = Settings.from_keywords(dict(settings) | dict(changes))
+            given = {name: getattr(settings, name) for name in settings.model_fields_set}
+            settings = Settings.from_keywords(given | changes)
         with TURN:
             analysis = plan_analysis(
                 self.env,
@@ -82,7 +83,7 @@ class Analyzer:
                 settings,
                 value=self.value,
                 recordings=self._recordings,
-                checks_passed=self._passed,
+                failures=() if self._passed else None,
             )
             result = run_stages(analysis)
         self._passed |= settings.check and not result.values.get("checks")

@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from ..core.value import Value
 from ..spec.errors import GradsweepWarning
-from ..spec.keywords import SettingsKeywords, shows_settings
+from ..spec.keywords import shows_settings
 from ..spec.results import VARIABLES, Result
 from ..spec.settings import Named, Settings
 from ..spec.train_settings import TrainSettings
@@ -30,7 +30,7 @@ def train(
     curvature_every: int = 20,
     transform: Transform | None = None,
     value: Value | None = None,
-    **settings: Unpack[SettingsKeywords],
+    **settings: Any,
 ) -> "xarray.Dataset":
     """Optimise `policy` in place. Each iteration is one `analyze` on fresh noise, and one update.
 

@@ -7,7 +7,7 @@ saved and resumed, in any process, gives the same numbers as one that never stop
 import io
 import math
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -16,20 +16,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..backends.recording.recorder import RecordingCache
-from ..backends.simulator import Simulator
-from ..core.randomness import iteration_seed, preserved_globals, seed_globals
+from ..core.randomness import Purpose, iteration_seed, preserved_globals, seed_globals
 from ..curvature.step import Search
 from ..curvature.trust import Curvature
 from ..estimators.selection import Selection
 from ..optimizers import AutoAdam, CurvatureSGD, find_optimizer
+from ..optimizers.landscape import Landscape
 from ..optimizers.updates import apply_gradient, build_optimizer, require_one_evaluation
+from ..spec.findings import Finding
 from ..spec.results import Result
 from ..spec.settings import ESTIMATORS, Named, Settings
 from ..spec.stages import Analysis, run_stages
 from ..spec.train_settings import Component, TrainSettings
 from ..stats.best_step import BestStep
-from .analysis import GradientAnalysis, plan_analysis
-from .landscapes import simulated_landscape
+from .analysis import plan_analysis
+from .driver import Driver
+from .landscapes import landscape_of
 
 Loader = Callable[[str], Callable[..., Any]]
 Transform = Callable[[Tensor], Tensor]
@@ -84,6 +86,8 @@ class Training:
     ) -> None:
         self.env, self.policy, self.value, self.train = env, policy, value, train
         self.iteration, self.recordings = 0, recordings or RecordingCache()
+        self.failures: tuple[Finding, ...] | None = None
+        """Of the quick checks, which run once and count for every iteration."""
         self.parameters = [p for p in policy.parameters() if p.requires_grad]
         if not self.parameters:
             raise ValueError("the policy has no trainable parameters")
@@ -114,35 +118,36 @@ class Training:
             seed_globals(seed % 2**32, device)  # For a user's transform or optimizer.
             result, gradient, guidance = self._measure(settings, microbatches)
             loss, values = float(result.values["loss"]), dict(result.values)
-            simulator = self._simulator(settings, microbatches)
-            view = {"landscape": simulated_landscape(simulator)} if simulator else {}
-            apply_gradient(self.optimizer, self.parameters, gradient, loss, guidance | view)
-        if simulator:
-            values["simulator_steps"] += simulator.usage.steps
+            if isinstance(self.optimizer, AutoAdam) and self.optimizer.rate is None:
+                guidance["landscape"], steps = self._landscape(settings, microbatches)
+                values["simulator_steps"] += steps
+            apply_gradient(self.optimizer, self.parameters, gradient, loss, guidance)
         self.iteration += 1
         moved = float((_flat(self.parameters) - before).norm())
         return Result({**values, "update_norm": moved}, result.labels)
 
     def state(self) -> bytes:
         """All that `restore` needs. `torch.load(..., weights_only=True)` reads it."""
-        state = {name: part.state_dict() for name, part in self._stateful().items()}
+        state = {name: part.state_dict() for name, part in self._parts().items()}
         buffer = io.BytesIO()
-        torch.save({"iteration": self.iteration, **state}, buffer)
+        failures = [asdict(x) for x in self.failures or ()]
+        torch.save({"iteration": self.iteration, "failures": failures, **state}, buffer)
         return buffer.getvalue()
 
     def restore(self, content: bytes) -> None:
         state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        for name, part in self._stateful().items():
+        for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self.iteration = state["iteration"]
+        self.failures = tuple(Finding(**x) for x in state.get("failures", ()))
 
-    def _stateful(self) -> dict[str, Any]:
+    def _parts(self) -> dict[str, Any]:
         parts = {"policy": self.policy, "optimizer": self.optimizer, "transform": self.transform}
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
     def _measure(
         self, settings: Settings, microbatches: int
-    ) -> tuple[Result, Tensor, dict[str, float]]:
+    ) -> tuple[Result, Tensor, dict[str, Any]]:
         """The analysis, the gradient to step on, and the keywords of the optimizer's step."""
         guided = isinstance(self.optimizer, CurvatureSGD)
         due = self.iteration % self.train.curvature_every == 0
@@ -174,7 +179,8 @@ class Training:
     def _analyze(self, settings: Settings, microbatches: int, with_curvature: bool) -> Result:
         if not with_curvature:
             settings = settings.model_copy(update=_NO_SECOND_ORDER)
-        result = run_stages(self._plan(settings, microbatches))
+        analysis = self._plan(settings, microbatches)
+        result, self.failures = run_stages(analysis), analysis.check()
         if with_curvature:
             return result
         # Absent, because "unresolved" would say that it had been tried.
@@ -189,15 +195,18 @@ class Training:
             value=self.value,
             microbatches=microbatches,
             recordings=self.recordings,
+            failures=self.failures,
             repeats=_REPEATS,
         )
 
-    def _simulator(self, settings: Settings, microbatches: int) -> Simulator | None:
-        """For an optimizer that is about to choose its first rate. Routing has none."""
-        if not isinstance(self.optimizer, AutoAdam) or self.optimizer.rate is not None:
-            return None
+    def _landscape(self, settings: Settings, microbatches: int) -> tuple[Landscape | None, int]:
+        """On one block of noise that the gradient did not see, and its steps. Routing has none."""
         analysis = self._plan(settings, microbatches)
-        return analysis.simulator() if isinstance(analysis, GradientAnalysis) else None
+        if not isinstance(analysis, Driver):
+            return None, 0
+        with analysis.source.replaying() as simulator:
+            trajectories = simulator.trajectories(simulator.keys(0, Purpose.PROFILE))
+        return landscape_of(analysis.actor, trajectories), simulator.usage.steps
 
     def _estimate(self, result: Result) -> tuple[Tensor, float]:
         """The chosen estimator's gradient, and the variance of that estimate."""

@@ -21,6 +21,7 @@ from ..core.trajectories import Trajectories
 from ..spec.errors import UnsupportedError
 from ..spec.usage import Usage
 from ..tools.unfused import unfused
+from .choice import was_requested
 from .eager import AutogradRollout, EagerBackend
 from .graph import require_no_state
 from .recording.step import RecordedStep
@@ -37,6 +38,10 @@ class Simulator:
         self.problem, self.backends, self.microbatches = problem, backends, microbatches
         self.eager = cast(EagerBackend, backends[-1])
         self.usage = Usage()
+        self.is_costly = problem.stateful
+        """Whether every rollout runs the user's own code, so that few should be spent."""
+        self.has_jets = not problem.stateful
+        """False where the simulator could keep a tangent after the rollout."""
         self._earlier_ends = self._episode_ends()
         self._starts: dict[BatchKey, Start] = {}
 
@@ -71,6 +76,11 @@ class Simulator:
         self, keys: Sequence[BatchKey], *, noisy: bool = True, offset: Tensor | None = None
     ) -> Tensor:
         return torch.cat([self.rollout(key, noisy=noisy, offset=offset).costs for key in keys])
+
+    def zero_noise_costs(self, keys: Sequence[BatchKey], count: int) -> Tensor | None:
+        """Of the first `count` trajectories, if that is the baseline."""
+        wanted = self.problem.settings.baseline == "zero_noise"
+        return self.costs(keys, noisy=False)[:count] if wanted else None
 
     def vjp(
         self, key: BatchKey, rule: BackwardRule, rollout: Rollout | None = None
@@ -155,12 +165,9 @@ class Simulator:
     def _note(self, backend: Backend, attempt: Attempt, job: str) -> None:
         settings, reason = self.problem.settings, attempt.failure
         note = f"{backend.name} declined{f' {job}' if job else ''}: {reason}"
-        # Inductor comes after the native backend, and may yet give the kernels that were asked for.
-        hope = backend.name == "native" and settings.backend == "auto"
-        asked = not job and not hope and (settings.compiles or settings.backend != "auto")
-        lead = "could not compile the step, so it ran uncompiled" if settings.compiles else ""
-        warning = f"{lead or f'the {backend.name} backend could not run, so another did'}: {reason}"
-        warnings = (warning,) if asked or attempt.unexpected else ()
+        warns = attempt.unexpected or (not job and was_requested(backend, settings))
+        warning = f"the {backend.name} backend could not run, so another did: {reason}"
+        warnings = (warning,) if warns else ()
         self.usage = self.usage.merge(Usage(notes=(note,), warnings=warnings))
 
     def _start(self, key: BatchKey) -> Start:

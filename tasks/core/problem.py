@@ -70,6 +70,9 @@ class Problem:
     @torch.no_grad()
     def start(self, key: BatchKey) -> Start:
         """Reset and warm up. A stateful environment needs this before each rollout."""
+        self.stepper.require_last_observations(
+            self.key(0, Purpose.GRADIENT), self.settings.warmup + self.settings.horizon
+        )
         state, observation = self._reset(key)
         memory = None
         if self.settings.warmup and key not in self._warm:

@@ -15,7 +15,6 @@ from ..core.precision import Precision
 from ..core.randomness import BatchKey, Purpose
 from ..core.trajectories import Trajectories
 from ..estimators.batch import advantages
-from ..estimators.simulated_batch import zero_noise_costs
 from ..spec.capabilities import Capabilities
 from ..stats.covariance import Array
 from .natural_step import natural_step
@@ -60,7 +59,7 @@ def measure_block(
         if "score" in orders.methods and not (
             capabilities.no_score or precision.skip_reason("score")
         ):
-            baseline = zero_noise_costs(simulator, keys, len(batch))
+            baseline = simulator.zero_noise_costs(keys, len(batch))
             advantage = advantages(batch.costs, baseline, problem.settings)
             columns |= score_derivatives(actor, batch, advantage, direction, scale)
         for distance in orders.distances:
@@ -120,11 +119,11 @@ def _at_zero(
 ) -> _Microbatch:
     """The trajectories, their precision and their derivatives, from as few rollouts as can be."""
     actor, custom = simulator.problem.actor, capabilities.custom_backward
-    pathwise = "pathwise" in orders.methods and not capabilities.no_pathwise
-    # Only autograd knows of a hand-written backward. A stateful simulator could keep a tangent.
+    pathwise = "pathwise" in orders.methods and not capabilities.no_second_derivative
+    # Only autograd knows of a hand-written backward.
     graph, rollout = None, None
     precision = Precision(actor.dtype, actor.dtype)
-    if pathwise and (custom or simulator.problem.stateful):
+    if pathwise and (custom or not simulator.has_jets):
         precision, graph = simulator.watch_users_code(key)
     elif watched:
         precision, rollout = simulator.precision(key)

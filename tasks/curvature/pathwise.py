@@ -38,8 +38,8 @@ def by_autograd(
         slope = along((share * loss).sum(), weights, parts)
         curvature = along(slope, weights, parts)
         if guard is not None:
-            other = torch.randn(direction.shape, generator=torch.Generator().manual_seed(0))
-            other = other.to(direction)
+            generator = torch.Generator().manual_seed(0)
+            other = torch.randn(direction.shape, generator=generator, device="cpu").to(direction)
             across = along(loss.sum(), weights, list(actor.unflatten(other).values()))
             if asymmetric(direction, flat(slope, weights), other, flat(across, weights), guard):
                 raise UnsupportedError(ASYMMETRIC)

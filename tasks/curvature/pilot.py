@@ -40,7 +40,7 @@ def run_pilot(
     problem, settings = simulator.problem, simulator.problem.settings
     differences = takes_differences(methods, capabilities)
     count = max(min(-(-ENOUGH_TRAJECTORIES // problem.block), problem.blocks // 3), 1)
-    frugal = problem.stateful and settings.curvature is None
+    frugal = simulator.is_costly and settings.curvature is None
 
     errors: list[str] = []
 
@@ -91,7 +91,8 @@ def takes_differences(methods: tuple[str, ...], capabilities: Capabilities) -> b
 
 def _checks_backward(methods: tuple[str, ...], capabilities: Capabilities) -> bool:
     """A hand-written backward is checked even if no one asked."""
-    return capabilities.custom_backward and "pathwise" in methods and not capabilities.no_pathwise
+    wanted = "pathwise" in methods and not capabilities.no_second_derivative
+    return wanted and capabilities.custom_backward
 
 
 def _still_useful(methods: tuple[str, ...], samples: Samples) -> tuple[str, ...]:

@@ -158,7 +158,7 @@ def _pathwise(
 ) -> Candidate:
     column = samples["pathwise"]
     candidate = Candidate(column, samples["pathwise_slope"])
-    if reason := capabilities.no_pathwise or samples.failure:
+    if reason := capabilities.no_second_derivative or samples.failure:
         return replace(candidate, skip_reason=reason, shown=False)
     if not math.isfinite(candidate.mean.se):
         return replace(candidate, skip_reason="not finite")

@@ -1,5 +1,4 @@
-"""The estimators, one a file, and the two stages that measure them.
+"""The estimators, one a file.
 
-`protocol` says what an estimator is. `block` computes each one's gradients on one block, and
-`estimate` turns the merged blocks into errors and a verdict.
+`protocol` says what an estimator is, and `block` computes each one's gradients on one block.
 """

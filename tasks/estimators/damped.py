@@ -21,7 +21,7 @@ class ByRule(Estimator):
     rule: BackwardRule
 
     def skip_reason(self, capabilities: Capabilities) -> str:
-        hidden = capabilities.stateful and self.rule.state_clip is not None
+        hidden = capabilities.hides_state and self.rule.state_clip is not None
         return capabilities.no_pathwise or (NO_STATE if hidden else "")
 
     def cotangent(self, batch: Batch) -> DistParams:

@@ -51,9 +51,9 @@ def ladder(batch: Batch) -> list[Remedy]:
     # A rate's memory is 1 / (1 - rate) steps.
     rates = [x for x in RATES if (1 - x) * horizon >= 0.75]
     windows = [x for x in WINDOWS if x < horizon]
-    if capabilities.stateful and capabilities.custom_backward:  # Each rung costs a rollout.
+    if capabilities.single_pass:  # Each rung costs a rollout.
         rates, windows = rates[-2::-2][::-1], windows[-2::-2][::-1]
-    state_norms = [] if capabilities.stateful else _rungs(_undamped_norms(batch), STATE_RUNGS)
+    state_norms = [] if capabilities.hides_state else _rungs(_undamped_norms(batch), STATE_RUNGS)
     return [
         *(Remedy("decay", x) for x in rates),
         *(Remedy("truncate", x) for x in windows),

@@ -51,7 +51,9 @@ class ScoreCv(Estimator):
         seen = _observed(trajectories)
         ends = None if trajectories.ends is None else _by_step(trajectories.ends) > 0
         returns = to_go(costs if baseline is None else costs - _by_step(baseline), 0, ends)
-        usable = (returns.sum(0) + slopes.square().sum((0, 1))).isfinite()
+        # A trajectory with no finite pathwise gradient still serves the baseline.
+        slopes = torch.where(slopes.square().sum((0, 1)).isfinite(), slopes, 0.0)
+        usable = returns.sum(0).isfinite()
 
         odd = torch.arange(len(trajectories), device=usable.device) % 2 == 1
         fit = regressions_for(trajectories)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..core.backward import PLAIN, BackwardRule
 from ..spec.capabilities import Capabilities
 from ..spec.errors import did_you_mean
 from ..spec.factories import resolved
 from ..spec.remedies import EXAMPLES, Remedy, is_label, read_remedy
 from ..spec.settings import ESTIMATORS, Named, Settings, is_factory
 from ..stats import weights
+from ..stats.recipes import Recipe
 from .damped import ByRule
 from .mixtures import ByFormula, Ddcg
 from .pathwise import Pathwise
@@ -92,16 +92,20 @@ class Selection:
             return ByFormula("hybrid", weights.hybrid)
         return self.known[name]
 
+    def recipe(self, name: str, capabilities: Capabilities) -> Recipe:
+        estimator = self.get(self.name_of(name), capabilities)
+        return replace(_recipe(estimator), skip_reason=estimator.skip_reason(capabilities))
+
     def needs_pathwise(self, with_direction: bool) -> bool:
         wanted = self._cotangents(with_direction).values()
         return self.remedies or any(x.needs_pathwise for x in wanted)
 
-    def only_rule(self, with_direction: bool) -> BackwardRule:
-        """The rule of a remedy, if that is all that needs a backward pass. Otherwise `PLAIN`."""
+    def only_pass(self, with_direction: bool) -> Estimator | None:
+        """A remedy, if that is all that needs a backward pass."""
         match [x for x in self._cotangents(with_direction).values() if x.needs_pathwise]:
-            case [ByRule(rule=rule)] if not self.remedies and rule.state_clip is None:
-                return rule
-        return PLAIN
+            case [ByRule(rule=rule) as only] if not self.remedies and rule.state_clip is None:
+                return only
+        return None
 
     def cotangents(
         self,
@@ -127,7 +131,7 @@ class Selection:
         if with_direction not in self._wanted:
             names = [*(self.listed or ESTIMATORS), *([self.direction] if with_direction else [])]
             chosen = [self.known[name] for name in dict.fromkeys(names) if name is not None]
-            parts = (part for estimator in chosen for part in parts_of(estimator))
+            parts = (part for estimator in chosen for part in _recipe(estimator).parts)
             self._wanted[with_direction] = {name: self._estimator(name) for name in parts}
         return self._wanted[with_direction]
 
@@ -138,8 +142,7 @@ class Selection:
         return estimator
 
 
-def parts_of(estimator: AnyEstimator) -> tuple[str, ...]:
-    """The estimators whose per-trajectory gradients it is made from."""
+def _recipe(estimator: AnyEstimator) -> Recipe:
     if isinstance(estimator, Mixture):
-        return tuple(sorted({estimator.base, "score", "pathwise"}))
-    return (estimator.name,)
+        return Recipe(estimator.base, weight=estimator.weight)
+    return Recipe(estimator.name, unbiased=estimator.unbiased)

@@ -42,7 +42,7 @@ class TotalPropagation(_Stepwise):
         """Whether to decline where it would take a costly simulator a second rollout."""
 
     def cotangent(self, batch: Batch) -> StepwiseMix:
-        if self.thrifty and batch.capabilities.stateful and batch.capabilities.custom_backward:
+        if self.thrifty and batch.capabilities.single_pass:
             raise UnsupportedError(
                 "skipped, since it takes this simulator a second rollout; list it in `estimators`"
             )

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .landscape import Landscape, line_minimum
+from .landscape import Landscape
 from .measures import clearly_higher, dot, norm
 
 _MEAN_DECAY, _SQUARE_DECAY = 0.8, 0.99
 # Of the largest root mean square, so that it has the gradient's units.
 _EPSILON = 1e-6
-# Momentum repeats a step about five times, so one step should stop well short of the minimum.
-_SHARE_OF_MINIMUM = 0.25
 _CORRECTION = 0.3
 
 
@@ -30,14 +28,9 @@ class AutoAdam(torch.optim.Optimizer):
     A step after which the loss is clearly higher is taken back, and the rate is halved.
     """
 
-    def __init__(self, params: ParamsT, line_search: bool = False) -> None:
-        """
-        Args:
-            params: As for any optimizer. All groups share one rate.
-            line_search: Measure the loss along the first step, and go a quarter of the way to its
-                minimum. It costs some rollouts, and docs/training.md finds no gain from it.
-        """
-        super().__init__(params, {"line_search": line_search})
+    def __init__(self, params: ParamsT) -> None:
+        """`params` is as for any optimizer. All groups share one rate."""
+        super().__init__(params, {})
 
     @property
     def rate(self) -> float | None:
@@ -127,11 +120,7 @@ class AutoAdam(torch.optim.Optimizer):
         flat = landscape.flatten(direction)
         if not flat.any():
             raise ValueError("the landscape is of a policy whose parameters this optimizer lacks")
-        natural = landscape.natural_step(flat / flat.norm()) / float(flat.norm())
-        if landscape.losses is None or not self.param_groups[0]["line_search"]:
-            return natural
-        best = line_minimum(landscape.losses, flat, 3 * natural)
-        return natural if best is None else _SHARE_OF_MINIMUM * best
+        return landscape.natural_step(flat / flat.norm()) / float(flat.norm())
 
     def _cosine(self, grads: dict[Tensor, Tensor], scales: dict[Tensor, Tensor]) -> float:
         """Between the last step and -g, in the coordinates where Adam is plain descent."""

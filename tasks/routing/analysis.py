@@ -13,6 +13,7 @@ from ..core.randomness import BatchKey, Purpose, Stream, preserved_globals, seed
 from ..core.snapshots import preserved_modules
 from ..spec.results import Result
 from ..spec.settings import Settings
+from ..spec.stages import Analysis
 from ..stats.covariance import RunningCovariance
 from ..tools.contexts import autograd_on
 from .gradients import Instances, Sample, sample
@@ -52,10 +53,8 @@ class Tally:
         return type(self)(spreads, self.greedy_tour, self.kept + other.kept)
 
 
-class RoutingAnalysis:
+class RoutingAnalysis(Analysis):
     """Every block draws the same number of tours, at least 2, of each instance."""
-
-    curvature_blocks = 0
 
     def __init__(self, env: Instances, policy: nn.Module, settings: Settings) -> None:
         self.env, self.policy, self.settings = env, policy, settings
@@ -102,16 +101,7 @@ class RoutingAnalysis:
         tour = torch.where(greedy_valid[:, None], drawn.greedy_tour.double(), math.nan)
         return Tally({name: _spread(rows) for name, rows in samples.items()}, tour.numpy(), kept)
 
-    def estimate(self, stats: Tally) -> Tally:
-        return stats
-
-    def further_blocks(self, estimate: Tally) -> range:
-        return range(0)
-
-    def curvature(self, estimate: Tally, block: int) -> Tally:
-        raise IndexError("a routing analysis has no curvature blocks")
-
-    def finish(self, estimate: Tally, samples: None) -> Result:
+    def finish(self, estimate: Tally, samples: object) -> Result:
         of = estimate.spreads
         valid, invalid = of["valid_gradient"], of["invalid_gradient"]
         gradient, instances = valid.merge(invalid), of["instance_loss"].count

@@ -58,7 +58,8 @@ class Routing:
         return self.graphs.distance.numel()
 
     def draw(self, generator: torch.Generator) -> Graphs:
-        return random_graphs(*self._shape, generator)
+        with torch.device("cpu"):  # Where the generator is, whatever the default.
+            return random_graphs(*self._shape, generator)
 
     def analysis(self, policy: nn.Module, settings: Settings) -> RoutingAnalysis:
         if isinstance(policy, EdgeScores):

@@ -21,7 +21,9 @@ def decode(log_p: Tensor, generator: torch.Generator | None = None) -> tuple[Ten
         visited = visited.scatter(-1, here, True)
         choice = log_p.detach().take_along_dim(here[..., None], -2)[..., 0, :]
         if generator is not None:
-            uniform = torch.rand(choice.shape, generator=generator, dtype=torch.float64)
+            uniform = torch.rand(
+                choice.shape, generator=generator, dtype=torch.float64, device="cpu"
+            )
             choice = choice - (-uniform.log()).log().to(choice)  # The Gumbel-max trick.
         choice = choice.clamp(min=torch.finfo(choice.dtype).min).masked_fill(visited, -torch.inf)
         here = choice.argmax(-1, keepdim=True)

@@ -8,8 +8,8 @@ from typing import Self
 class Capabilities:
     gaussian: bool
     """Whether the actions' noise is Gaussian, before any squash."""
-    stateful: bool = False
-    """Whether the simulator hides its state."""
+    hides_state: bool = False
+    """Whether the cotangent of the simulator's state is out of reach."""
     not_differentiable: str = ""
     """Why there can be no pathwise gradient, or ""."""
     connected: bool = True
@@ -20,6 +20,17 @@ class Capabilities:
     """The noise's std, if noise on the actions is the same as noise on the parameters."""
     no_score: str = ""
     """Why the score estimator would be biased, or ""."""
+    no_double_backward: str = ""
+    """Why the gradient must not be differentiated again, or ""."""
+
+    @property
+    def single_pass(self) -> bool:
+        """Whether a second backward pass takes a second rollout of the user's own code."""
+        return self.hides_state and self.custom_backward
+
+    @property
+    def no_second_derivative(self) -> str:
+        return self.no_pathwise or self.no_double_backward
 
     @property
     def no_pathwise(self) -> str:

@@ -18,8 +18,8 @@ class Variable:
     dtype: type = float
 
 
-# Raise it when a release changes the numbers that the same settings give. Release 0.1.0 had 1.
-METHOD_VERSION = 2
+# Raise it when a release changes the numbers that the same settings give.
+METHOD_VERSION = 3
 
 _EACH = ("estimator",)
 _FINDING, _QUANTILE = ("finding",), "adjoint_quantile"

@@ -159,12 +159,6 @@ class Settings(BaseModel):
         return cls(**keywords)
 
     @property
-    def compiles(self) -> bool:
-        if self.compile == "auto":
-            return self.trajectories * self.horizon >= STEPS_THAT_REPAY_COMPILING
-        return self.compile
-
-    @property
     def searches(self) -> bool:
         if self.step_search is None:
             return self.curvature is None or "finite_difference" in self.curvature

@@ -1,15 +1,17 @@
-"""The stages of one analysis, which `analyze` runs in order and the Dask graph fans out.
+"""The stages of one analysis, which `run_stages` runs in order and the Dask graph fans out.
 
-    rollout (per block) -> estimate (merge) -> curvature (per block) -> finish (merge)
+    check -> rollout (per block) -> find jumps -> estimate -> pilot -> measure (per block) -> finish
 
-With `max_trajectories`, the first two repeat for as long as the estimate asks for further blocks.
+With `max_trajectories`, the second to the fourth repeat while the estimate asks for further blocks.
 A block's numbers depend only on the settings and its index. Blocks are merged left to right, so
 any schedule gives the same bits. Everything that passes between stages is small and picklable.
 """
 
+from abc import ABC, abstractmethod
 from functools import reduce
 from typing import Any, Protocol, Self, TypeVar
 
+from .findings import Finding
 from .results import Result
 
 
@@ -21,35 +23,57 @@ class Mergeable(Protocol):
 Summary = TypeVar("Summary", bound=Mergeable)
 
 
-class Analysis(Protocol):
-    """An environment, a policy and settings, ready to run. It stays in the process that made it."""
+class Analysis(ABC):
+    """A problem that is ready to run. It stays in the process that made it.
 
-    @property
-    def blocks(self) -> int: ...
+    By default only `rollout` and `finish` do anything.
+    """
 
-    @property
-    def curvature_blocks(self) -> int: ...
+    blocks: int
+    curvature_blocks = 0
 
+    def check(self) -> tuple[Finding, ...]:
+        """The quick checks that fail."""
+        return ()
+
+    @abstractmethod
     def rollout(self, block: int) -> Mergeable: ...
 
-    def estimate(self, stats: Any) -> Any: ...
+    def find_jumps(self, stats: Any) -> Any:
+        return None
 
-    def further_blocks(self, estimate: Any) -> range: ...
+    def estimate(self, stats: Any, failures: tuple[Finding, ...], jumps: Any) -> Any:
+        return stats
 
-    def curvature(self, estimate: Any, block: int) -> Mergeable: ...
+    def further_blocks(self, estimate: Any) -> range:
+        return range(0)
 
-    def finish(self, estimate: Any, samples: Any | None) -> Result: ...
+    def pilot(self, estimate: Any) -> Any:
+        """The estimate, with what the blocks are to measure along its direction."""
+        return estimate
+
+    def measure(self, piloted: Any, block: int) -> Mergeable:
+        raise IndexError("this analysis has no curvature blocks")
+
+    @abstractmethod
+    def finish(self, piloted: Any, samples: Any | None) -> Result: ...
 
 
 def merge(first: Summary, second: Summary) -> Summary:
     return first.merge(second)
 
 
+def judge(analysis: Analysis, failures: tuple[Finding, ...], stats: Any) -> Any:
+    """The stages between the blocks of rollouts and those of measurements."""
+    estimate = analysis.estimate(stats, failures, analysis.find_jumps(stats))
+    return estimate if analysis.further_blocks(estimate) else analysis.pilot(estimate)
+
+
 def run_stages(analysis: Analysis) -> Result:
     """Run every stage here, one block in memory at a time."""
+    failures = analysis.check()
     stats = reduce(merge, map(analysis.rollout, range(analysis.blocks)))
-    while blocks := analysis.further_blocks(estimate := analysis.estimate(stats)):
+    while blocks := analysis.further_blocks(estimate := judge(analysis, failures, stats)):
         stats = reduce(merge, map(analysis.rollout, blocks), stats)
-    curvatures = (analysis.curvature(estimate, k) for k in range(analysis.curvature_blocks))
-    merged = reduce(merge, curvatures) if analysis.curvature_blocks else None
-    return analysis.finish(estimate, merged)
+    measured = (analysis.measure(estimate, k) for k in range(analysis.curvature_blocks))
+    return analysis.finish(estimate, reduce(merge, measured) if analysis.curvature_blocks else None)

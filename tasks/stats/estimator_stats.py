@@ -56,6 +56,13 @@ class EstimatorStats:
     def mse_upper(self) -> float:
         return self.mse + 2 * self.mse_se
 
+    def only_the_mean(self, reason: str) -> "EstimatorStats":
+        """Where trajectories are coupled, their scatter is not that of the estimate."""
+        note = self.estimator_note or f"only its mean is known, since {reason}"
+        return EstimatorStats(
+            self.gradient, self.gradient_norm, alpha=self.alpha, estimator_note=note
+        )
+
     def mse_lower(self, standard_errors: float, n: int) -> float:
         # Outliers inflate a standard error, but the error cannot be less than it is without them.
         without_tail = self.variance * (1 - self.tail_share) / (2 * n)

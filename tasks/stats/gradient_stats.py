@@ -1,8 +1,11 @@
 """The summary that the rollout stage makes of one block, or of several."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..spec.capabilities import Capabilities
 from ..spec.results import Result
@@ -32,6 +35,12 @@ class GradientStats:
     warnings: tuple[str, ...] = ()
     jumps: tuple[Jump, ...] | None = None
     """None unless the simulator's code was searched for them."""
+    lengths: NDArray[np.int64] = field(default_factory=lambda: np.zeros(1, np.int64))
+    """[steps]: how many trajectories lasted so long."""
+
+    @property
+    def compares_pathwise(self) -> bool:
+        return not self.capabilities.no_pathwise and {"score", "pathwise"} <= {*self.estimators}
 
     @property
     def count(self) -> int:
@@ -53,4 +62,5 @@ class GradientStats:
             self.usage.merge(other.usage),
             self.warnings + other.warnings,
             self.jumps,
+            self.lengths + other.lengths,
         )

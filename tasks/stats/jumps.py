@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 FEWEST_CROSSINGS = 30
 """Below this many, the score estimator has seen too little of a jump to bound any error."""
 
@@ -29,3 +32,12 @@ class Jump:
     def describe(self, n: int) -> str:
         among = f"the first {self.watched}" if self.watched < n else self.watched
         return f"a jump at {self.place}, which {self.crossed} of {among} trajectories crossed"
+
+
+def early_ends(lengths: NDArray[np.int64]) -> tuple[Jump, ...]:
+    """Where the code cannot be read, episodes of unequal lengths show a jump.
+
+    `lengths` says how many trajectories lasted each number of steps.
+    """
+    crossed = int(lengths.sum() - lengths.max())
+    return (Jump("the end of an episode", crossed, int(lengths.sum())),) if crossed else ()

@@ -68,9 +68,10 @@ CASES = {
 
 
 def first_blocks(episodes, count):
-    """The first rollout from each start. Baselines and curvature come back to the same starts."""
+    """The first rollout from each start. The checks come before them, with fewer steps, and
+    baselines and curvature come back to the same starts."""
     by_start = {}
-    for episode in episodes:
+    for episode in (x for x in episodes if len(x[2]) >= 6):
         by_start.setdefault(episode[0].sum().item(), episode)
     return list(by_start.values())[:count]
 
@@ -104,7 +105,7 @@ def test_warm_up_starts_from_visited_states_and_passes_no_gradient():
     torch.manual_seed(0)
     env, policy = Swings(**ENDS), mlp().double()
     settings = {"horizon": 6, "trajectories": 8, "warmup": 7, "value": critic}
-    result = gradsweep.analyze(env, policy, **RAW, **settings)
+    result = gradsweep.analyze(env, policy, check=False, **RAW, **settings)
     states, progress, _ = env.episodes[0]
     assert len(progress.unique()) > 1
     assert states.abs().max() > 0.5

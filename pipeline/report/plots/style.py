@@ -12,7 +12,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from ....tasks.spec.remedies import is_label
 from ...analysis.axes import is_geometric, is_numeric
-from ...analysis.wording import label, number, plain
+from ...analysis.wording import label, number
+from ...errors import plain
 
 # From the colour-blind-safe palettes of Okabe and Ito and of Paul Tol. Markers differ as well.
 _LOOKS = {

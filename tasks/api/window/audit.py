@@ -7,7 +7,7 @@ from ...core.trees import floats
 from ...spec.capabilities import Capabilities
 from ...spec.errors import UnsupportedError
 from .paths import CUSTOM_DIRECT, DIRECT, EARLIER, SAMPLE, WEIGHT, Paths
-from .recording import Recording
+from .recording import WindowSteps
 
 
 class DeclinedError(UnsupportedError, ValueError):
@@ -36,7 +36,7 @@ class Audit:
     warnings: tuple[str, ...]
 
 
-def audit(recording: Recording) -> Audit:
+def audit(recording: WindowSteps) -> Audit:
     if changed := recording.changed():
         raise DeclinedError(
             f"the policy's {', '.join(changed[:3])} changed between the first sample() and "
@@ -52,7 +52,7 @@ def audit(recording: Recording) -> Audit:
     reason = kind.base.no_pathwise or _broken_graph(recording, paths, observed, rewarded)
     capabilities = Capabilities(
         gaussian=kind.gaussian,
-        stateful=True,
+        hides_state=True,
         not_differentiable=reason and f"score only: {reason}",
         connected=bool(loss & SAMPLE),
         custom_backward=has_custom_backward([recording.costs]),
@@ -90,7 +90,7 @@ def _refuse_unseen_paths(paths: Paths, observed: int, rewarded: int, valued: int
         )
 
 
-def _broken_graph(recording: Recording, paths: Paths, observed: int, rewarded: int) -> str:
+def _broken_graph(recording: WindowSteps, paths: Paths, observed: int, rewarded: int) -> str:
     """Why backpropagation would find only a part of the gradient, or ""."""
     if not all(any(x.requires_grad for x in draw.to_sample) for draw in recording.draws):
         return "sample() was called with gradients turned off"
@@ -109,7 +109,7 @@ def _broken_graph(recording: Recording, paths: Paths, observed: int, rewarded: i
     return ""
 
 
-def _observations_vary(recording: Recording) -> bool:
+def _observations_vary(recording: WindowSteps) -> bool:
     """Between rows and over time. A clock or a fixed goal needs no gradient."""
     first, last = (floats(recording.inputs[t][0]) for t in (0, -1))
     return any(((y - x) != (y - x)[:1]).any() for x, y in zip(first, last, strict=True))

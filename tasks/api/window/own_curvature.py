@@ -1,6 +1,5 @@
 """The curvature from a window's own graph, by differentiating its loss twice."""
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,25 +11,14 @@ from torch import Tensor
 from ...core.autograd import nodes_behind
 from ...core.declining import Attempt
 from ...core.precision import Precision
-from ...curvature.differences import Stencils
 from ...curvature.pathwise import by_autograd
 from ...curvature.samples import Samples
-from ...curvature.step import with_parabola
-from ...curvature.trust import Curvature, trusted
-from ...estimators.estimate import Estimate
-from ...estimators.protocol import Mixture
-from ...estimators.selection import Selection
 from ...spec.errors import UnsupportedError
-from ...spec.results import Result
-from ...spec.settings import Settings
-from ...stats.best_step import BestStep
-from ...stats.gradient_stats import GradientStats
-from ...stats.moments import pooled
-from .audit import CARRIED_OVER, SHARED_CRITIC
-from .gradients import Gradients
+from ...stats.estimate import Estimate
+from .audit import CARRIED_OVER, SHARED_CRITIC, Audit
+from .recording import WindowSteps
 
 BY_REPLAY = "Give Window the simulator as env, to measure it by replay"
-NO_SEARCH = "the measured step needs a replay: give Window the simulator as env, and step_search"
 # A p-value. A loop tests at every update, so the usual 5% would drop many sound ones.
 CLEAR_BIAS = 1e-3
 # Autograd's second derivative of these is 0, though the mean over noise bends at their corners.
@@ -41,63 +29,30 @@ PIECEWISE = (
 SELECTING = ("Max", "Min", "Amax", "Amin", "Sort", "Topk", "Median", "MaxPool2DWithIndices")
 
 
-def own_curvature(
-    gradients: Gradients,
-    estimate: Estimate,
-    stats: GradientStats,
-    selection: Selection,
-    settings: Settings,
-) -> Result:
-    """The curvature of this window's mean loss, at its own noise, and the parabola's step."""
-    actor, no_step = gradients.actor, Result.of(BestStep(NO_SEARCH))
-    if settings.curvature == ():
-        return Result.of(Curvature("no method was asked for")) | no_step
+def own_samples(steps: WindowSteps, audit: Audit, estimate: Estimate, direction: Tensor) -> Samples:
+    """Each row's derivatives along the direction, at the window's own noise."""
+    actor = steps.actor
     with Attempt() as attempt, actor.isolated():
-        if reason := _unsound(gradients, estimate):
+        if reason := _unsound(audit, estimate):
             raise UnsupportedError(reason)
-        loss = gradients.recording.costs.sum(1)
-        with _refusing_kinks(loss, gradients.recording.ends):
-            direction = torch.tensor(estimate.direction, device=actor.device)
+        loss = steps.costs.sum(1)
+        with _refusing_kinks(loss, steps.ends):
             found = by_autograd(actor, loss, direction, None)
-        slope = found.slope - _optimism(estimate, stats, selection)
-        columns = {"pathwise": found.curvature, "pathwise_slope": slope}
+        columns = {"pathwise": found.curvature, "pathwise_slope": found.slope - estimate.optimism}
         arrays = {name: np.asarray(x.cpu(), np.float64) for name, x in columns.items()}
-        samples = Samples(arrays, len(loss), precision=Precision(actor.dtype, actor.dtype))
-        curvature = trusted(samples, ["pathwise"], gradients.capabilities, Stencils(), math.inf)
-        report = Result.of(with_parabola(curvature, {}, searched=False)) | no_step
-        return report | Result({}, {"method": ["pathwise"]})
+        return Samples(arrays, len(loss), precision=Precision(actor.dtype, actor.dtype))
     note = f"this window has no sound second derivative: {attempt.failure}. {BY_REPLAY}"
-    return Result.of(Curvature(note)) | no_step
+    return Samples({}, failure=note)
 
 
-def _optimism(estimate: Estimate, stats: GradientStats, selection: Selection) -> float:
-    """How much steeper the slope looks on the noise that chose the direction: the covariance of
-    that estimate with pathwise, over the estimate's norm."""
-    if selection.direction is None:
-        return 0.0
-    chosen, values = selection.get(selection.direction, stats.capabilities), estimate.result.values
-    row, weights = list(estimate.result.labels["estimator"]).index(selection.direction), {}
-    if isinstance(chosen, Mixture):
-        weights = {chosen.base: 1 - values["alpha"][row], "pathwise": values["alpha"][row]}
-    mix = {stats.estimators.index(x): w for x, w in (weights or {chosen.name: 1.0}).items()}
-    pathwise = stats.estimators.index("pathwise")
-    moments = pooled(stats.moments, [*mix, pathwise])
-    assert moments is not None
-    covariance = sum(w * moments.running.covariance[k, pathwise] for k, w in mix.items())
-    return float(covariance / moments.running.count / values["gradient_norm"][row])
-
-
-def _unsound(gradients: Gradients, estimate: Estimate) -> str:
-    capabilities, warnings = gradients.capabilities, gradients.audit.warnings
+def _unsound(audit: Audit, estimate: Estimate) -> str:
     reasons = {
-        capabilities.no_pathwise: bool(capabilities.no_pathwise),
-        "a hand-written backward may have a wrong second derivative": capabilities.custom_backward,
-        "the graph reaches into an earlier window": CARRIED_OVER in warnings,
-        "next_value shares weights with the policy": SHARED_CRITIC in warnings,
+        "the graph reaches into an earlier window": CARRIED_OVER in audit.warnings,
+        "next_value shares weights with the policy": SHARED_CRITIC in audit.warnings,
         "pathwise is biased": estimate.result.values["bias_pvalue"] < CLEAR_BIAS,
-        "there is no direction, since the gradient is 0": estimate.direction is None,
     }
-    return next((reason for reason, applies in reasons.items() if applies), "")
+    applying = (reason for reason, applies in reasons.items() if applies)
+    return estimate.capabilities.no_second_derivative or next(applying, "")
 
 
 @contextmanager

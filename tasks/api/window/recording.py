@@ -25,7 +25,7 @@ def as_tensors(observation: Any) -> Tree:
     return pytree_map(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, observation)
 
 
-class Recording:
+class WindowSteps:
     """Each list has one entry a step. The cached properties are for when the window is over."""
 
     def __init__(self, actor: Actor, rows: int, memory: Tree | None) -> None:
@@ -99,6 +99,22 @@ class Recording:
         return torch.stack(self.dones, 1)
 
     @cached_property
+    def alive(self) -> Tensor:
+        """Whether each step counts. A loop that resets nothing stays `done` and earns nothing after
+        an episode's end, and its rows then stop there, as in `analyze`."""
+        later = self.ends.cumsum(1) - self.ends.long() > 0
+        idle = self.ends & (self.costs == 0)
+        return ~(later & (idle | ~later).all())
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """Each row's steps up to its first fall. An end with a `next_value` is a time-out."""
+        falls = self.ends.clone()
+        for t, value in self.closing_values.items():
+            falls[:, t] &= value == 0
+        return (falls.cumsum(1) - falls.long() == 0).sum(1)
+
+    @cached_property
     def closes(self) -> Tensor:
         """Where `next_value` counts: at an episode's end, and at the last step."""
         closes = self.ends.clone()
@@ -146,7 +162,7 @@ class Recording:
         if rule.truncate:
             pairs = zip(self.bootstraps, self.closes.T, strict=False)
             self.graph.bootstraps = [value.where(~closed, 0.0) for value, closed in pairs]
-        return self.graph.vjp(rule, torch.ones_like(self.ends), self.weights)
+        return self.graph.vjp(rule, self.alive, self.weights)
 
     @torch.no_grad()
     def trajectories(self, direct: DistParams) -> Trajectories:
@@ -162,7 +178,7 @@ class Recording:
             stack_steps([x.to_sample for x in draws]),
             stack_steps([x.sample for x in draws]),
             stack_steps([x.noise for x in draws]),
-            torch.ones_like(self.ends),
+            self.alive,
             self.costs.detach(),
             memories,
             self.learned_memory,

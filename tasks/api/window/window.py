@@ -1,24 +1,24 @@
 """`Window`: the three calls that go into the user's loop."""
 
 import warnings
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from ...core.env_states import NO_STATES, has_states
 from ...core.trees import Tree, tensors, tree_map
-from ...estimators.estimate import HEAVY_TAILS
 from ...optimizers.landscape import Landscape
 from ...spec.errors import GradsweepWarning
-from ...spec.keywords import SettingsKeywords, shows_settings
+from ...spec.keywords import shows_settings
 from ...spec.settings import Named, Settings
+from ...stats.estimate import HEAVY_TAILS
 from ..landscapes import landscape_of
-from .analysis import WindowAnalysis
-from .gradients import Gradients
-from .recording import Recording, as_tensors
-from .replay import Redraw, Replay, Step
+from .recording import WindowSteps, as_tensors
+from .replay import Redraw, Rerun, Step
 from .sampling import Draw, actor_for
+from .source import ClosedWindow
+from .updates import Updates
 
 if TYPE_CHECKING:
     import xarray
@@ -52,7 +52,7 @@ class Window:
         memory: Tree | None = None,
         env: Any = None,
         step: Step | None = None,
-        **settings: Unpack[SettingsKeywords],
+        **settings: Any,
     ) -> None:
         """
         Args:
@@ -78,10 +78,10 @@ class Window:
         self.memory = tree_map(Tensor.detach, memory)
         """A recurrent policy's memory at the end of the last window, with no graph."""
         self._env, self._step = env, step
-        self._analysis = WindowAnalysis(self.settings, every, env is not None)
-        self._replay: Replay | None = None
-        self._recording: Recording | None = None
-        self._gradients: Gradients | None = None
+        self._updates = Updates(self.settings, every, env is not None)
+        self._rerun: Rerun | None = None
+        self._recording: WindowSteps | None = None
+        self._window: ClosedWindow | None = None
         self._landscape: Landscape | None = None
         self._closed = False
 
@@ -92,7 +92,7 @@ class Window:
             observation: A tensor, or a dict or tuple of them, with one row an environment.
             noise: Standard normal numbers for Gaussian actions, in place of torch's generator.
         """
-        if self._replay and self._replay.drawn:
+        if self._rerun and self._rerun.drawn:
             raise RuntimeError("step must not call sample() or record(); a replay does their work")
         observation = as_tensors(observation)
         rows = _rows_of(observation)
@@ -105,9 +105,9 @@ class Window:
             raise ValueError(f"this window has {recording.rows} rows, but the observation {rows}")
         action = recording.sample(recording.actor.adopt(observation), noise)
         self._recording, self._closed = recording, False
-        self._gradients = self._landscape = None
-        if self._replay:
-            self._replay.note(action)
+        self._window = self._landscape = None
+        if self._rerun:
+            self._rerun.note(action)
         return action
 
     def record(self, reward: Any, done: Any = None, next_value: Any = None) -> None:
@@ -149,14 +149,12 @@ class Window:
         if recording.actor.recurrent:
             self.memory = tree_map(Tensor.detach, recording.memory)
         with torch.inference_mode(False), torch.enable_grad():
-            self._gradients = self._gradients or Gradients(recording)
-            if self._replay:
-                self._replay.close(self._gradients.audit)
-            outcome = self._analysis.run(self._gradients, estimator, self._replay)
-        losses = self._replay.losses if self._replay else None
-        trajectories = self._gradients.trajectories
-        self._landscape = landscape_of(recording.actor, lambda: trajectories, losses)
-        self._recording = self._gradients = None
+            self._window = self._window or ClosedWindow(recording)
+            if self._rerun:
+                self._rerun.close(self._window.audit)
+            outcome = self._updates.run(self._window, estimator, self._rerun)
+        self._landscape = landscape_of(recording.actor, self._window.trajectories)
+        self._recording = self._window = None
         for line in str(outcome.result.values.get("warnings", "")).splitlines():
             if not line.startswith(HEAVY_TAILS):  # It would come at most updates, in new words.
                 warnings.warn(line, GradsweepWarning, stacklevel=2)
@@ -166,11 +164,11 @@ class Window:
 
     def clear(self) -> None:
         """Drop the steps since the last `backward`."""
-        self._recording = self._gradients = self._replay = self._landscape = None
+        self._recording = self._window = self._rerun = self._landscape = None
 
     @property
     def landscape(self) -> Landscape:
-        """For `AutoAdam.step`: the loss of the last window, around the policy's parameters."""
+        """For `AutoAdam.step`: the last window's unit of distance in the policy's parameters."""
         if self._landscape is None:
             raise RuntimeError("the landscape exists only between backward() and the next sample()")
         return self._landscape
@@ -186,21 +184,21 @@ class Window:
         return self._last_draw().log_prob
 
     def _last_draw(self) -> Draw | Redraw:
-        if self._replay and self._replay.drawn:
-            return self._replay.drawn
+        if self._rerun and self._rerun.drawn:
+            return self._rerun.drawn
         if self._recording is None:
             raise RuntimeError("there is no action yet; call sample() first")
         return self._recording.draws[-1]
 
-    def _begin(self, observation: Tree, rows: int) -> Recording:
+    def _begin(self, observation: Tree, rows: int) -> WindowSteps:
         if any(len(x) != rows for x in tensors(self.memory)):
             raise ValueError(f"the policy's memory does not have the observation's {rows} rows")
         actor = actor_for(self.policy, observation, rows, self.settings)
         if self.memory is not None and not actor.recurrent:
             raise ValueError("memory is for a recurrent policy, which has an initial_state method")
-        recording = Recording(actor, rows, self.memory)
+        recording = WindowSteps(actor, rows, self.memory)
         if self._env is not None:
-            self._replay = Replay(self._env, self._step, recording, self._analysis.count)
+            self._rerun = Rerun(self._env, self._step, recording, self._updates.count)
         return recording
 
 

@@ -92,3 +92,14 @@ def test_seeds_vote_on_the_remedy_and_the_cosine_breaks_a_tie():
 )
 def test_digits_follow_the_standard_error(value, se, text):
     assert with_error(value, se) == text
+
+
+def test_a_failed_check_comes_first():
+    results = known_results({"k": [1, 2]}).assign(
+        recommended=along("k", "pathwise", "score"),
+        checks=along("k", "", "gradient: 100% off finite differences. Look for detach()"),
+    )
+    assert said(results)[0] == (
+        "The gradient check failed in 1 of 2 settings (k=2): 100% off finite differences. "
+        "Look for detach()."
+    )

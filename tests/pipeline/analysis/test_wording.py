@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from gradsweep.pipeline.analysis.wording import label, listed, number, plain
+from gradsweep.pipeline.analysis.wording import label, listed, number
+from gradsweep.pipeline.errors import plain
 
 
 @pytest.mark.parametrize(

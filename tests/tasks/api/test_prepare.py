@@ -11,7 +11,6 @@ from recordings import Wrapped
 
 import gradsweep
 from gradsweep.tasks.backends.recording import step
-from gradsweep.tasks.spec.keywords import SettingsKeywords
 from gradsweep.tasks.spec.settings import Settings
 from gradsweep.tasks.spec.train_settings import TrainSettings
 
@@ -78,13 +77,11 @@ def test_a_backend_that_declines_says_why_and_warns_only_if_it_was_named():
 
 
 @pytest.mark.parametrize("name", ["analyze", "prepare", "check", "train"])
-def test_every_setting_is_a_visible_keyword(name):
+def test_every_setting_is_in_the_help(name):
     function = getattr(gradsweep, name)
     parameters = inspect.signature(function).parameters
-    assert list(SettingsKeywords.__annotations__) == list(Settings.model_fields)
     for key, field in Settings.model_fields.items():
-        assert parameters[key].default == field.default
-        assert f"{key}: " in function.__doc__
+        assert f"{key}={field.default!r}: " in function.__doc__
     for key in TrainSettings.model_fields.keys() & parameters.keys() - {"optimizer"}:
         assert parameters[key].default == TrainSettings.model_fields[key].default
 

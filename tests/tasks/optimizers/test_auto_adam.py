@@ -9,7 +9,6 @@ from torch import nn
 import gradsweep
 from gradsweep import AutoAdam
 from gradsweep.envs import LQR
-from gradsweep.tasks.optimizers.landscape import Landscape, line_minimum
 
 SMALL = {"horizon": 8, "trajectories": 32, "estimators": "pathwise", "check": False}
 SMALL |= {"curvature": [], "step_search": False}
@@ -23,15 +22,6 @@ class ScaledGains(nn.Module):
 
     def forward(self, observation):
         return observation @ self.gains / self.scale
-
-
-def bowl(x, centre):
-    """The landscape of |x - centre|², whose natural step is 1."""
-
-    def losses(offset):
-        return (x.detach() + (0 if offset is None else offset) - centre).square().sum()[None]
-
-    return Landscape([x], lambda direction: 1.0, losses)
 
 
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
@@ -49,19 +39,6 @@ def test_the_scale_of_parameters_or_rewards_changes_nothing(factor):
 def test_only_the_first_iteration_simulates_more_and_its_steps_are_counted():
     steps = gradsweep.train(LQR(), ScaledGains(), iterations=3, **SMALL).simulator_steps.values
     assert steps.tolist() == [2 * 8 * 32, 8 * 32, 8 * 32]
-
-
-@pytest.mark.parametrize("centre", [1e-3, 0.7, 50.0])
-def test_a_line_search_goes_a_quarter_of_the_way_to_the_measured_minimum(centre):
-    x = torch.zeros(3, dtype=torch.float64, requires_grad=True)
-    x.grad = 2 * (x.detach() - centre)
-    AutoAdam([x], line_search=True).step(landscape=bowl(x, centre))
-    np.testing.assert_allclose(x.detach(), centre / 4)
-
-
-def test_a_line_that_only_rises_has_no_minimum():
-    x = torch.zeros(1, dtype=torch.float64)
-    assert line_minimum(bowl(x, -1.0).losses, torch.ones(1), 1.0) is None
 
 
 def test_without_a_landscape_it_finds_a_far_minimum_of_a_steep_loss():

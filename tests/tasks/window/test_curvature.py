@@ -94,9 +94,6 @@ def test_a_replay_measures_the_loss_and_leaves_no_trace(make, simulator, shared)
     fill(window, env, critic, 4, surprise)
     last, generator = env.get_state(), torch.get_rng_state()
     result = window.backward("hybrid")
-    offset = -result.best_step.item() * torch.tensor(result.direction.values)
-    here, there = window.landscape.losses(None), window.landscape.losses(offset)
-    assert here.equal(window.landscape.losses(None))
     assert all(map(torch.equal, (*last, generator), (*env.get_state(), torch.get_rng_state())))
 
     def losses(distance):
@@ -107,7 +104,6 @@ def test_a_replay_measures_the_loss_and_leaves_no_trace(make, simulator, shared)
 
     falls, bends = losses(0) - losses(result.best_step.item()), losses(0.01) + losses(-0.01)
     bends = (bends - 2 * losses(0)) / 1e-4
-    assert abs(result.best_gain - (here - there).mean().item()) < 4 * result.best_gain_se
     assert result.best_gain > 5 * result.best_gain_se
     assert abs(result.best_gain - falls.mean().item()) < 4 * result.best_gain_se
     assert abs(result.curvature - bends.mean().item()) < 4 * result.curvature_se
@@ -122,8 +118,6 @@ def test_a_replay_that_differs_from_the_loop_gives_no_number():
         result = window.backward()
     assert np.isnan([result.curvature, result.best_step]).all()
     assert actor.mean.weight.grad.any()
-    with pytest.raises(ValueError, match="another reward"):
-        window.landscape.losses(None)
 
     window, observation = gradsweep.Window(actor, env=env, squash=1), env.initialize_trajectory()
     for _ in range(4):

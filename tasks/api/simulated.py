@@ -1,27 +1,96 @@
-"""Simulate one block, and hand it to the estimators as a `Batch`."""
+"""A simulator as the source of trajectories."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..adapters.jax_placement import jax_off_the_gpu
 from ..backends.simulator import Simulator
-from ..core.backend import Rollout
+from ..core.backend import Backend, Rollout
 from ..core.backward import PLAIN, Adjoint, BackwardRule
 from ..core.distributions import Gaussian
 from ..core.problem import Problem
 from ..core.randomness import BatchKey, Purpose
 from ..core.trajectories import Trajectories
 from ..core.trees import Tree, tree_map
+from ..diagnosis.advice import advice
+from ..diagnosis.checks import quick_failures
+from ..diagnosis.search import diagnosis_of
+from ..estimators.batch import Batch
+from ..estimators.critic import Critic, closed
+from ..estimators.damped import ByRule
+from ..jumps.search import is_engine, simulated_jumps, watched_jumps
+from ..jumps.steps import watched_steps
 from ..spec.capabilities import Capabilities
 from ..spec.errors import UnsupportedError
-from .batch import Batch
-from .critic import Critic, closed
+from ..spec.findings import Finding
+from ..spec.results import Result
+from ..stats.gradient_stats import GradientStats
+from ..stats.jumps import Jump
+from .source import Block, Passes, TrajectorySource
 
 
-def simulate_batch(
-    simulator: Simulator, block: int, backward: bool, first: BackwardRule = PLAIN
-) -> Batch:
+class SimulatedSource(TrajectorySource):
+    """`failures` are those of the quick checks, if these have already run."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        backends: Sequence[Backend],
+        microbatches: int,
+        failures: tuple[Finding, ...] | None,
+    ) -> None:
+        self.problem, self.backends, self.microbatches = problem, backends, microbatches
+        self.actor, self.settings, self.blocks = problem.actor, problem.settings, problem.blocks
+        self.advice = advice(self.settings, problem.value is not None)
+        self._failures = failures
+        self._arguments = problem.env, problem.policy, self.settings, problem.value
+
+    def check(self) -> tuple[Finding, ...]:
+        if self._failures is None:
+            self._failures = quick_failures(*self._arguments) if self.settings.check else ()
+        return self._failures
+
+    def block(self, index: int, passes: Passes) -> Block:
+        """Each rollout of a stateful simulator costs so much that one must serve every purpose."""
+        problem, simulator, only = self.problem, self.simulator(), passes.only
+        served = only if problem.stateful and isinstance(only, ByRule) else None
+        watching = problem.stateful and passes.find_jumps
+        with watched_steps(problem) if watching else nullcontext() as steps:
+            batch = _simulate(simulator, index, passes.backward, served.rule if served else PLAIN)
+        jumps = None if steps is None else watched_jumps(steps)
+        lengths = batch.trajectories.alive.sum(1)
+        misplaced = jax_off_the_gpu(self.actor.device, problem.env, problem.policy, problem.value)
+        warnings = () if index else tuple(misplaced)
+        return Block(
+            batch, problem.rows(index), lengths, lambda: simulator.usage, served, jumps, warnings
+        )
+
+    def find_jumps(self, stats: GradientStats) -> tuple[Jump, ...] | None:
+        batches = stats.count // self.settings.trajectories
+        # Counting crossings costs a rollout, so only a growing batch counts in later blocks.
+        blocks = min(1 + 2 * (batches - 1).bit_length(), batches * self.blocks)
+        with self.replaying() as simulator:
+            if self.problem.stateful or is_engine(self.problem):
+                return stats.jumps
+            return simulated_jumps(simulator, blocks, stats.count)
+
+    @contextmanager
+    def replaying(self) -> Iterator[Simulator]:
+        with self.actor.isolated():
+            yield self.simulator()
+
+    def diagnose(self) -> Result:
+        return diagnosis_of(*self._arguments).result()
+
+    def simulator(self) -> Simulator:
+        return Simulator(self.problem, self.backends, self.microbatches)
+
+
+def _simulate(simulator: Simulator, block: int, backward: bool, first: BackwardRule) -> Batch:
     """`backward` says whether any estimator needs a backward pass.
 
     A stateful simulator's can go to the rule `first`, and there is then no pathwise cotangent.
@@ -32,7 +101,7 @@ def simulate_batch(
     adjoints: list[Adjoint] = []
     kept: Rollout | None = None
     # First, since a further rollout ends the use of a stateful simulator's graph.
-    baseline = zero_noise_costs(simulator, keys, count)
+    baseline = simulator.zero_noise_costs(keys, count)
     for key in keys:
         kept, adjoint = _first_pass(simulator, key, first if backward else None)
         parts.append(kept.trajectories())
@@ -60,7 +129,7 @@ def simulate_batch(
     reason = base.no_pathwise or problem.adapter.why_not_differentiable(problem.actor)
     capabilities = Capabilities(
         gaussian=isinstance(base, Gaussian),
-        stateful=problem.stateful,
+        hides_state=problem.stateful,
         not_differentiable=reason and f"score only: {reason}",
         connected=not backward or any(adjoint.cotangent for adjoint in adjoints),
         custom_backward=any(adjoint.custom_backward for adjoint in adjoints),
@@ -98,11 +167,6 @@ def _critic(problem: Problem, trajectories: Trajectories) -> Critic | None:
             return problem.value(observation)
 
     return None if problem.value is None else Critic(value, trajectories, problem.cost_weights)
-
-
-def zero_noise_costs(simulator: Simulator, keys: list[BatchKey], count: int) -> Tensor | None:
-    wanted = simulator.problem.settings.baseline == "zero_noise"
-    return simulator.costs(keys, noisy=False)[:count] if wanted else None
 
 
 def _joined(adjoints: list[Adjoint], parts: list[Trajectories], whole: Trajectories) -> Adjoint:

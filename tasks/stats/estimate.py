@@ -1,4 +1,4 @@
-"""The estimate stage: merged blocks become the gradient half of a result."""
+"""The estimate stage: errors, weights and the verdict, from moments and evidence."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,14 +11,15 @@ from ..spec.remedies import is_label
 from ..spec.results import VARIABLES, Result
 from ..spec.settings import Settings
 from ..spec.usage import Usage
-from ..stats.bias import Bias
-from ..stats.covariance import Array
-from ..stats.estimator_stats import EstimatorStats
-from ..stats.gradient_stats import GradientStats
-from ..stats.stopping import Look, stop_reason
-from ..stats.verdict import INCONCLUSIVE, Evidence, decide
+from .bias import Bias
+from .covariance import Array
+from .estimator_stats import EstimatorStats
 from .evaluation import Evaluation
-from .selection import Selection
+from .evidence import Evidence
+from .gradient_stats import GradientStats
+from .recipes import Question
+from .stopping import Look, stop_reason
+from .verdict import INCONCLUSIVE, Contest, decide
 
 # The tail of fewer trajectories than this says nothing.
 FEWEST_FOR_TAILS = 64
@@ -36,7 +37,11 @@ class Estimate:
     result: Result
     direction: Array | None
     """A unit vector, or None if the gradient is zero or not finite."""
+    optimism: float
+    """How much too steep the pathwise slope along it is, on the trajectories that chose it."""
     capabilities: Capabilities
+    """Without what the evidence rules out."""
+    evidence: Evidence
     warnings: tuple[str, ...]
     usage: Usage
     next_count: int = 0
@@ -44,39 +49,27 @@ class Estimate:
 
 
 @np.errstate(all="ignore")
-def estimate(
-    stats: GradientStats,
-    selection: Selection,
-    settings: Settings,
-    sizes: list[int],
-    precision: float,
-    advice: str,
-) -> Estimate:
-    """`sizes` are those of the parameter tensors. `advice` ends a warning about a bad gradient."""
-    look = None
+def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Estimate:
+    settings, sizes, look = question.settings, question.sizes, None
     if settings.max_trajectories is not None:
         look = Look(stats.count, settings.trajectories, settings.max_trajectories)
-        settings = settings.model_copy(update={"trajectories": stats.count})
-    capabilities, evaluation = stats.capabilities, Evaluation(stats, selection, settings, precision)
-    names = selection.reported(capabilities, stats.estimators)
+    capabilities, jumps = evidence.narrowed(stats.capabilities), evidence.jumps
+    evaluation = Evaluation(stats, capabilities, question)
+    names = question.recipes.reported(stats.capabilities, stats.estimators)
     estimators = {name: evaluation.of(name) for name in names}
+    if evidence.coupled:
+        estimators = {name: x.only_the_mean(evidence.coupled) for name, x in estimators.items()}
     loss, bias = stats.loss, evaluation.bias("pathwise")
     if look:
         estimators = {name: look.at_first_size(x) for name, x in estimators.items()}
         bias = bias and look.adjusted(bias)
-    jumps, code_is_read = (
-        stats.jumps or (),
-        stats.jumps is not None and not capabilities.custom_backward,
-    )
     batch_size = look.first if look else loss.count
-    evidence = Evidence(
-        estimators, bias, loss.count, batch_size, capabilities.no_pathwise, jumps, code_is_read
-    )
-    recommended, verdict = decide(evidence)
+    contest = Contest(estimators, bias, loss.count, batch_size, capabilities.no_pathwise)
+    recommended, verdict = decide(contest, evidence)
     rarest = min(jumps, key=lambda jump: jump.crossings(loss.count), default=None)
     overall = {
         "loss": loss.mean[0, 0] if loss.count else math.nan,
-        "loss_se": np.sqrt(loss.covariance[0, 0] / loss.count),
+        "loss_se": math.nan if evidence.coupled else np.sqrt(loss.covariance[0, 0] / loss.count),
         "covariance": evaluation.covariance(),
         "bias_pvalue": bias.pvalue if bias else math.nan,
         "bias_squared": bias.squared if bias else math.nan,
@@ -86,7 +79,7 @@ def estimate(
         "jump": rarest.place if rarest else "",
         "jump_crossings": rarest.crossings(loss.count) if rarest else math.nan,
         "best_remedy": _best_remedy(estimators),
-        "trajectory_count": settings.trajectories,
+        "trajectory_count": stats.count,
     }
     next_count = 0
     if look:
@@ -94,16 +87,17 @@ def estimate(
         overall |= {"stop_reason": reason, "error_batch_size": look.first}
         next_count = 0 if reason else look.next_count
     result = Result(overall, {"estimator": names, "other_estimator": names})
-    result |= _by_estimator(list(estimators.values()), sizes, settings)
-    result |= _kept(stats, names, (settings.trajectories, sum(sizes)))
+    result |= _by_estimator(list(estimators.values()), sizes, stats.count, settings)
+    result |= _kept(stats, capabilities, names)
 
-    if selection.direction is None:
-        vector = np.array(settings.direction)
-    else:
-        found = estimators.get(selection.direction) or evaluation.of(selection.direction)
-        vector = np.asarray(found.gradient)
-    warnings = _warnings(estimators, stats, bias, settings.trajectories, advice)
-    return Estimate(result, _unit(vector), capabilities, warnings, stats.usage, next_count)
+    vector, optimism = np.array(settings.direction), 0.0
+    if (name := question.recipes.direction) is not None:
+        found = estimators.get(name) or evaluation.of(name)
+        vector, optimism = np.asarray(found.gradient), evaluation.optimism(name, found)
+    warnings = _warnings(estimators, stats, bias, bool(jumps), question.advice)
+    return Estimate(
+        result, _unit(vector), optimism, capabilities, evidence, warnings, stats.usage, next_count
+    )
 
 
 def _damped(names: Iterable[str]) -> list[str]:
@@ -118,7 +112,9 @@ def _best_remedy(estimators: Mapping[str, EstimatorStats]) -> str:
     return max(ranked, key=lambda name: estimators[name].cosine_rank, default=unranked)
 
 
-def _by_estimator(rows: Sequence[EstimatorStats], sizes: list[int], settings: Settings) -> Result:
+def _by_estimator(
+    rows: Sequence[EstimatorStats], sizes: list[int], count: int, settings: Settings
+) -> Result:
     lengths = {"parameter": sum(sizes), "tensor": len(sizes)}
     clipping = settings.clip is not None
     fields = [vars(row) | (vars(row.clipping) if clipping else {}) for row in rows]
@@ -134,21 +130,22 @@ def _by_estimator(rows: Sequence[EstimatorStats], sizes: list[int], settings: Se
     judged = [row for row in rows if math.isfinite(row.mse_upper)]
     signal = np.float64(math.nan)
     if surest := min(judged, key=lambda row: row.mse_upper, default=None):
-        noise = surest.variance / (settings.trajectories - surest.nonfinite)
+        noise = surest.variance / (count - surest.nonfinite)
         signal = np.float64(max(surest.gradient_norm**2 - noise, 0.0))
     ratios = {"snr": signal / columns["mse"], "noise_scale": columns["variance"] / signal}
     return Result(columns | ratios)
 
 
-def _kept(stats: GradientStats, names: list[str], shape: tuple[int, int]) -> Result:
+def _kept(stats: GradientStats, capabilities: Capabilities, names: list[str]) -> Result:
     """Each trajectory's loss and gradients, with NaN for an estimator that does not apply."""
     if not stats.kept:
         return Result({})
     blocks = {name: [x.values[name] for x in stats.kept] for name in stats.kept[0].values}
     arrays = {name: np.concatenate(xs) if xs[1:] else xs[0] for name, xs in blocks.items()}
-    if stats.capabilities.no_pathwise and "pathwise" in names:
-        arrays["pathwise_gradients"] = np.full(shape, np.nan, "f4")
-    if stats.capabilities.no_score and "score_gradients" in arrays:
+    if capabilities.no_pathwise and "pathwise" in names:
+        size = next(iter(stats.moments.values())).running.mean.shape[1]
+        arrays["pathwise_gradients"] = np.full((stats.count, size), np.nan, "f4")
+    if capabilities.no_score and "score_gradients" in arrays:
         arrays["score_gradients"] = np.full_like(arrays["score_gradients"], np.nan)
     return Result(arrays)
 
@@ -170,10 +167,11 @@ def _warnings(
     estimators: Mapping[str, EstimatorStats],
     stats: GradientStats,
     bias: Bias | None,
-    n: int,
+    jumps: bool,
     advice: str,
 ) -> tuple[str, ...]:
-    capabilities, lost_losses = stats.capabilities, n - stats.loss.count
+    capabilities, n = stats.capabilities, stats.count
+    lost_losses = n - stats.loss.count
     found = [*filter(None, [capabilities.no_score]), *stats.warnings]
     if lost_losses:
         found.append(
@@ -195,12 +193,12 @@ def _warnings(
                 "variance, so it is uncertain and may be far larger"
                 + (f"; {advice}" if name == "pathwise" else "")
             )
-        elif name == "score" and stats.jumps and _skewed(estimators[name], n):
+        elif name == "score" and jumps and _skewed(estimators[name], n):
             found.append(
                 f"{HEAVY_TAILS} much of the score variance, as is usual at a jump, so its "
                 "interval may be too short"
             )
-    if bias and bias.pvalue < SURE_BIAS and not capabilities.no_pathwise:
+    if bias and bias.pvalue < SURE_BIAS:
         found.append(f"pathwise is biased; {advice}")
     best = estimators.get(_best_remedy(estimators))
     if best and len(_damped(estimators)) > 1 and not best.true_cosine_se <= GUESS:

@@ -1,0 +1,211 @@
+"""The stages of a gradient analysis, on any source of trajectories."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends.graph import ONLY_ONCE
+from ..core.devices import device_name
+from ..curvature.block import Orders, measure_block
+from ..curvature.hessian import hessian_parts
+from ..curvature.pilot import Pilot, run_pilot, takes_differences
+from ..curvature.profile import profile
+from ..curvature.samples import Samples
+from ..curvature.step import measured_falls, measured_step, search_points, with_parabola, yardstick
+from ..curvature.trust import Curvature, trusted
+from ..estimators.block import summarise_batch
+from ..estimators.remedies import ladder
+from ..estimators.selection import Selection
+from ..spec.findings import Finding
+from ..spec.remedies import Remedy
+from ..spec.results import Result
+from ..spec.settings import METHODS
+from ..spec.stages import Analysis
+from ..stats.best_step import BestStep
+from ..stats.estimate import Estimate, estimate
+from ..stats.evidence import Evidence
+from ..stats.gradient_stats import GradientStats
+from ..stats.jumps import Jump, early_ends
+from ..stats.recipes import Question
+from ..stats.verdict import FEWEST_TRAJECTORIES
+from .source import Passes, TrajectorySource
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piloted(Estimate):
+    """The estimate, and the pilot that says what the blocks are to measure along its direction."""
+
+    pilot: Pilot
+    no_rollouts: str = ""
+    """Why nothing is simulated along the direction, or ""."""
+
+
+class Driver(Analysis):
+    """`microbatches` splits each block to save memory."""
+
+    def __init__(self, source: TrajectorySource, microbatches: int = 1) -> None:
+        self.source, self.microbatches = source, microbatches
+        self.actor, self.settings = source.actor, source.settings
+        self.selection, self.size = Selection(self.settings), sum(self.actor.sizes)
+        self.methods = METHODS if self.settings.curvature is None else self.settings.curvature
+        self.blocks = source.blocks
+        self.curvature_blocks = self.blocks if self.methods or self.settings.searches else 0
+        self._ladder: list[Remedy] = []
+        """Block 0 scales it. A worker that lacks that block simulates it too, and so all agree."""
+        if isinstance(vector := self.settings.direction, tuple) and len(vector) != self.size:
+            raise ValueError(
+                f"direction needs one entry for each of the policy's {self.size} trainable "
+                f"parameters, found {len(vector)}"
+            )
+
+    def check(self) -> tuple[Finding, ...]:
+        return self.source.check()
+
+    def rollout(self, block: int) -> GradientStats:
+        settings, selection = self.settings, self.selection
+        with_direction = bool(self.curvature_blocks or settings.profile)
+        second_order = "pathwise" in self.methods or settings.wants_hessian
+        backward = second_order or selection.needs_pathwise(with_direction)
+        only = None if second_order else selection.only_pass(with_direction)
+        with self.actor.isolated():
+            if settings.remedies and block and not self._ladder:
+                self._ladder = ladder(self.source.block(0, Passes(backward)).batch)
+            passes = Passes(backward, only, block == 0 and backward and self._seeks_jumps)
+            given = self.source.block(block, passes)
+            batch, served = given.batch, given.served
+            if settings.remedies and block == 0 and not served:
+                self._ladder = ladder(batch)
+            wanted = selection.cotangents(
+                batch.capabilities, with_direction, backward, self._ladder
+            )
+            starved = [x for x in wanted if served and x.needs_pathwise and x.name != served.name]
+            able = [x for x in wanted if x not in starved]
+            stats = summarise_batch(self.actor, batch, able, given.rows, self.microbatches)
+        taken = f"{ONLY_ONCE}, and {served and served.name} took it"
+        lengths = given.lengths[: len(given.rows)].cpu().numpy()
+        return replace(
+            stats,
+            declined={**stats.declined, **{x.name: taken for x in starved}},
+            usage=given.usage(),
+            warnings=given.warnings + stats.warnings,
+            lengths=np.bincount(lengths, minlength=settings.horizon + 1),
+            jumps=given.jumps,
+        )
+
+    def find_jumps(self, stats: GradientStats) -> tuple[Jump, ...] | None:
+        searched = stats.compares_pathwise and self._seeks_jumps
+        return self.source.find_jumps(stats) if searched else stats.jumps
+
+    def estimate(
+        self, stats: GradientStats, failures: tuple[Finding, ...], jumps: tuple[Jump, ...] | None
+    ) -> Estimate:
+        read = jumps is not None and not stats.capabilities.custom_backward
+        if not (jumps or read) and stats.compares_pathwise:
+            jumps = early_ends(stats.lengths)
+        evidence = Evidence(failures, jumps or (), read)
+        precision = 100 * torch.finfo(self.actor.dtype).eps
+        question = Question(
+            self.settings, self.selection, self.actor.sizes, precision, self.source.advice
+        )
+        return estimate(
+            stats, evidence if stats.usage.episode_ended else evidence.without_resets(), question
+        )
+
+    def further_blocks(self, estimate: Estimate) -> range:
+        counts = estimate.result.values["trajectory_count"], estimate.next_count
+        return range(*(count // self.settings.trajectories * self.blocks for count in counts))
+
+    def pilot(self, estimate: Estimate) -> Piloted:
+        settings, capabilities = self.settings, estimate.capabilities
+        pilot, reason = Pilot(Orders(self.methods)), estimate.evidence.coupled
+        if estimate.direction is None:
+            reason = (
+                f"there is no direction: the {self.selection.direction} gradient is 0 or missing"
+            )
+        if not reason and (self.curvature_blocks or settings.profile or settings.wants_hessian):
+            reason = self.source.why_no_replay()
+            if reason and self.methods:
+                samples = self.source.own_samples(estimate, self._direction(estimate))
+                pilot = replace(pilot, samples=samples)
+            elif not reason and (
+                settings.searches or takes_differences(self.methods, capabilities)
+            ):
+                with self.source.replaying() as simulator:
+                    direction = self._direction(estimate)
+                    pilot = run_pilot(simulator, direction, self.methods, capabilities)
+        return Piloted(**vars(estimate), pilot=pilot, no_rollouts=reason)
+
+    def measure(self, piloted: Piloted, block: int) -> Samples:
+        if piloted.no_rollouts or block < piloted.pilot.blocks:
+            return Samples({})
+        with self.source.replaying() as simulator:
+            direction, orders = self._direction(piloted), piloted.pilot.orders
+            return measure_block(simulator, block, direction, orders, piloted.capabilities)
+
+    def finish(self, piloted: Piloted, others: Samples | None) -> Result:
+        settings, samples = self.settings, piloted.pilot.samples.merge(others or Samples({}))
+        curvature, step = self._along_the_direction(piloted, samples)
+        result, warnings = piloted.result | Result.of(curvature) | step, list(piloted.warnings)
+        if settings.wants_hessian and not self.source.why_no_replay():
+            with self.source.replaying() as simulator:
+                parts, unresolved = hessian_parts(simulator, self._no_hessian(piloted, curvature))
+            result, warnings = result | Result.of(parts), warnings + unresolved
+        if settings.profile and not piloted.no_rollouts:
+            reach = np.nan_to_num(curvature.step_size) or step.values["best_step"]
+            with self.source.replaying() as simulator:
+                result |= profile(simulator, self._direction(piloted), reach)
+        if settings.diagnose:
+            result |= self.source.diagnose()
+        usage = piloted.usage.merge(samples.usage)
+        failures = list(map(str, piloted.evidence.failures))
+        unit = np.full(self.size, np.nan) if piloted.direction is None else piloted.direction
+        values = {
+            "direction": unit,
+            "parameter_count": self.size,
+            "simulator_steps": usage.steps,
+            "backend": ", ".join(piloted.usage.backends),
+            "backend_note": "\n".join(usage.notes),
+            "device_name": device_name(self.actor.device),
+            "checks": "\n".join(failures),
+            "warnings": "\n".join([*failures, *warnings, *usage.warnings]),
+        }
+        methods = {"method": list(self.methods)} if self.methods else {}
+        return result | Result(values, {"tensor": list(self.actor.weights)} | methods)
+
+    @property
+    def _seeks_jumps(self) -> bool:
+        settings = self.settings
+        most = settings.max_trajectories or settings.trajectories
+        return settings.check and most >= FEWEST_TRAJECTORIES
+
+    def _direction(self, estimate: Estimate) -> Tensor:
+        return torch.tensor(estimate.direction, device=self.actor.device)
+
+    def _along_the_direction(self, piloted: Piloted, samples: Samples) -> tuple[Curvature, Result]:
+        """The curvature, and the results of the search for a step."""
+        pilot, searches, obstacle = piloted.pilot, self.settings.searches, piloted.no_rollouts
+        best = BestStep(obstacle or "no search was asked for; set step_search")
+        if searches and not obstacle:
+            best = measured_step(pilot, samples)
+        falls = measured_falls(pilot, samples)
+        step = Result.of(best) | Result.of(search_points(falls)) if searches else Result.of(best)
+        if not self.methods:
+            return Curvature("no method was asked for"), step
+        size = yardstick(pilot, samples, best)
+        curvature = trusted(samples, self.methods, piloted.capabilities, pilot.stencils, size)
+        if obstacle and not samples.count:
+            return replace(curvature, curvature_note=samples.failure or obstacle), step
+        return with_parabola(curvature, falls, searches), step
+
+    def _no_hessian(self, piloted: Piloted, curvature: Curvature) -> str:
+        """Why the pathwise Hessian cannot be trusted, or ""."""
+        capabilities = piloted.capabilities
+        if capabilities.no_second_derivative or curvature.curvature_method == "pathwise":
+            return capabilities.no_second_derivative
+        if "pathwise" in self.methods and piloted.direction is not None:
+            return curvature.curvature_note
+        if capabilities.custom_backward:
+            return "a hand-written backward needs the pathwise curvature to vouch for it"
+        return ""

@@ -1,0 +1,63 @@
+"""What is known of a problem besides the moments of its gradients."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ..spec.capabilities import Capabilities
+from ..spec.findings import Finding, RuledOut
+from .jumps import Jump
+
+_HARMLESS_RESET = "This does not affect this result, in which no episode ended"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    failures: tuple[Finding, ...] = ()
+    """Of the quick checks."""
+    jumps: tuple[Jump, ...] = ()
+    code_is_read: bool = False
+    """Whether the search for jumps saw all of the simulator's code."""
+
+    def without_resets(self) -> Self:
+        """For a batch in which no episode ended, and which a faulty reset has thus not touched."""
+        failures = tuple(
+            replace(x, remedy=_HARMLESS_RESET, rules_out="nothing") if x.check == "reset" else x
+            for x in self.failures
+        )
+        return replace(self, failures=failures)
+
+    @property
+    def doubts(self) -> list[str]:
+        """The failures that bear on the estimators, in words. The gravest come first."""
+        grave = [*self._ruling_out("all"), *self._ruling_out("pathwise")]
+        return grave + [_said(x) for x in self._small_errors]
+
+    @property
+    def coupled(self) -> str:
+        """Why no trajectory has a gradient of its own, or ""."""
+        return next(iter(self._ruling_out("all")), "")
+
+    @property
+    def suspects_pathwise(self) -> bool:
+        """Whether its derivative is known to be off, though by little enough to measure it."""
+        return bool(self._small_errors)
+
+    def narrowed(self, capabilities: Capabilities) -> Capabilities:
+        """Without what depends on a failed check."""
+        wrong = "" if capabilities.no_pathwise else next(iter(self._ruling_out("pathwise")), "")
+        return replace(
+            capabilities,
+            not_differentiable=capabilities.not_differentiable or wrong,
+            no_score=capabilities.no_score or self.coupled,
+        )
+
+    @property
+    def _small_errors(self) -> list[Finding]:
+        return [x for x in self.failures if x.check == "gradient" and x.rules_out == "nothing"]
+
+    def _ruling_out(self, kind: RuledOut) -> list[str]:
+        return [_said(x) for x in self.failures if x.rules_out == kind]
+
+
+def _said(failure: Finding) -> str:
+    return f"the {failure.check} check failed: {' '.join(failure.detail.split())}"
