@@ -13,7 +13,7 @@ from typing import Any
 
 from ...tasks.spec.catalog import ENVIRONMENTS, POLICIES, VALUES
 from ..errors import InputError, RunError, suggestion
-from .sources import Code, Source, file_code, module_code
+from .sources import Code, SourceFile, file_code, module_code
 
 MAX_FILE_BYTES = 2**30
 
@@ -63,7 +63,7 @@ class Factory:
 class Requirements:
     """What one cell needs on a worker."""
 
-    sources: dict[str, Source] = field(default_factory=dict)
+    sources: dict[str, SourceFile] = field(default_factory=dict)
     files: list[File] = field(default_factory=list)
     # Hashes of what is not sent: installed modules by name, and the entries of `files` by path.
     installed: dict[str, str] = field(default_factory=dict)

@@ -156,5 +156,7 @@ def _digest(agent: Agent) -> bytes:
     digest = hashlib.sha256()
     for module in (agent.policy, agent.value):
         for tensor in () if module is None else (*module.parameters(), *module.buffers()):
-            digest.update(tensor.detach().flatten().contiguous().view(torch.uint8).numpy().data)
+            digest.update(
+                tensor.detach().flatten().contiguous().view(torch.uint8).cpu().numpy().data
+            )
     return digest.digest()

@@ -12,6 +12,7 @@ from ....tasks.adapters import is_flax_module
 from ....tasks.adapters.jax_policy import JaxPolicy
 from ....tasks.checkpoints import load_checkpoint
 from ....tasks.core.machine import share_gpu_with_jax
+from ....tasks.core.placement import draws_on_host
 from ....tasks.core.randomness import seed_globals
 from ....tasks.environments import action_size, observation_size
 from ....tasks.environments.sizes import example_observation
@@ -127,7 +128,8 @@ class Builder:
         return self.found[role](**arguments)
 
     def _module(self, role: str, env: Any) -> Any:
-        module = self._call(role, env)
+        with draws_on_host():  # So that workers with a GPU and without one build the same weights.
+            module = self._call(role, env)
         if is_flax_module(module):
             from ....tasks.adapters.jax.flax_modules import initialised
 
