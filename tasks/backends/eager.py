@@ -10,15 +10,17 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from ..compiler.fingerprint import identity
 from ..compiler.jet_rules import jet_of
 from ..compiler.jets import Taylor, moving
 from ..core.actor import Decision
+from ..core.autograd import without_autograd
 from ..core.backend import Derivatives
 from ..core.backward import Adjoint, BackwardRule
 from ..core.custom_distributions import Reparameterized
 from ..core.declining import refusals_as
 from ..core.distributions import ActionDistribution, DistParams
-from ..core.env_adapters import PureEnv
+from ..core.env_adapters import PureEnv, Wrapped
 from ..core.precision import Precision, coarsest
 from ..core.problem import Problem
 from ..core.randomness import Stream, preserved_globals, seed_globals
@@ -32,6 +34,11 @@ from .graph import Graph
 
 Decide = Callable[[Tree, Tree, int], Decision]
 """Stands in for `Actor.forward`."""
+
+GRADIENT_QUERIES = {"requires_grad", "grad_fn", "is_grad_enabled"}
+SIMULATOR_METHODS = ("transition", "observe", "step", "_step", "forward")
+LIBRARIES = ("gymnasium", "tensordict", "torchrl", "warp")
+"""Their own code is not searched for those queries."""
 
 
 @dataclass
@@ -132,7 +139,31 @@ class EagerBackend:
             if not gated:
                 return spare
             start = self.problem.start(start.key)
-        return self.run(start, gated=gated)
+        if rule is not None:
+            return self.run(start, gated=gated)
+        # Code that takes forces by `autograd.grad` needs gradients on, whatever else it asks.
+        off = "is_grad_enabled" in self._names and "grad" not in self._names
+        with without_autograd() if off else torch.no_grad():
+            rollout = self.run(start)
+        rollout.graph.spent = True
+        return rollout
+
+    @property
+    def why_no_graph(self) -> str:
+        """Why the simulator must never be given a graph, or ""."""
+        asked = sorted(self._names & GRADIENT_QUERIES)
+        reason = "the step reads {}, so it may change with gradients on, and score needs none"
+        return reason.format(asked[0]) if asked else ""
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        """Those in the simulator's code, if score alone is asked for. Otherwise the quick checks
+        compare its values with and without gradients."""
+        problem, settings = self.problem, self.problem.settings
+        alone = settings.estimators == ("score",) and settings.direction != "pathwise"
+        if not alone or not problem.differentiable or isinstance(problem.env, Wrapped):
+            return frozenset()
+        return identity([problem.env], SIMULATOR_METHODS, LIBRARIES).names
 
     def jet(self, start: Start, direction: Sequence[Tensor]) -> Derivatives:
         start, weights = self._unused(start), list(self.problem.actor.weights.values())

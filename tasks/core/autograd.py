@@ -1,7 +1,9 @@
 """Looking into an autograd graph, and going back through it."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from .trees import tree_map
 # At most about this many nodes are freed by recursion.
 SPAN = 128
 _KEPT = "gradsweep.kept"
+_REALLY_OFF = ContextVar("gradients are off for the user's code too", default=False)
 
 
 def with_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -24,9 +27,25 @@ def with_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
     """
     if torch.is_grad_enabled():
         return function(*arguments)
-    with torch.enable_grad():
+    with users_grad_mode():
         results = function(*tree_map(Tensor.detach, arguments))
     return tree_map(Tensor.detach, results)
+
+
+def users_grad_mode() -> torch.set_grad_enabled:
+    """The mode in which a simulator runs: gradients are on, unless `without_autograd` is."""
+    return torch.set_grad_enabled(not _REALLY_OFF.get())
+
+
+@contextmanager
+def without_autograd() -> Iterator[None]:
+    """Like `no_grad`, and for the user's code too."""
+    token = _REALLY_OFF.set(True)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        _REALLY_OFF.reset(token)
 
 
 def pull_back(

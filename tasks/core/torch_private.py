@@ -1,6 +1,8 @@
 """Every private torch name that gradsweep uses. After a torch upgrade, look here first."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 BatchNorm, Dropout = _BatchNorm, _DropoutNd
 pytree_leaves, pytree_map = _pytree.tree_leaves, _pytree.tree_map
@@ -52,6 +54,16 @@ def running_node() -> int | None:
 def pytree_paths(tree: Any) -> list[tuple[str, Any]]:
     """Each leaf, with the indices and attributes that lead to it."""
     return [(_pytree.keystr(path), x) for path, x in _pytree.tree_leaves_with_path(tree)]
+
+
+def hooks_of(x: Tensor) -> dict[int, Any]:
+    """What `register_hook` has added. Autograd reads this very dict."""
+    return x._backward_hooks or {}
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether it is the wrapper that `torch.compile` puts round a module."""
+    return "_orig_mod" in module._modules
 
 
 def is_view(x: Tensor) -> bool:
@@ -107,3 +119,30 @@ def inductor_compile(function: Any, arguments: Sequence[Tensor], options: dict[s
 
 
 DYNAMO_MODULE = "torch._dynamo"
+
+
+def without_dynamo() -> AbstractContextManager[Any]:
+    """Run a user's `torch.compile` functions as they were written."""
+    imported = DYNAMO_MODULE in sys.modules
+    return torch.compiler.set_stance("force_eager") if imported else nullcontext()
+
+
+@contextmanager
+def as_written() -> Iterator[None]:
+    """Run a policy or a critic without the wrappers that only save time or memory.
+
+    Compiled code hides its use of the weights, and has no second derivative. A checkpoint would
+    run its code again during the backward pass, where nothing stands in for the weights.
+    """
+    module: Any = checkpoint
+    original = module._checkpoint_without_reentrant_generator
+    module._checkpoint_without_reentrant_generator = _no_checkpoint
+    try:
+        with without_dynamo():
+            yield
+    finally:
+        module._checkpoint_without_reentrant_generator = original
+
+
+def _no_checkpoint(*_: Any, **__: Any) -> Iterator[None]:
+    yield

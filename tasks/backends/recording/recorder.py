@@ -10,12 +10,12 @@ from cachetools import LRUCache
 
 from ...adapters.jax_policy import JaxPolicy
 from ...compiler.fingerprint import fingerprint
-from ...compiler.jets import without_dynamo
 from ...core.actor import Decision
 from ...core.declining import Attempt
 from ...core.memory import release_free_memory
 from ...core.randomness import array_state
 from ...core.step import Start
+from ...core.torch_private import without_dynamo
 from ...core.trees import Tree, tree_map
 from ...spec.errors import UnsupportedError
 from ..eager import EagerBackend
@@ -47,6 +47,7 @@ class Recorder:
     def __init__(self, eager: EagerBackend, cache: RecordingCache) -> None:
         self.eager, self.problem, self.cache = eager, eager.problem, cache
         self.failure = "the environment is stateful" if self.problem.stateful else ""
+        self.failure = self.failure or eager.why_no_graph
         if isinstance(self.problem.policy, JaxPolicy):
             self.failure = "the policy is written in JAX"
         self._steps = WeakKeyDictionary[Start, RecordedStep]()
