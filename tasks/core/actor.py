@@ -1,7 +1,7 @@
 """A user's policy, called in one way whatever it returns, and handed back as it was."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -15,10 +15,16 @@ from .autograd import with_autograd
 from .custom_distributions import tensors_in
 from .distributions import ActionDistribution, DistParams
 from .flags import exact_arithmetic
-from .policy_outputs import Reading, choose_reading, distribution_in, read_output
+from .policy_outputs import (
+    Reading,
+    choose_reading,
+    distribution_in,
+    read_output,
+    refuse_unused_sigma,
+)
 from .randomness import preserved_globals
 from .snapshots import Snapshots
-from .torch_private import BatchNorm, Dropout, distributions_validate
+from .torch_private import BatchNorm, Dropout, as_written, distributions_validate, is_compiled
 from .trees import Tree, tensors, tree_map
 
 Decision = tuple[ActionDistribution, DistParams, Tree]
@@ -35,7 +41,8 @@ class Actor(nn.Module):
         if not isinstance(policy, nn.Module):
             raise TypeError(f"policy must be a torch.nn.Module, found {type(policy).__name__}")
         self.policy, self.width, self.settings = policy, width, settings
-        self.recurrent = hasattr(policy, "initial_state")
+        self._initial_state = _initial_state_of(policy)
+        self.recurrent = self._initial_state is not None
         self.weights: dict[str, Tensor] = {
             name: p for name, p in policy.named_parameters() if p.requires_grad
         }
@@ -75,7 +82,9 @@ class Actor(nn.Module):
                 lambda x: x.detach().requires_grad_(x.is_floating_point()).clone(),
                 self.initial_memory(size),
             )
-            return distribution_in(self.call(seen, memory)[0])
+            output, _ = self.call(seen, memory)
+            refuse_unused_sigma(output, self.settings)
+            return distribution_in(output)
 
         with preserved_globals(self.device):
             if (first := example(rows)) is None:
@@ -86,12 +95,13 @@ class Actor(nn.Module):
             self.reading = choose_reading(example(size), size, self.width, self.settings)
 
     def call(self, observation: Tree, memory: Tree) -> tuple[Any, Tree]:
-        if not self.recurrent:
-            return with_autograd(self.policy, observation), memory
-        return self._split(with_autograd(self.policy, observation, memory))
+        with as_written():
+            if not self.recurrent:
+                return with_autograd(self.policy, observation), memory
+            return self._split(with_autograd(self.policy, observation, memory))
 
     def initial_memory(self, rows: int) -> Tree:
-        memory = self.policy.initial_state(rows) if self.recurrent else ()  # type: ignore[operator]
+        memory = self._initial_state(rows) if self.recurrent else ()
         for x in tensors(memory):
             if x.shape[:1] != (rows,):
                 raise ValueError(
@@ -106,13 +116,19 @@ class Actor(nn.Module):
             lambda x: x.to(self.device, self.dtype if x.is_floating_point() else x.dtype), tree
         )
 
+    def flatten(self, parts: Sequence[Tensor | None]) -> Tensor:
+        """One vector from a tensor for each weight. None stands for zero."""
+        pairs = zip(self.weights.values(), parts, strict=True)
+        dense = (torch.zeros_like(p) if x is None else x.detach().to_dense() for p, x in pairs)
+        return torch.cat([x.flatten() for x in dense])
+
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
         parts = zip(self.weights.items(), vector.split(self.sizes), strict=True)
         return {name: part.to(p).view(p.shape) for (name, p), part in parts}
 
     def representable(self, direction: Tensor, distance: float) -> tuple[Tensor, float]:
         """The nearest offset that the parameters' precision can hold, and its true distance."""
-        here = torch.cat([p.detach().flatten() for p in self.weights.values()])
+        here = self.flatten(list(self.weights.values()))
         offset = (here + (distance * direction).to(here)) - here
         return offset, (offset.to(direction) @ direction).item() or math.nan
 
@@ -155,6 +171,27 @@ class Actor(nn.Module):
         if not isinstance(returned, tuple) or len(returned) != 2:
             raise TypeError("a policy with initial_state must return (output, next state)")
         return returned
+
+
+def _initial_state_of(policy: nn.Module) -> Any:
+    """None unless the policy is recurrent. Some wrappers hide the method."""
+    parallel = nn.DataParallel, nn.parallel.DistributedDataParallel
+    for module in policy.modules():
+        if hasattr(module, "initial_state"):
+            return module.initial_state
+        if isinstance(module, torch.jit.ScriptModule) and len(_arguments_of(module)) > 2:
+            raise TypeError(
+                "the TorchScript policy takes a memory but has no initial_state; mark that method "
+                "with @torch.jit.export"
+            )
+        if not isinstance(module, parallel) and not is_compiled(module):
+            break
+    return None
+
+
+def _arguments_of(module: Any) -> list[Any]:
+    """Those that `forward` requires, with `self`."""
+    return [x for x in module.forward.schema.arguments if not x.has_default_value()]
 
 
 def _refuse_coupled_layers(policy: nn.Module) -> None:

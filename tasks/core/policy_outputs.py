@@ -40,6 +40,16 @@ def distribution_in(output: Any) -> Any:
     return Joint(found) if len(found) > 1 else next(iter(found), None)
 
 
+def refuse_unused_sigma(output: Any, settings: Settings) -> None:
+    paired = isinstance(output, tuple | list) and len(output) == 2
+    if "sigma" in settings.model_fields_set and (paired or distribution_in(output) is not None):
+        raise ValueError(
+            f"sigma={settings.sigma:g} would have no effect, since the policy returns its own "
+            f"{'std' if distribution_in(output) is None else 'distribution'}; leave sigma out, "
+            "and change the noise in the policy"
+        )
+
+
 def read_output(
     output: Any, rows: int, width: int, settings: Settings, reading: Reading, drawn: Tensor | None
 ) -> tuple[ActionDistribution, DistParams]:

@@ -1,6 +1,7 @@
 """Hand the caller's modules back as they were, whatever their `forward` did to them."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -41,7 +42,8 @@ class Snapshots(ExitStack):
 
         if isinstance(owner := getattr(function, "__self__", None), nn.Module):
             before_call(owner)
-        with register_module_forward_pre_hook(before_call):
+        with register_module_forward_pre_hook(before_call), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
             yield
 
     def _take_table(self, table: Any) -> None:

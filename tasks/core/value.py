@@ -1,11 +1,13 @@
 """A terminal value function, which stays fixed while the policy's parameters move."""
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .torch_private import as_written
 from .trees import Tree, tree_map
 
 Value = Callable[[Tree], Tensor]
@@ -21,6 +23,15 @@ class Held(TorchFunctionMode):
         """`copy` lets the values outlast an update in place."""
         super().__init__()
         self.held = {id(p): p.detach().clone() if copy else p.detach() for p in weights}
+        self._undo = ExitStack()
+
+    def __enter__(self) -> Any:
+        self._undo.enter_context(as_written())
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        with self._undo:
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

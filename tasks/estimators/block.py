@@ -18,7 +18,7 @@ from ..stats.covariance import RunningCovariance
 from ..stats.gradient_stats import GradientStats
 from ..stats.moments import FiniteMask, Moments
 from .batch import Batch
-from .policy_audit import unused_std, why_no_score
+from .policy_audit import refuse_moving_critic, unused_std, why_no_score
 from .protocol import Estimator, StepwiseMix
 
 
@@ -40,6 +40,8 @@ def summarise_batch(
         cotangents[estimator.name] = completed(estimator.name, found, batch.trajectories)
 
     trajectories, first = batch.trajectories[: len(rows)], rows.start == 0
+    if first:
+        refuse_moving_critic(actor, batch.critic)
     moments, kept = summarise(Replay(actor, trajectories, microbatches), cotangents, rows.start)
     loss = trajectories.loss.cpu().numpy()
     capabilities = replace(

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 from ..core.actor import Actor
-from ..core.autograd import pull_back
+from ..core.autograd import nodes_behind, pull_back
 from ..core.custom_distributions import Reparameterized, ScoreOnly, log_prob_by_row
 from ..core.distributions import Gaussian
 from ..core.trajectories import Trajectories
 from ..core.trees import Tree, tree_map
+from .critic import Critic
 
 OBSERVATIONS, DRAWS = 8, 512
 STANDARD_ERRORS = 6
@@ -47,6 +48,23 @@ def unused_std(actor: Actor, trajectories: Trajectories) -> tuple[str, ...]:
         f"the policy returns only a mean, so its noise is sigma={base.sigma:g}, and its output "
         f"does not depend on {', '.join(unused)}; if that is its std, return (mean, std)",
     )
+
+
+@torch.enable_grad()
+def refuse_moving_critic(actor: Actor, critic: Critic | None) -> None:
+    """A critic that moved with the policy's weights would spoil the curvature and the step."""
+    settings = actor.settings
+    moves = settings.curvature != () or settings.searches or settings.wants_hessian
+    if critic is None or not (moves or settings.profile):
+        return
+    value = critic.value(tree_map(lambda x: x[:, 0].clone(), critic.trajectories.observations))
+    reached = {id(getattr(node, "variable", None)) for node in nodes_behind([value])}
+    if not reached.isdisjoint(map(id, actor.weights.values())):
+        raise ValueError(
+            "the value function uses the policy's weights inside TorchScript or an "
+            "autograd.Function, where they cannot be held fixed; give it its own copy of those "
+            "layers, with copy.deepcopy"
+        )
 
 
 @torch.no_grad()
@@ -86,8 +104,8 @@ def _distribution(actor: Actor, inputs: Tree, offset: Tensor | None) -> Any:
 
 def _neighbour(actor: Actor, inputs: Tree, here: Any) -> Any:
     """The distribution at weights that are far enough away to tell the two apart."""
-    generator = torch.Generator().manual_seed(0)
-    direction = torch.randn(sum(actor.sizes), generator=generator).to(actor.device)
+    generator = torch.Generator("cpu").manual_seed(0)
+    direction = torch.randn(sum(actor.sizes), generator=generator, device="cpu").to(actor.device)
     sample = here.sample()
     for size in (1e-3 * 3**k for k in range(8)):
         near = _distribution(actor, inputs, size * direction)

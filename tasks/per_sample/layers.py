@@ -30,7 +30,7 @@ LARGE_LAYER = 2**14
 
 
 @dataclass(frozen=True)
-class Call:
+class LinearCall:
     """One call of a linear layer. Its weight's gradient sums cotangent ⊗ input over the rows."""
 
     layer: Layer
@@ -52,7 +52,7 @@ class LinearCalls(TorchFunctionMode):
         self.ids = {name: id(p) for name, p in actor.weights.items()}
         self.copies: dict[int, Tensor] = {}
         self.weights = {name: p.detach().requires_grad_() for name, p in actor.weights.items()}
-        self.calls: list[Call] = []
+        self.calls: list[LinearCall] = []
         self.names: dict[int, str] = {}
 
     def run(
@@ -102,7 +102,7 @@ class LinearCalls(TorchFunctionMode):
         rows = x.reshape(-1, x.shape[-1])
         output: Tensor = linear(rows, self.weights[weight], self.weights[bias] if bias else None)
         saved, output = (y.unflatten(0, (len(x), -1)) for y in (rows.detach(), output))
-        self.calls.append(Call((weight, bias), saved, version(saved), output))
+        self.calls.append(LinearCall((weight, bias), saved, version(saved), output))
         # A copy, which an in-place activation is free to overwrite.
         return output.view(*x.shape[:-1], -1).clone()
 

@@ -6,7 +6,9 @@ the shared weights, and their gradient is one contraction over time. So nothing 
 about a module, and each use of a weight takes the fastest path that is right for it.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -16,9 +18,11 @@ from ..core.actor import Actor
 from ..core.autograd import pull_back
 from ..core.declining import Attempt, refusals_as
 from ..core.distributions import ActionDistribution, DistParams, Gaussian
+from ..core.torch_private import hooks_of
 from ..core.trajectories import Trajectories, stack_steps
 from ..core.trees import Tree, choose, refilled, tensors, tree_map
 from ..spec.errors import UnsupportedError
+from .audit import RouteAudit
 from .layers import LinearCalls, Sums, contract
 
 # Work on this many numbers at a time: a CPU wants them in cache, and a GPU wants few launches.
@@ -32,6 +36,16 @@ _NOT_ALONE = (
     "call, so a trajectory has no gradient of its own; return a mean and not a sample, remove "
     "batch statistics and dropout, freeze running averages, and carry any memory through "
     "initial_state"
+)
+_NO_SUM = (
+    "the gradients of single trajectories do not add up to a plain backward pass through the "
+    "policy; remove any hook or hand-written backward that clips or normalises over the batch"
+)
+# torch's only sign that such a checkpoint has dropped the gradients of the weights inside it.
+_REENTRANT_WARNING = "None of the inputs have requires_grad"
+_REENTRANT = (
+    "the policy calls torch.utils.checkpoint with use_reentrant=True, which hides the weights "
+    "inside it from autograd.grad; pass use_reentrant=False"
 )
 
 
@@ -78,34 +92,60 @@ class Replay:
 
     def total(self, cotangent: DistParams) -> Tensor:
         """The sum of all trajectories' gradients, which takes only one plain backward pass."""
-        weights = list(self.actor.weights.values())
-        replayed = _over_time(self.actor, self.trajectories, self.trajectories.policy_inputs)
+        replayed = self._plain(self.trajectories.policy_inputs)
         if not _agree(replayed, self.trajectories):
             raise ValueError(_NOT_ALONE)
-        pairs = zip(weights, pull_back(replayed, cotangent, weights), strict=True)
-        parts = (torch.zeros_like(p) if x is None else x.to_dense() for p, x in pairs)
-        return torch.cat([x.flatten() for x in parts])
+        return self.actor.flatten(self._pull_back(replayed, cotangent))
 
     def gradients(self, rows: slice, cotangents: Sequence[DistParams], out: Tensor) -> None:
         """Fill `out`, which is [cotangent, trajectory, parameter]."""
         chunk, cotangents = self.trajectories[rows], [tuple(x[rows] for x in c) for c in cotangents]
-        if self.compiled and chunk.compiled_policy:
-            with Attempt():
-                weights = list(self.actor.weights.values())
-                return chunk.compiled_policy.gradients(
-                    tensors(chunk.policy_inputs), weights, cotangents, out
-                )
-            self.compiled = None
-        columns = dict(zip(self.actor.weights, out.split(self.actor.sizes, 2), strict=True))
-        if self.vectorized:
-            with Attempt(), refusals_as(UnsupportedError):
-                return self._together(chunk, cotangents, columns)
-            self.vectorized = False
-        return self._one_by_one(chunk, cotangents, columns)
 
-    def _together(
-        self, chunk: Trajectories, cotangents: Sequence[DistParams], out: dict[str, Tensor]
-    ) -> None:
+        def plain(k: int, some: Tensor) -> Sequence[Tensor | None]:
+            inputs, cotangent = tree_map(lambda x: x[some], (chunk.policy_inputs, cotangents[k]))
+            return self._pull_back(self._plain(inputs), cotangent)
+
+        def fills(name: str, route: Callable[..., None]) -> bool:
+            audit = RouteAudit(self.actor, (name, len(cotangents), chunk.ends is None))
+            if not audit.failed:
+                with Attempt():
+                    route(chunk, cotangents, out)
+                    return audit.passes(out, plain)
+            return False
+
+        if self.compiled and fills("native", self._natively):
+            return
+        self.compiled = None
+        self.vectorized = self.vectorized and fills("vmap", self._together)
+        if not self.vectorized and not fills("one by one", self._one_by_one):
+            raise ValueError(_NO_SUM)
+
+    def _plain(self, inputs: Tree) -> DistParams:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", _REENTRANT_WARNING)
+            try:
+                return _over_time(self.actor, self.trajectories, inputs)
+            except UserWarning as warning:
+                if str(warning).startswith(_REENTRANT_WARNING):
+                    raise ValueError(_REENTRANT) from None
+                raise
+
+    def _pull_back(self, replayed: DistParams, cotangent: DistParams) -> Sequence[Tensor | None]:
+        weights = list(self.actor.weights.values())
+        with ExitStack() as undo:
+            # A window ends with a backward pass into `.grad`, and a weight's hooks must act once.
+            for hooks in map(hooks_of, () if self.trajectories.ends is None else weights):
+                undo.callback(hooks.update, dict(hooks))
+                hooks.clear()
+            return pull_back(replayed, cotangent, weights)
+
+    def _natively(self, chunk: Trajectories, cotangents: Sequence[DistParams], out: Tensor) -> None:
+        assert chunk.compiled_policy is not None
+        weights = list(self.actor.weights.values())
+        chunk.compiled_policy.gradients(tensors(chunk.policy_inputs), weights, cotangents, out)
+
+    @refusals_as(UnsupportedError)
+    def _together(self, chunk: Trajectories, cotangents: Sequence[DistParams], out: Tensor) -> None:
         weights = self.actor.weights
         copies = {
             name: p.detach().expand(len(chunk), *p.shape).requires_grad_()
@@ -125,7 +165,7 @@ class Replay:
             found = pull_back(replayed, cotangent, targets)
             if any(gradient is not None for gradient in found[: len(weights)]):
                 raise UnsupportedError("a parameter was reached through an alias")
-            sums = Sums({name: column[k] for name, column in out.items()})
+            sums = Sums(dict(zip(weights, out[k].split(self.actor.sizes, 1), strict=True)))
             contract(layers, seen, found[2 * len(weights) :], sums)
             for name, gradient in zip(weights, found[len(weights) :], strict=False):
                 if gradient is not None:
@@ -133,19 +173,17 @@ class Replay:
             sums.close()
 
     def _one_by_one(
-        self, chunk: Trajectories, cotangents: Sequence[DistParams], out: dict[str, Tensor]
+        self, chunk: Trajectories, cotangents: Sequence[DistParams], out: Tensor
     ) -> None:
         """Plain autograd on the policy alone, for the modules that `vmap` cannot run."""
         outputs = []
         for row in range(len(chunk)):
             rows = slice(row, row + 1)
-            replayed = _over_time(self.actor, chunk, chunk[rows].policy_inputs)
+            replayed = self._plain(chunk[rows].policy_inputs)
             outputs.append(tuple(part.detach() for part in replayed))
             for k, cotangent in enumerate(cotangents):
                 own = tuple(part[rows] for part in cotangent)
-                found = pull_back(replayed, own, list(self.actor.weights.values()))
-                for column, gradient in zip(out.values(), found, strict=True):
-                    column[k, row] = 0 if gradient is None else gradient.to_dense().flatten()
+                out[k, row] = self.actor.flatten(self._pull_back(replayed, own))
         if not _agree(tuple(torch.cat(part) for part in zip(*outputs, strict=True)), chunk):
             raise ValueError(_NOT_ALONE)
 

@@ -28,7 +28,7 @@ class Clipped(Generic[Arguments, Value]):
         inputs: dict[int, Tensor] = {}
         replace_tensors((args, kwargs), lambda t: inputs.setdefault(id(t), t) if _live(t) else t)
         if inputs:
-            gated = dict(zip(inputs, _gate(self, *inputs.values()), strict=True))
+            gated = dict(zip(inputs, _clip(self, *inputs.values()), strict=True))
             args, kwargs = replace_tensors((args, kwargs), lambda t: gated.get(id(t), t))
         return self.fn(*args, **kwargs)
 
@@ -77,7 +77,7 @@ def _clipped(grads: Sequence[Tensor], max_norm: float) -> list[Tensor]:
     ]
 
 
-class _Gate(torch.autograd.Function):
+class _Clip(torch.autograd.Function):
     """The identity on all inputs at once, so that its backward sees all their gradients."""
 
     generate_vmap_rule = True
@@ -127,5 +127,5 @@ class _Count(torch.autograd.Function):
         return _count(owner, count.sum()), None
 
 
-_gate: Callable[..., tuple[Tensor, ...]] = _Gate.apply
+_clip: Callable[..., tuple[Tensor, ...]] = _Clip.apply
 _count: Callable[..., Tensor] = _Count.apply

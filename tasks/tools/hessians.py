@@ -72,7 +72,7 @@ def _require_independent(second: SecondOrder, n: int) -> None:
     """Scaling one sample's output must scale only its rows. Powers of two add no rounding."""
     if n < 2:
         return
-    order = torch.randperm(n, generator=torch.Generator().manual_seed(0))
+    order = torch.randperm(n, generator=torch.Generator().manual_seed(0), device="cpu")
     weights = (2.0 ** (order % 5 - 2)).to(second.value)
     weighted = second.weighted_gradient(weights)
     probe = second.probe()[None]

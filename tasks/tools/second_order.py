@@ -79,7 +79,8 @@ class SecondOrder:
     def probe(self, seed: int = 0) -> Tensor:
         """A fixed generic direction, with each entry on the scale of its coordinate."""
         point = _flat(self.leaves, self.leaves).detach()
-        noise = torch.randn(point.shape, generator=torch.Generator().manual_seed(seed))
+        generator = torch.Generator().manual_seed(seed)
+        noise = torch.randn(point.shape, generator=generator, device="cpu")
         return noise.to(point) * point.abs().clamp(min=1)
 
     def _require_symmetric(self) -> None:

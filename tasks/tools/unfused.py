@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..compiler.jets import without_dynamo
-from ..core.torch_private import FUSED_WEIGHT_NORM
+from ..core.torch_private import FUSED_WEIGHT_NORM, without_dynamo
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
