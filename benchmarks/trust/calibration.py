@@ -1,6 +1,6 @@
 """How often the bias test raises an alarm, and how often 95% intervals cover the exact values.
 
-python benchmarks/calibration.py [--batches 300]
+python -m benchmarks.trust.calibration [--batches 300]
 """
 
 import argparse
@@ -8,11 +8,12 @@ import warnings
 
 import numpy as np
 import torch
-from estimators import PROBLEMS, Problem
 
 import gradsweep
 from gradsweep.tasks import environments as envs
 from gradsweep.tasks.policies import MLP
+
+from .estimators import PROBLEMS, Problem
 
 TRAJECTORIES = 256
 Z = 1.96

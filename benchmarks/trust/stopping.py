@@ -1,7 +1,7 @@
 """What `max_trajectories` saves on the quickstart, and whether its statistics hold.
 
-python benchmarks/stopping.py quickstart
-python benchmarks/stopping.py validity [--runs 1000]
+python -m benchmarks.trust.stopping quickstart
+python -m benchmarks.trust.stopping validity [--runs 1000]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The cosine of each batch's `best_remedy` with the true gradient, where pathwise explodes.
 
-    python benchmarks/remedies.py [--batches 20] [--trajectories 512]
+    python -m benchmarks.trust.remedies [--batches 20] [--trajectories 512]
 
 Each batch has its own policy. The truth is an unbiased estimate from a large independent batch.
 """
@@ -9,7 +9,8 @@ import argparse
 import warnings
 
 import numpy as np
-from problems import HELD_OUT, PROBLEMS
+
+from benchmarks.problems import HELD_OUT, PROBLEMS
 
 NAMES = ["stiff hopper", "stiff rattle", "chaotic Lorenz"]
 

@@ -1,7 +1,7 @@
 """What `best_step` gains on fresh noise, and whether the reported curvature covers the truth.
 
-python benchmarks/step.py steps [--stateful] [--batches 20] [--only WORD ...]
-python benchmarks/step.py curvature [--batches 100]
+python -m benchmarks.trust.step steps [--stateful] [--batches 20] [--only WORD ...]
+python -m benchmarks.trust.step curvature [--batches 100]
 """
 
 import argparse
@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from problems import HELD_OUT, PROBLEMS, TRUTH_SEED, Problem
 
+from benchmarks.problems import HELD_OUT, PROBLEMS, TRUTH_SEED, Problem
 from gradsweep import envs
 
 TRAJECTORIES, FRESH = 256, 4096

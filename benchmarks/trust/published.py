@@ -1,6 +1,6 @@
 """The figures of Suh et al. 2022, measured with `gradsweep.analyze`. About 90 s on one core.
 
-python benchmarks/published.py [pushing] [ball] [pivot]
+python -m benchmarks.trust.published [pushing] [ball] [pivot]
 """
 
 import sys

@@ -1,6 +1,6 @@
 """How often the 95% interval of the score variance covers the truth, where its tails are heavy.
 
-python benchmarks/variances.py [--batches 200]
+python -m benchmarks.trust.variances [--batches 200]
 """
 
 import argparse
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from problems import PROBLEMS, TRUTH_SEED, FullyObserved, Problem
 
+from benchmarks.problems import PROBLEMS, TRUTH_SEED, FullyObserved, Problem
 from gradsweep import envs
 from gradsweep.tasks.environments.base import uniform
 

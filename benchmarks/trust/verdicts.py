@@ -1,6 +1,6 @@
 """How often a verdict's "at most" is exceeded, near jumps and away from them.
 
-    python benchmarks/verdicts.py [--batches 400]
+    python -m benchmarks.trust.verdicts [--batches 400]
 
 A verdict misses if its estimator's true mean squared error is above the bound that it states. The
 true error is the mean over all batches, against the gradient of a large independent batch.
@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from problems import PROBLEMS, FullyObserved, Problem
 
 import gradsweep
+from benchmarks.problems import PROBLEMS, FullyObserved, Problem
 from gradsweep.tasks.environments.base import endless, uniform
 
 

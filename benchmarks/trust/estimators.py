@@ -1,6 +1,6 @@
 """Rank every estimator by its true mean squared error.
 
-    python benchmarks/estimators.py [--batches 100] [--sizes 64 1024] [--only NAME ...]
+    python -m benchmarks.trust.estimators [--batches 100] [--sizes 64 1024] [--only NAME ...]
 
 The truth is a closed form where there is one. Elsewhere it is a large independent batch: of
 pathwise if the loss is continuous and pathwise is the quieter, and else of `score_cv`. Each entry

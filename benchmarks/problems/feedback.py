@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from held_out import Drone, Lorenz, Parking, Rattle
 
 import gradsweep
 from gradsweep import envs
 from gradsweep.tasks.environments import observation_size
 from gradsweep.tasks.environments.base import endless, uniform
+
+from .held_out import Drone, Lorenz, Parking, Rattle
 
 TRUTH_SEED = 10**6
 

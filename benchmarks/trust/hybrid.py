@@ -1,6 +1,6 @@
 """The error of `hybrid` over that of the better of score and pathwise, as a jump grows.
 
-    python benchmarks/hybrid.py [--batches 100] [--sizes 64 256 512] [--scan]
+    python -m benchmarks.trust.hybrid [--batches 100] [--sizes 64 256 512] [--scan]
 
 Each problem's jump is scanned in factors of 2, from where pathwise wins by far to where score does.
 Errors are true mean squared errors, against the gradient of a large independent batch.
@@ -10,9 +10,10 @@ import argparse
 import warnings
 
 import numpy as np
-from held_out import Parking
-from problems import PROBLEMS, Problem
-from verdicts import Wall
+
+from benchmarks.problems import PROBLEMS, Parking, Problem
+
+from .verdicts import Wall
 
 NAMES = ["score", "pathwise", "hybrid"]
 SCANS = {
