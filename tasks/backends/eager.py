@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 from weakref import ref
@@ -68,10 +68,14 @@ class AutogradRollout:
     def alive(self) -> Tensor:
         return torch.stack([carry.alive for carry in self.carries]).T
 
+    @property
+    def cost_weights(self) -> Tensor:
+        return self.problem.cost_weights[: len(self.start.noise)]
+
     @cached_property
     def costs(self) -> Tensor:
         with torch.enable_grad():
-            return costs_of(stack_steps(self.rewards), self.alive, self.problem.cost_weights)
+            return costs_of(stack_steps(self.rewards), self.alive, self.cost_weights)
 
     @property
     def loss(self) -> Tensor:
@@ -99,7 +103,7 @@ class AutogradRollout:
     def vjp(self, rule: BackwardRule) -> Adjoint:
         if self.distributions[0].base.no_pathwise:
             return Adjoint(None)
-        return self.graph.vjp(rule, self.alive, self.problem.cost_weights)
+        return self.graph.vjp(rule, self.alive, self.cost_weights)
 
 
 class _GatedEnv:
@@ -193,11 +197,16 @@ class EagerBackend:
         return Precision(coarsest(*in_policy), coarsest(watch.dtype, *in_policy)), rollout
 
     def run(
-        self, start: Start, decide: Decide | None = None, gated: bool = False
+        self,
+        start: Start,
+        decide: Decide | None = None,
+        gated: bool = False,
+        is_last: Callable[[int], bool] = lambda step: False,
     ) -> AutogradRollout:
         """Step through the horizon, with `decide` in the policy's place if it is given.
 
-        A `gated` rollout allows every backward rule.
+        A `gated` rollout allows every backward rule. `is_last` is asked before each step, and can
+        cut the horizon short.
         """
         problem, actor = self.problem, self.problem.actor
         decide, seed = decide or actor.forward, start.key.integer(Stream.GLOBAL_STEPS)
@@ -218,6 +227,8 @@ class EagerBackend:
             if problem.stateful:
                 # Else one trajectory's reset would shift the random numbers of all the others.
                 seed_globals((seed + t + 1) % 2**32, actor.device)
+            if is_last(t) and t + 1 < len(start.noise):
+                start = rollout.start = replace(start, noise=start.noise[: t + 1])
             seen, memory = graph.policy_inputs(carry.observation, memory)
             distribution, dist_params, next_memory = decide(seen, memory, len(noise))
             rollout.distributions.append(distribution)
@@ -229,6 +240,8 @@ class EagerBackend:
             rollout.samples.append(sample)
             rollout.rewards.append(reward)
             memory, masked = next_memory, masked or carry.alive is not all_alive
+            if t + 1 == len(start.noise):
+                break
         return rollout
 
     def _new_graph(self, gated: bool) -> Graph:

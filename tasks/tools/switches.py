@@ -1,25 +1,14 @@
 """Operations at which code can jump, such as comparisons, and the user's lines that run them."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..compiler.jets import EagerMode
-from ..core.autograd import with_autograd
+from ..compiler.sources import users_line as users_line
 from ..core.torch_private import TO_COPY
-
-_TASKS = Path(__file__).parents[1]
-_LIBRARIES = (
-    f"{_TASKS}/",
-    f"{_TASKS.parent / 'pipeline'}/",
-    f"{Path(torch.__file__).parent}/",
-    "<eval",
-)
-_BUILT_IN = f"{_TASKS / 'environments'}/"
 
 
 def _lead(x: Tensor, dim: int | None = None, *_: Any) -> Tensor | None:
@@ -107,18 +96,3 @@ class SwitchWatch(EagerMode):
         if switch := switch_of(func, args, kwargs or {}):
             self.switches.append(switch._replace(source=users_line(self.built_in)))
         return func(*args, **(kwargs or {}))
-
-
-def users_line(built_in: bool = False) -> str:
-    """The "file.py:line" of the innermost caller outside torch and gradsweep, or "".
-
-    With `built_in`, the built-in environments count as the user's code.
-    """
-    frame = inspect.currentframe()
-    # Beyond the place where gradsweep calls the simulator lies only the caller of the analysis.
-    while frame is not None and frame.f_code is not with_autograd.__code__:
-        path = frame.f_code.co_filename
-        if not path.startswith(_LIBRARIES) or (built_in and path.startswith(_BUILT_IN)):
-            return f"{Path(path).name}:{frame.f_lineno}"
-        frame = frame.f_back
-    return ""

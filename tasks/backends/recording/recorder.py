@@ -1,7 +1,6 @@
 """Record a step only if the user's own code shows that the recording can stand in for it."""
 
 from collections.abc import Hashable
-from itertools import count
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,19 +9,20 @@ from cachetools import LRUCache
 
 from ...adapters.jax_policy import JaxPolicy
 from ...compiler.fingerprint import fingerprint
-from ...core.actor import Decision
 from ...core.declining import Attempt
 from ...core.memory import release_free_memory
 from ...core.randomness import array_state
 from ...core.step import Start
-from ...core.torch_private import without_dynamo
-from ...core.trees import Tree, tree_map
+from ...core.torch_private import next_sequence_number, without_dynamo
+from ...core.trees import tree_map
 from ...spec.errors import UnsupportedError
 from ..eager import EagerBackend
 from .step import RecordedStep
 from .verify import verify
 
 STEP_METHODS = ("transition", "observe", "forward", "differentiable")
+# A robot runs this many in a few steps, and a whole horizon of them takes longer than compiling.
+OPERATIONS_TO_VERIFY = 10_000
 VERIFIED = LRUCache[Hashable, set[Hashable]](256)
 """By the fingerprint of the user's objects and the horizon: the programs that passed."""
 
@@ -103,18 +103,27 @@ class Recorder:
         return step, state
 
     def _run_users_code(self, start: Start) -> PythonState:
-        steps, states = count(), []
+        """A step that changes nothing in Python runs the same code each time, so a few steps of
+        a long one show as much as the horizon would."""
+        # The first of several steps is free to fill a cache.
+        settled, first = min(1, len(start.noise) - 1), next_sequence_number()
+        states: list[PythonState | None] = []
+        given = fingerprint([start.state, start.observation, start.memory], (), ())
 
-        def decide(observation: Tree, memory: Tree, rows: int) -> Decision:
-            # The first of several steps is free to fill a cache.
-            if next(steps) == min(1, len(start.noise) - 1):
+        def is_last(step: int) -> bool:
+            enough = next_sequence_number() - first > OPERATIONS_TO_VERIFY
+            if step <= settled or (enough and len(states) < 3):
+                states.append(None)
                 with Attempt():  # The rollout must end all the same.
-                    states.append(self._python_state())
-            return self.problem.actor.forward(observation, memory, rows)
+                    states[-1] = self._python_state()
+                    # After a cut, another backend must still be able to begin from `start`.
+                    now = fingerprint([start.state, start.observation, start.memory], (), ())
+                    return enough and states[-1] == states[-2] and now == given
+            return False
 
         with without_dynamo():
-            self.eager.spare = self.eager.run(start, decide)
-        _require_unchanged(next(iter(states), None), last := self._python_state())
+            self.eager.spare = self.eager.run(start, is_last=is_last)
+        _require_unchanged(states[settled], last := self._python_state())
         return last
 
     def _python_state(self) -> PythonState:
@@ -128,4 +137,7 @@ class Recorder:
 
 def _require_unchanged(before: PythonState | None, after: PythonState) -> None:
     if before != after:
-        raise UnsupportedError("a step changes Python state or draws random numbers")
+        raise UnsupportedError(
+            "a step changes Python state or draws random numbers. Keep what changes in the state "
+            "that `transition` returns, and draw random numbers in `init`"
+        )

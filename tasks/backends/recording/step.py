@@ -28,7 +28,8 @@ class Recording:
     def __init__(self, function: Callable[..., Tree], trees: Tree, weights: list[Tensor]) -> None:
         # Copies, since one tensor may be both the state and the observation.
         leaves = [x.detach().clone(memory_format=torch.contiguous_format) for x in _flatten(trees)]
-        leaves = [x.requires_grad_(x.is_floating_point()) for x in leaves]
+        # Autograd would raise for a write into a leaf, before the recorder could decline it.
+        leaves = [x.requires_grad_(x.is_floating_point()).clone() for x in leaves]
 
         def flat() -> list[Tensor]:
             self.result = function(*refilled(trees, leaves))

@@ -1,4 +1,4 @@
-"""Hold a recorded step to a whole rollout of the user's own code, in values and gradients.
+"""Hold a recorded step to a rollout of the user's own code, in values and gradients.
 
 Each step starts again from the user's values, so that chaos cannot amplify rounding.
 """
@@ -25,7 +25,7 @@ def verify(step: RecordedStep, reference: AutogradRollout) -> None:
     inputs = [tensors(x) for x in zip(reference.carries, reference.memories, strict=True)]
     for later in inputs[1:]:
         _require_same_types(later, inputs[0])
-    weights = torch.where(reference.alive, reference.problem.cost_weights, 0.0)
+    weights = torch.where(reference.alive, reference.cost_weights, 0.0)
     moving, found, carried = _moving(step, reference, inputs), list[Group](), list[Tensor | None]()
     # From the last step back, so that the graph of only one is in memory beside the user's.
     for t in reversed(range(len(inputs))):
