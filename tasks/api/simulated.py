@@ -96,7 +96,8 @@ def _simulate(simulator: Simulator, block: int, backward: bool, first: BackwardR
     A stateful simulator's can go to the rule `first`, and there is then no pathwise cotangent.
     """
     problem, keys = simulator.problem, simulator.keys(block, Purpose.GRADIENT)
-    count, backward = max(problem.counted(block), 2), backward and problem.differentiable
+    count, no_graph = max(problem.counted(block), 2), simulator.eager.why_no_graph
+    backward = backward and problem.differentiable and not no_graph
     parts: list[Trajectories] = []
     adjoints: list[Adjoint] = []
     kept: Rollout | None = None
@@ -126,7 +127,7 @@ def _simulate(simulator: Simulator, block: int, backward: bool, first: BackwardR
         return _joined(found, parts, trajectories)
 
     base = trajectories.distribution.base
-    reason = base.no_pathwise or problem.adapter.why_not_differentiable(problem.actor)
+    reason = base.no_pathwise or problem.adapter.why_not_differentiable(problem.actor) or no_graph
     capabilities = Capabilities(
         gaussian=isinstance(base, Gaussian),
         hides_state=problem.stateful,

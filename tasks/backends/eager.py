@@ -37,6 +37,7 @@ Decide = Callable[[Tree, Tree, int], Decision]
 
 GRADIENT_QUERIES = {"requires_grad", "grad_fn", "is_grad_enabled"}
 SIMULATOR_METHODS = ("transition", "observe", "step", "_step", "forward")
+_SCRIPTS = torch.jit.ScriptFunction, torch.jit.ScriptModule
 LIBRARIES = ("gymnasium", "tensordict", "torchrl", "warp")
 """Their own code is not searched for those queries."""
 
@@ -167,7 +168,11 @@ class EagerBackend:
         alone = settings.estimators == ("score",) and settings.direction != "pathwise"
         if not alone or not problem.differentiable or isinstance(problem.env, Wrapped):
             return frozenset()
-        return identity([problem.env], SIMULATOR_METHODS, LIBRARIES).names
+        found = identity([problem.env], SIMULATOR_METHODS, LIBRARIES)
+        scripts = "".join(
+            str(getattr(x, "inlined_graph", "")) for x in found.held if isinstance(x, _SCRIPTS)
+        )
+        return found.names | {name for name in GRADIENT_QUERIES if name in scripts}
 
     def jet(self, start: Start, direction: Sequence[Tensor]) -> Derivatives:
         start, weights = self._unused(start), list(self.problem.actor.weights.values())

@@ -71,7 +71,16 @@ def test_in_a_stateful_simulator(query):
     assert_bounces(StatefulBall, query, curvature=[])
 
 
-@pytest.mark.xfail(reason="the source does not yet ask why_no_graph")
 @pytest.mark.parametrize("query", QUERIES)
 def test_where_the_curvature_would_like_a_graph(query):
     assert_bounces(Ball, query)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_in_torchscript(monkeypatch):
+    @torch.jit.script
+    def scripted(state, action):
+        return action.requires_grad
+
+    monkeypatch.setitem(QUERIES, "scripted", scripted)
+    assert_bounces(Ball, "scripted")
