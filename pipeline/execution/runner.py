@@ -20,7 +20,7 @@ from ..store.cells import StoredCells
 from ..store.chunks import Location, Position, Store
 from ..store.growth import OnChange, placed_points, planned_manifest, with_stored_defaults
 from ..store.layout import initialize_store
-from ..store.lock import exclusive
+from ..store.lock import exclusive, shut_out_workers
 from ..store.manifest import Manifest, shared_versions
 from ..store.origins import Origins
 from ..store.records import RECORD, Status, WriteOptions
@@ -118,6 +118,7 @@ def run_workflow(
         except (KeyboardInterrupt, RunError):
             display.say("Stopping, and aggregating the finished cells")
             with suppress(RunError):
+                shut_out_workers(store)
                 aggregate(store, manifest)
             raise
         dataset = aggregate(store, manifest)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import dask.array
 import numpy as np
 import xarray
 
+from ...tasks.spec.errors import GradsweepWarning
 from ...tasks.spec.results import VARIABLES, Result
 from ..workflow.axes import coordinate
 from .cells import StoredCells
@@ -24,8 +26,8 @@ from .table import Labels, ResultTable, place
 CHUNK_BYTES = 16 * 2**20
 CHUNK_CELLS = 1024
 
-# Of a cell's array, along its first dimension: the first index, the values and the labels.
-_Part = tuple[int, np.ndarray, Labels]
+# Of a cell's array, along its first dimension: the first index, the values and their record.
+_Part = tuple[int, np.ndarray, CellRecord]
 
 
 def from_records(store: Store, manifest: Manifest) -> xarray.Dataset:
@@ -94,7 +96,7 @@ def with_bulky(
 ) -> xarray.Dataset:
     """Back these variables lazily by `cells/`."""
     done, stored, replaced = dataset["status"].values == "done", StoredCells(store, manifest), {}
-    shown = done
+    shown, loss = done, dataset["loss"].values if "loss" in dataset else None
     for name in {"loss", "trajectory_count"} & {*dataset}:  # An unfinished cell may have numbers.
         shown = shown | dataset[name].notnull().values.reshape(*done.shape, -1).any(-1)
     for name in names:
@@ -102,7 +104,7 @@ def with_bulky(
         dims, shape = tuple(map(str, variable.dims[shown.ndim :])), variable.shape[shown.ndim :]
         labels = {dim: dataset[dim].values.tolist() for dim in dims if dim in dataset.coords}
         reader = _BulkyReader(
-            stored, name, shown, done, dims, labels, variable.shape, variable.dtype
+            stored, name, shown, done, loss, dims, labels, variable.shape, variable.dtype
         )
         cells = cell_chunks(shown.shape, math.prod(shape) * variable.dtype.itemsize, CHUNK_CELLS)
         chunks = page_chunks(dataset, name) if manifest.trains else (*cells, *shape)
@@ -149,6 +151,7 @@ class _BulkyReader:
     name: str
     shown: np.ndarray
     done: np.ndarray
+    loss: np.ndarray | None
     dims: tuple[str, ...]
     labels: Labels
     shape: tuple[int, ...]
@@ -176,11 +179,28 @@ class _BulkyReader:
             axes_here = zip(self.cells.manifest.axes, cell, strict=True)
             position = tuple(axis.order[i] for axis, i in axes_here)
             parts = self._read(position, start, stop, self.done[cell]) if self.shown[cell] else ()
-            for first, array, labels in parts:
+            for first, array, record in parts:
+                if not self._is_same_result(cell, first, record):
+                    continue
                 array = array[max(start - first, 0) : stop - first]
-                places = place(self.dims, array.shape, labels, self.labels)
+                places = place(self.dims, array.shape, record["labels"], self.labels)
                 block[target][max(first - start, 0) :][places] = array
         return block[(slice(None),) * chosen.ndim + inner]
+
+    def _is_same_result(self, cell: tuple[Any, ...], first: int, record: CellRecord) -> bool:
+        """A dataset must not pair its own small variables with a later result's large ones."""
+        if self.loss is None or "loss" not in record["values"]:
+            return True
+        then, now = np.ravel(self.loss[cell])[first:], np.ravel(record["values"]["loss"])
+        then, now = then[: len(now)], now[: len(then)]
+        if not ((then < now) | (then > now)).any():
+            return True
+        message = (
+            f"a run has replaced cells of {self.cells.store.url} since these results were opened, "
+            f"so `{self.name}` is NaN there. Open them again, or load them before the next run"
+        )
+        warnings.warn(message, GradsweepWarning, stacklevel=2)
+        return False
 
     def _read(self, position: Position, start: int, stop: int, done: bool) -> list[_Part]:
         """A cell that is not done shows what can be read of it. One that is must be whole."""
@@ -209,4 +229,4 @@ class _BulkyReader:
                 self.last.clear()
                 if stop < len(array):
                     self.last[position] = array
-            yield 0, array, record["labels"]
+            yield 0, array, record

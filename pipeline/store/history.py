@@ -26,7 +26,7 @@ from .records import (
     read_record,
     split_result,
 )
-from .table import Labels, ResultTable
+from .table import ResultTable
 
 PAGE_ROWS, PAGE_BYTES = 64, 4 * 2**20
 
@@ -116,13 +116,15 @@ class Pages:
             raise self.store.damaged(array, place)
         return np.frombuffer(content, "<f8").reshape(shape)
 
-    def rows(self, name: str, start: int, stop: int) -> Iterator[tuple[int, np.ndarray, Labels]]:
-        """The pages of a large variable with these iterations: first iteration, array, labels."""
+    def rows(
+        self, name: str, start: int, stop: int
+    ) -> Iterator[tuple[int, np.ndarray, CellRecord]]:
+        """The pages of a large variable with these iterations: first iteration, array, page."""
         rows, iterations = self.record["page_rows"], self.record["iterations"]
         for number in range(start // rows, -(-min(stop, iterations) // rows)):
             if name in (page := self.page(number))["arrays"]:
                 array = self.array(number, page, name)
-                yield number * rows, array[: iterations - number * rows], page["labels"]
+                yield number * rows, array[: iterations - number * rows], page
 
     def verify(self) -> None:
         """Raises `DamagedChunk` unless every page can be read in full."""

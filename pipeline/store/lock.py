@@ -30,13 +30,20 @@ def exclusive(store: Store, run: str) -> Iterator[None]:
         store.write(TOKEN, run.encode())
         store.writer = run
         try:
-            _clear(store, (earlier or run.encode()).decode(errors="replace"))
+            _clear(store, (earlier or run.encode()).decode(errors="replace").partition(" ")[0])
             yield
         finally:
             with suppress(OSError, RunError):
                 _clear(store, run)
                 store.delete(TOKEN)
                 store.writer = None
+
+
+def shut_out_workers(store: Store) -> None:
+    """Tasks that outlive a stopped run must not change a cell while the root is built from it."""
+    token = f"{store.writer} stopping"
+    store.write(TOKEN, token.encode())
+    store.writer = token
 
 
 def is_current(store: Store, run: str) -> bool:
@@ -96,7 +103,7 @@ def _lease(store: Store, run: str) -> Iterator[None]:
     def renew() -> None:
         while not stop.wait(LEASE_SECONDS / 6):
             with suppress(RunError):
-                if is_current(store, run):
+                if store.writer is not None:  # The write checks that it still holds the store.
                     store.write(_LOCK, claim())
 
     renewing = threading.Thread(target=renew, daemon=True)

@@ -1,12 +1,20 @@
 """Small sweeps, and a user's files for them."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import gradsweep
+from gradsweep.pipeline.errors import RunError
+from gradsweep.pipeline.store.chunks import Store
+from gradsweep.tasks.spec.results import VARIABLES
 
 TINY = {"env": "lqr", "policy": "linear", "horizon": 3, "trajectories": 8, "check": False}
 QUICK = TINY | {"estimators": ["pathwise"], "direction": "pathwise", "curvature": []}
@@ -70,6 +78,46 @@ def save(folder, workflow):
 
 def run(workflow, store, client, **options):
     return gradsweep.run(workflow, store, client, progress=False, **options)
+
+
+@contextmanager
+def stopped(how, writes):
+    """Press "ctrl-c", or "kill" all that this process runs, once it has made so many writes.
+
+    Only writes and deletions under `cells/` count, without the scratch files and declarations.
+    Gives a list that holds True if that point was reached.
+    """
+    made, reached = count(), []
+
+    def guarded(change):
+        def call(store, key, *arguments, **keywords):
+            counts = key == "cells/zarr.json" or (key.startswith("cells/") and "/c" in key)
+            if counts and next(made) == writes:
+                reached.append(True)
+                if how == "ctrl-c":
+                    os.kill(os.getpid(), signal.SIGINT)
+            if reached and how == "kill":
+                raise RunError("killed")
+            return change(store, key, *arguments, **keywords)
+
+        return call
+
+    # A background job ignores Ctrl-C.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with mock.patch.multiple(Store, write=guarded(Store.write), delete=guarded(Store.delete)):
+            yield reached
+    except (KeyboardInterrupt, RunError):
+        if not reached:
+            raise
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def all_but(*names):
+    """A value for `drop`. With few variables, a run spends little time on building the root."""
+    needed = ("loss", "trajectory_count", "stop_reason", "method_version", "code_version")
+    return [name for name in VARIABLES if name not in (*needed, *names)]
 
 
 def gains(dataset):
