@@ -1,8 +1,10 @@
+import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
-from sweeps import line_study
+from sweeps import SIM, line_study
 
 from gradsweep.pipeline.cli import app as cli
 
@@ -85,3 +87,21 @@ def test_help_and_refusals_by_size_import_nothing_heavy(tmp_path):
     assert not imported_by("--help") & {"torch", "numpy", "dask", "xarray", "pydantic"}
     modules = imported_by("run", line_study(tmp_path, horizon=10**12), "--store", tmp_path / "s")
     assert ("pydantic" in modules, modules & {"torch", "dask", "xarray"}) == (True, set())
+
+
+def test_version(gradsweep_command):
+    assert gradsweep_command("--version")[:2] == (0, f"gradsweep {version('gradsweep')}\n")
+
+
+@pytest.mark.parametrize("escape", ["\x1b]0;title\x07\x1b[2J", "\x9b2J\r\u202e"], ids=ascii)
+def test_terminal_escapes_stay_text(tmp_path, two_workers, gradsweep_command, escape):
+    (tmp_path / "sim.py").write_text(SIM.replace('"the robot', f'{escape!a} "the robot'))
+    axes = {"env.fault": [None, "raise"], "env.gate": [f"a{escape}b"]}
+    study, store = line_study(tmp_path, name=f"my{escape}study", sweep=axes), tmp_path / "store"
+    running = ["run", study, "--store", store, "--scheduler", two_workers.scheduler.address]
+    commands = [running, ["status", store], ["status", store, "--verbose"], ["summary", store]]
+    commands += [["check", study], [*running, "--set", f"env.gain={json.dumps(escape)}"]]
+    for arguments in commands:
+        printed = "".join(gradsweep_command(*arguments)[1:])
+        assert "\ufffd" in printed, arguments
+        assert printed.replace("\n", "").isprintable(), arguments

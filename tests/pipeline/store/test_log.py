@@ -1,10 +1,14 @@
 """A loop's log, as the readers of stores see it."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import xarray
 from shac import Actor, Swings, fill, make_critic
+from sweeps import gains, snapshot
 
 import gradsweep
 from gradsweep.pipeline.errors import InputError
@@ -53,3 +57,49 @@ def test_scalars_are_flat_and_finite(results):
     assert scalars["actor/recommended/score"] == (results[0].recommended == "score")
     assert all(type(x) is float and np.isfinite(x) for x in scalars.values())
     assert results[1].gradsweep.scalars()["loss"] == results[1].loss
+
+
+def write(path, numbers, **options):
+    with gradsweep.Log(path, **options) as log:
+        for number in numbers:
+            values = {"loss": number, "gradient": (("estimator", "parameter"), [[number]])}
+            log.append(xarray.Dataset(values, {"estimator": ["pathwise"]}))
+
+
+@pytest.fixture(scope="module")
+def seventy(tmp_path_factory):
+    write(path := tmp_path_factory.mktemp("seventy") / "log", range(70), drop=[])
+    return path
+
+
+@pytest.fixture
+def path(seventy, tmp_path):
+    return shutil.copytree(seventy, tmp_path / "log")
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_bytes(b"")])
+@pytest.mark.parametrize("name", ["record/c", "zarr.json"])
+def test_a_log_recovers_its_record_and_its_manifest(path, name, harm):
+    harm(path / "cells" / name)
+    write(path, [70], drop=[])
+    for found in gradsweep.open_results(path), xarray.open_zarr(path):
+        assert found.loss.values.tolist() == gains(found) == list(range(71))
+
+
+@pytest.mark.parametrize("name", ["c.0", "c.1", "gradient/c.0", "gradient/c.1"])
+def test_a_log_with_a_damaged_page_is_left_as_it_is(path, name):
+    (path / "cells/history" / name).write_bytes(b"")
+    before = snapshot(path)
+    with pytest.raises(InputError, match=f"history/{name} is damaged.*go on in a new log"):
+        gradsweep.Log(path)
+    assert snapshot(path) == before
+    assert gradsweep.open_results(path).loss.values.tolist() == list(range(70))
+
+
+@pytest.mark.parametrize("more", [[], [70]])
+def test_a_log_keeps_the_gradients_that_it_later_drops(path, more):
+    write(path, more)
+    assert "gradient" not in gradsweep.open_results(path)
+    write(path, [], drop=[])
+    found = gains(gradsweep.open_results(path))
+    np.testing.assert_array_equal(found, [*range(70), *[np.nan] * len(more)])
