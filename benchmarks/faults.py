@@ -1,149 +1,333 @@
-"""Kill workers and the coordinator at random during a sweep, and compare with an undisturbed run.
+"""Kill workers and coordinators at random while stores change, and compare with undisturbed runs.
 
-    python benchmarks/faults.py --kills 50
+    python benchmarks/faults.py --kills 300
 
-Each study is run in steps that grow its store, and must end as one undisturbed run of the last
-step does. Each kill waits for the store to change a cell and then for a random time, so it lands
-in the midst of the work. After a coordinator is killed, the same command is started again. Between
-kills the store is read: a cell that says it is done must hold the undisturbed numbers, and none
-may fail.
+A study is a list of steps, such as a new axis, a higher limit or an edit with --recompute. After
+each step the disturbed store must be identical to one that took the same steps in peace. A kill
+waits until the run has changed the store, and then for a random time. After each, the store is
+read: no cell may have failed, and every result must be the one from before the step or after it.
+
+The kills are SIGKILL, of real processes. Those are forked from a server that has imported torch,
+so a new one starts in a fraction of a second. The cluster outlives the coordinators, so the tasks
+of a killed run go on beside the next one, unless the workers were killed with it.
 """
 
 import argparse
 import json
+import multiprocessing
+import os
 import random
-import subprocess
+import signal
 import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import cycle
+from multiprocessing import forkserver
 from pathlib import Path
 
-import psutil
+import dask
+import numpy as np
+import torch
 import xarray
+from tornado.ioloop import PeriodicCallback
 
 import gradsweep
+from gradsweep.envs import Pushing
+from gradsweep.pipeline.cli import app
+from gradsweep.pipeline.execution.cluster import local_cluster, replace_lost_workers
 
-COORDINATOR_SHARE = 0.3
-RECORDS = "cells/record/c.*"
+PROCESSES = multiprocessing.get_context("forkserver")
+PRELOADED = ["__main__", "torch._dynamo", "zarr", "gradsweep.pipeline.execution.runner"]
+PRELOADED += ["gradsweep.pipeline.execution.worker.training", "gradsweep.pipeline.analysis.summary"]
+ROUNDS_PER_STEP = 5
+# A task whose worker dies three times in one run counts as having killed it.
+WORKER_ROUNDS_PER_RUN = 2
+COMPARED = ["loss", "variance", "curvature", "gradient"]
 
-
-def plain(seeds):
-    study = {"env": "pushing", "policy": "linear", "horizon": 8, "check": False}
-    sweep = {"env.stiffness": [10, 1000], "seed": seeds}
-    return [study | {"trajectories": 64, "block": 16, "sweep": sweep}]
-
-
-def new_axis(seeds):
-    (study,) = plain(seeds)
-    return [study | {"env": {"name": "pushing", "stiffness": 10}, "sweep": {"seed": seeds}}, study]
-
-
-def longer_training(seeds):
-    study = plain(seeds)[0] | {"trajectories": 16, "sweep": {"seed": seeds}}
-    return [study | {"train": {"iterations": iterations}} for iterations in (3, 6)]
-
-
-def higher_limit(seeds):
-    study = plain(seeds)[0] | {"trajectories": 16, "sweep": {"seed": seeds}}
-    return [study | {"max_trajectories": limit} for limit in (48, 256)]
-
-
-STUDIES = {study.__name__: study for study in (plain, new_axis, longer_training, higher_limit)}
+SEEDS = [0, 1, 2]
+BASE = {"env": "pushing", "policy": "linear", "horizon": 8, "trajectories": 32, "block": 16}
+BASE |= {"check": False, "backend": "eager", "sweep": {"seed": SEEDS}}
+SIMULATOR = """
+from gradsweep.envs import Pushing
+def make():
+    return Pushing(stiffness={})
+"""
+POLICY = """
+import torch
+def make(obs_size, action_size):
+    return torch.nn.Linear(obs_size, action_size)
+"""
 
 
-def start(workflow, store):
-    main = "from gradsweep.pipeline.cli.app import main; main()"
-    options = ["--store", store, "--workers", "2", "--dashboard", "127.0.0.1:0"]
-    return psutil.Popen(
-        [sys.executable, "-c", main, "run", workflow, *options],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
+@dataclass
+class Step:
+    keys: dict
+    flag: str = ""
+    # Files to write first. None deletes one, and a number makes a checkpoint with that seed.
+    files: dict = field(default_factory=dict)
+    # A file of the first cell, which is emptied in the disturbed store.
+    damage: str = ""
+    # A mistake, which the user never lets finish. The undisturbed store is spared it.
+    abandoned: bool = False
+
+
+def training(iterations, **keys):
+    return {"train": {"iterations": iterations, "optimizer": "adam"}, **keys}
+
+
+def edits(keys):
+    keys = keys | {"sweep": {"env": ["a.py:make", "b.py:make"], "seed": SEEDS[:2]}}
+    return [
+        Step(keys, files={"a.py": SIMULATOR.format(10), "b.py": SIMULATOR.format(100)}),
+        Step(keys, "--recompute", {"b.py": SIMULATOR.format("typo")}, abandoned=True),
+        Step(keys, "--recompute", {"b.py": SIMULATOR.format(1000)}),
+        Step(keys, "--accept-changes", {"a.py": SIMULATOR.format(30)}),
+        Step(keys, "--recompute"),
+    ]
+
+
+SAVED = {"policy": "policy.py:make", "sweep": {"checkpoint": "*.pt", "seed": SEEDS[:2]}}
+STUDIES = {
+    "new_axis": [
+        Step({"env": {"name": "pushing", "stiffness": 10}}),
+        Step({"sweep": {"env.stiffness": [1000, 10], "seed": SEEDS}}),
+        Step({"sweep": {"env.stiffness": [10], "seed": [3, 4]}}),
+    ],
+    "iterations": [
+        Step(training(3)),
+        Step(training(4000), abandoned=True),
+        Step(training(3)),
+        Step(training(5, drop=["gradient"])),
+        Step(training(6), "--accept-changes"),
+    ],
+    "limit": [Step({}), *(Step({"max_trajectories": limit}) for limit in (96, 256, 96))],
+    "edits": edits({}),
+    "edited_training": edits(training(3)),
+    "checkpoints": [
+        Step(SAVED, files={"policy.py": POLICY, "best_1.pt": 1, "latest.pt": 2}),
+        Step(SAVED, "--recompute", {"best_1.pt": None, "best_2.pt": 3, "latest.pt": 4}),
+    ],
+    "damage": [
+        Step({}),
+        *(Step({}, damage=f"cells/{name}/c.0") for name in ("gradient", "record")),
+    ],
+    "log": None,
+}
+
+
+def command(*arguments):
+    sys.argv = ["gradsweep", *arguments]
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    app.main()
+
+
+def started(function, *arguments):
+    process = PROCESSES.Process(target=function, args=arguments, daemon=True)
+    process.start()
+    return process
+
+
+def starter(step, folder, client):
+    """Make the step's edits, and give a function that starts its run on a store."""
+    for name, content in step.files.items():
+        if content is None:
+            (folder / name).unlink()
+        elif isinstance(content, str):
+            (folder / name).write_text(content)
+        else:
+            torch.manual_seed(content)
+            env = Pushing()
+            size = env.observe(env.init(1, torch.Generator())).shape[1]
+            torch.save(torch.nn.Linear(size, env.action_size).state_dict(), folder / name)
+    (workflow := folder / "study.yaml").write_text(json.dumps(BASE | step.keys))
+    options = ["--scheduler", client.scheduler.address, *filter(None, [step.flag])]
+    return lambda store: started(command, "run", str(workflow), "--store", str(store), *options)
+
+
+def await_change(store, process, rng):
+    """False if the process ended first. A run writes its manifest first, and before the root."""
+    patterns = ["cells/record/c*", "cells/second/**/c.*"] + ["cells/zarr.json"] * (
+        rng.random() < 0.3
     )
 
+    def times():
+        with suppress(FileNotFoundError):
+            return {path.stat().st_mtime_ns for pattern in patterns for path in store.glob(pattern)}
 
-def last_change(store):
-    with suppress(FileNotFoundError):
-        return max((path.stat().st_mtime_ns for path in Path(store).glob(RECORDS)), default=0)
-    return -1  # A record was moved meanwhile.
-
-
-def workers_of(coordinator):
-    with suppress(psutil.Error):
-        return [p for p in coordinator.children() if "spawn_main" in " ".join(p.cmdline())]
-    return []
+    seen = times()
+    while process.is_alive() and times() == seen:
+        time.sleep(0.005)
+    time.sleep(rng.expovariate(1 / 0.02))
+    return process.is_alive()
 
 
-def check_so_far(store, expected):
+def same(found, wanted):
+    """For each cell, whether `found` holds all the numbers that `wanted` has."""
+    dims = found.status.dims
+    # An axis that the step adds has the cells' old value last.
+    wanted = wanted.isel({dim: -1 for dim in wanted.status.dims if dim not in dims}, drop=True)
+    result = (wanted.status == "done").reindex_like(found.status, fill_value=False)
+    for name in (name for name in COMPARED if name in found and name in wanted):
+        ours, theirs = xarray.align(found[name], wanted[name], join="outer")
+        equal = (ours == theirs) | theirs.isnull()
+        result = result & equal.all([dim for dim in equal.dims if dim not in dims])
+    return result
+
+
+def check_so_far(store, step, before, after):
     found = gradsweep.open_results(store)
+    if step.damage:
+        found = found.isel(seed=slice(1, None))
     assert not (found.status == "failed").any(), set(found.error.values.flat)
-    done = (found.status == "done").values
-    if "stop_reason" in found:  # A higher limit lets these cells go on.
-        done &= (found.stop_reason != "limit").values
-    if not done.any():
+    if "loss" not in found:
+        assert before is None, "all results are gone"
         return
-    # An axis that a later step adds has its old value first.
-    same = expected.isel({dim: 0 for dim in expected.status.dims if dim not in found.dims})
-    for name in ("loss", "variance", "curvature", "gradient"):
-        wanted = same[name].sel({dim: found[dim] for dim in found[name].indexes}).values
-        assert found[name].values[done].tobytes() == wanted[done].tobytes(), name
+    found = found[["status", *(name for name in COMPARED if name in found)]].load()
+    must_read, reads = found.status == "done", same(found, after)
+    if before is not None:
+        for dim in set(found.status.dims) - set(before.status.dims):
+            before = before.expand_dims({dim: found[dim].values[-1:]})
+        must_read |= (before.status == "done").reindex_like(must_read, fill_value=False)
+        reads = reads | same(found, before)
+    assert (reads | ~must_read).all(), f"a result is lost or wrong in {step}"
 
 
-def disturb(workflow, store, expected, made, kills, rng):
-    """Run to the end, and kill processes until `made` counts that many kills."""
-    seen, coordinator = last_change(store), start(workflow, store)
+def disturb(start, store, step, check, client, made, rng):
+    coordinator, worker_rounds = start(store), 0
     try:
-        while made.total() < kills or not made["coordinators"]:
-            while last_change(store) == seen and coordinator.poll() is None:
-                time.sleep(0.01)
-            time.sleep(rng.uniform(0, 0.2))
-            if coordinator.poll() is not None:
+        for _ in range(ROUNDS_PER_STEP):
+            if not await_change(store, coordinator, rng):
                 break
-            workers = workers_of(coordinator)
-            # Workers first and then the coordinator, so that a short run has both.
-            if made and (not made["coordinators"] or rng.random() < COORDINATOR_SHARE):
+            kinds = ["coordinator", "all", "ctrl-c", *["workers"] * 3]
+            kind = rng.choice(kinds if worker_rounds < WORKER_ROUNDS_PER_RUN else kinds[:3])
+            if kind == "ctrl-c":
+                os.kill(coordinator.pid, signal.SIGINT)
+                made["interrupts"] += 1
+            elif kind != "workers":
                 coordinator.kill()
-                coordinator.wait()
                 made["coordinators"] += 1
-                coordinator = start(workflow, store)
-            elif workers:
-                with suppress(psutil.NoSuchProcess):
-                    for worker in rng.sample(workers, rng.randint(1, len(workers))):
-                        worker.kill()
+            if kind in ("workers", "all"):
+                pids = [nanny.pid for nanny in client.cluster.workers.values() if nanny.pid]
+                for pid in pids if kind == "all" else rng.sample(pids, min(len(pids), 1)):
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
                         made["workers"] += 1
-            check_so_far(store, expected)
-            seen = last_change(store)
-        assert coordinator.wait() == 0
+                worker_rounds += 1
+            if kind != "workers":
+                coordinator.join()
+            check()
+            if kind != "workers":
+                coordinator, worker_rounds = start(store), 0
+        if step.abandoned:
+            made["coordinators"] += coordinator.is_alive()
+        else:
+            finish(coordinator)
     finally:
-        with suppress(psutil.NoSuchProcess):
-            coordinator.kill()
+        coordinator.kill()
+        coordinator.join()
+
+
+def finish(process):
+    process.join()
+    assert process.exitcode == 0, f"a run ended with the status {process.exitcode}"
+
+
+def undisturbed(steps, client):
+    """The store after each step."""
+    stores = []
+    with tempfile.TemporaryDirectory() as folder:
+        for step in steps:
+            start = starter(step, Path(folder), client)
+            if not step.abandoned:
+                finish(start(store := Path(folder, "store")))
+            stores.append(xarray.open_zarr(store).load())
+    return stores
+
+
+def disturbed(steps, expected, client, made, rng):
+    with tempfile.TemporaryDirectory() as folder:
+        store = Path(folder, "store")
+        for step, before, after in zip(steps, [None, *expected], expected, strict=False):
+            start = starter(step, Path(folder), client)
+            if step.damage:
+                (store / step.damage).write_bytes(b"")
+            check = partial(check_so_far, store, step, before, after)
+            disturb(start, store, step, check, client, made, rng)
+            if not step.abandoned:
+                found = xarray.open_zarr(store).load()
+                xarray.testing.assert_identical(unnumbered(found), unnumbered(after))
+                made["cells"] += after.status.size
+
+
+def unnumbered(results):
+    """An abandoned edit takes a number too, so only compare which cells have the latest code."""
+    if "code_version" not in results:
+        return results
+    latest = len(json.loads(results.code_version.attrs["earlier"])) + 1
+    return results.assign(code_version=(results.code_version == latest).drop_attrs())
+
+
+def append_to_log(path, first, stop, appended):
+    with gradsweep.Log(path, drop=[]) as log:
+        for number in range(first, stop):
+            values = {"loss": number, "gradient": (("estimator", "parameter"), [[number, -number]])}
+            log.append(xarray.Dataset(values, {"estimator": ["pathwise"]}))
+            appended.value = number + 1
+
+
+def disturbed_log(made, rng, updates=200):
+    with tempfile.TemporaryDirectory() as folder:
+        path, appended, stored = Path(folder, "log"), PROCESSES.RawValue("i", 0), 0
+        for _ in range(ROUNDS_PER_STEP):
+            writer = started(append_to_log, path, stored, updates, appended)
+            made["coordinators"] += await_change(path, writer, rng)
+            writer.kill()
+            writer.join()
+            losses = np.ravel(gradsweep.open_results(path).get("loss", [])).tolist()
+            stored = len(losses)
+            assert losses == list(range(stored))
+            assert stored >= appended.value, "an update is lost"
+        finish(started(append_to_log, path, stored, updates, appended))
+        gradients = xarray.open_zarr(path).gradient.squeeze("estimator")
+        np.testing.assert_array_equal(gradients, np.outer(range(updates), [1, -1]))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument(
+        "--kills", type=int, default=50, help="stop after the study that reaches it"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES))
     arguments = parser.parse_args()
-    rng, made, cells = random.Random(arguments.seed), Counter(), 0
-    share = arguments.kills / len(arguments.studies)
-    for number, name in enumerate(arguments.studies):
-        steps = STUDIES[name](list(range(round(4 * share) + 6)))
-        with tempfile.TemporaryDirectory() as folder:
-            workflow, calm, rough = (f"{folder}/{name}" for name in ("study.yaml", "calm", "rough"))
-            Path(workflow).write_text(json.dumps(steps[-1]))
-            assert start(workflow, calm).wait() == 0
-            expected = xarray.open_zarr(calm).load()
-            for index, step in enumerate(steps, 1):
-                Path(workflow).write_text(json.dumps(step))
-                disturb(workflow, rough, expected, made, share * (number + index / len(steps)), rng)
-            xarray.testing.assert_identical(xarray.open_zarr(rough).load(), expected)
-            cells += expected.status.size
-    assert made.total() >= arguments.kills, f"the sweeps ended after only {dict(made)} kills"
+    rng, made, expected, began = random.Random(arguments.seed), Counter(), {}, time.monotonic()
+    PROCESSES.set_forkserver_preload(PRELOADED)
+    forkserver.ensure_running()
+    forked = dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+    with forked, local_cluster([None, None], "127.0.0.1:0") as client:
+        replacing = PeriodicCallback(lambda: replace_lost_workers(client), 1000)
+        client.loop.add_callback(replacing.start)
+        for name in cycle(arguments.studies):
+            if steps := STUDIES[name]:
+                expected[name] = expected.get(name) or undisturbed(steps, client)
+                disturbed(steps, expected[name], client, made, rng)
+            else:
+                disturbed_log(made, rng)
+            kills = made["workers"] + made["coordinators"]
+            print(f"{name}: {kills} kills after {time.monotonic() - began:.0f} s", flush=True)
+            if kills >= arguments.kills:
+                break
+        client.loop.add_callback(replacing.stop)
     print(
-        f"Killed {made['workers']} workers and {made['coordinators']} coordinators. "
-        f"All {cells} cells are identical to an undisturbed run's."
+        f"Killed {made['workers']} workers and {made['coordinators']} coordinators, and pressed "
+        f"Ctrl-C {made['interrupts']} times. After each step the store was identical to an "
+        f"undisturbed run's ({made['cells']} cells in all)."
     )
 
 
