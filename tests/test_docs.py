@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 import sysconfig
@@ -90,3 +91,10 @@ def test_every_setting_and_result_is_in_the_manual():
     assert [
         name for name in (*Settings.model_fields, *VARIABLES) if f"`{name}`" not in manual
     ] == []
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    written = runpy.run_path(ROOT / "docs/reference.py")["page"]()
+    assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == written, (
+        "run python docs/reference.py"
+    )
