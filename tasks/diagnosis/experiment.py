@@ -17,6 +17,7 @@ from ..core.distributions import ActionDistribution, DistParams
 from ..core.problem import Problem
 from ..core.randomness import BatchKey, Purpose, Stream
 from ..core.step import Carry, Plan
+from ..core.torch_private import without_dynamo
 from ..core.trees import Tree, choose, tensors, tree_map
 from .signals import Carried, differs, entry_names, finite, flat, spread
 
@@ -72,9 +73,8 @@ class Experiment:
         changed = problem.settings.model_copy(update=settings)
         other = Problem(problem.env, problem.policy, changed, problem.value)
         other.actor.snapshots = problem.actor.snapshots
-        return cls(
-            other, BatchKey(changed.seed, 0, Purpose.CHECK, other.adapter.fixed_size or rows)
-        )
+        key = BatchKey(changed.seed, 0, Purpose.CHECK, other.adapter.fixed_size or rows)
+        return cls(other, key, without_dynamo)  # Compiling for this size would not pay.
 
     @property
     def gaussian(self) -> bool:

@@ -10,7 +10,6 @@ from ..backends.simulator import Simulator
 from ..core.declining import Attempt, refusals_as
 from ..core.problem import Problem
 from ..core.randomness import Purpose
-from ..core.trajectories import Trajectories
 from ..spec.errors import UnsupportedError
 from ..stats.jumps import Jump
 from .boundary import cross, deviation
@@ -65,13 +64,6 @@ def _traced_step(problem: Problem) -> Any:
 
 def watched_jumps(calls: Sequence[StepCall]) -> tuple[Jump, ...]:
     return tuple(jump for _, jump in _jumps(calls, None))
-
-
-def early_ends(trajectories: Trajectories) -> tuple[Jump, ...]:
-    """For a simulator whose code cannot be read: episodes of unequal lengths show a jump."""
-    lengths = trajectories.alive.sum(1)
-    crossed = int((lengths != lengths.mode().values).sum())
-    return (Jump("the end of an episode", crossed, len(lengths)),) if crossed else ()
 
 
 @torch.no_grad()

@@ -5,7 +5,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -21,7 +20,7 @@ from .cost import project
 from .findings import Checks, crash
 from .independence import Independence
 
-__all__ = ["Checks", "all_checks", "obstacle_to_differences", "quick_failures", "quick_findings"]
+__all__ = ["Checks", "all_checks", "obstacle_to_differences", "quick_failures"]
 
 TRAJECTORIES = 32
 QUICK_TRAJECTORIES = 8
@@ -70,20 +69,6 @@ def quick_failures(
     return tuple(finding for finding in findings if finding.status == "failed")
 
 
-def quick_findings(
-    env: Any,
-    policy: nn.Module,
-    settings: Settings,
-    value: Value | None = None,
-    episode_ended: bool = True,
-) -> list[str]:
-    findings = list(quick_failures(env, policy, settings, value))
-    if not episode_ended:
-        note = "This does not affect this result, in which no episode ended"
-        findings = [replace(x, remedy=note) if x.check == "reset" else x for x in findings]
-    return [str(finding) for finding in findings]
-
-
 def obstacle_to_differences(problem: Problem) -> Finding | None:
     """A failure that makes finite differences meaningless. One in the gradients alone does not."""
     independence = Independence(Experiment.small(problem, QUICK_TRAJECTORIES), gradients=False)
@@ -124,7 +109,7 @@ def _quick(problem: Problem) -> Iterator[Finding]:
         if independence.blocks(replay):
             return
     found = independence.gradients_on()
-    if independence.asks_for_gradients and found.status != "failed":
+    if independence.depends_on_gradients and found.status != "failed":
         # What it then does differently, such as a collision, may come late.
         found = Independence(Experiment.small(problem, QUICK_TRAJECTORIES), False).gradients_on()
     yield found

@@ -1,7 +1,8 @@
 """Checks that a trajectory depends on its own random numbers and on nothing else."""
 
 import inspect
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...compiler.jets import without_dynamo
 from ...compiler.sources import users_line
-from ...core.autograd import with_autograd
+from ...core.autograd import with_autograd, without_autograd
 from ...core.randomness import preserved_globals
 from ...core.torch_private import inside_custom_function
 from ...spec.findings import Finding, RuledOut
@@ -48,11 +48,15 @@ class Independence:
         self.experiment, self.gradients = experiment, gradients
         self.moved = experiment.each % 2 == 1
         self.kept, self.everyone = ~self.moved, experiment.each >= 0
-        self.base, watch = self._run(), _GradientQueries()
-        with without_dynamo():
-            # The search for the user's line stops at this call, and so never finds the caller's.
-            experiment.base = with_autograd(lambda: experiment.run(keep=True, watch=watch))
-        self.asks_for_gradients = watch.line
+        on, off = _UsersCalls(), _UsersCalls()
+        # The search for the user's line stops at this call, and so never finds the caller's.
+        self.base: Trial = with_autograd(lambda: self._run(watch=on))
+        # Code that takes forces by `autograd.grad` needs gradients on.
+        watch = off if on.takes_gradients else _without_gradients(off)
+        experiment.base = with_autograd(lambda: experiment.run(keep=True, watch=watch))
+        skipped = (f"{line} runs only without them" for line in off.lines if line not in on.lines)
+        self.depends_on_gradients = off.query or next(skipped, "")
+        """Where the user's code notices whether gradients are on, or ""."""
         self.order_varies = False
         """Known once `replay` has run."""
 
@@ -102,14 +106,14 @@ class Independence:
         return Finding("replay", "failed", detail, remedy, rules_out)
 
     def gradients_on(self) -> Finding:
-        found, line = self._difference(self.experiment.base, self.everyone), self.asks_for_gradients
+        found = self._difference(self.experiment.base, self.everyone)
         if not found or found.faint:  # torch may choose other kernels for a graph.
             return Finding("gradients on", "passed", "the losses are the same with and without")
         return Finding(
             "gradients on",
             "failed",
             f"turning gradients on changed {found.what} trajectories"
-            + (f", and {line} asks whether they are on" if line else ""),
+            + (self.depends_on_gradients and f", and {self.depends_on_gradients}"),
             "Compute the same values whether or not the action requires a gradient. Until then "
             "pathwise is the gradient of another simulation",
             "pathwise",
@@ -239,15 +243,27 @@ def _allowance(values: Tensor) -> Tensor:
     return TOLERANCE * (spread + spread.median())
 
 
-class _GradientQueries(TorchFunctionMode):
-    """Notes the first of the user's lines that asks whether a tensor has a graph."""
+class _UsersCalls(TorchFunctionMode):
+    """Notes the user's lines that call torch, and what they ask of autograd."""
 
-    line = ""
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[str, None] = {}
+        self.query, self.takes_gradients = "", False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = getattr(getattr(func, "__self__", None), "__name__", "")
-        if name in ("requires_grad", "grad_fn", "is_leaf") and not inside_custom_function():
-            self.line = self.line or users_line()
+        self.takes_gradients |= func in (torch.autograd.grad, Tensor.backward)
+        if not inside_custom_function() and (line := users_line()):
+            self.lines[line] = None
+            read = getattr(getattr(func, "__self__", None), "__name__", "")
+            if read in ("requires_grad", "grad_fn", "is_leaf") and not self.query:
+                self.query = f"{line} asks whether they are on"
         return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _without_gradients(calls: _UsersCalls) -> Iterator[None]:
+    with without_autograd(), calls:
+        yield

@@ -1,5 +1,7 @@
 """What a failed quick check rules out, and what must not fail one."""
 
+from collections import namedtuple
+
 import planted
 import pytest
 import torch
@@ -87,7 +89,25 @@ class SofterForTraining(Hidden):
         return u - stiffness * x
 
 
-@pytest.mark.parametrize("kind", [SkipsTheFloor, SofterForTraining])
+class FloorOnlyInEvaluation(Pure):
+    def move(self, x, v, u, t):
+        v = v + 0.1 * (u - 5)
+        if not torch.is_grad_enabled():
+            v = torch.where(x < -2, v.abs(), v)  # fault
+        return x + 0.1 * v, v
+
+
+class ForcesByAutograd(Pure):
+    def force(self, x, v, u, t):
+        x = x if x.requires_grad else x.clone().requires_grad_()
+        return u + torch.autograd.grad(x.cos().sum(), x, create_graph=True)[0]
+
+
+def test_asking_for_a_graph_to_take_forces_is_no_fault():
+    assert quick(ForcesByAutograd()) == []
+
+
+@pytest.mark.parametrize("kind", [SkipsTheFloor, SofterForTraining, FloorOnlyInEvaluation])
 def test_values_that_change_with_gradients_on_are_found(kind):
     env = kind()
     assert quick(env) == [("gradients on", "pathwise")]
@@ -167,3 +187,25 @@ def test_the_simulator_is_left_in_its_current_state(factor):
     assert quick(env, start="current") == [("gradient", "pathwise")] * (factor != 1)
     torch.testing.assert_close(torch.stack(env.get_state()), before, rtol=0, atol=0)
     assert not env.x.requires_grad
+
+
+def test_a_stop_gradient_in_jax_leads_the_analysis():
+    jax = pytest.importorskip("jax")
+    State = namedtuple("State", "obs reward done")
+
+    class Stopped:
+        action_size = 1
+
+        def reset(self, key):
+            return State(jax.random.normal(key, (2,)), jax.numpy.zeros(()), jax.numpy.zeros(()))
+
+        def step(self, state, action):
+            x = state.obs + 0.1 * action
+            return State(jax.lax.stop_gradient(x), -x @ x - 100 * action @ action, state.done)
+
+    env = Stopped()
+    with pytest.warns(UserWarning, match="none passes from one step to the next"):
+        result = gradsweep.analyze(
+            env, policy_for(env), horizon=4, trajectories=64, curvature=[], backend="eager"
+        )
+    assert result.recommended != "pathwise"

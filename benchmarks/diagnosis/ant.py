@@ -1,6 +1,6 @@
 """Diagnose rewarped's Ant, and confirm the finding with a plain loop that uses no gradsweep.
 
-    python benchmarks/ant.py
+    python -m benchmarks.diagnosis.ant
 
 It needs `pip install rewarped==1.3.3 gym==0.23.1`.
 """

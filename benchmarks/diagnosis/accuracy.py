@@ -1,8 +1,8 @@
 """How often `diagnose` finds a planted fault or a false one, and what it costs.
 
-python benchmarks/diagnosis.py faults
-python benchmarks/diagnosis.py sound [--runs 100]
-python benchmarks/diagnosis.py cost
+python -m benchmarks.diagnosis.accuracy faults
+python -m benchmarks.diagnosis.accuracy sound [--runs 100]
+python -m benchmarks.diagnosis.accuracy cost
 """
 
 import argparse
@@ -14,14 +14,13 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+sys.path.append(str(Path(__file__).parents[2] / "tests/support"))
 
-import held_out_faults
 import planted
-from held_out import Drone
-from problems import Problem
 
 import gradsweep
+from benchmarks.diagnosis import held_out_faults
+from benchmarks.problems import Drone, Problem
 from gradsweep import envs
 
 SMALL = {"horizon": 14, "trajectories": 32}
