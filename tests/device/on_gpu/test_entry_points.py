@@ -11,6 +11,7 @@ from torch import nn
 
 import gradsweep
 from gradsweep import envs
+from gradsweep.policies import CategoricalMLP
 from gradsweep.tasks.environments import action_size, observation_size
 from gradsweep.tasks.routing import EdgeNetwork
 
@@ -82,24 +83,54 @@ class Running:
         self.state, reward, done = Springs().transition(self.state, action)
         return self.state, reward, done, {}
 
+    def get_state(self):
+        return self.state
+
+    def set_state(self, state):
+        self.state = state
+
 
 def stateful(device):
     return gradsweep.analyze(Running(device), perceptron(device), **SMALL)
 
 
-def window(device):
+def window(device, replayed=False):
     env, policy = Running(device), perceptron(device)
-    window, noise = gradsweep.Window(policy, discount=0.9), np.random.default_rng(1)
+
+    def step(action):
+        observation, reward, done, _ = env.step(action)
+        return observation, reward, done, critic(observation)
+
+    window = gradsweep.Window(policy, **{"env": env, "step": step} if replayed else {})
     observation = env.reset()
-    for _ in range(3):
-        drawn = torch.tensor(noise.normal(size=(32, 2)), device=device)
-        observation, reward, done, _ = env.step(window.sample(observation, noise=drawn))
-        window.record(reward, done, next_value=critic(observation))
+    for noise in torch.tensor(np.random.default_rng(1).normal(size=(3, 32, 2)), device=device):
+        observation, *outcome = step(window.sample(observation, noise=noise))
+        window.record(*outcome)
     result = window.backward("hybrid")
     filled = torch.cat([x.grad.flatten() for x in policy.parameters()])
     assert filled.device.type == device
     np.testing.assert_allclose(filled.cpu(), result.gradient.sel(estimator="hybrid"))
     return result
+
+
+def replayed_window(device):
+    return window(device, replayed=True)
+
+
+class Clipped(Springs):
+    def transition(self, state, action):
+        return gradsweep.clip_gradients(super().transition, 5.0)(state, action)
+
+
+def hand_written_backward(device):
+    options = {"curvature": ["pathwise"]}
+    return gradsweep.analyze(Clipped(), perceptron(device), **BARE | options)
+
+
+def gymnasium(device):
+    library = pytest.importorskip("gymnasium")
+    env = library.make_vec("Pendulum-v1", 4, vectorization_mode="sync")
+    return gradsweep.analyze(env, perceptron(device, 3, 1), **BARE | {"trajectories": 4})
 
 
 def training(device):
@@ -114,9 +145,12 @@ def routing(device):
 
 
 COMPUTATIONS = {
-    x.__name__: x for x in (analysis, eager_analysis, remedies, stateful, window, training, routing)
-}
-COMPUTATIONS |= {"gru": recurrent(nn.GRUCell), "lstm": recurrent(nn.LSTMCell)}
+    x.__name__: x
+    for x in (
+        *(analysis, eager_analysis, remedies, stateful, window, replayed_window, training),
+        *(hand_written_backward, gymnasium, routing),
+    )
+} | {"gru": recurrent(nn.GRUCell), "lstm": recurrent(nn.LSTMCell)}
 
 
 @pytest.mark.parametrize("name", COMPUTATIONS)
@@ -175,7 +209,7 @@ def test_diagnose(env, cause):
         assert findings("cuda")[0] == expected
 
 
-@pytest.mark.parametrize("name", sorted({*envs.__all__} - {"Routing", "Balance", "Ant", "Cheetah"}))
+@pytest.mark.parametrize("name", sorted({*envs.__all__} - {"Routing", "Balance", "Cheetah"}))
 def test_each_built_in_simulator(name):
     def loss(device):
         env = getattr(envs, name)()
@@ -188,3 +222,18 @@ def test_each_built_in_simulator(name):
     with torch.device("cuda"):
         assert_same_numbers(loss("cuda"), expected)
         assert_same_numbers(loss("cpu"), expected)
+
+
+def test_discrete_actions():
+    """They are drawn on the device, so the two estimates agree only within their errors."""
+
+    def analyzed(device):
+        env = envs.Balance()
+        policy = seeded(lambda: CategoricalMLP(observation_size(env), 2, hidden=[]), device)
+        return gradsweep.analyze(env, policy, **BARE | {"horizon": 16, "trajectories": 256})
+
+    expected = analyzed("cpu")
+    with torch.device("cuda"):
+        found = analyzed("cuda")
+    gap = (found.gradient - expected.gradient).sel(estimator="score")
+    assert (gap**2).sum() < 20 * expected.variance.sel(estimator="score") / 256

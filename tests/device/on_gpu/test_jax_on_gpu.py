@@ -1,5 +1,6 @@
 """JAX's simulators and policies, with torch's tensors on a GPU."""
 
+import numpy as np
 import pytest
 import torch
 from both_devices import assert_same_numbers, perceptron
@@ -8,7 +9,7 @@ from numerics import Springs
 import gradsweep
 
 jax = pytest.importorskip("jax")
-from jax_twins import JaxTwin, Point, TorchPolicy, TorchTwin, critic, jax_policy  # noqa: E402
+from jax_twins import Point, TorchTwin, jax_policy  # noqa: E402
 
 BARE = {"horizon": 2, "trajectories": 8, "check": False, "curvature": []}
 
@@ -18,8 +19,8 @@ def spring(x, action):
 
 
 def translated_policy(device):
-    options = {"value": critic, "curvature": ["pathwise"]}
-    return gradsweep.analyze(JaxTwin(), TorchPolicy().to(device), **BARE | options)
+    options = {"value": lambda x: x[:, 0].sin(), "curvature": ["pathwise"]}
+    return gradsweep.analyze(Point(spring), perceptron(device, 1, 1), **BARE | options)
 
 
 def step_by_step(device):
@@ -31,9 +32,12 @@ def torch_simulator(device):
     return gradsweep.analyze(TorchTwin(), jax_policy().to(device), **BARE)
 
 
+def proportional(device):
+    return gradsweep.JaxPolicy(lambda gain, x: gain * x, np.ones(1)).to(device)
+
+
 def all_in_jax(device):
-    policy = gradsweep.JaxPolicy(lambda gain, x: gain * x, torch.ones(1).double().cpu().numpy())
-    return gradsweep.train(Point(spring), policy.to(device), iterations=2, **BARE)
+    return gradsweep.train(Point(spring), proportional(device), iterations=2, **BARE)
 
 
 @pytest.fixture
@@ -57,6 +61,13 @@ def test_float64_gives_the_cpus_numbers(compute, request):
         found = compute("cuda")
     assert_same_numbers(found, expected, 1e-9)
     assert "jax[cuda" not in str(found.warnings.values)
+
+
+def test_a_window_goes_back_through_a_jax_policy():
+    window, x = gradsweep.Window(policy := proportional("cuda")), torch.ones(8, 1).double().cuda()
+    window.record(-(window.sample(x, noise=0 * x)[:, 0] ** 2))
+    window.backward("pathwise")
+    assert next(policy.parameters()).grad.item() == pytest.approx(2)
 
 
 def test_a_torch_analysis_does_not_speak_of_jax():
