@@ -95,7 +95,7 @@ class PureEnv:
         return declared_not_differentiable(self.env)
 
     def may_restart(self, actor: Actor) -> Any:
-        """The user's object, or None if it is known to show the observation at a time-out."""
+        """The object that defines a step, or None if a step is known never to time out."""
         return self.env
 
 

@@ -22,7 +22,7 @@ REPLAYED_STEPS = 4
 NUDGE = 0.05
 ENOUGH_TIME_OUTS = 16
 _SOUND = LRUCache[Hashable, Any](4)
-"""Simulators that have passed, so that a training examines its own only once."""
+"""Simulators that have passed and have not changed since. A training examines its own once."""
 
 
 class _Taken(NamedTuple):
@@ -34,10 +34,9 @@ class _Taken(NamedTuple):
 @torch.no_grad()
 def hides_time_outs(adapter: EnvAdapter, actor: Actor, key: BatchKey, steps: int) -> bool:
     """Whether it restarts at a time-out that comes within `steps` steps of a reset."""
-    if not isinstance(adapter, PureEnv) or not (source := adapter.may_restart(actor)):
+    if not isinstance(adapter, PureEnv) or (source := adapter.may_restart(actor)) is None:
         return False
-    settings = [x for x in getattr(source, "__dict__", {}).values() if isinstance(x, int | float)]
-    if (known := (id(source), steps, *settings)) in _SOUND:
+    if (known := (id(source), repr(getattr(source, "__dict__", None)), steps)) in _SOUND:
         return False
     with preserved_globals(actor.device):
         restarts = _restarts(adapter, actor, key, steps)

@@ -43,8 +43,8 @@ class JaxEnv(Wrapped):
     """`x64` says that `env` was built with JAX's 64-bit types, and so must run with them."""
 
     def __init__(self, env: Any, x64: bool = False) -> None:
-        self.given, self.x64, self.action_size = env, x64, int(env.action_size)
-        self.env = _as_configured(_unbatched(env))
+        self.env, self.x64 = _as_configured(_unbatched(env)), x64
+        self.action_size = int(env.action_size)
         self._traces = TRACES.setdefault(self._identity(), {})
 
     def adapter(self) -> "JaxAdapter":
@@ -160,7 +160,7 @@ class JaxAdapter(PureEnv):
     def may_restart(self, actor: Actor) -> Any:
         names = self.physics(actor).reset.names
         keys = {name.split(".")[1] for name in names if name.startswith("info.")}
-        return None if keys.isdisjoint(TIME_OUT_KEYS) else self.source.given
+        return None if keys.isdisjoint(TIME_OUT_KEYS) else self.physics(actor).on_arrays
 
     def _reset(self, key: BatchKey, actor: Actor) -> dict[str, Tensor]:
         reset = self.source.traced_reset(actor.dtype)
