@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .actor import Actor
-from .autograd import with_autograd
+from .autograd import users_grad_mode, with_autograd
 from .env_states import observation_at, pinned
 from .placement import draws_on_host, stray_tensors_named
 from .randomness import BatchKey, Stream
@@ -132,7 +132,7 @@ class StatefulEnv:
         dtype = like.dtype if action.is_floating_point() else action.dtype
         action = action.to(like.device, dtype, copy=True)
         at_limit = self._reaches_limit()
-        with torch.enable_grad():  # It may take forces by `autograd.grad`.
+        with users_grad_mode():  # It may take forces by `autograd.grad`.
             observation, reward, *ends, info = self.env.step(action)
         info = info if isinstance(info, Mapping) else {}
         reward, done, timed_out = _outcome(reward, ends, len(action), actor)

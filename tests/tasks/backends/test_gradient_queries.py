@@ -66,7 +66,7 @@ def test_on_every_backend(query, backend):
     assert_bounces(Ball, query, backend=backend, curvature=[])
 
 
-@pytest.mark.parametrize("query", ["action", "state"])
+@pytest.mark.parametrize("query", QUERIES)
 def test_in_a_stateful_simulator(query):
     assert_bounces(StatefulBall, query, curvature=[])
 
