@@ -5,9 +5,8 @@ every trajectory's slope and curvature, with no graph and five matrix products a
 Nested `torch.func.jvp` does the same several times slower, since it multiplies by known zeros.
 """
 
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,22 +14,16 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.torch_private import (
-    DYNAMO_MODULE,
     DispatchMode,
     is_view,
     overload_name,
+    without_dynamo,
     writes_in_place,
 )
 from ..spec.errors import UnsupportedError
 from .decompositions import DECOMPOSITIONS
 from .jet_rules import CONSTANT, RULES, Jet, jet_of, set_jet
 from .sources import located, users_line
-
-
-def without_dynamo() -> AbstractContextManager[Any]:
-    """Run a user's `torch.compile` functions as they were written."""
-    imported = DYNAMO_MODULE in sys.modules
-    return torch.compiler.set_stance("force_eager") if imported else nullcontext()
 
 
 class EagerMode(DispatchMode):
