@@ -41,6 +41,7 @@ class BackwardRule:
     mix: DistParams = ()
     """A cotangent [trajectory, step, ...] to mix in at every step, by inverse variances. The mix
     flows on backward in place of the pathwise cotangent. It may cover only the first trajectories.
+    Where pathwise is not finite, this cotangent stands alone.
     """
 
     @property
@@ -149,7 +150,7 @@ class StepMixer:
         alpha = inverse_variance_weight(*variances)
         if part == 0:
             self.alphas[step] = alpha
-        self.mixed[part][:, step] = onward = mixed(alpha, other, pathwise)
+        self.mixed[part][:, step] = onward = mixed(alpha, other, finite_or(pathwise, other))
         return onward
 
 
@@ -162,6 +163,11 @@ def batch_variance(x: Tensor) -> Tensor:
 def inverse_variance_weight(other: Tensor, pathwise: Tensor) -> Tensor:
     """The weight on pathwise, from the two variances."""
     return (other / (other + pathwise)).nan_to_num(0)
+
+
+def finite_or(pathwise: Tensor, other: Tensor) -> Tensor:
+    """To leave out the trajectories whose gradient overflows would select against hard contacts."""
+    return pathwise.where(pathwise.isfinite(), other)
 
 
 def mixed(alpha: Tensor, other: Tensor, pathwise: Tensor) -> Tensor:

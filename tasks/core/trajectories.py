@@ -14,7 +14,7 @@ from .trees import Tree, choose, tree_map
 
 _BY_TRAJECTORY = (
     *("observations", "dist_params", "samples", "noise", "alive", "costs"),
-    *("memories", "own_score", "ends", "next_values", "direct"),
+    *("memories", "own_score", "ends", "values", "direct"),
 )
 
 
@@ -65,9 +65,9 @@ class Trajectories:
     ends: Tensor | None = None
     """In a `Window`, where an episode ends. The row goes on into the next one, with the discount
     and the policy's memory restarted. Elsewhere a row is one episode, and this is None."""
-    next_values: Tensor | None = None
-    """In a `Window`, the value of the observation that each step reached, as a cost: negated, and
-    discounted like the next reward. `costs` includes it at each end and at the last step."""
+    values: Tensor | None = None
+    """In a `Window` with a critic, the cost that it expects from each step on: negated, and
+    discounted like that step's reward. It is NaN at an episode's first step, if not known there."""
     direct: DistParams = ()
     """The loss's own derivative in `dist_params` at fixed samples, as from an entropy bonus.
     It is added to every estimator's cotangent, so no estimator includes it."""

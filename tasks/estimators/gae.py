@@ -28,26 +28,28 @@ class Gae(Estimator):
         self.unbiased = self.rate == 1
 
     def cotangent(self, batch: Batch) -> DistParams:
-        trajectories = batch.trajectories
-        if trajectories.next_values is not None:
-            values = trajectories.next_values.roll(1, 1)
-        else:
-            values = batch.critic.values if batch.critic else fitted_values(trajectories)
-        continues = trajectories.alive.clone()
-        continues[:, 0] = False
-        if trajectories.ends is not None:
-            continues[:, 1:] &= ~trajectories.ends[:, :-1]
-        returns = self._returns(trajectories.costs, values, continues)
-        advantages = returns - values
-        if trajectories.next_values is not None:  # They leave out each episode's first step.
-            first = less_the_others(returns, returns.isfinite())
-            advantages = torch.where(continues, advantages, first)
-        return batch.weighted_score(advantages)
+        return batch.weighted_score(gae_advantages(batch, self.rate))
 
-    def _returns(self, costs: Tensor, values: Tensor, continues: Tensor) -> Tensor:
-        """`continues` says whether a step belongs to the episode of the step before it."""
-        returns = costs.clone()
-        for t in reversed(range(1, costs.shape[1])):
-            later = torch.lerp(values[:, t], returns[:, t], self.rate)
-            returns[:, t - 1] += torch.where(continues[:, t], later, 0.0)
-        return returns
+
+def gae_advantages(batch: Batch, rate: float) -> Tensor:
+    """[trajectory, step]"""
+    trajectories = batch.trajectories
+    continues = trajectories.alive.clone()
+    continues[:, 0] = False
+    if trajectories.ends is not None:
+        continues[:, 1:] &= ~trajectories.ends[:, :-1]
+    if (values := trajectories.values) is None:
+        values = batch.critic.values if batch.critic else fitted_values(trajectories)
+    returns = lambda_returns(trajectories.costs, values, continues, rate)
+    # A window's loop may not have said what an episode's first step is worth.
+    unknown = values.isnan() & ~continues
+    return torch.where(unknown, less_the_others(returns, returns.isfinite()), returns - values)
+
+
+def lambda_returns(costs: Tensor, values: Tensor, continues: Tensor, rate: float) -> Tensor:
+    """`continues` says whether a step belongs to the episode of the step before it."""
+    returns = costs.clone()
+    for t in reversed(range(1, costs.shape[1])):
+        later = torch.lerp(values[:, t], returns[:, t], rate)
+        returns[:, t - 1] += torch.where(continues[:, t], later, 0.0)
+    return returns

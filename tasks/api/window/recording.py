@@ -184,9 +184,14 @@ class WindowSteps:
             self.learned_memory,
             stack_steps(own_score) if own_score else (),
             ends=self.ends,
-            next_values=torch.stack(self.bootstraps, 1) * self.weights if self.bootstraps else None,
+            values=self._own_values() if self.bootstraps else None,
             direct=direct,
         )
+
+    def _own_values(self) -> Tensor:
+        reached = torch.stack(self.bootstraps, 1) * self.weights
+        values = reached.where(~self.closes, torch.nan).roll(1, 1)
+        return values.where(self.alive, 0.0)
 
     def _policy_tensors(self) -> dict[str, Tensor]:
         policy = self.actor.policy
