@@ -26,8 +26,7 @@ class Snapshots(ExitStack):
             if module not in self._taken:
                 self._taken.add(module)
                 self.callback(self._taken.remove, module)
-                attributes = vars(module)
-                for table in (attributes, *(attributes[name] for name in MODULE_TABLES)):
+                for table in (vars(module), *(getattr(module, name) for name in MODULE_TABLES)):
                     self._take_table(table)
 
     @contextmanager

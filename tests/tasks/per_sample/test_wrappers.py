@@ -163,6 +163,11 @@ def test_a_wrapped_recurrent_policy_keeps_its_memory(wrap):
     np.testing.assert_allclose(found.pathwise_gradients, loop(Springs(), policy, **SHAPE)[2])
 
 
+def test_a_traced_policy():
+    traced = torch.jit.trace(perceptron().double(), torch.ones(2, 3, dtype=torch.float64))
+    assert_equals_loop(Springs(), traced)
+
+
 def test_a_script_that_lost_its_initial_state_is_refused():
     with pytest.raises(TypeError, match=r"torch\.jit\.export"):
         analyze(Springs(), torch.jit.script(nn.Bilinear(3, 3, 2)), **SHAPE)
