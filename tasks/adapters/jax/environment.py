@@ -181,7 +181,7 @@ def _layers(env: Any) -> list[Any]:
 
 def _as_configured(env: Any) -> Any:
     """A task of Playground states how long its episodes are, and leaves the rest to a wrapper."""
-    config = getattr(env, "__dict__", {}).get("_config")
+    config: Any = getattr(env, "__dict__", {}).get("_config")
     if len(_layers(env)) > 1 or not hasattr(config, "action_repeat"):
         return env
     return Episodes(env, config.action_repeat, getattr(config, "episode_length", None))
