@@ -6,8 +6,6 @@ rollouts test all steps of all trajectories. The changes are those that actions 
 shrunk between steps, so chaos cannot grow them.
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cached_property, partial
 
 import torch
@@ -115,9 +113,9 @@ class StepTest:
         place, direction = (half, step, row), experiment.direction(draw)
         size, in_policy = found[draw].size[place].item(), self.halves[half] == "policy"
 
-        def gap(watch: Callable[[], Context] = nullcontext) -> float:
-            up, down = (self._change(self._moved(h, direction, watch())) for h in (size, -size))
-            return (up.predicted - up.measured - down.predicted + down.measured)[place].item()
+        def gap(side: int, watch: Context) -> float:
+            change = self._change(self._moved(side * size, direction, watch))
+            return (change.predicted - change.measured)[place].item()
 
         predicted, measured = found[draw].predicted[place], found[draw].measured[place]
         entries = [] if in_policy else self._entries(step, row, self._moved(size, direction), size)

@@ -6,7 +6,6 @@ Shorter ones follow where chaos unsettles it, and a window that fails is bisecte
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -181,17 +180,13 @@ class WindowTest:
         change, direction = self._test(windows)[0], self._direction(windows)
         size = found.size[row].item()
 
-        def gap(watch: Callable[[], Context] = nullcontext) -> float:
-            steps = int(windows.last.max()) + 1
-            up, down = (
-                change(
-                    experiment.run(
-                        samples=self.base.samples + h * direction, steps=steps, watch=watch()
-                    )
-                )
-                for h in (size, -size)
+        def gap(side: int, watch: Context) -> float:
+            samples, steps = (
+                self.base.samples + side * size * direction,
+                int(windows.last.max()) + 1,
             )
-            return (up.predicted - up.measured - down.predicted + down.measured)[row].item()
+            moved = change(experiment.run(samples=samples, steps=steps, watch=watch))
+            return (moved.predicted - moved.measured)[row].item()
 
         entries = self._entries(direction, row, first, last)
         # Other paths, through the hidden state's other entries, leave a little of the derivative.

@@ -34,8 +34,8 @@ class Mismatch:
     """How widespread it is, in words."""
     entries: list[WrongEntry]
     lacks_path: bool
-    gap: Callable[[Callable[[], Context]], float]
-    """Measures the disagreement again, with each rollout under a new watch."""
+    gap: Callable[[int, Context], float]
+    """Measures the disagreement again, to the side 1 or -1 and under a watch."""
     in_policy: bool = False
 
 

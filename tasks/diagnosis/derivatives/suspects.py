@@ -46,12 +46,14 @@ def blame(experiment: Experiment, mismatch: Mismatch) -> Blame:
     steer = gated(experiment, Gates(), [])
     experiment.run(steer=steer, steps=mismatch.last + 1, graph=True, watch=watch)
     lines = list(dict.fromkeys(call[1] for call in watch.severed))[:MOST_LINES]
-    gap = mismatch.gap(lambda: _Frozen(experiment, {})) if lines else 0.0
-    left = {}
-    for line in lines:
-        held = {call: value for call, value in watch.severed.items() if call[1] == line}
-        left[line] = abs(mismatch.gap(lambda held=held: _Frozen(experiment, held)))  # type: ignore[misc]
-    if guilty := [line for line in lines if left[line] < 0.75 * abs(gap)]:
+
+    def gap(frozen_line: str) -> float:
+        held = {call: value for call, value in watch.severed.items() if call[1] == frozen_line}
+        up, down = (mismatch.gap(side, _Frozen(experiment, held)) for side in (1, -1))
+        return abs(up - down)
+
+    whole, left = gap("") if lines else 0.0, {line: gap(line) for line in lines}
+    if guilty := [line for line in lines if left[line] < 0.75 * whole]:
         line = min(guilty, key=left.__getitem__)
         if line in watch.rewired:
             return Blame(line, "That line keeps a value, and gives it another derivative.")
