@@ -27,7 +27,9 @@ def draws_on_host() -> AbstractContextManager[Any]:
     A GPU's generator makes other numbers of the same seed, and torch refuses to let a CPU's
     generator fill a tensor on a GPU, as any tensor is after `torch.set_default_device("cuda")`.
     """
-    return _HostDraws() if torch.cuda.is_available() else nullcontext()
+    if not torch.cuda.is_available():
+        return nullcontext()
+    return _HostDraws()  # type: ignore[no-untyped-call]
 
 
 class _HostDraws(DispatchMode):

@@ -32,7 +32,7 @@ class JaxFunction:
         self._derived: dict[tuple[Any, ...], JaxFunction] = {}
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        found: tuple[Tensor, ...] = _JaxCall.apply(self, *tensors)  # type: ignore[no-untyped-call]
+        found: tuple[Tensor, ...] = _BridgeCall.apply(self, *tensors)  # type: ignore[no-untyped-call]
         return found
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -87,7 +87,7 @@ def replaced(items: Sequence[Any], flags: Sequence[bool], others: Sequence[Any])
     return [next(rest) if flag else x for x, flag in zip(items, flags, strict=True)]
 
 
-class _JaxCall(torch.autograd.Function):
+class _BridgeCall(torch.autograd.Function):
     @staticmethod
     def forward(function: JaxFunction, *tensors: Tensor) -> tuple[Tensor, ...]:
         return function.run(tensors)
