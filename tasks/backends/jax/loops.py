@@ -232,4 +232,5 @@ def _mixed(pathwise: Array, other: Array, learned: bool, rows: Array) -> tuple[A
     centred = (pair - pair.sum(1, keepdims=True) / rows.sum().astype(pair.dtype)) * rows[:, None]
     variances = jnp.square(centred).sum((1, 2))
     alpha = jnp.nan_to_num(variances[0] / variances.sum())
-    return alpha, jnp.where(rows.any(), alpha * pathwise + (1 - alpha) * other, pathwise)
+    finite = jnp.where(jnp.isfinite(pathwise), pathwise, other)
+    return alpha, jnp.where(rows.any(), alpha * finite + (1 - alpha) * other, pathwise)
