@@ -18,6 +18,7 @@ from .graph import (
     apply,
     carry,
     dense,
+    history,
     is_literal,
     literal,
     loop_of,
@@ -29,6 +30,7 @@ from .graph import (
     scopes,
     sliced,
     spread,
+    summed,
     total,
     where,
     zeros,
@@ -121,7 +123,7 @@ class _Sweep:
         body = [x for x in nodes if _within(inside.get(x), loop)]
         carries = [x for x in body if x.op == "carry" and inside[x] is loop]
         slices = [x for x in body if x.op == "slice" and inside[x] is loop]
-        entries = {x: sliced(back, result("before", x)) for x in carries}
+        entries = {x: sliced(back, history(loop, x)) for x in carries}
         entries |= {x: sliced(back, x.args[0]) for x in slices}
         new = rebuilt(body, dict(entries), loops={loop: back})
         self.moving.update([new[x] for x in body if x in self.moving])
@@ -131,7 +133,7 @@ class _Sweep:
             last = given.get(("final", x)) or _absent(x)
             flows[x] = carry(back, last.or_zero), carry(back, last.present)
             arriving = [Cotangent(flows[x][0], frozenset(flows[x][1:]))]
-            if each := given.get(("after", x)):
+            if each := given.get(("history", x)):
                 arriving.append(each._replace(value=sliced(back, each.value)))
             following, *others = (new.get(y, y) for y in (x.detail.next, *x.detail.bystanders))
             seeds += [Seed(following, g, others) for g in arriving]
@@ -151,16 +153,14 @@ class _Sweep:
             self.terms[x.args[0]].append((g, None))
         for x in slices:
             if part := inner.take(new[x]):
-                kept = carry(back, zeros(x))
-                kept.detail.next = part.or_zero
-                g = Cotangent(result("after", kept), ever(part.conditions))
+                g = Cotangent(history(back, part.or_zero), ever(part.conditions))
                 self.terms[x.args[0]].append((g, None))
         # What is left has reached nodes outside the loop, and is summed over the iterations.
         for x in list(inner.terms):
             if part := inner.take(x):
-                summed = carry(back, zeros(x))
-                summed.detail.next = summed + part.or_zero
-                g = Cotangent(result("final", summed), ever(part.conditions))
+                kept = carry(back, zeros(x))
+                kept.detail.next = summed([kept, part.or_zero])
+                g = Cotangent(result("final", kept), ever(part.conditions))
                 self.terms[x].append((g, None))
         for x, idle in inner.idle.items():
             self.idle[x].append(Cotangent(x, ever(_either(idle))))
@@ -227,7 +227,7 @@ def _added(size: int, terms: Sequence[tuple[Cotangent, Moves | None]]) -> Cotang
     parts = [x for x, moves in values if moves is None]
     if moved := [(x, moves) for x, moves in values if moves is not None]:
         parts.append(route(size, moved))
-    return Cotangent(reduce(Node.__add__, parts), conditions)
+    return Cotangent(summed(parts), conditions)
 
 
 class Jets:
@@ -290,7 +290,7 @@ class Jets:
             return [dense(node.detail, rates[0][1])]
         if node.op == "solve":
             sides = [x if k else -_system_times(node, x, node) for k, x in rates]
-            return [_solved(node, reduce(Node.__add__, sides))]
+            return [_solved(node, summed(sides))]
         if node.op == "slice" or node.op in LOOP_RESULTS:
             return [Node(node.op, (rates[0][1],), node.dtype, node.size, node.detail)]
         if node.op == "cast":
@@ -308,4 +308,4 @@ def _unless_still(node: Node, rate: Node, term: Node | None) -> Node | None:
 
 def _sum(terms: Iterable[Node | None], size: int) -> Node | None:
     present = [x for x in terms if x and not is_literal(x, 0)]
-    return spread(reduce(Node.__add__, present), size) if present else None
+    return spread(summed(present), size) if present else None

@@ -28,8 +28,9 @@ INLINE V size_of(V x) { return (V)((Bits)x & ~(Bits)all(-0.0)); }
 INLINE V signed_as(V size, V x) { return (V)((Bits)size | ((Bits)x & (Bits)all(-0.0))); }
 INLINE V within(V x, S low, S high) { return pick(x < low, all(low), pick(x > high, all(high), x)); }
 INLINE int any(Bits m) {
-    __typeof__(m[0]) found = 0;
-    EACH(LANES) found |= m[i];
+    union { Bits whole; long long words[sizeof m / 8]; } parts = {m};
+    long long found = 0;
+    EACH(sizeof m / 8) found |= parts.words[i];
     return found != 0;
 }
 
@@ -152,24 +153,32 @@ V NAME(erf)(V x) {
 #endif
 }
 
-/* sin(x + quarters pi / 2). The parts of pi / 2 give exact products up to REDUCIBLE. */
+/* Each lane's result depends on that lane alone. */
+#define PATCHED(y, rare, ...) ({ Bits m = rare; any(m) ? pick(m, BY_LANE(__VA_ARGS__), y) : y; })
+
+/* The parts of pi / 2 give exact products up to REDUCIBLE. */
 #define REDUCIBLE ((S)BY_WIDTH(6000, 1e6))
-INLINE V sine(V x, int quarters) {
+APART void far_sincos(V x, V *y) {
+    y[0] = PATCHED(y[0], size_of(x) > REDUCIBLE, sin, x[i]);
+    y[1] = PATCHED(y[1], size_of(x) > REDUCIBLE, cos, x[i]);
+}
+
+void NAME(sincos)(V x, V *y) {
     V shifted = x * (S)(2 / PI) + SHIFT, n = shifted - SHIFT;
     V r = x - n * (S)BY_WIDTH(0x1.922p+0, 0x1.921fb544p+0) - n * (S)BY_WIDTH(-0x1.2aep-18, 0x1.0b4611a6p-34);
     r = r - n * (S)BY_WIDTH(-0x1.deap-31, 0x1.3198a2ep-69) - n * (S)BY_WIDTH(0x1.184698p-44, 0x1.b839a252049c1p-104);
     V q = -r * r;
-    Bits k = (Bits)shifted + quarters;
     V odd = r + r * q * factorial_series(q, 3, 2, BY_WIDTH(4, 8));
     V even = 1 + q * factorial_series(q, 2, 2, BY_WIDTH(5, 8));
-    return (V)((Bits)pick((k & 1) == 0, odd, even) ^ ((k & 2) << (8 * FLOAT_BYTES - 2)));
+    UNROLLED EACH(2) {
+        Bits k = (Bits)shifted + (int)i;
+        y[i] = (V)((Bits)pick((k & 1) == 0, odd, even) ^ ((k & 2) << (8 * FLOAT_BYTES - 2)));
+    }
+    if (any(size_of(x) > REDUCIBLE)) far_sincos(x, y);
 }
-
-/* Each lane's result depends on that lane alone. */
-#define PATCHED(y, rare, ...) ({ Bits m = rare; any(m) ? pick(m, BY_LANE(__VA_ARGS__), y) : y; })
-V NAME(sin)(V x) { V fast = sine(x, 0); return PATCHED(fast, size_of(x) > REDUCIBLE, sin, x[i]); }
-V NAME(cos)(V x) { V fast = sine(x, 1); return PATCHED(fast, size_of(x) > REDUCIBLE, cos, x[i]); }
-V NAME(tan)(V x) { return NAME(sin)(x) / NAME(cos)(x); }
+V NAME(sin)(V x) { V y[2]; NAME(sincos)(x, y); return y[0]; }
+V NAME(cos)(V x) { V y[2]; NAME(sincos)(x, y); return y[1]; }
+V NAME(tan)(V x) { V y[2]; NAME(sincos)(x, y); return y[0] / y[1]; }
 
 V NAME(atan)(V x) {
     /* From the nearest multiple of pi / 4, the tangent is at most that of pi / 8. */

@@ -27,7 +27,7 @@ FALLBACK = "fallback"
 # Fewer moves than this are written out, and more go into a table.
 FEWEST_IN_A_TABLE = 5
 # A compiler's time grows faster than a function's length, so a long step is cut into parts.
-LONGEST_PART = 400
+LONGEST_PART = 300
 
 
 class CSource(NamedTuple):
@@ -38,6 +38,8 @@ class CSource(NamedTuple):
     workspace: int
     """The bytes that each lane needs for arrays."""
     floats: frozenset[torch.dtype]
+    straight: bool
+    """Whether it is mostly a long line of scalars."""
 
 
 class Ahead(NamedTuple):
@@ -54,7 +56,7 @@ def emit(stores: dict[str, Node], ahead: Ahead | None = None, doubt: Node | None
     # Numbers, and arrays that are only read entry by entry, need no copy of their own.
     copied = {*roots, *(y for x in nodes for y in _by_address(x))}
     in_place = {
-        x for x in nodes if x.op in ("literal", "shared") or (x.op == "load" and x.size > 1)
+        x for x in nodes if x.op == "literal" or (x.op in ("load", "shared") and x.size > 1)
     }
     emitter = _Emitter(scheduled(nodes, in_place - copied), roots)
     return emitter.source(dict(zip(stores, roots, strict=False)), ahead, doubt and roots[-1])
@@ -70,7 +72,7 @@ def _by_address(x: Node) -> Sequence[Node]:
 
 def _parts(items: Sequence[Item]) -> list[int]:
     """The function that each item is in, and last the one that stores. 0 is the step itself."""
-    if len(items) <= 2 * LONGEST_PART and not any(isinstance(x, Edge) for x in items):
+    if len(items) <= 3 * LONGEST_PART and not any(isinstance(x, Edge) for x in items):
         return [0] * (len(items) + 1)
     parts, part, length = [], 1, 0
     for x in items:
@@ -113,7 +115,10 @@ class _Emitter:
         text = "".join([*functions, _function(f"EXPORT void step({PARAMETERS})", main)])
         types = {x.dtype for item in self.items for x in made_by(item)}
         floats = frozenset(x for x in types if x.is_floating_point)
-        return CSource(text, tuple(self.ports), read, self.workspace, floats)
+        straight = bool(functions) and 50 * sum(isinstance(x, Pass) for x in self.items) < len(
+            self.items
+        )
+        return CSource(text, tuple(self.ports), read, self.workspace, floats, straight)
 
     def _item(self, item: Item, loops: list[Loop]) -> None:
         if isinstance(item, Node):
@@ -184,11 +189,11 @@ class _Emitter:
 
     def _node(self, x: Node) -> None:
         kind = TYPES[x.dtype]
-        if x.op in ("before", "after"):
+        if x.op == "history":
             return
         if x.op == "route" and x.size == len(x.args) == len(x.detail[0]) == 1:
             value = self._entry(x.args[0], x.detail[0][0][0])
-        elif x.op in ("route", "dense", "factor", "solve"):
+        elif x.op in ("route", "dense", "factor", "solve", "sincos"):
             if x not in self.offsets:
                 self.lines.append(f"{kind} {self._named(x)};")
             (self._route if x.op == "route" else self._routine)(x)
@@ -206,6 +211,9 @@ class _Emitter:
 
     def _routine(self, x: Node) -> None:
         kind = TYPES[x.dtype]
+        if x.op == "sincos":
+            self.lines.append(f"sincos_{kind}({self._entry(*x.args)}, {self._array(x)});")
+            return
         arrays = ", ".join(map(self._address, (*x.args[x.op == "solve" :], x)))
         if x.op == "dense":
             buffer, start, *shape = x.detail

@@ -131,7 +131,7 @@ class Function:
     @cached_property
     def values(self) -> NativeKernel:
         stores = self._values() | {port: x for x, port in self.activations.items()}
-        return NativeKernel(stores, self.real, self._ahead(1), self.known)
+        return NativeKernel(stores, self.real, self._ahead(1), self.known, exact=True)
 
     @cached_property
     def adjoint(self) -> NativeKernel:
@@ -204,7 +204,7 @@ def _known_if_scalarized(
         return None
     known = lowered.simple_entries(constants)
     if entries > MOST_SCALARS:
-        entries = len(ancestors(scalarized(outputs, known)[0].values()))
+        entries = len(ancestors(scalarized(outputs, known, False)[0].values()))
     return known if entries <= MOST_SCALARS else None
 
 

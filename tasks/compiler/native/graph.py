@@ -10,19 +10,20 @@ Besides the elementwise operations of `operations.py`, a node is one of these:
 | `lookup`  | The entries of such a buffer at computed offsets     | An `Address`       |
 | `dense`   | A shared matrix times the argument                   | A `Matrix`         |
 | `route`   | The arguments' entries, moved and added up           | `Moves` for each   |
+| `sincos`  | A scalar's sine and cosine. It has no derivative     |                    |
 | `factor`  | The LU factors of a square matrix, and their pivots  | Its number of rows |
 | `solve`   | From a matrix, its factors and b, x with A x = b     | A `System`         |
 | `carry`   | In a loop: the argument, and then the last `next`    | A `Carried`        |
 | `slice`   | In a loop: this iteration's part of the argument     | The `Loop`         |
 | `final`   | A carry's value when its loop has ended              |                    |
-| `before`  | A carry's values at the start of all iterations      |                    |
-| `after`   | Its values at their ends                             |                    |
+| `history` | Its values after all iterations, end to end          |                    |
 
 A loop's body is whatever depends on its carries and slices. All else is computed once, before it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from itertools import accumulate, count, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -73,7 +74,7 @@ class Loop:
     count: int
     parent: "Loop | None"
     backwards: bool = False
-    """Whether it takes its slices, and fills `before` and `after`, from the end."""
+    """Whether it takes its slices, and fills its histories, from the end."""
 
     @property
     def depth(self) -> int:
@@ -89,7 +90,7 @@ class Carried:
     """Those of `next`, as a `Seed` has them."""
 
 
-LOOP_RESULTS = ("final", "before", "after")
+LOOP_RESULTS = ("final", "history")
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -203,6 +204,10 @@ def in_place(size: int) -> Moves:
     return tuple([(k, k) for k in range(size)])
 
 
+def summed(terms: Iterable[Node]) -> Node:
+    return reduce(partial(apply, "sum"), terms)
+
+
 def spread(x: Node, size: int) -> Node:
     """A scalar as an array."""
     return x if x.size == size else route(size, [(x, tuple([(0, k) for k in range(size)]))])
@@ -239,6 +244,13 @@ def result(op: str, carried: Node) -> Node:
     """One of the `LOOP_RESULTS`. Make it only after the carry's `next`."""
     count = 1 if op == "final" else carried.detail.loop.count
     return Node(op, (carried,), carried.dtype, count * carried.size)
+
+
+def history(loop: Loop, x: Node) -> Node:
+    """The values of any node in the loop."""
+    kept = carry(loop, zeros(x))
+    kept.detail.next = x
+    return result("history", kept)
 
 
 def loop_of(x: Node) -> Loop:

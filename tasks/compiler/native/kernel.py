@@ -34,9 +34,12 @@ class NativeKernel:
         real: torch.dtype,
         ahead: Ahead | None = None,
         known: Mapping[Address, float] | None = None,
+        exact: bool = False,
     ) -> None:
         self.stores, self.real = {port: x for port, x in stores.items() if x is not None}, real
-        nodes, doubt = (self.stores, None) if known is None else scalarized(self.stores, known)
+        nodes, doubt = (
+            (self.stores, None) if known is None else scalarized(self.stores, known, exact)
+        )
         source = emit(nodes, ahead, doubt)
         self.lines = source.text.count("\n")
         if self.lines > MOST_LINES:
@@ -169,4 +172,4 @@ def _loops(real: torch.dtype) -> ctypes.CDLL:
 @lru_cache(maxsize=256)
 def _function(source: CSource, real: torch.dtype) -> Any:
     # A library is never unloaded, so the address stays good.
-    return library(source.text, real, list(source.floats)).step
+    return library(source.text, real, list(source.floats), source.straight).step

@@ -50,6 +50,23 @@ typedef mask mask_bits, real_bits;
 #define MINIMUM(type, a, b) ({ type r = a, s = b; WHERE(type, (r < s) | (r != r), r, s); })
 #define ABS(type, x) WHERE(type, x <= 0, 0 - x, x)
 
+/* a b + c, in one instruction where gcc offers that for the main float. */
+#define UNFUSED(a, b, c) ((a) * (b) + (c))
+#if defined(__clang__) || !defined(__FMA__) || REGISTER_BYTES == 16
+#define FUSED(kind, a, b, c) UNFUSED(a, b, c)
+#elif REGISTER_BYTES == 32
+#define FUSED(kind, a, b, c) __builtin_ia32_vfmadd##kind##256(a, b, c)
+#else
+#define FUSED(kind, a, b, c) __builtin_ia32_vfmadd##kind##512_mask(a, b, c, -1, 4)
+#endif
+#if REAL_BYTES == 4
+#define FMA_f32(a, b, c) FUSED(ps, a, b, c)
+#define FMA_f64 UNFUSED
+#else
+#define FMA_f32 UNFUSED
+#define FMA_f64(a, b, c) FUSED(pd, a, b, c)
+#endif
+
 /* An array [step, entry, row], with its strides in bytes. A null port is not written. */
 typedef struct { char *data; long step, entry, tile; } Port;
 typedef struct { void (*step)(const Port *, long t, long tile, char *work); const Port *port; } Stage;
@@ -103,7 +120,7 @@ typedef struct { const char *next, *end; } Ahead;
         tanh_##T(T), trunc_##T(T), atan2_##T(T, T), fmod_##T(T, T), hypot_##T(T, T), \
         pow_##T(T, T), softplus_##T(T, T); \
     void dense_##T(const T##_lane *, long, long, long, long, const T *, T *, Ahead *), \
-        factor_##T(long, const T *, T *), solve_lu_##T(long, int, const T *, const T *, T *), \
+        sincos_##T(T, T *), factor_##T(long, const T *, T *), solve_lu_##T(long, int, const T *, const T *, T *), \
         solve_cholesky_##T(long, int, const T *, const T *, T *), \
         solve_lower_##T(long, int, const T *, const T *, T *);
 DECLARE(f32)

@@ -238,7 +238,7 @@ class _Lowering:
         self.fault = fault.args[0] if self.fault is fault else result("final", fault)
         for slot, uses in (repeat.results | {x: {loop.count - 1: x} for x in buffers}).items():
             (node, places), shape = ends[slot], self.layouts[slot].shape
-            node = result("final" if min(uses) == loop.count - 1 else "after", node)
+            node = result("final" if min(uses) == loop.count - 1 else "history", node)
             found = space.scattered(node, places, shape)
             self.made.append([node])
             for k, name in uses.items():

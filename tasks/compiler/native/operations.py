@@ -77,6 +77,10 @@ def _silu(g: Node, y: Node, x: Node) -> Node:
 
 OPERATIONS = {
     "add": _code("{0} + {1}", _same, _same),
+    # Only where torch's own rounding cannot be followed anyway: in derivatives and in long sums.
+    "sum": _code("{0} + {1}", _same, _same),
+    "fma": _code("FMA_{t}({0}, {1}, {2})"),
+    "fnma": _code("FMA_{t}(-{0}, {1}, {2})"),
     "sub": _code("{0} - {1}", _same, lambda g, *_: -g),
     "mul": _code("{0} * {1}", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     "div": _code("{0} / {1}", lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)),
@@ -103,7 +107,9 @@ OPERATIONS = {
     # Kinks.
     "abs": _code("ABS({t}, {0})", lambda g, y, x: g * apply("sign", x)),
     "sign": _code("CAST(MASK({0} < 0) - MASK({0} > 0), {t})", _flat),
-    "relu": _code("MAXIMUM({t}, {0}, ({t}){{0}})", lambda g, y, x: where(y <= 0, 0, g)),
+    "relu": _code(
+        "WHERE({t}, MASK({0} < 0), ({t}){{0}}, {0})", lambda g, y, x: where(y <= 0, 0, g)
+    ),
     "maximum": _code(
         "MAXIMUM({t}, {0}, {1})",
         lambda g, y, a, b: _tied(g, a, b, a < b),

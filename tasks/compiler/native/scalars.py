@@ -5,27 +5,27 @@ own, and products with 0 and 1 are left out. But 0 times NaN is NaN, so this for
 has dropped, and a tile that fails the test runs the graph as it was.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 
 from .graph import (
-    LOOP_RESULTS,
     Address,
     Loop,
     Node,
     ancestors,
     carry,
+    history,
     joined,
     literal,
     loop_of,
     picked,
     result,
     scopes,
-    sliced,
 )
 from .operations import OPERATIONS
 
@@ -34,20 +34,31 @@ SMALLEST_WHOLE = 32
 # A matrix with more entries than this, besides 0 and 1, stays a call.
 MOST_SPELLED_OUT = 128
 # The arguments whose infinity or NaN always reaches the result.
-CONTAGIOUS = {"add": 2, "sub": 2, "mul": 2, "neg": 1, "div": 1, "sin": 1, "cos": 1, "sqrt": 1}
+POLYNOMIAL = {"add": 2, "sub": 2, "mul": 2, "neg": 1, "fma": 3, "fnma": 3}
+CONTAGIOUS = POLYNOMIAL | {"div": 1, "sqrt": 1}
 
 
 def scalarized(
-    stores: Mapping[str, Node], known: Mapping[Address, float]
+    stores: Mapping[str, Node], known: Mapping[Address, float], exact: bool
 ) -> tuple[dict[str, Node], Node | None]:
     """The stores, and a mask of the rows for which they do not hold, if there can be any.
 
-    `known` has the entries of shared buffers that are 0, 1 or -1.
+    `known` has the entries of shared buffers that are 0, 1 or -1. Unless the test is `exact`, a
+    dropped sum or product that nothing else needs is not computed, and only its terms are tested.
     """
     nodes = ancestors(stores.values())
     expansion = _Expansion(nodes, known)
     found = {port: expansion.whole(x) for port, x in stores.items()}
-    return found, _doubt(found.values(), expansion.algebra.assumed)
+    needed, doubted = set(ancestors(found.values())), dict[Node, None]()
+    pending, seen = list(expansion.algebra.assumed), set()
+    while pending:
+        if (x := pending.pop()) not in seen:
+            seen.add(x)
+            if x.op == "neg" or (not exact and x.op in POLYNOMIAL and x not in needed):
+                pending += x.args
+            elif x.dtype.is_floating_point and not (x.op == "literal" and math.isfinite(x.detail)):
+                doubted[x] = None
+    return found, _doubt(found.values(), doubted)
 
 
 class _Algebra:
@@ -71,6 +82,8 @@ class _Algebra:
     def apply(self, op: str, args: tuple[Node, ...], dtype: torch.dtype) -> Node:
         if op in ("add", "sub"):
             return self.add(args[0], args[1] if op == "add" else self.neg(args[1]))
+        if op == "sum":
+            return self.sum(*args)
         if op == "mul":
             return self.mul(*args)
         if op == "neg":
@@ -86,6 +99,9 @@ class _Algebra:
             return args[1] if args[0].detail else args[2]
         if op in ("and", "or") and (fixed := [x for x in args if x.op == "literal"]):
             return fixed[0] if fixed[0].detail == (op == "or") else args[args[0] is fixed[0]]
+        if op in ("sin", "cos"):
+            both = self.made.setdefault(args, Node("sincos", args, dtype, 2))
+            return self.node("route", (both,), dtype, (((int(op == "cos"), 0),),))
         found = self.node(op, args, dtype)
         if op == "div" and args[0].op == "literal" and not args[0].detail:
             self.assumed[found] = None
@@ -112,6 +128,18 @@ class _Algebra:
         if b.op == "neg":
             return self.node("sub", (a, b.args[0]), a.dtype)
         return self.node("add", (a, b) if a.birth < b.birth else (b, a), a.dtype)
+
+    def sum(self, a: Node, b: Node) -> Node:
+        """An addition that may share its rounding with a product."""
+        for rest, term in (a, b), (b, a):
+            product = term.args[0] if term.op == "neg" else term
+            if product.op == "mul" and rest.op != "literal" and a.dtype.is_floating_point:
+                if rest.op == "neg":
+                    return self.neg(self.sum(rest.args[0], self.neg(term)))
+                return self.node(
+                    "fma" if product is term else "fnma", (*product.args, rest), a.dtype
+                )
+        return self.add(a, b)
 
     def mul(self, a: Node, b: Node) -> Node:
         for x, y in (a, b), (b, a):
@@ -141,11 +169,7 @@ class _Expansion:
 
     def entries(self, x: Node) -> list[Node]:
         if x not in self.scalars:
-            if x.op in LOOP_RESULTS:
-                columns = [result(x.op, y) for y in self.scalars[x.args[0]]]
-                self.scalars[x] = [picked(y, [k]) for k in range(loop_of(x).count) for y in columns]
-            else:
-                self.scalars[x] = [picked(self.arrays[x], [k]) for k in range(x.size)]
+            self.scalars[x] = [picked(self.arrays[x], [k]) for k in range(x.size)]
         return self.scalars[x]
 
     def whole(self, x: Node) -> Node:
@@ -154,15 +178,15 @@ class _Expansion:
         return self.arrays[x]
 
     def _expand(self, x: Node) -> None:
-        if x.op in ("before", "after"):
-            return
-        if x.op == "solve":
+        if x.op == "history":
+            self.arrays[x] = history(loop_of(x), self.whole(x.args[0].detail.next))
+        elif x.op == "solve":
             args = tuple(map(self.whole, x.args[1:]))
             self.arrays[x] = self._once(x, (args[0], *args))
             self.solid.add(x)
         elif self._stays_whole(x):
             self.arrays[x] = self._once(x, tuple(map(self.whole, x.args)))
-            if x.op in ("dense", "factor") or (x.args and x.size >= SMALLEST_WHOLE):
+            if x.op not in ("load", "slice") and (x.op == "dense" or x.size >= SMALLEST_WHOLE):
                 self.solid.add(x)
         else:
             self.scalars[x] = self._spelled_out(x)
@@ -180,7 +204,7 @@ class _Expansion:
             return sum(map(len, x.detail)) >= SMALLEST_WHOLE and self.solid.issuperset(x.args)
         if x.op in OPERATIONS and x not in self.inside:
             return x.size >= SMALLEST_WHOLE and not self.solid.isdisjoint(x.args)
-        return x.op in ("load", "factor")
+        return x.op in ("load", "factor", "slice")
 
     def _spelled_out(self, x: Node) -> list[Node]:
         algebra, dtype = self.algebra, x.dtype
@@ -189,8 +213,6 @@ class _Expansion:
         if x.op == "shared":
             buffer, start = x.detail
             return [self._shared(Address(buffer, start + k), dtype) for k in range(x.size)]
-        if x.op == "slice":
-            return self._slices(x.detail, *x.args)
         args = list(map(self.entries, x.args))
         if x.op == "carry":
             return [carry(loop_of(x), y) for y in args[0]]
@@ -201,13 +223,13 @@ class _Expansion:
             return [algebra.node(x.op, (y,), dtype, x.detail) for y in args[0]]
         if x.op == "dense":
             rows = [[self._shared(place, dtype) for place in row] for row in x.detail.addresses()]
-            return [reduce(algebra.add, map(algebra.mul, row, args[0])) for row in rows]
+            return [reduce(algebra.sum, map(algebra.mul, row, args[0])) for row in rows]
         if x.op == "route":
             found: list[Any] = [None] * x.size
             for entries, moves in zip(args, x.detail, strict=True):
                 for source, target in moves:
                     y = found[target]
-                    found[target] = algebra.add(y, entries[source]) if y else entries[source]
+                    found[target] = algebra.sum(y, entries[source]) if y else entries[source]
             zero = algebra.number(0, dtype)
             return [y or zero for y in found]
         columns = [y * (x.size // len(y)) for y in args]
@@ -218,16 +240,9 @@ class _Expansion:
             return self.algebra.number(self.known[place], dtype)
         return self.algebra.node("shared", (), dtype, place)
 
-    def _slices(self, loop: Loop, x: Node) -> list[Node]:
-        if x.op in ("before", "after") and loop_of(x).count == loop.count:
-            return [sliced(loop, result(x.op, y)) for y in self.scalars[x.args[0]]]
-        size = x.size // loop.count
-        return [sliced(loop, joined(self.entries(x)[k::size])) for k in range(size)]
 
-
-def _doubt(stores: Iterable[Node], assumed: Mapping[Node, None]) -> Node | None:
-    """Whether any of the assumed nodes is not finite, from the sum of a few that they infect."""
-    doubted = [x for x in assumed if x.dtype.is_floating_point and not _plain_number(x)]
+def _doubt(stores: Iterable[Node], doubted: Collection[Node]) -> Node | None:
+    """Whether any of the doubted nodes is not finite, from the sum of a few that they infect."""
     nodes = _all_of([*stores, *doubted])
     inside, watched = scopes(nodes), defaultdict[Loop | None, dict[Node, None]](dict)
     # What is stored or carried on stays finite until a row is lost, so it gives no false alarm.
@@ -236,11 +251,10 @@ def _doubt(stores: Iterable[Node], assumed: Mapping[Node, None]) -> Node | None:
     for x in nodes:
         if x.op == "final":
             following = x.args[0].detail.next
-            sums = following.op in ("add", "sub") and x.args[0] in following.args
+            sums = following.op in POLYNOMIAL and x.args[0] in following.args
             witness[following] = x if sums else following
-    needed = set(doubted)
     for x in reversed(nodes):
-        if x in needed:
+        if x in doubted:
             y = witness.setdefault(x, x)
             watched[inside.get(y)][y] = None
         if x in witness:
@@ -259,10 +273,6 @@ def _all_of(nodes: list[Node]) -> list[Node]:
     found = ancestors(nodes)
     ends = {loop_of(x): x for x in found if x.op == "carry"}
     return ancestors([*nodes, *(result("final", x) for x in ends.values())])
-
-
-def _plain_number(x: Node) -> bool:
-    return x.op == "literal" and x.detail - x.detail == 0
 
 
 def _sum(nodes: Iterable[Node]) -> Node:

@@ -20,7 +20,7 @@ class Pass:
 
 
 class Write(NamedTuple):
-    """Set a carry, or this iteration's part of a `before` or an `after`."""
+    """Set a carry, or this iteration's part of a history."""
 
     target: Node
     source: Node
@@ -45,7 +45,7 @@ def distinct(roots: Sequence[Node]) -> list[Node]:
         args = (args[1], *args[1:]) if op == "solve" else args
         # 0.0 and -0.0 are equal, and NaN is not equal to itself.
         label = repr(detail) if op == "literal" else detail
-        key = op, frozenset(args) if op in ("add", "mul") else args, dtype, size, label
+        key = op, frozenset(args) if op in ("add", "sum", "mul") else args, dtype, size, label
         return seen.get(key) or seen.setdefault(key, Node(op, args, dtype, size, detail))
 
     new = rebuilt(ancestors(roots), {}, make)
@@ -56,9 +56,13 @@ def scheduled(nodes: Sequence[Node], skipped: Collection[Node]) -> list[Item]:
     """Of some `ancestors`. A carry stands before its loop, where it takes its first value."""
     inside, placed, items = scopes(nodes), set(skipped), list[Item]()
     results = defaultdict[Loop, list[Node]](list)
+    readers, sums = defaultdict[Node, list[Node]](list), dict[Node, Node]()
     for x in nodes:
         if x.op in LOOP_RESULTS:
             results[loop_of(x)].append(x)
+        elif inside:
+            for y in (x.detail.next, *x.args) if x.op == "carry" else x.args:
+                readers[y].append(x)
 
     def place(nodes: Iterable[Node], scope: Loop | None) -> None:
         for x in _closely([x for x in nodes if inside.get(x) is scope and x not in placed]):
@@ -66,7 +70,7 @@ def scheduled(nodes: Sequence[Node], skipped: Collection[Node]) -> list[Item]:
                 continue
             if x.op not in LOOP_RESULTS:
                 placed.add(x)
-                items.append(x)
+                items.extend([x, Write(sums[x], x)] if x in sums else [x])
                 continue
             loop = loop_of(x)
             needed, stacks = ancestors(results[loop]), [y for y in results[loop] if y.op != "final"]
@@ -74,14 +78,20 @@ def scheduled(nodes: Sequence[Node], skipped: Collection[Node]) -> list[Item]:
             placed.update([*results[loop], *carries])
             place(needed, scope)
             items.extend([*carries, *stacks, Edge(loop, True)])
-            items.extend(Write(y, y.args[0]) for y in stacks if y.op == "before")
+            # A sum that nothing else reads is updated at once, which saves a copy.
+            for y in carries:
+                z = y.detail.next
+                if readers[y] == [z] and z.op in OPERATIONS and inside[z] is loop:
+                    sums[z] = y
             place(needed, loop)
             # All carries change at once, so one that takes another's value needs a copy.
-            nexts = {y: y.detail.next for y in carries}
-            copies = {y: apply("copy", z) for y, z in nexts.items() if z in nexts and z is not y}
+            nexts = {y: y.detail.next for y in carries if sums.get(y.detail.next) is not y}
+            copies = {
+                y: apply("copy", z) for y, z in nexts.items() if z.op == "carry" and z is not y
+            }
             items.extend(copies.values())
             items.extend(Write(y, z) for y, z in (nexts | copies).items() if z is not y)
-            items.extend(Write(y, y.args[0]) for y in stacks if y.op == "after")
+            items.extend(Write(y, y.args[0]) for y in stacks)
             items.extend([Edge(loop, False), *(y for y in results[loop] if y.op == "final")])
 
     place(nodes, None)
@@ -89,7 +99,40 @@ def scheduled(nodes: Sequence[Node], skipped: Collection[Node]) -> list[Item]:
 
 
 def _closely(nodes: list[Node]) -> list[Node]:
-    return nodes
+    """In an order that keeps few scalars waiting, since a processor has few registers.
+
+    A node waits until it is needed, unless it is the last to read an argument, and so frees it.
+    """
+    if sum(x.size > 1 for x in nodes) * 4 > len(nodes):
+        return nodes
+    users: dict[Node, list[Node]] = {x: [] for x in nodes}
+    args = {x: [y for y in dict.fromkeys(x.args) if y in users] for x in nodes}
+    for x in nodes:
+        for y in args[x]:
+            users[y].append(x)
+    unread, missing = ({x: len(of[x]) for x in nodes} for of in (users, args))
+    order: dict[Node, None] = {}
+    pending = [x for x in reversed(nodes) if not users[x]]
+    while pending:
+        if (x := pending[-1]) in order:
+            pending.pop()
+        elif missing[x]:
+            pending += [y for y in reversed(args[x]) if y not in order]
+        else:
+            order[pending.pop()] = None
+            for y in users[x]:
+                missing[y] -= 1
+            for y in args[x]:
+                unread[y] -= 1
+            near = [z for y in args[x] if unread[y] == 1 for z in users[y]] + users[x]
+            pending += [
+                z
+                for z in near
+                if not missing[z]
+                and z not in order
+                and (not users[z] or any(unread[y] == 1 for y in args[z]))
+            ]
+    return list(order)
 
 
 def _fused(items: Iterable[Item]) -> list[Item]:
@@ -117,7 +160,7 @@ def made_by(item: Item) -> list[Node]:
 
 def read_by(item: Item) -> Sequence[Node]:
     if isinstance(item, Node):
-        return () if item.op in ("before", "after") else item.args
+        return () if item.op == "history" else item.args
     if isinstance(item, Pass):
         return [y for x in item.nodes for y in x.args]
     return item if isinstance(item, Write) else ()

@@ -4,11 +4,10 @@ A symbol is an integer, so torch itself can slice, join and overwrite tensors of
 then checks that every row does the same to its own entries, and makes nodes for one row.
 """
 
-import operator
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...spec.errors import UnsupportedError
-from .graph import WEIGHTS, Address, Matrix, Node, dense, literal, load, route, spread, total
+from .graph import (
+    WEIGHTS,
+    Address,
+    Matrix,
+    Node,
+    dense,
+    literal,
+    load,
+    route,
+    spread,
+    summed,
+    total,
+)
 
 Codes = NDArray[np.int64]
 
@@ -116,7 +127,7 @@ class Space:
             targets = np.repeat(np.arange(len(codes)), codes.shape[1])
             results = [self._routed(codes.ravel(), targets, len(codes))]
         else:
-            results = [reduce(operator.add, map(self._node, row[:, None])) for row in codes]
+            results = [summed(map(self._node, row[:, None])) for row in codes]
         return Symbols(restore(results).view(x.ids.shape[:-1]), x.dtype)
 
     def times(self, matrix: Matrix, x: Symbols) -> Symbols:

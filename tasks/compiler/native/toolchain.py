@@ -38,12 +38,16 @@ OPTIONS = (
 GENERATED = ("-O1", "-ffp-contract=off")
 # These passes take gcc a third of its time on such code, and find nothing.
 SKIPPED_BY_GCC = ("-fno-tree-ccp", "-fno-tree-dominator-opts")
+# On scalars that are already simplified and in order, this takes a quarter less, and loses nothing.
+STRAIGHT_IN_GCC = ("-Og",)
 HAND_WRITTEN = ("-O2", "-ftree-vectorize", "-ffp-contract=fast")
 # Where long loops are written with vectors, the compiler would only work on their remainders.
 OWN_VECTORS = ("-fno-tree-vectorize", "-ftree-slp-vectorize")
 
 
-def library(source: str, real: torch.dtype, floats: Sequence[torch.dtype] = ()) -> ctypes.CDLL:
+def library(
+    source: str, real: torch.dtype, floats: Sequence[torch.dtype] = (), straight: bool = False
+) -> ctypes.CDLL:
     """Load generated code, which calls the elementary functions for these `floats`."""
     objects = [
         _built(
@@ -53,7 +57,8 @@ def library(source: str, real: torch.dtype, floats: Sequence[torch.dtype] = ()) 
         )
         for x in sorted(floats, key=str)
     ]
-    skipped = () if "__clang__" in _identity(compiler()) else SKIPPED_BY_GCC
+    own = STRAIGHT_IN_GCC if straight else SKIPPED_BY_GCC
+    skipped = () if "__clang__" in _identity(compiler()) else own
     return _loaded(_built(source, real, (*GENERATED, *skipped, "-shared"), objects))
 
 
