@@ -39,7 +39,8 @@ static double mix(const Part *part, long t, long width, long count) {
     double alpha = own / (own + variance(pathwise, part->size, width, count));
     alpha = alpha == alpha ? alpha : 0;
     EACH(part->size * width / LANES) {
-        f64 first = CAST(((real *)pathwise)[i], f64), second = CAST(((const real *)other)[i], f64);
+        real x = ((real *)pathwise)[i], y = ((const real *)other)[i];
+        f64 first = CAST(WHERE(real, x - x == 0, x, y), f64), second = CAST(y, f64);
         ((real *)pathwise)[i] = CAST(alpha * first + (1 - alpha) * second, real);
     }
     return alpha;
