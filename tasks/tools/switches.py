@@ -1,4 +1,4 @@
-"""Operations at which code can jump, such as comparisons, and the user's lines that run them."""
+"""Operations at which code can jump, such as comparisons."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiler.jets import EagerMode
-from ..compiler.sources import users_line as users_line
 from ..core.torch_private import TO_COPY
 
 
@@ -45,7 +43,6 @@ class Switch(NamedTuple):
     level: Tensor
     """The outcome changes where this passes 0, or any whole number if `periodic`."""
     periodic: bool
-    source: str = ""
 
     @property
     def outcome(self) -> Tensor:
@@ -80,19 +77,3 @@ def _name(func: Any, kwargs: Mapping[str, Any]) -> str:
     if func.overloadpacket is TO_COPY and kwargs.get("dtype") in (torch.int32, torch.int64):
         return "trunc"
     return str(func.overloadpacket.__name__).removesuffix("_")
-
-
-class SwitchWatch(EagerMode):
-    """Notes every switch that runs inside it. With `built_in`, see `users_line`."""
-
-    def __init__(self, built_in: bool = False) -> None:
-        super().__init__()
-        self.built_in = built_in
-        self.switches: list[Switch] = []
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if switch := switch_of(func, args, kwargs or {}):
-            self.switches.append(switch._replace(source=users_line(self.built_in)))
-        return func(*args, **(kwargs or {}))

@@ -16,7 +16,6 @@ from ...core.torch_private import pytree_leaves
 from ...core.trees import Tree, refilled, tensors
 from ...spec.errors import UnsupportedError
 from ...tools.precision import PrecisionWatch
-from ...tools.switches import SwitchWatch
 
 
 class Recording:
@@ -35,9 +34,9 @@ class Recording:
             self.result = function(*refilled(trees, leaves))
             return _flatten(self.result)
 
-        with SwitchWatch(built_in=True) as switches, PrecisionWatch(leaves + weights) as watch:
+        with PrecisionWatch(leaves + weights) as watch:
             self.program, constants = record(flat, leaves + weights, user_code=True)
-        self.dtypes, self.switch_lines = watch.dtypes, [x.source for x in switches.switches]
+        self.dtypes = watch.dtypes
         self.sources = set(map(id, constants))
         # Copies, since the next `init` may write into them.
         self.constants = [x.detach().clone() for x in constants]
