@@ -25,6 +25,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from itertools import cycle
 from multiprocessing import forkserver
 from pathlib import Path
@@ -41,7 +42,12 @@ from gradsweep.pipeline.cli import app
 from gradsweep.pipeline.execution.cluster import local_cluster, replace_lost_workers
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PRELOADED = ["__main__", "torch._dynamo", "zarr", "gradsweep.pipeline.execution.runner"]
+PRELOADED = [
+    "gradsweep.pipeline.cli.app",
+    "torch._dynamo",
+    "zarr",
+    "gradsweep.pipeline.execution.runner",
+]
 PRELOADED += ["gradsweep.pipeline.execution.worker.training", "gradsweep.pipeline.analysis.summary"]
 ROUNDS_PER_STEP = 5
 # A task whose worker dies three times in one run counts as having killed it.
@@ -58,8 +64,8 @@ def make():
 """
 POLICY = """
 import torch
-def make(obs_size, action_size):
-    return torch.nn.Linear(obs_size, action_size)
+def make(observation_size, action_size):
+    return torch.nn.Linear(observation_size, action_size)
 """
 
 
@@ -332,4 +338,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    # Forked processes find these functions by the module's name, and do not know `__main__`.
+    import_module(Path(__file__).stem).main()

@@ -63,9 +63,9 @@ class StoredCells:
         longer = draft.get("iterations", 0) > kept.get("iterations", 0)
         return [draft, kept] if may_show and longer else [kept]
 
-    def read(self, position: Position) -> CellRecord:
+    def read(self, position: Position, record: CellRecord | None = None) -> CellRecord:
         """What a reader sees of a cell: its status and error, and its numbers so far."""
-        record = self.record(position)
+        record = record or self.record(position)
         for part in self.shown(position, record):
             if not (cell := self.joined(position, part)).get("damaged"):
                 break

@@ -9,7 +9,7 @@ rewritten for that.
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray
@@ -18,9 +18,6 @@ from ...tasks.spec.results import METHOD_VERSION, VARIABLES, Result
 from ..workflow.axes import Axis, identity
 from ..workflow.files import Folder
 from ..workflow.grid import Workflow
-
-if TYPE_CHECKING:
-    from .manifest import Manifest
 
 # Those that were None, false or 0 are left out.
 _FIRST_DEFAULTS = {
@@ -105,13 +102,18 @@ def unlisted_arrays(dataset: xarray.Dataset, built_the_root: bool) -> Collection
     return names if built_the_root else {*names, *VARIABLES, *dimensions, "iteration"}
 
 
-def lost_modules(old: "Manifest", new: "Manifest") -> list[str]:
-    """The first layout did not say which factory needs a file, so all must still be listed."""
-    listed = {identity([axis.key, value]) for axis in new.axes for value in axis.values}
-    lists_all = all(
-        isinstance(value, int | float) or identity([axis.key, value]) in listed
-        for axis in old.axes
-        for value in axis.values
-    )
-    lost = [name for name, digest in old.hashes.items() if digest and name not in new.hashes]
-    return [name for name in lost if name.endswith(".py") and lists_all and not old.file_sets]
+def lost_modules(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The Python files that a workflow no longer needs, given both manifests' fields.
+
+    The first layout did not say which factory needs a file. So it can tell only if the workflow
+    still lists every value that could name one.
+    """
+
+    def naming(axes: Any) -> set[str]:
+        pairs = ([axis.key, value] for axis in axes for value in axis.values)
+        return {identity(pair) for pair in pairs if not isinstance(pair[1], int | float)}
+
+    if old["file_sets"] or naming(old["axes"]) - naming(new["axes"]):
+        return []
+    lost = [name for name, digest in old["hashes"].items() if digest and name not in new["hashes"]]
+    return [name for name in lost if name.endswith(".py")]

@@ -31,9 +31,10 @@ def survey(cells: StoredCells, recompute: bool) -> Survey:
             trained = not cells.manifest.trains or read_training(cells.store, position, record)
             intact = trained and cells.is_intact(position, record)
             mark_damage(cells.store, position, record, not intact)
+            record["damaged"] = not intact
         elif record.get("iterations"):
             restore_record(cells.store, position, record)
-        return cells.read(position)
+        return cells.read(position, record)
 
     found, positions = Survey(), cells.positions()
     for position, cell in zip(positions, read_each(checked, cells.store, positions), strict=True):

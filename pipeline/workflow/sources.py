@@ -24,9 +24,6 @@ class SourceFile:
     content: bytes
 
 
-Source = SourceFile
-
-
 @dataclass
 class Code:
     """The modules that one factory needs, by name. `roots` are searched before Python's path."""

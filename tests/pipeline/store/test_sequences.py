@@ -6,7 +6,6 @@ of every cell. A failure prints the steps that led to it. `-m slow` draws many m
 
 import json
 import random
-import re
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -320,11 +319,13 @@ def test_a_log_never_loses_an_update(tmp_path, seed):
             is_page = "history" in harmed.parts and harmed.name.startswith("c.")
             check(lost_page=int(harmed.name[2:]) if is_page else None)
             before = snapshot(path)
-            if is_page:
-                with pytest.raises(InputError, match=re.escape(str(harmed))):
-                    append(drop, 0)
+            try:
+                append(drop, 0)
+            except InputError:
+                assert is_page
                 assert snapshot(path) == before
                 harmed.write_bytes(content)
+            check()
         print("append", drop, ending)
         hidden = bool(append(drop, rng.randint(0, 3), ending) or drop)
         assert check().sizes["iteration"] == len(gradients)
