@@ -90,12 +90,22 @@ class PageWriter:
 
     def _write_page(self) -> None:
         number, last = divmod(self.iterations - 1, self.page_rows)
-        page, arrays = split_result(self._page.result())
+        (page, arrays), place = split_result(self._page.result()), (*self.draft.position, number)
+        if stored := read_record(self.draft.store, place, on_side(self.draft.record, HISTORY)):
+            self._announce_shapes(number, stored, page)
         for name, array in arrays.items():
             self.draft.put(page_array(name), array.astype("<f8", copy=False).tobytes(), (number,))
         page["values"] = {name: rows[: last + 1] for name, rows in page["values"].items()}
         page["trajectories"] = self._trajectories
         self.draft.put(HISTORY, encoded(page), (number,))
+
+    def _announce_shapes(self, number: int, stored: CellRecord, page: CellRecord) -> None:
+        """So that the stored rows still read after a kill between an array and its page."""
+        old, new = stored["arrays"], page["arrays"]
+        if grown := [k for k in old.keys() & new if old[k]["shape"] != new[k]["shape"]]:
+            for name in grown:
+                old[name]["next_shape"] = new[name]["shape"]
+            self.draft.put(HISTORY, encoded(stored), (number,))
 
 
 class Pages:
@@ -110,11 +120,12 @@ class Pages:
         raise self.store.damaged(on_side(self.record, HISTORY), (*self.position, number))
 
     def array(self, number: int, page: CellRecord, name: str) -> np.ndarray:
-        shape, place = page["arrays"][name]["shape"], (*self.position, number)
+        info, place = page["arrays"][name], (*self.position, number)
         content = self.store.get(array := on_side(self.record, page_array(name)), place, raw=True)
-        if content is None or len(content) != 8 * math.prod(shape):
-            raise self.store.damaged(array, place)
-        return np.frombuffer(content, "<f8").reshape(shape)
+        for shape in (info["shape"], info.get("next_shape")):
+            if shape and content is not None and len(content) == 8 * math.prod(shape):
+                return np.frombuffer(content, "<f8").reshape(shape)[*map(slice, info["shape"])]
+        raise self.store.damaged(array, place)
 
     def rows(
         self, name: str, start: int, stop: int

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal, TypedDict, TypeVar, cast
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar, cast
 
 import numpy as np
 
@@ -31,6 +31,8 @@ Read = TypeVar("Read")
 class ArrayInfo(TypedDict):
     shape: list[int]
     dtype: str
+    # Of a page whose array is about to be written again, larger. The chunk has either shape.
+    next_shape: NotRequired[list[int]]
 
 
 class CellRecord(TypedDict, total=False):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import xarray
 from shac import Actor, Swings, fill, make_critic
-from sweeps import gains, snapshot
+from sweeps import gains, snapshot, stopped
 
 import gradsweep
 from gradsweep.pipeline.errors import InputError
@@ -103,3 +103,13 @@ def test_a_log_keeps_the_gradients_that_it_later_drops(path, more):
     write(path, [], drop=[])
     found = gains(gradsweep.open_results(path))
     np.testing.assert_array_equal(found, [*range(70), *[np.nan] * len(more)])
+
+
+@pytest.mark.parametrize("writes", range(4))
+def test_a_kill_while_an_update_adds_an_estimator(path, writes):
+    values = {"loss": 70, "gradient": (("estimator", "parameter"), [[-1, -1], [70, -1]])}
+    with stopped("kill", writes + 1) as killed, gradsweep.Log(path, drop=[]) as log:
+        log.append(xarray.Dataset(values, {"estimator": ["score", "pathwise"]}))
+    assert killed
+    write(path, [70], drop=[])
+    assert gains(gradsweep.open_results(path)) == list(range(71))
