@@ -21,6 +21,7 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -186,15 +187,22 @@ def same(found, wanted):
     return result
 
 
+def read_whole(store):
+    """Tasks that are still running may replace a cell while it is read, and the reader says so."""
+    while True:
+        with warnings.catch_warnings(), suppress(gradsweep.GradsweepWarning):
+            warnings.filterwarnings("error", "a run has replaced cells")
+            return gradsweep.open_results(store).load()
+
+
 def check_so_far(store, step, before, after):
-    found = gradsweep.open_results(store)
+    found = read_whole(store)
     if step.damage:
         found = found.isel(seed=slice(1, None))
     assert not (found.status == "failed").any(), set(found.error.values.flat)
     if "loss" not in found:
         assert before is None, "all results are gone"
         return
-    found = found[["status", *(name for name in COMPARED if name in found)]].load()
     must_read, reads = found.status == "done", same(found, after)
     if before is not None:
         for dim in set(found.status.dims) - set(before.status.dims):

@@ -43,6 +43,7 @@ class PageWriter:
         self.draft, self.options = draft, options
         self.iterations = self.page_rows = self._trajectories = 0
         self._page, self._dropped = ResultTable(0), set(options.drop)
+        self._stored: dict[int, CellRecord] = {}  # The last page, as the store has it.
 
     def resume(self, iterations: int, rows: int) -> None:
         """Go on after the first `iterations` that are stored, in pages of `rows`."""
@@ -50,7 +51,7 @@ class PageWriter:
         self._dropped.update(self.draft.record.get("dropped", ()))
         pages = Pages(self.draft.store, self.draft.position, self.draft.record)
         number, filled = divmod(iterations - 1, rows)
-        page = pages.page(number)
+        page = self._stored[number] = pages.page(number)
         values = {name: np.asarray(value, object) for name, value in page["values"].items()}
         counts = values.get("trajectory_count", np.zeros(0))[filled + 1 :]
         self._trajectories = page["trajectories"] - int(np.nansum(counts.astype(float)))
@@ -90,14 +91,15 @@ class PageWriter:
 
     def _write_page(self) -> None:
         number, last = divmod(self.iterations - 1, self.page_rows)
-        (page, arrays), place = split_result(self._page.result()), (*self.draft.position, number)
-        if stored := read_record(self.draft.store, place, on_side(self.draft.record, HISTORY)):
-            self._announce_shapes(number, stored, page)
+        page, arrays = split_result(self._page.result())
+        if number in self._stored:
+            self._announce_shapes(number, self._stored[number], page)
         for name, array in arrays.items():
             self.draft.put(page_array(name), array.astype("<f8", copy=False).tobytes(), (number,))
         page["values"] = {name: rows[: last + 1] for name, rows in page["values"].items()}
         page["trajectories"] = self._trajectories
         self.draft.put(HISTORY, encoded(page), (number,))
+        self._stored = {number: page}
 
     def _announce_shapes(self, number: int, stored: CellRecord, page: CellRecord) -> None:
         """So that the stored rows still read after a kill between an array and its page."""

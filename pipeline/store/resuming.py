@@ -13,7 +13,7 @@ from .state import read_training, saved_count
 
 
 @dataclass
-class Survey:
+class CellSurvey:
     status: dict[Position, Status] = field(default_factory=dict)
     """Of the cells with anything stored. Here a result that is to be renewed is not done."""
     trajectories: int = 0
@@ -22,7 +22,7 @@ class Survey:
     """How many done cells went further than their limit now allows."""
 
 
-def survey(cells: StoredCells, recompute: bool) -> Survey:
+def survey(cells: StoredCells, recompute: bool) -> CellSurvey:
     """Reads every stored cell in full, and notes in its record any damage that it finds."""
 
     def checked(position: Position) -> CellRecord:
@@ -36,7 +36,7 @@ def survey(cells: StoredCells, recompute: bool) -> Survey:
             restore_record(cells.store, position, record)
         return cells.read(position, record)
 
-    found, positions = Survey(), cells.positions()
+    found, positions = CellSurvey(), cells.positions()
     for position, cell in zip(positions, read_each(checked, cells.store, positions), strict=True):
         found.status[position] = cell["status"]
         if cell["status"] == "done" and recompute and cells.is_stale(cell):
