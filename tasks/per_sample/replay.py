@@ -92,10 +92,15 @@ class Replay:
 
     def total(self, cotangent: DistParams) -> Tensor:
         """The sum of all trajectories' gradients, which takes only one plain backward pass."""
-        replayed = self._plain(self.trajectories.policy_inputs)
+        replayed, total = self.linearised()
         if not _agree(replayed, self.trajectories):
             raise ValueError(_NOT_ALONE)
-        return self.actor.flatten(self._pull_back(replayed, cotangent))
+        return total(cotangent)
+
+    def linearised(self) -> tuple[DistParams, Callable[[DistParams], Tensor]]:
+        """The outputs under the present parameters, and `total` for a cotangent on those."""
+        replayed = self._plain(self.trajectories.policy_inputs)
+        return replayed, lambda cotangent: self.actor.flatten(self._pull_back(replayed, cotangent))
 
     def gradients(self, rows: slice, cotangents: Sequence[DistParams], out: Tensor) -> None:
         """Fill `out`, which is [cotangent, trajectory, parameter]."""
