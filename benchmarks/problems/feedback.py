@@ -65,6 +65,7 @@ class Problem:
     horizon: int
     sigma: float = 0.3
     width: int = 8
+    depth: int = 1
 
     @property
     def has_jump(self):
@@ -77,7 +78,7 @@ class Problem:
         with torch.random.fork_rng():
             torch.manual_seed(seed)
             sizes = observation_size(self.env), self.env.action_size
-            return gradsweep.policies.MLP(*sizes, [self.width]).double()
+            return gradsweep.policies.MLP(*sizes, [self.width] * self.depth).double()
 
     def prepare(self, policy=None, **settings):
         own = {"horizon": self.horizon, "sigma": self.sigma, "check": False}

@@ -1,0 +1,86 @@
+"""Simulators on which the statistics of small batches were developed."""
+
+from dataclasses import dataclass
+
+import torch
+
+from gradsweep.tasks.environments.base import GRAVITY, endless, uniform
+
+from .feedback import FullyObserved
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Coupled pendulums, of which the first `action_size` have a motor. It is smooth."""
+
+    links: int = 18
+    action_size: int = 8
+
+    def init(self, n, generator):
+        return 0.5 * uniform(n, 2 * self.links, generator)
+
+    def observe(self, state):
+        return torch.cat([state, state[:, :1].cos()], -1)
+
+    def transition(self, state, action):
+        angle, spin = state.chunk(2, -1)
+        torque = torch.cat([action.tanh(), 0 * angle[:, self.action_size :]], -1)
+        pull = angle.roll(1, -1) + angle.roll(-1, -1) - 2 * angle
+        spin = spin + 0.05 * (3 * torque + 4 * pull - 3 * angle.sin())
+        angle = angle + 0.05 * spin
+        cost = (angle - 0.3).square().sum(-1) + 0.1 * spin.square().sum(-1)
+        return endless(torch.cat([angle, spin], -1), cost)
+
+
+@dataclass(frozen=True)
+class Walker(FullyObserved):
+    """Upright pendulums that earn about 1 a step, until their mean lean passes `limit`."""
+
+    limit: float
+    action_size: int = 2
+
+    def init(self, n, generator):
+        return 0.1 * uniform(n, 2 * self.action_size, generator)
+
+    def transition(self, state, action):
+        angle, spin = state.chunk(2, -1)
+        spin = spin + 0.1 * (action + angle.sin() - 0.5 * spin)
+        angle = angle + 0.1 * spin
+        reward = 1 + 0.3 * spin[:, 0] - angle.square().mean(-1)
+        return torch.cat([angle, spin], -1), reward, angle.mean(-1).abs() > self.limit
+
+
+@dataclass(frozen=True)
+class Paddle(FullyObserved):
+    """Keep a ball at a height of 0.3, with a stiff paddle."""
+
+    stiffness: float = 1e4
+
+    def init(self, n, generator):
+        return uniform(n, 3, generator) * torch.tensor([0.1, 0.5, 0.0]) + torch.tensor([0.2, 0, 0])
+
+    def transition(self, state, action):
+        ball, velocity, paddle = state.unbind(-1)
+        lift = action[:, 0].tanh() - 3 * paddle
+        for _ in range(4):
+            velocity = velocity + 0.008 * (self.stiffness * torch.relu(paddle - ball) - GRAVITY)
+            ball, paddle = ball + 0.008 * velocity, paddle + 0.008 * lift
+        return endless(torch.stack([ball, velocity, paddle], -1), 10 * (ball - 0.3) ** 2)
+
+
+@dataclass(frozen=True)
+class Wall(FullyObserved):
+    """A point mass that pays `jump` at each step past the wall."""
+
+    wall: float
+    jump: float = 30.0
+
+    def init(self, n, generator):
+        return 0.2 * uniform(n, 2, generator)
+
+    def transition(self, state, action):
+        position, velocity = state.unbind(-1)
+        velocity = velocity + 0.1 * action[:, 0]
+        position = position + 0.1 * velocity
+        cost = position**2 + self.jump * (position > self.wall)
+        return endless(torch.stack([position, velocity], -1), cost)
