@@ -17,7 +17,7 @@ from .protocol import AnyEstimator, Estimator, Mixture
 from .remedies import estimator_of
 from .score import Score
 from .score_cv import ScoreCv
-from .stepwise import IvwH, TotalPropagation
+from .stepwise import Adaptive, IvwH, TotalPropagation
 
 _BUILT_IN: list[AnyEstimator] = [
     Score(),
@@ -28,6 +28,7 @@ _BUILT_IN: list[AnyEstimator] = [
     Ddcg(),
     TotalPropagation(),
     IvwH(),
+    Adaptive(),
     ScoreCv(),
     ByFormula("hybrid", weights.hybrid, base="score_cv"),
 ]

@@ -127,6 +127,11 @@ VARIABLES: dict[str, Variable] = {
     "greedy_tour": Variable("cities of the greedy tour in order, from 0", ("instance", "stop")),
     # In training
     "update_norm": Variable("distance that the parameters moved after this analysis"),
+    "update_steps": Variable("optimizer's steps that were taken on this window"),
+    "update_kl": Variable("mean KL divergence of the actions from before those steps to after"),
+    "step_reward": Variable("mean reward for a step in this window"),
+    "episode_return": Variable("mean undiscounted return of each row's last whole episode"),
+    "episode_length": Variable("mean steps of each row's last whole episode"),
     # In a store, if some cells are not up to date
     "method_version": Variable("version of gradsweep's methods that gave this result", dtype=int),
     "code_version": Variable("version of the user's code and data that gave it", dtype=int),

@@ -30,6 +30,8 @@ ESTIMATORS = (
     "score_cv",
     "hybrid",
 )
+ON_REQUEST = ("adaptive",)
+"""Estimators that are reported only where they are named."""
 MethodName = Literal["pathwise", "score", "finite_difference"]
 METHODS: tuple[str, ...] = get_args(MethodName)
 BACKENDS = ("auto", "eager", "recorded", "native", "inductor", "jax")
@@ -71,7 +73,7 @@ def is_factory(choice: object) -> bool:
 
 def known_estimator(choice: Any, own: tuple[str | Named, ...] | None = None) -> Any:
     """Refuse what is no estimator, and give a remedy its label. `own` are those in `estimators`."""
-    names = (*ESTIMATORS, *map(name_of, own or ()))
+    names = (*ESTIMATORS, *ON_REQUEST, *map(name_of, own or ()))
     if not isinstance(choice, str | Named):
         raise ValueError(f"an estimator is a name or a gradsweep.Estimator, found {choice!r}")
     if not isinstance(choice, str) or choice in names:
