@@ -21,6 +21,8 @@ class AtenCall:
     """Of the first result."""
     value: Callable[[Symbols], Tensor | None]
     """An argument's value if it is a constant, which the graph then depends on."""
+    constant: Callable[[Tensor], Symbols]
+    """Makes a table of a tensor that follows from the program's shapes and `value`s alone."""
 
     def cast(self, x: Symbols | float, dtype: torch.dtype | None = None) -> Symbols:
         target = dtype or self.dtype

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .calls import AtenCall, Rule, Rules
-from .graph import Node, apply, where
+from .graph import Node, apply, literal, where
 from .operations import power
 from .symbolic import Symbols
 
@@ -83,6 +83,11 @@ def _floored(a: Node, b: Node) -> Node:
     return apply("stepwise", quotient, a, b)
 
 
+def _negative(x: Node) -> Node:
+    """True of -0.0 too."""
+    return (x < 0) | (1 / x < 0)
+
+
 def _log_add_exp(a: Node, b: Node) -> Node:
     gap = where(a.equals(b) & apply("abs", a).equals(math.inf), 0, smaller(a, b) - larger(a, b))
     return larger(a, b) + _softplus(gap)
@@ -111,6 +116,7 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
         for kind in ("bitwise", "logical")
         for name in ("and", "or", "xor", "not")
     },
+    "copysign": lambda x, y: apply("abs", x) * where(_negative(y), literal(-1, x.dtype), 1),
     "heaviside": lambda x, at_zero: where(x.equals(0), at_zero, (x > 0).to(x.dtype)),
     "logaddexp": _log_add_exp,
     "maximum": larger,

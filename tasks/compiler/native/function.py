@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from ...spec.errors import UnsupportedError
+from ..expansion import decomposed
 from ..program import Program, TensorType, slots_in
 from .derivatives import Cotangent, Jets, Seed, adjoint
 from .emitter import Ahead
@@ -37,7 +38,7 @@ from .graph import (
     zeros,
 )
 from .kernel import NativeKernel, Stage, in_lanes, padded, records
-from .lowering import Lowered, lower
+from .lowering import RULES, Lowered, lower
 from .scalars import scalarized
 
 # A graph with no loop and fewer entries than this takes little time in any form.
@@ -66,7 +67,9 @@ class Function:
         summed: Collection[int] = (),
     ) -> None:
         self.program, self.rows, self.real, self.summed = program, rows, real, summed
-        self.lowered = lower(program, rows, weights, constants)
+        self.expanded = decomposed(program, RULES)
+        """Autograd has a second derivative of this, which it lacks for `cdist`, say."""
+        self.lowered = lower(self.expanded, rows, weights, constants)
         self.inputs = _differentiable(self.lowered.inputs, still)
         self.outputs = _differentiable(self.lowered.outputs, unread)
         self.input_types = [

@@ -13,12 +13,12 @@ from torch import Tensor
 from ..program import aten
 from .calls import AtenCall, Rules
 from .elementwise import choose
-from .graph import Address, Node, where
+from .graph import Node, where
 from .symbolic import Symbols
 
 RULES = Rules()
 # A computed index into anything but a table compares itself with every value that it can take.
-MOST_CHOICES = 64
+MOST_CHOICES = 1024
 
 
 @RULES.of("cat", "stack")
@@ -35,8 +35,25 @@ def _padded(call: AtenCall, x: Symbols, *options: Any) -> Symbols:
     return Symbols(torch.where(ids == 0, call.cast(value).ids, ids - 1), x.dtype)
 
 
+@RULES.of("select_scatter", "slice_scatter", "diagonal_scatter")
+def _inserted(call: AtenCall, x: Symbols, source: Symbols, *options: Any) -> Symbols:
+    return x.moved(lambda ids: call.operation.func(ids, call.cast(source).ids, *options))
+
+
+@RULES.of("replication_pad1d", "reflection_pad1d")
+def _extended(call: AtenCall, x: Symbols, widths: list[int]) -> Symbols:
+    return x.moved(lambda ids: ids.take(call.operation.func(_places(x).double(), widths).long()))
+
+
 @RULES.of("index")
-def _index(call: AtenCall, x: Symbols, indices: list[Symbols | None]) -> Any:
+def _index(call: AtenCall, x: Symbols, indices: Sequence[Symbols | None]) -> Any:
+    return _read(call, x, *_split(call, x, indices), call.name == "index")
+
+
+def _split(
+    call: AtenCall, x: Symbols, indices: Sequence[Symbols | None]
+) -> tuple[Tensor, dict[int, Symbols]]:
+    """The places that the indices reach if all computed ones are 0, and those by dimension."""
     given = {k: index for k, index in enumerate(indices) if index is not None}
     known = {k: call.value(index) for k, index in given.items()}
     zeros = {k: torch.zeros_like(given[k].ids) for k, value in known.items() if value is None}
@@ -45,7 +62,7 @@ def _index(call: AtenCall, x: Symbols, indices: list[Symbols | None]) -> Any:
     first = min(given) if max(given) - min(given) < len(given) else 0
     trailing = (1,) * (x.ids.ndim - len(given) - first)
     computed = {k: given[k].moved(lambda ids: ids.reshape(ids.shape + trailing)) for k in zeros}
-    return _read(call, x, aten.index(_places(x), fixed), computed, call.name == "index")
+    return aten.index(_places(x), fixed), computed
 
 
 @RULES.of("index_select")
@@ -78,39 +95,59 @@ def _read(
     call: AtenCall, x: Symbols, base: Tensor, computed: dict[int, Symbols], wraps: bool
 ) -> Any:
     """The entries at `base`, moved along each dimension that has a computed index."""
-    space, flat = call.space, x.moved(torch.flatten)
+    space = call.space
     if not computed:
-        return flat.moved(lambda ids: ids[base])
-    sizes, strides = ([of[k] for k in computed] for of in (x.ids.shape, _places(x).stride()))
+        return x.moved(lambda ids: ids.take(base))
+    if table := space.table(x, computed):
+        address, positions, strides = table
 
+        def look_up(start: Node, offset: Node) -> Node:
+            place = start + offset
+            return Node("lookup", (place,), x.dtype, place.size, address)
+
+        # Each row may have a table of its own, such as its terrain.
+        starts = positions.take(base)
+        by_row = starts.shape[:1] == (space.rows,) and (starts != starts[:1]).any()
+        start = call.constant(starts) if by_row else space.numbers(starts)
+        return space.map(look_up, start, _offset(call, x, computed, strides, wraps))
+    if not (found := _choices(call, x, base, computed, wraps)):
+        return NotImplemented
+    places, hit = found
+    numbers = call.cast(x, torch.int32) if x.dtype == torch.bool else x
+    candidates = numbers.moved(lambda ids: ids.take(places))
+    return space.sum(space.map(lambda mask, y: where(mask, y, 0), hit, candidates))
+
+
+def _offset(
+    call: AtenCall, x: Symbols, computed: dict[int, Symbols], strides: Sequence[int], wraps: bool
+) -> Symbols:
     def offset(*indices: Node) -> Node:
-        pairs = [(index.to(torch.int64), n) for index, n in zip(indices, sizes, strict=True)]
+        pairs = [
+            (k.to(torch.int64), x.ids.shape[d]) for k, d in zip(indices, computed, strict=True)
+        ]
         pairs = [(where(k < 0, k + n, k) if wraps else k, n) for k, n in pairs]
         inside = reduce(operator.and_, [(k >= 0) & (k < n) for k, n in pairs])
+        call.space.require(inside)
         terms = [k * stride for (k, _), stride in zip(pairs, strides, strict=True)]
-        space.require(inside)
         return where(inside, reduce(operator.add, terms), 0)
 
-    offsets = space.map(offset, *computed.values())
-    table = space.matrix(flat.moved(lambda ids: ids[None]))
-    by_row = base.ndim and len(base) == space.rows and (base != base[:1]).any()
-    if table and table.column_stride == 1 and not by_row:
+    return call.space.map(offset, *computed.values())
 
-        def look_up(start: Node, k: Node) -> Node:
-            place = start + k
-            return Node("lookup", (place,), x.dtype, place.size, Address(*table[:2]))
 
-        return space.map(look_up, space.numbers(base), offsets)
+def _choices(
+    call: AtenCall, x: Symbols, base: Tensor, computed: dict[int, Symbols], wraps: bool
+) -> tuple[Tensor, Symbols] | None:
+    """Along a new last dimension: each place that the indices can reach, and whether they do."""
+    sizes, strides = ([of[k] for k in computed] for of in (x.ids.shape, _places(x).stride()))
     if math.prod(sizes) > MOST_CHOICES:
-        return NotImplemented
-    choices = [sum(map(operator.mul, ks, strides)) for ks in product(*map(range, sizes))]
-
-    def select(k: Node, found: Node, *candidates: Node) -> Node:
-        for choice, candidate in zip(choices[1:], candidates, strict=True):
-            found = where(k.equals(choice), candidate, found)
-        return found
-
-    return space.map(select, offsets, *(Symbols(flat.ids[base + k], x.dtype) for k in choices))
+        return None
+    choices = torch.tensor(
+        [sum(map(operator.mul, ks, strides)) for ks in product(*map(range, sizes))]
+    )
+    offset = _offset(call, x, computed, strides, wraps).moved(lambda ids: ids[..., None])
+    return base[..., None] + choices, call.space.map(
+        Node.equals, offset, call.space.numbers(choices)
+    )
 
 
 @RULES.of("index_put")
@@ -121,11 +158,14 @@ def _index_put(
     source: Symbols,
     adds: bool = False,
 ) -> Any:
-    values = [None if index is None else call.value(index) for index in indices]
-    if all((a is None) == (b is None) for a, b in zip(indices, values, strict=True)):
-        return _written(call, x, aten.index(_places(x), values), source, adds)
+    masks = [k for k in indices if k and k.dtype == torch.bool and call.value(k) is None]
+    if not masks:
+        base, computed = _split(call, x, indices)
+        if not computed:
+            return _written(call, x, base, source, adds)
+        return _written_by_choice(call, x, _choices(call, x, base, computed, True), source, adds)
     *skipped, mask = indices
-    if any(skipped) or mask is None or mask.dtype != torch.bool or adds or source.ids.numel() > 1:
+    if any(skipped) or mask is None or adds or source.ids.numel() > 1:
         return NotImplemented
     shape = mask.ids.shape + (1,) * (x.ids.ndim - len(skipped) - mask.ids.ndim)
     return choose(call, mask.moved(lambda ids: ids.reshape(shape)), source.moved(torch.squeeze), x)
@@ -151,24 +191,20 @@ def _scatter(
     source = source.moved(lambda ids: ids[tuple(map(slice, index.ids.shape[: ids.ndim]))])
     if (value := call.value(index)) is not None:
         return _written(call, x, _places(x).gather(dim, value), source, adds)
-    size = x.ids.shape[dim]
-    if index.ids.numel() * size != x.ids.numel() * index.ids.shape[dim]:
-        return NotImplemented
+    base = _places(x).gather(dim, torch.zeros_like(index.ids))
+    return _written_by_choice(call, x, _choices(call, x, base, {dim: index}, False), source, adds)
 
-    def checked(k: Node) -> Node:
-        call.space.require((k >= 0) & (k < size))
-        return k
 
-    index = call.space.map(checked, call.cast(index, torch.int64))
-    along = torch.arange(size).view(-1, *[1] * (x.ids.ndim - dim % x.ids.ndim - 1))
-    parts = source.ids.expand(index.ids.shape).split(1, dim)
-    if len(parts) > (MOST_CHOICES if adds else 1):
+def _written_by_choice(
+    call: AtenCall, x: Symbols, choices: tuple[Tensor, Symbols] | None, source: Symbols, adds: bool
+) -> Any:
+    if not choices:
         return NotImplemented
-    for k, ids in zip(index.ids.split(1, dim), parts, strict=True):
-        hit = call.space.map(Node.equals, Symbols(k, torch.int64), call.space.numbers(along))
-        part = Symbols(ids, x.dtype)
-        x = choose(call, hit, call.map(operator.add, x, part) if adds else part, x)
-    return x
+    places, hit = choices
+    other = 0 if adds else x.moved(lambda ids: ids.take(places))
+    return _written(
+        call, x, places, choose(call, hit, source.moved(lambda ids: ids[..., None]), other), adds
+    )
 
 
 def _written(call: AtenCall, x: Symbols, places: Tensor, source: Any, adds: bool) -> Any:

@@ -13,8 +13,7 @@ from torch import Tensor
 from ...core.declining import Attempt
 from ...core.torch_private import writes_in_place
 from ...spec.errors import UnsupportedError
-from ..expansion import decomposed
-from ..program import Operation, Program, Slot, aten, renamed, slots_in
+from ..program import Operation, Program, Slot, TensorType, aten, renamed, slots_in
 from . import elementwise, indexing, matrices, reductions
 from .calls import AtenCall, Rule
 from .emitter import TYPES
@@ -43,7 +42,17 @@ LARGEST_FOLDED = 4096
 RULES: dict[str, Rule] = elementwise.RULES | indexing.RULES | matrices.RULES | reductions.RULES
 BROADCASTING = {*elementwise.RULES, "bmm", "cat", "linalg_cross", "mm", "stack", "sum"}
 SIMPLER = "Write it with arithmetic, sums, products and indexing, which compile"
-ADVICE: dict[str, str] = {}
+ADVICE = {
+    **dict.fromkeys(
+        ["linalg_pinv", "linalg_lstsq", "linalg_qr", "triangular_solve"],
+        "Use `torch.linalg.solve`, `cholesky` or `solve_triangular`, which compile",
+    ),
+    **dict.fromkeys(
+        ["_linalg_eigh", "_linalg_svd", "linalg_matrix_exp"],
+        "Use a closed form, such as Rodrigues' for a rotation, or a fixed number of iterations",
+    ),
+    **dict.fromkeys(["topk", "median", "kthvalue"], "Use `sort`, `min` or `max`, which compile"),
+}
 FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1}
 MOVES = frozenset(
     "alias cat clone diagonal expand flip permute repeat reshape roll select slice split "  # noqa: SIM905
@@ -118,7 +127,7 @@ def lower(program: Program, rows: int, weights: int, constants: Sequence[Tensor]
     Inputs and outputs whose first dimension is `rows` hold one row for each lane. Raises
     `UnsupportedError` for a program that has no such graph.
     """
-    program = decomposed(program, RULES).between(program.arguments, program.outputs)
+    program = program.between(program.arguments, program.outputs)
     if unknown := {program.layouts[x].dtype for x in program.arguments} - TYPES.keys():
         raise UnsupportedError(f"it computes in {unknown.pop()}. Use float32 or float64")
     # A policy's layers look alike, but each is contracted with its own weights.
@@ -333,7 +342,14 @@ class _Lowering:
             self.indices[slot] = self.known[slot]
             return self.known[slot]
 
-        call = AtenCall(self.space, operation, name, self._dtype(operation), value)
+        def constant(x: Tensor) -> Symbols:
+            self.layouts[slot := Slot(f"made {len(self.prelude)}")] = TensorType(
+                x.shape, x.dtype, x.device
+            )
+            self._evaluate(Operation(aten.clone.default, [x], {}, slot))
+            return self.symbols[slot]
+
+        call = AtenCall(self.space, operation, name, self._dtype(operation), value, constant)
         args, kwargs = renamed((args, kwargs), self.symbols.__getitem__)
         with Attempt() as attempt:
             found = RULES[name](call, *args, **kwargs)

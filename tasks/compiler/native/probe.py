@@ -91,7 +91,7 @@ class KernelProbe:
                 ]
                 for group in ((self.inputs, rates), (self.weights, direction))
             ]
-            outputs = self.program(*moved)
+            outputs = function.expanded.module(*moved[0], *moved[1], *self.constants)
             shares = [y if y is None else y.requires_grad_() for y in self.cotangents(outputs)]
             pairs = [(y, x) for y, x in zip(outputs, shares, strict=True) if x is not None]
             # The cube keeps both derivatives in the graph.

@@ -19,6 +19,7 @@ RULES = Rules()
 # A smaller constant matrix is spelled out, which saves a call.
 SMALLEST_DENSE = 16
 MOST_PRODUCTS = 2**24
+LONGEST_SORT = 64
 
 
 def _last(x: Symbols, dims: Dims) -> tuple[Symbols, Callable[[Symbols, bool], Symbols]]:
@@ -133,6 +134,30 @@ def _norm(
     if order == math.inf:
         return _extreme(call, larger, sizes, dims, keepdim)
     return _sum(call, sizes, dims, keepdim) if order == 1 else NotImplemented
+
+
+@RULES.of("sort")
+def _sort(call: AtenCall, x: Symbols, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+    """By counting the entries before each. Ties keep their order, and NaN is largest."""
+    if not x.ids.ndim or x.ids.shape[dim] > LONGEST_SORT or x.dtype == torch.bool:
+        return NotImplemented
+
+    def precedes(a: Node, b: Node, earlier: Node) -> Node:
+        a, b = (b, a) if descending else (a, b)
+        tied = earlier & (a.equals(b) | ~b.equals(b))
+        return ((a < b) | (a.equals(a) & ~b.equals(b)) | tied).to(torch.int64)
+
+    space, places = call.space, torch.arange(x.ids.shape[dim])
+    across = x.moved(lambda ids: ids.movedim(dim, -1).unsqueeze(-2))
+    earlier = space.numbers(places < places[:, None])
+    ranks = space.sum(space.map(precedes, across, across.moved(lambda ids: ids.mT), earlier))
+    hit = space.map(
+        Node.equals, ranks.moved(lambda ids: ids.unsqueeze(-2)), space.numbers(places[:, None])
+    )
+    found = (
+        space.map(lambda m, y: where(m, y, 0), hit, y) for y in (across, space.numbers(places))
+    )
+    return [space.sum(y).moved(lambda ids: ids.movedim(-1, dim)) for y in found]
 
 
 @RULES.of("mm", "bmm")

@@ -5,7 +5,7 @@ then checks that every row does the same to its own entries, and makes nodes for
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -175,6 +175,22 @@ class Space:
         buffer, start = self._address(owner)
         return Matrix(buffer, start + offset, rows, columns, down, across)
 
+    def table(self, x: Symbols, dims: Iterable[int]) -> tuple[Address, Tensor, list[int]] | None:
+        """If x lies in one table, at regular strides along these dimensions: that table, the
+        position in it of each entry, and those strides."""
+        codes = x.ids >> ROW_BITS
+        low, high = map(int, codes.aminmax())
+        owner, offset = self._owner(low)
+        steps = [codes.diff(dim=k).unique().tolist() or [0] for k in dims]
+        if not isinstance(owner, SharedTable) or self._owner(high)[0] is not owner:
+            return None
+        regular = all(len(step) == 1 for step in steps)
+        return (
+            (self._address(owner), codes - low + offset, [k for k, *_ in steps])
+            if regular
+            else None
+        )
+
     def in_rows(self, x: Symbols) -> bool:
         """Whether any entry belongs to a row."""
         return bool(_tags(x.ids.numpy()).any())
@@ -189,7 +205,10 @@ class Space:
         tags = _tags(ids)
         owners = tags.max(1)
         if not owners.any():
-            distinct, places = np.unique(ids >> ROW_BITS, axis=0, return_inverse=True)
+            # As bytes, rows sort far sooner than with `axis=0`.
+            rows = np.ascontiguousarray(ids, ">i8").view(f"V{8 * ids.shape[1]}").ravel()
+            _, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
+            distinct = ids[firsts] >> ROW_BITS
             return distinct, lambda nodes: torch.from_numpy(
                 self._added(nodes).reshape(len(distinct), -1)[places.ravel()] << ROW_BITS
             )

@@ -178,7 +178,7 @@ def assert_declines(env, reason):
 
 
 def test_a_step_that_does_not_suit_it_takes_the_next_backend():
-    assert_declines(Wrapped(lambda _, a: a.sort(1).values), "Tensor.sort` at test_native.py")
+    assert_declines(Wrapped(lambda _, a: a.cummax(1).values), "Tensor.cummax` at test_native.py")
     assert_declines(Wrapped(lambda _, a: a - a.mean(0).detach()), "mixes trajectories")
 
 
