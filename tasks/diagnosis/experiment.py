@@ -191,7 +191,7 @@ class Experiment:
         """
         problem, each = self.problem, self.each
         records: list[Any] = []
-        taken, trees = [], []
+        taken, trees = list[tuple[DistParams, Tensor]](), list[Carried]()
 
         def decide(observation: Tree, memory: Tree, rows: int) -> Decision:
             self.step, given = len(records), Carried(now.state, observation, memory)
@@ -206,7 +206,9 @@ class Experiment:
         def advance(plan: Plan, carry: Carry, outputs: DistParams, noise: Tensor) -> Any:
             t, outputs = self.step, tuple(map(_own_copy, outputs))
             living = carry.alive if alive is None else alive[t]
-            chosen = _Chosen(self.distribution.base, None if samples is None else samples[t], only)
+            chosen: Any = _Chosen(
+                self.distribution.base, None if samples is None else samples[t], only
+            )
             valued = plan.valued and t + 1 == self.horizon
             plan = Plan(replace(self.distribution, base=chosen), True, not living.all(), valued)
             carry, sample, reward = problem.stepper.advance(

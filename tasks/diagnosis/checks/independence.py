@@ -233,7 +233,7 @@ class Independence:
         gaps = largest(finite((ours - theirs) / sizes.clamp(min=sizes.median() / 10)))
         so_far = torch.cat([0 * gaps[:1], gaps[:-1]]).cummax(0).values + epsilon
         # From a gap of 1% on, a contact may be made in one run and missed in the other.
-        return ((gaps < so_far * epsilon**-0.4) | (so_far > 0.01)).all(0)
+        return torch.all((gaps < so_far * epsilon**-0.4) | (so_far > 0.01), 0)
 
 
 def _allowance(values: Tensor) -> Tensor:
