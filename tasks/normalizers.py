@@ -1,4 +1,4 @@
-"""Other libraries' observation statistics, read into one frozen form."""
+"""Observation statistics: those of a training, and other libraries' in one frozen form."""
 
 import copy
 import re
@@ -9,8 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .core.torch_private import pytree_paths
+from .core.trees import Tree, tree_map
+
 MAIN_KEY = "obs"  # mineral's key for an observation that is a plain tensor
 EPSILON = 1e-5  # mineral's and DiffRL's
+STATISTICS = ("observation_mean", "observation_var", "observation_count")
+"""The buffers in which a training leaves its statistics on a policy or a critic."""
 
 Bounds = tuple[float, float]
 
@@ -39,6 +44,49 @@ class Normalizer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = (x - self.running_mean) / (self.running_var + self.epsilon).sqrt()
         return x if self.bounds is None else x.clamp(*self.bounds)
+
+
+def as_vector(observation: Tree) -> Tensor:
+    """[row, entry], in the order of the keys."""
+    return torch.cat([x.reshape(len(x), -1) for _, x in _by_key(observation)], 1)
+
+
+def standardized(observation: Tree, mean: Tensor, scale: Tensor) -> Tree:
+    """`mean` and `scale` have the entries of `as_vector`. Integers and masks stay as they are."""
+    changed, first = {}, 0
+    for key, x in _by_key(observation):
+        own = slice(first, first := first + x.shape[1:].numel())
+        if x.is_floating_point() and not key.endswith("mask']"):
+            changed[id(x)] = ((x.reshape(len(x), -1) - mean[..., own]) * scale[..., own]).view(
+                x.shape
+            )
+    return tree_map(lambda x: changed.get(id(x), x), observation)
+
+
+def attach_statistics(module: nn.Module, statistics: Mapping[str, Tensor]) -> None:
+    """From now on the module standardises its first argument, and saves the `STATISTICS`."""
+    detach_statistics(module)
+    for name in STATISTICS:
+        module.register_buffer(name, statistics[name].to(next(module.parameters()), copy=True))
+    module.register_forward_pre_hook(_standardize)
+
+
+def detach_statistics(module: nn.Module) -> dict[str, Tensor]:
+    """Undo `attach_statistics`, and give them. Empty if there were none."""
+    hooks, buffers = (vars(module)[name] for name in ("_forward_pre_hooks", "_buffers"))
+    for key in (keys := [key for key, hook in hooks.items() if hook is _standardize]):
+        del hooks[key]
+    return {name: buffers.pop(name) for name in STATISTICS if keys}
+
+
+def _standardize(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    scale = (module.observation_var + EPSILON).rsqrt()
+    return standardized(arguments[0], module.observation_mean, scale), *arguments[1:]
+
+
+def _by_key(observation: Tree) -> list[tuple[str, Tensor]]:
+    leaves = [pair for pair in pytree_paths(observation) if isinstance(pair[1], Tensor)]
+    return sorted((pair for pair in leaves if pair[1].ndim), key=lambda pair: pair[0])
 
 
 def normalizers_by_key(obs_rms: Any, verify: bool = True) -> dict[str, Normalizer]:

@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails, to_jsonable_python
 
 from ...tasks.spec.results import VARIABLES
 from ...tasks.spec.settings import Real, Settings
-from ...tasks.spec.train_settings import TrainSettings
+from ...tasks.spec.train_settings import CriticSettings, TrainSettings
 from ..errors import InputError, suggestion
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -105,6 +105,7 @@ _KEYS = {
     (): [*CellSpec.model_fields, *Header.model_fields],
     ("checkpoint",): list(Checkpoint.model_fields),
     ("train",): list(TrainSettings.model_fields),
+    ("train", "critic"): list(CriticSettings.model_fields),
 }
 
 
@@ -132,7 +133,7 @@ def validated(model: type[Model], data: dict[str, Any]) -> Model:
 
 def _problem(details: ErrorDetails) -> tuple[str, str]:
     place, kind, found = details["loc"], details["type"], details["input"]
-    key = ".".join(map(str, place[: 2 if place[:1] in _KEYS else 1])) or "settings"
+    key = ".".join(map(str, place[: 1 + sum(place[:k] in _KEYS for k in (1, 2))])) or "settings"
     if kind == "extra_forbidden":
         known = _KEYS[tuple(map(str, place[:-1]))]
         if "." in str(place[-1]):

@@ -1,7 +1,9 @@
 """`train`: a training run in this process, as `analyze` is one analysis."""
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -12,7 +14,7 @@ from ..spec.errors import GradsweepWarning
 from ..spec.keywords import shows_settings
 from ..spec.results import VARIABLES, Result
 from ..spec.settings import Named, Settings
-from ..spec.train_settings import TrainSettings
+from ..spec.train_settings import ANALYZE_EVERY, TrainSettings
 from .training import NoGradientError, Training, Transform
 
 if TYPE_CHECKING:
@@ -26,34 +28,58 @@ def train(
     *,
     iterations: int = 100,
     estimator: str | Named | None = None,
-    optimizer: str | Mapping[str, Any] | Optimizer = "auto_adam",
+    optimizer: str | Mapping[str, Any] | Optimizer | None = None,
     curvature_every: int = 20,
     transform: Transform | None = None,
     value: Value | None = None,
+    schedule: int | None = None,
+    critic: Mapping[str, Any] | bool | None = None,
+    episode_length: int = 1000,
+    reuse: bool | None = None,
+    normalize: bool = True,
+    max_norm: float | None = 1.0,
+    analyze_every: int = ANALYZE_EVERY,
+    save: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> "xarray.Dataset":
     """Optimise `policy` in place. Each iteration is one `analyze` on fresh noise, and one update.
 
+    With a `critic` it is one window of SHAC's loop, and the keywords after that one apply.
+
     Args:
-        env, policy, value: As in `analyze`, which also defines the loss.
+        env, policy, value: As in `analyze`, which also defines the loss. With `critic`, a `value`
+            is a module that is trained in place, as the critic.
         iterations: How many updates to make.
-        estimator: The gradient to step on: by default `hybrid`, or the first of `estimators`.
+        estimator: The gradient to step on: by default `adaptive` with a critic, and otherwise
+            `hybrid` or the first of `estimators`.
         optimizer: A name, a dict of `name` and arguments, or an optimizer of the policy's
-            parameters.
+            parameters. By default SHAC's Adam with a critic, and otherwise `auto_adam`.
         curvature_every: Iterations from one measurement of the curvature to the next.
         transform: Maps the flat gradient to another, before the optimizer sees it.
+        schedule: Iterations over which the learning rates fall linearly to 1e-5.
+        critic: True, or a dict of `hidden`, `lr` and `passes`.
+        episode_length: Steps until an episode of a pure or a JAX simulator times out.
+        reuse: Whether to take several steps on each window. By default it does.
+        normalize: Standardise the observations. The policy keeps the statistics, and applies them.
+        max_norm: The norm to which each gradient is clipped.
+        analyze_every: Iterations from one whole analysis to the next.
+        save: A file for the last checkpoint, which `load_agent` and workflows read.
 
     Returns:
-        The analysis before each update, along `iteration`. A run that diverges stops with a
+        The results before each update, along `iteration`. A run that diverges stops with a
         warning and returns the iterations before it.
     """
-    ready = optimizer if isinstance(optimizer, Optimizer) else None
-    own = {"iterations": iterations, "estimator": estimator, "curvature_every": curvature_every}
+    given, ready = locals(), optimizer if isinstance(optimizer, Optimizer) else None
+    own = {name: given[name] for name in TrainSettings.model_fields if name != "transform"}
+    for name in ["optimizer"] * (optimizer is ready) + ["reuse"] * (reuse is None):
+        del own[name]
+    if save is not None and not Path(save).parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {Path(save).parent} to save in")
     training = Training(
         env,
         policy,
         Settings.from_keywords(settings),
-        TrainSettings.model_validate(own if ready else own | {"optimizer": optimizer}),
+        TrainSettings.model_validate(own),
         value=value,
         optimizer=ready,
         transform=transform,
@@ -66,6 +92,10 @@ def train(
         if not results:
             raise
         warnings.warn(str(error), GradsweepWarning, stacklevel=2)
+    finally:
+        training.close()
+    if save is not None:
+        Path(save).write_bytes(training.state())
     if warned := [(i, text) for i, r in enumerate(results) if (text := r.values.get("warnings"))]:
         warnings.warn(
             f"{len(warned)} of {len(results)} iterations have `warnings`; at iteration "

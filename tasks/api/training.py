@@ -8,6 +8,7 @@ import io
 import math
 from collections.abc import Callable
 from dataclasses import asdict, fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,15 +30,19 @@ from ..spec.settings import ESTIMATORS, Named, Settings
 from ..spec.stages import Analysis, run_stages
 from ..spec.train_settings import Component, TrainSettings
 from ..stats.best_step import BestStep
+from .actor_critic.learner import ActorCritic
 from .analysis import plan_analysis
 from .driver import Driver
 from .landscapes import landscape_of
+from .window.audit import DeclinedError
+from .window.descent import Descent
 
 Loader = Callable[[str], Callable[..., Any]]
 Transform = Callable[[Tensor], Tensor]
 
 # Not `iterations`: raising that must continue a run on the backend that it had.
 _REPEATS = 8
+_LAST_RATE = 1e-5
 _NO_SECOND_ORDER = {
     "curvature": (),
     "step_search": False,
@@ -99,6 +104,17 @@ class Training:
         if transform is None and train.transform is not None:
             transform = load(train.transform["name"])(**_arguments(train.transform))
         self.optimizer, self.transform = optimizer, transform
+        if train.schedule and not all("lr" in group for group in optimizer.param_groups):
+            raise ValueError(f"{type(optimizer).__name__} has no learning rate for a `schedule`")
+        self.learner: ActorCritic | None = None
+        if train.critic is not None:
+            changes = transform and partial(_transformed, transform)
+            descent = Descent(optimizer, train.max_norm, train.reuse, changes)
+            self.settings = settings
+            self.learner = ActorCritic(
+                env, policy, value, settings, train, descent, self.recordings
+            )
+            return
         listed = settings.estimators or ("hybrid",)
         self.estimator, self.settings = self._fitted(
             settings, train.estimator or ("hybrid" if "hybrid" in listed else listed[0])
@@ -108,27 +124,35 @@ class Training:
     def finished(self) -> bool:
         return self.iteration >= self.train.iterations
 
+    @property
+    def resumable(self) -> bool:
+        """Whether `state` holds all that the next iteration depends on."""
+        return self.learner is None or self.learner.resumable
+
     def step(self, microbatches: int = 1) -> Result:
-        """Analyse the policy as it is, then update it. A failed analysis changes nothing."""
+        """Measure the policy as it is, then update it. A failed analysis changes nothing."""
         seed = iteration_seed(self.settings.seed, self.iteration)
-        check = self.settings.check and self.iteration == 0
-        settings = self.settings.model_copy(update={"seed": seed, "check": check})
         device, before = self.parameters[0].device, _flat(self.parameters)
+        self._follow_the_schedule()
         with preserved_globals(device):
             seed_globals(seed % 2**32, device)  # For a user's transform or optimizer.
-            result, gradient, guidance = self._measure(settings, microbatches)
-            loss, values = float(result.values["loss"]), dict(result.values)
-            if isinstance(self.optimizer, AutoAdam) and self.optimizer.rate is None:
-                guidance["landscape"], steps = self._landscape(settings, microbatches)
-                values["simulator_steps"] += steps
-            apply_gradient(self.optimizer, self.parameters, gradient, loss, guidance)
+            if self.learner is None:
+                result = self._analyze_and_update(seed, microbatches)
+            else:
+                result = self._update_with_critic(self.learner, seed)
         self.iteration += 1
-        moved = float((_flat(self.parameters) - before).norm())
-        return Result({**values, "update_norm": moved}, result.labels)
+        return result | Result({"update_norm": float((_flat(self.parameters) - before).norm())})
+
+    def close(self) -> None:
+        """Leave on the policy all that it needs to act."""
+        if self.learner is not None:
+            self.learner.close()
 
     def state(self) -> bytes:
         """All that `restore` needs. `torch.load(..., weights_only=True)` reads it."""
         state = {name: part.state_dict() for name, part in self._parts().items()}
+        if self.learner is not None:
+            state["policy"] |= self.learner.statistics_of(self.policy)
         buffer = io.BytesIO()
         failures = [asdict(x) for x in self.failures or ()]
         torch.save({"iteration": self.iteration, "failures": failures, **state}, buffer)
@@ -136,13 +160,45 @@ class Training:
 
     def restore(self, content: bytes) -> None:
         state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        for name in self.learner.statistics_of(self.policy) if self.learner else ():
+            del state["policy"][name]
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self.iteration = state["iteration"]
         self.failures = tuple(Finding(**x) for x in state.get("failures", ()))
 
+    def _follow_the_schedule(self) -> None:
+        if self.train.schedule:
+            others = self.learner.critic.optimizer.param_groups if self.learner else []
+            for group in self.optimizer.param_groups + others:
+                first = group.setdefault("initial_lr", group["lr"])
+                passed = min(self.iteration / self.train.schedule, 1)
+                group["lr"] = first + passed * (min(first, _LAST_RATE) - first)
+
+    def _analyze_and_update(self, seed: int, microbatches: int) -> Result:
+        check = self.settings.check and self.iteration == 0
+        settings = self.settings.model_copy(update={"seed": seed, "check": check})
+        result, gradient, guidance = self._measure(settings, microbatches)
+        if isinstance(self.optimizer, AutoAdam) and self.optimizer.rate is None:
+            guidance["landscape"], steps = self._landscape(settings, microbatches)
+            result |= Result({"simulator_steps": result.values["simulator_steps"] + steps})
+        loss = float(result.values["loss"])
+        apply_gradient(self.optimizer, self.parameters, gradient, loss, guidance)
+        return result
+
+    def _update_with_critic(self, learner: ActorCritic, seed: int) -> Result:
+        if self.failures is None:
+            self.failures = learner.check()
+        try:
+            result = learner.step(seed, self.failures)
+        except (DeclinedError, FloatingPointError) as error:
+            raise NoGradientError(f"at iteration {self.iteration}, {error}") from error
+        # The gradients would be NaN in most iterations, and take far more room than all else.
+        return _without(result, {*_SECOND_ORDER, "gradient"})
+
     def _parts(self) -> dict[str, Any]:
-        parts = {"policy": self.policy, "optimizer": self.optimizer, "transform": self.transform}
+        parts: dict[str, Any] = {"policy": self.policy, "optimizer": self.optimizer}
+        parts |= {"transform": self.transform, "critic": self.learner}
         return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
     def _measure(
@@ -181,11 +237,8 @@ class Training:
             settings = settings.model_copy(update=_NO_SECOND_ORDER)
         analysis = self._plan(settings, microbatches)
         result, self.failures = run_stages(analysis), analysis.check()
-        if with_curvature:
-            return result
         # Absent, because "unresolved" would say that it had been tried.
-        values = {k: v for k, v in result.values.items() if k not in _SECOND_ORDER}
-        return Result(values, result.labels)
+        return result if with_curvature else _without(result, _SECOND_ORDER)
 
     def _plan(self, settings: Settings, microbatches: int) -> Analysis:
         return plan_analysis(
@@ -241,6 +294,10 @@ class Training:
                 "leave `direction` out, or name another optimizer"
             )
         return name, settings
+
+
+def _without(result: Result, names: set[str]) -> Result:
+    return Result({k: v for k, v in result.values.items() if k not in names}, result.labels)
 
 
 def _flat(parameters: list[nn.Parameter]) -> Tensor:

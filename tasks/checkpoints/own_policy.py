@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..actors import Normalized
 from ..adapters.jax_policy import JaxPolicy
-from ..normalizers import EPSILON, Normalizer, normalizers_by_key
+from ..normalizers import EPSILON, STATISTICS, Normalizer, attach_statistics, normalizers_by_key
 from . import mineral
 from .files import WEIGHT_KEYS, is_state_dict, read_torch, unwrapped, whole_policy
 from .jax_params import holds_pytree, saved_weights
@@ -135,6 +135,10 @@ def _is_copy(
 
 
 def _load_weights(module: nn.Module, weights: Mapping[str, Any], role: str = "policy") -> nn.Module:
+    if set(STATISTICS) <= weights.keys() - module.state_dict().keys():  # From `train.critic`.
+        _load_weights(module, {k: x for k, x in weights.items() if k not in STATISTICS}, role)
+        attach_statistics(module, weights)
+        return module
     state = module.state_dict()
     wanted = unwrapped(state)
     if weights.keys() == state.keys():

@@ -11,7 +11,7 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
-from . import mineral, rsl_rl, sb3, torchrl
+from . import mineral, rsl_rl, sb3, torchrl, trained
 from .agent import Agent, Options
 from .files import MINERAL_CONFIG, checkpoints_in, companions, read_torch, whole_policy
 from .leftovers import without
@@ -23,6 +23,7 @@ Bound = float | Sequence[float]
 
 def load_agent(
     source: Any,
+    policy: nn.Module | None = None,
     *,
     config: PathLike | None = None,
     normalizer: Any = None,
@@ -36,7 +37,7 @@ def load_agent(
     ignore: Sequence[str] | str | None = None,
     unpickle: bool = False,
 ) -> Agent:
-    """Rebuild an agent of mineral, Stable-Baselines3, rsl_rl or TorchRL, on the CPU.
+    """Rebuild an agent of mineral, Stable-Baselines3, rsl_rl, TorchRL or `train`, on the CPU.
 
     The trainer need not be installed. The keywords say what a checkpoint does not record, and an
     error names any that is needed or does not apply.
@@ -44,6 +45,7 @@ def load_agent(
     Args:
         source: A checkpoint; a run's folder, for its last checkpoint; or a live agent of mineral
             or model of Stable-Baselines3, which is copied as it is now.
+        policy: For a checkpoint of `train`, a policy like the one trained. It is copied.
         config: mineral's `resolved_config.yaml`, if the checkpoint has left the run's folder.
         normalizer: Stable-Baselines3's VecNormalize or TorchRL's ObservationNorm, or its file.
             False if the observations arrive normalised already.
@@ -64,6 +66,9 @@ def load_agent(
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{first['loc'][0]}: {first['msg']}, found {first['input']!r}") from None
+    if policy is not None:
+        options.allow("a checkpoint of gradsweep")
+        return trained.load(Path(source).expanduser().read_bytes(), policy)
     if not isinstance(source, str | os.PathLike):
         return _of_trainer(source, options)
     path = Path(source).expanduser()
@@ -91,9 +96,16 @@ def saved_policy(checkpoint: str, **options: Any) -> nn.Module:
 
 
 def saved_value(checkpoint: str, **options: Any) -> nn.Module:
-    """The critic in a checkpoint of mineral."""
-    if (value := load_agent(checkpoint, **options).value) is None:
-        raise ValueError("only mineral's SHAC, SAPO and PPO have a critic that gradsweep loads")
+    """The critic in a checkpoint of mineral or of `train`."""
+    content = Path(checkpoint).read_bytes()
+    saved: Any = None if sb3.wrote(content) else read_torch(content, options.get("unpickle", False))
+    agent = (
+        trained.without_policy(saved) if trained.wrote(saved) else load_agent(checkpoint, **options)
+    )
+    if (value := agent.value) is None:
+        raise ValueError(
+            "gradsweep loads only the critics of mineral's SHAC, SAPO and PPO, and its own"
+        )
     return value
 
 
@@ -109,6 +121,8 @@ def _of_content(content: bytes, name: str, options: Options, unpickle: bool) -> 
     if sb3.wrote(content):
         return sb3.load(content, options)
     saved = without(read_torch(content, unpickle), options.ignore or ())
+    if trained.wrote(saved):
+        raise ValueError("a checkpoint of gradsweep needs the `policy` that its weights belong to")
     if mineral.wrote(saved):
         options.allow("a checkpoint of mineral", "config")
         if options.config is None:

@@ -81,6 +81,10 @@ class Trajectories:
         policy = self.compiled_policy and self.compiled_policy.for_rows(chosen)
         return self._combine(lambda x: x[rows], compiled_policy=policy)
 
+    def where(self, kept: Tensor) -> "Trajectories":
+        """The trajectories that this mask keeps."""
+        return self._combine(lambda x: x[kept], compiled_policy=None)
+
     @property
     def horizon(self) -> int:
         return self.alive.shape[1]

@@ -1,14 +1,31 @@
 """A workflow's `train` section. Reading it never imports torch."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from .remedies import canonical
-from .settings import Named, Whole
+from .settings import Named, Real, Whole
 
 Component = dict[str, Any]
 """As the user wrote it: a `name`, and the arguments of what that names."""
+
+ANALYZE_EVERY = 20
+SHAC_ADAM = {"name": "adam", "lr": 2e-3, "betas": [0.7, 0.95]}
+_WITH_A_CRITIC = ("episode_length", "reuse", "normalize", "max_norm", "analyze_every")
+
+
+class CriticSettings(BaseModel):
+    """A critic that is trained beside the policy."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    hidden: list[Annotated[Whole, Field(ge=1)]] = Field(
+        [64, 64], description="Widths of its layers"
+    )
+    lr: Real = Field(2e-3, gt=0, description="Rate of its Adam")
+    passes: Whole = Field(8, ge=1, description="Passes over each window, in 4 minibatches")
 
 
 class TrainSettings(BaseModel):
@@ -16,9 +33,11 @@ class TrainSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
-    iterations: Whole = Field(100, ge=1, description="Analyses, each followed by one update")
+    iterations: Whole = Field(100, ge=1, description="How many updates to make")
     estimator: str | Named | None = Field(
-        None, description="Gradient to step on: by default `hybrid`, or the first of `estimators`"
+        None,
+        description="Gradient to step on: by default `adaptive` with a critic, and otherwise "
+        "`hybrid` or the first of `estimators`",
     )
     curvature_every: Whole = Field(
         20, ge=1, description="Iterations from one measurement of the curvature to the next"
@@ -30,6 +49,35 @@ class TrainSettings(BaseModel):
     transform: Component | None = Field(
         None, description="`file.py:factory` of a function that changes the flat gradient"
     )
+    schedule: Whole | None = Field(
+        None, ge=1, description="Iterations over which the learning rates fall linearly to 1e-5"
+    )
+    critic: CriticSettings | None = Field(
+        None, description="Train a critic too, on episodes that run on from window to window"
+    )
+    episode_length: Whole = Field(1000, ge=1, description="Steps until an episode times out")
+    reuse: bool = Field(False, description="Several steps on each window; on with a critic")
+    normalize: bool = Field(True, description="Standardise observations by running statistics")
+    max_norm: Real | None = Field(1.0, gt=0, description="Norm to which gradients are clipped")
+    analyze_every: Whole = Field(
+        ANALYZE_EVERY, ge=1, description="Iterations from one whole analysis to the next"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_a_critic(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        if (critic := given.get("critic")) in (None, False):
+            for name in _WITH_A_CRITIC:
+                if given.get(name, default := cls.model_fields[name].default) != default:
+                    raise ValueError(f"`{name}` needs a `critic`, such as {{hidden: [64, 64]}}")
+            return {**given, "critic": None}
+        optimizer = given.get("optimizer", {})
+        if isinstance(optimizer, Mapping) and "name" not in optimizer:
+            optimizer = {**SHAC_ADAM, **optimizer}
+        filled = {"critic": {} if critic is True else critic, "optimizer": optimizer}
+        return {"reuse": True, **given, **filled}
 
     @field_validator("estimator")
     @classmethod

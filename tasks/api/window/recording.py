@@ -157,6 +157,12 @@ class WindowSteps:
         given = [self.settings.discount * value for value in self.values if value is not None]
         return given if len(given) == len(self.values) else []
 
+    @property
+    def values_ahead(self) -> Tensor | None:
+        """`Trajectories.values` for the first step of the next window."""
+        last = self.values[-1]
+        return None if last is None else -last.detach().where(~self.dones[-1], torch.nan)
+
     def vjp(self, rule: BackwardRule) -> Adjoint:
         self.graph.rewards = self.earned
         if rule.truncate:

@@ -1,16 +1,20 @@
-"""What `Window.backward` does with each window: a whole analysis, or only the gradient."""
+"""What becomes of each window: a gradient or an update, with or without a whole analysis."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...backends.graph import ONLY_ONCE
 from ...core.backward import mixed
 from ...core.declining import Attempt
 from ...core.devices import device_name
 from ...core.distributions import DistParams
+from ...core.trajectories import Trajectories
 from ...estimators.batch import Batch
 from ...estimators.block import completed
 from ...estimators.damped import ByRule
@@ -18,11 +22,14 @@ from ...estimators.protocol import AnyEstimator, Estimator, Mixture, StepwiseMix
 from ...estimators.selection import Selection
 from ...estimators.stepwise import TotalPropagation
 from ...per_sample.replay import Replay
+from ...spec.capabilities import Capabilities
 from ...spec.results import Result
 from ...spec.settings import METHODS, Named, Settings, known_estimator
 from ...spec.stages import run_stages
 from ..driver import Driver
+from ..source import Passes, TrajectorySource
 from .audit import DeclinedError
+from .descent import Descent
 from .replay import Rerun
 from .source import ClosedWindow, WindowSource
 
@@ -32,15 +39,34 @@ NEED_A_REPLAY = ("step_search", "profile", "eigenvalues", "trace_probes", "actio
 
 
 @dataclass(frozen=True)
-class Outcome:
-    gradient: Tensor
-    result: Result
+class Finished:
+    """A window that has been simulated."""
+
+    trajectories: Trajectories
+    capabilities: Capabilities
+    source: Callable[[Settings, AnyEstimator], TrajectorySource]
+    """From the settings of an analysis, and the estimator that has the first backward pass."""
+
+    @classmethod
+    def of(cls, window: ClosedWindow, rerun: Rerun | None) -> "Finished":
+        def source(settings: Settings, chosen: AnyEstimator) -> WindowSource:
+            wanted = rerun if _wants_rollouts(settings) else None
+            return WindowSource(window, _measuring(settings, window, wanted), chosen, wanted)
+
+        return cls(window.trajectories, window.capabilities, source)
+
+
+class _Chosen(NamedTuple):
+    name: str
+    estimator: AnyEstimator
+    parts: list[AnyEstimator]
+    """A mixture's base and pathwise, or else the estimator itself."""
 
 
 class Updates:
     """It lasts from window to window, to count them and to keep each mixture's weight."""
 
-    def __init__(self, settings: Settings, every: int, replays: bool) -> None:
+    def __init__(self, settings: Settings, replays: bool) -> None:
         if settings.warmup or settings.start != "reset":
             raise ValueError("a window starts where your loop is, so it takes no warmup or start")
         if settings.max_trajectories is not None:
@@ -59,37 +85,85 @@ class Updates:
         asked += [f"curvature by {x}" for x in settings.curvature or () if x != "pathwise"]
         if asked and not replays:
             raise ValueError(f"{asked[0]} needs more rollouts; give Window the simulator as env")
-        self.settings, self.every, self.count = settings, every, 0
+        self.settings, self.count = settings, 0
         self._alphas: dict[str, float] = {}
 
-    @property
-    def due(self) -> bool:
-        return self.count % self.every == 0
-
-    def run(self, window: ClosedWindow, choice: str | Named, rerun: Rerun | None) -> Outcome:
-        name, settings = self._fitted(window, choice)
-        selection, outcome = Selection(settings), None
-        chosen, alpha = selection.get(name, window.capabilities), self._alphas.get(name, math.nan)
-        known = name in self._alphas and (math.isfinite(alpha) or not isinstance(chosen, Mixture))
-        if known and not self.due and settings.clip is None:
-            with window.actor.isolated():
-                outcome = _unanalysed(window, selection, settings, name, alpha)
-        if outcome is None:
-            rerun = rerun if _wants_rollouts(settings) else None
-            source = WindowSource(window, _measuring(settings, window, rerun), chosen, rerun)
-            outcome = self._chosen(run_stages(Driver(source)), name)
+    def gradient(self, window: Finished, choice: str | Named, every: int) -> tuple[Tensor, Result]:
+        """The estimate, and the results. Every so many windows are analysed."""
+        source, chosen, due = self._plan(window, choice, every)
+        gradient, trajectories = torch.tensor(math.nan), window.trajectories
+        if not due and self.settings.clip is None:
+            parts, result = _unanalysed(source, chosen)
+            if parts and trajectories.loss.isfinite().all():
+                with source.actor.isolated():
+                    total = Replay(source.actor, trajectories).total(self._mixed(chosen, parts))
+                gradient = total / len(trajectories)
+        if not gradient.isfinite().all():  # An analysis leaves out the rows that are not finite.
+            gradient, result = self._analysed(source, chosen)
         self.count += 1
-        return outcome
+        return gradient, result
 
-    def _chosen(self, result: Result, name: str) -> Outcome:
+    def update(self, window: Finished, choice: str | Named, every: int, descent: Descent) -> Result:
+        """Step on the estimate. An analysis changes no step, except by a mixture's weight."""
+        if self.settings.clip is not None:
+            raise ValueError("an update takes no `clip`; step on trajectory_clip(norm) instead")
+        source, chosen, due = self._plan(window, choice, every)
+        parts, result = _unanalysed(source, chosen)
+        if not parts:
+            raise _declined(chosen.name, ONLY_ONCE)
+        if due:
+            _, result = self._analysed(source, chosen)
+        cotangent, trajectories = self._mixed(chosen, parts), window.trajectories
+        numbers = trajectories.costs, *cotangent, *trajectories.dist_params
+        finite = torch.stack([x.flatten(1).isfinite().all(1) for x in numbers]).all(0)
+        if not finite.any():
+            raise _declined(chosen.name, "its gradient is not finite")
+        if not finite.all():
+            trajectories, cotangent = (
+                trajectories.where(finite),
+                tuple(x[finite] for x in cotangent),
+            )
+            note = f"{int((~finite).sum())} of {len(finite)} rows are not finite, and were left out"
+            lines = [*filter(None, [result.values["warnings"]]), *[note] * (not due)]
+            result |= Result({"warnings": "\n".join(lines)})
+        result |= Result(descent(source.actor, trajectories, cotangent))
+        self.count += 1
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "alphas": dict(self._alphas)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.count, self._alphas = state["count"], dict(state["alphas"])
+
+    def _plan(
+        self, window: Finished, choice: str | Named, every: int
+    ) -> tuple[TrajectorySource, _Chosen, bool]:
+        """Also whether an analysis is due."""
+        name, settings = self._fitted(window, choice)
+        selection = Selection(settings)
+        estimator = selection.get(name, window.capabilities)
+        names = (estimator.base, "pathwise") if isinstance(estimator, Mixture) else ()
+        chosen = _Chosen(name, estimator, [selection.known[x] for x in names] or [estimator])
+        known = name in self._alphas and (math.isfinite(self._alphas[name]) or not names)
+        return window.source(settings, estimator), chosen, self.count % every == 0 or not known
+
+    def _mixed(self, chosen: _Chosen, parts: list[DistParams]) -> DistParams:
+        if len(parts) == 1:
+            return parts[0]
+        alpha = torch.tensor(self._alphas[chosen.name], dtype=torch.float64)
+        return tuple(mixed(alpha, *pair) if alpha else pair[0] for pair in zip(*parts, strict=True))
+
+    def _analysed(self, source: TrajectorySource, chosen: _Chosen) -> tuple[Tensor, Result]:
+        result, name = run_stages(Driver(source)), chosen.name
         values, row = result.values, list(result.labels["estimator"]).index(name)
         gradient = values["gradient" if self.settings.clip is None else "clipped_gradient"][row]
         if not np.isfinite(gradient).all():
             raise _declined(name, values["estimator_note"][row] or "its gradient is not finite")
-        self._alphas[name] = values["alpha"][row]
-        return Outcome(torch.tensor(gradient), result)
+        self._alphas[name] = float(values["alpha"][row])
+        return torch.tensor(gradient), result
 
-    def _fitted(self, window: ClosedWindow, choice: str | Named) -> tuple[str, Settings]:
+    def _fitted(self, window: Finished, choice: str | Named) -> tuple[str, Settings]:
         """The chosen estimator's name, and settings that measure it in this window."""
         settings, capabilities = self.settings, window.capabilities
         shape = {"trajectories": len(window.trajectories), "horizon": window.trajectories.horizon}
@@ -117,38 +191,31 @@ def _declined(name: str, reason: str) -> DeclinedError:
     return DeclinedError(f"{name} does not apply to this window: {reason}")
 
 
-def _unanalysed(
-    window: ClosedWindow, selection: Selection, settings: Settings, name: str, alpha: float
-) -> Outcome | None:
-    """The estimate alone, with the weight `alpha` if it is a mixture. None if it takes
-    per-trajectory gradients, to leave out one that is not finite."""
-    chosen, trajectories = selection.get(name, window.capabilities), window.trajectories
-    if reason := chosen.skip_reason(window.capabilities):
-        raise _declined(name, reason)
-    plain = isinstance(chosen, Mixture) or (
-        chosen.needs_pathwise and not isinstance(chosen, ByRule | TotalPropagation)
+def _unanalysed(source: TrajectorySource, chosen: _Chosen) -> tuple[list[DistParams], Result]:
+    """The cotangents of its parts, or none if another took the only backward pass, and the results
+    that cost nothing."""
+    actor, estimator = source.actor, chosen.estimator
+    plain = isinstance(estimator, Mixture) or (
+        estimator.needs_pathwise and not isinstance(estimator, ByRule | TotalPropagation)
     )
-    batch = window.batch(settings, chosen, plain)
-    if window.served and window.served.name != name:
-        return None
-    if isinstance(chosen, Mixture):
-        parts = (_cotangent(selection.known[x], batch) for x in (chosen.base, "pathwise"))
-        weight = torch.tensor(alpha, dtype=torch.float64)
-        cotangent = tuple(mixed(weight, *pair) for pair in zip(*parts, strict=True))
-    else:
-        cotangent = _cotangent(chosen, batch)
-    loss, rows = trajectories.loss, len(trajectories)
-    gradient = Replay(window.actor, trajectories).total(cotangent) / rows
+    with actor.isolated():
+        block = source.block(0, Passes(plain))
+        if reason := estimator.skip_reason(block.batch.capabilities):
+            raise _declined(chosen.name, reason)
+        taken = block.served and block.served.name != chosen.name
+        parts = [] if taken else [_cotangent(x, block.batch) for x in chosen.parts]
+    loss, usage = block.batch.trajectories.loss, block.usage()
     values = {
         "loss": loss.mean().item(),
-        "loss_se": loss.std().item() / math.sqrt(rows),
-        "trajectory_count": rows,
-        "parameter_count": len(gradient),
-        "device_name": device_name(window.actor.device),
-        "simulator_steps": rows * trajectories.horizon,
-        "warnings": "\n".join(window.audit.warnings),
+        "loss_se": loss.std().item() / math.sqrt(len(loss)),
+        "trajectory_count": len(loss),
+        "parameter_count": sum(actor.sizes),
+        "device_name": device_name(actor.device),
+        "simulator_steps": usage.steps,
+        "warnings": "\n".join(block.warnings + usage.warnings),
     }
-    return Outcome(gradient, Result(values)) if (gradient.sum() + loss.sum()).isfinite() else None
+    backend = {"backend": ", ".join(usage.backends)} if usage.backends else {}
+    return parts, Result(values | backend)
 
 
 def _cotangent(estimator: AnyEstimator, batch: Batch) -> DistParams:

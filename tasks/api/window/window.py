@@ -5,20 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ...core.env_states import NO_STATES, has_states
 from ...core.trees import Tree, tensors, tree_map
 from ...optimizers.landscape import Landscape
+from ...optimizers.updates import require_one_evaluation
 from ...spec.errors import GradsweepWarning
 from ...spec.keywords import shows_settings
+from ...spec.results import Result
 from ...spec.settings import Named, Settings
+from ...spec.train_settings import ANALYZE_EVERY
 from ...stats.estimate import HEAVY_TAILS
 from ..landscapes import landscape_of
+from .descent import Descent
 from .recording import WindowSteps, as_tensors
 from .replay import Redraw, Rerun, Step
 from .sampling import Draw, actor_for
 from .source import ClosedWindow
-from .updates import Updates
+from .updates import Finished, Updates
 
 if TYPE_CHECKING:
     import xarray
@@ -40,7 +45,8 @@ class Window:
         L = -sum(discount**k * (reward_scale * reward[t] + closes[t] * discount * next_value[t]))
 
     where k counts the steps since the window's start or the row's last `done`, and `closes` is
-    true at each `done` and at the last step. After `backward`, `sample` begins the next window.
+    true at each `done` and at the last step. `update(optimizer)` can take the place of the last two
+    lines. After either, `sample` begins the next window.
     """
 
     @shows_settings
@@ -48,7 +54,7 @@ class Window:
         self,
         policy: nn.Module,
         *,
-        every: int = 1,
+        every: int | None = None,
         memory: Tree | None = None,
         env: Any = None,
         step: Step | None = None,
@@ -57,8 +63,8 @@ class Window:
         """
         Args:
             policy: Maps observations to a mean, to (mean, std) or to a distribution.
-            every: Analyse only every so many calls of `backward`. The others give just the
-                gradient and the loss, and a mixture keeps its last weight.
+            every: Analyse only every so many windows: by default each one in `backward`, and every
+                20th in `update`. The others give just the loss, and a mixture keeps its weight.
             memory: What a recurrent policy remembers at the start, such as an earlier window's
                 `memory`. By default it is the policy's `initial_state`.
             env: A simulator with `get_state` and `set_state`, or DiffRL's or rewarped's. With it,
@@ -68,7 +74,7 @@ class Window:
         """
         if not isinstance(policy, nn.Module):
             raise TypeError(f"policy must be a torch.nn.Module, found {type(policy).__name__}")
-        if isinstance(every, bool) or not isinstance(every, int) or every < 1:
+        if every is not None and (type(every) is not int or every < 1):
             raise ValueError(f"every must be a whole number of at least 1, found {every!r}")
         if env is not None and not has_states(env):
             raise TypeError(f"to replay a window, {type(env).__name__} needs {NO_STATES}")
@@ -77,8 +83,9 @@ class Window:
         self.policy, self.settings = policy, Settings.from_keywords(settings)
         self.memory = tree_map(Tensor.detach, memory)
         """A recurrent policy's memory at the end of the last window, with no graph."""
-        self._env, self._step = env, step
-        self._updates = Updates(self.settings, every, env is not None)
+        self._env, self._step, self._every = env, step, every
+        self._updates = Updates(self.settings, env is not None)
+        self._values_ahead: Tensor | None = None
         self._rerun: Rerun | None = None
         self._recording: WindowSteps | None = None
         self._window: ClosedWindow | None = None
@@ -137,34 +144,59 @@ class Window:
             The dataset of `analyze`. Its `warnings` are also issued as `GradsweepWarning`s,
             except the one about heavy tails.
         """
-        recording = self._recording
-        if recording is None:
-            raise RuntimeError(
-                "there is no window to go back through: each backward() needs new calls of "
-                "sample() and record()"
-            )
-        if recording.awaits_record:
-            raise RuntimeError("the last sample() has no record(); call that before backward()")
-        self._closed = True
-        if recording.actor.recurrent:
-            self.memory = tree_map(Tensor.detach, recording.memory)
         with torch.inference_mode(False), torch.enable_grad():
-            self._window = self._window or ClosedWindow(recording)
-            if self._rerun:
-                self._rerun.close(self._window.audit)
-            outcome = self._updates.run(self._window, estimator, self._rerun)
-        self._landscape = landscape_of(recording.actor, self._window.trajectories)
-        self._recording = self._window = None
-        for line in str(outcome.result.values.get("warnings", "")).splitlines():
-            if not line.startswith(HEAVY_TAILS):  # It would come at most updates, in new words.
-                warnings.warn(line, GradsweepWarning, stacklevel=2)
-        parts = recording.actor.unflatten(scale * outcome.gradient)
-        torch.autograd.backward(list(recording.actor.weights.values()), list(parts.values()))
-        return outcome.result.to_dataset()
+            window = self._close("backward")
+            finished = Finished.of(window, self._rerun)
+            gradient, result = self._updates.gradient(finished, estimator, self._every or 1)
+        self._landscape = landscape_of(window.actor, window.trajectories)
+        dataset = self._finish(result)
+        parts = window.actor.unflatten(scale * gradient)
+        torch.autograd.backward(list(window.actor.weights.values()), list(parts.values()))
+        return dataset
+
+    def update(
+        self,
+        optimizer: Optimizer,
+        estimator: str | Named = "adaptive",
+        *,
+        max_norm: float | None = 1.0,
+        reuse: bool = True,
+    ) -> "xarray.Dataset":
+        """Improve the policy, in place of `zero_grad`, `backward`, clipping and `step`.
+
+        Args:
+            optimizer: It steps only the policy's parameters, and `.grad` is left as it was.
+            estimator: As in `backward`.
+            max_norm: Each gradient, of the loss's mean over rows and steps, is clipped to this.
+            reuse: Take several steps on this window, until its actions' distribution has moved
+                as far as the window can speak for. That needs Gaussian actions.
+
+        Returns:
+            As `backward` does, with `update_steps` and `update_kl`.
+        """
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"update needs a torch.optim.Optimizer, found {optimizer!r}")
+        if max_norm is not None and not max_norm > 0:
+            raise ValueError(f"max_norm must be positive or None, found {max_norm!r}")
+        require_one_evaluation(optimizer)
+        with torch.inference_mode(False), torch.enable_grad():
+            window = self._close("update")
+            values, ahead = window.trajectories.values, self._values_ahead
+            if values is not None and ahead is not None and len(ahead) == len(values):
+                values[:, 0] = ahead  # The first actions' baseline, which no `record` gave.
+            finished, descent = (
+                Finished.of(window, self._rerun),
+                Descent(optimizer, max_norm, reuse),
+            )
+            result = self._updates.update(
+                finished, estimator, self._every or ANALYZE_EVERY, descent
+            )
+        self._values_ahead = window.steps.values_ahead
+        return self._finish(result)
 
     def clear(self) -> None:
         """Drop the steps since the last `backward`."""
-        self._recording = self._window = self._rerun = self._landscape = None
+        self._recording = self._window = self._rerun = self._landscape = self._values_ahead = None
 
     @property
     def landscape(self) -> Landscape:
@@ -182,6 +214,30 @@ class Window:
     def log_prob(self) -> Tensor:
         """Of the last action under `distribution`, with one entry an environment."""
         return self._last_draw().log_prob
+
+    def _close(self, call: str) -> ClosedWindow:
+        recording = self._recording
+        if recording is None:
+            raise RuntimeError(
+                f"there is no window to go back through: each {call}() needs new calls of "
+                "sample() and record()"
+            )
+        if recording.awaits_record:
+            raise RuntimeError(f"the last sample() has no record(); call that before {call}()")
+        self._closed = True
+        if recording.actor.recurrent:
+            self.memory = tree_map(Tensor.detach, recording.memory)
+        self._window = self._window or ClosedWindow(recording)
+        if self._rerun:
+            self._rerun.close(self._window.audit)
+        return self._window
+
+    def _finish(self, result: Result) -> "xarray.Dataset":
+        self._recording = self._window = None
+        for line in str(result.values.get("warnings", "")).splitlines():
+            if not line.startswith(HEAVY_TAILS):  # It would come at most updates, in new words.
+                warnings.warn(line, GradsweepWarning, stacklevel=3)
+        return result.to_dataset()
 
     def _last_draw(self) -> Draw | Redraw:
         if self._rerun and self._rerun.drawn:

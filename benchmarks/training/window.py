@@ -1,9 +1,9 @@
 """`Window` in mineral's own loop on rewarped, and its memory over many updates.
 
-    python benchmarks/window.py gradient RUN    mineral's gradient, with and without the change
-    python benchmarks/window.py cost RUN        an update's CPU time, with 2 x 256 units
-    python benchmarks/window.py figure RUN      a short training, drawn into docs/mineral.png
-    python benchmarks/window.py memory          1,000 updates on a simulator in plain torch
+    python -m benchmarks.training.window gradient RUN    mineral's gradient, with and without the change
+    python -m benchmarks.training.window cost RUN        an update's CPU time, with 2 x 256 units
+    python -m benchmarks.training.window figure RUN      a short training, drawn into docs/mineral.png
+    python -m benchmarks.training.window memory          1,000 updates on a simulator in plain torch
 
 RUN is a folder that mineral's SHAC or SAPO wrote. All but `memory` need mineral, rewarped and
 `patch`. The change is the diff in docs/diffrl.md, applied to a copy of mineral's source.
@@ -27,7 +27,7 @@ import torch
 
 import gradsweep
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def changed_class(folder, *replacements):
@@ -144,7 +144,7 @@ def figure(run, folder, epochs=40, every=5):
 
 
 def memory():
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+    sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
     from shac import Actor, Swings, fill, make_critic
 
     torch.manual_seed(0)

@@ -1,9 +1,9 @@
 """How well training ends.
 
-    python benchmarks/training.py optimizers   AutoAdam beside Adam, and with measured curvature
-    python benchmarks/training.py scales       AutoAdam with the parameters or the rewards scaled
-    python benchmarks/training.py estimators   score, pathwise and hybrid where gradients are hard
-    python benchmarks/training.py remedies     the best remedy beside pathwise, on stiff contact
+    python -m benchmarks.training.optimizers optimizers   AutoAdam beside Adam, and with measured curvature
+    python -m benchmarks.training.optimizers scales       AutoAdam with the parameters or the rewards scaled
+    python -m benchmarks.training.optimizers estimators   score, pathwise and hybrid where gradients are hard
+    python -m benchmarks.training.optimizers remedies     the best remedy beside pathwise, on stiff contact
 
 Every run gets the same number of simulator steps, the optimizer's own rollouts included, and is
 scored by its final policy on one large batch that training never saw. Nothing is timed.
@@ -16,7 +16,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import torch
-from problems import HELD_OUT, PROBLEMS, Problem
+from benchmarks.problems import HELD_OUT, PROBLEMS, Problem
 
 import gradsweep
 from gradsweep import envs

@@ -1,0 +1,84 @@
+"""What a training learns beside its policy: a value function and the observations' statistics."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...core.trees import Tree, tree_map
+from ...normalizers import EPSILON, STATISTICS
+from ...spec.train_settings import SHAC_ADAM, CriticSettings
+from .windows import History
+
+LAMBDA, MINIBATCHES = 0.95, 4
+TARGET_RATE = 0.8
+
+
+class RunningStatistics:
+    """In float64, with the entries of `as_vector`."""
+
+    def __init__(self, state: Mapping[str, Tensor], like: Tensor) -> None:
+        self.like = like.new_empty(())
+        self.load_state_dict(state)
+
+    @property
+    def mean_and_scale(self) -> tuple[Tensor, Tensor]:
+        return self.mean.to(self.like), (self.var.to(self.like) + EPSILON).rsqrt()
+
+    def add(self, vectors: Tensor) -> None:
+        vectors = vectors[vectors.isfinite().all(1)].double()
+        self.count = self.count + len(vectors)
+        (var, mean), share = torch.var_mean(vectors, 0, correction=0), len(vectors) / self.count
+        self.var = self.var.lerp(var, share) + share * (1 - share) * (mean - self.mean).square()
+        self.mean = self.mean.lerp(mean, share)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return dict(zip(STATISTICS, (self.mean, self.var, self.count), strict=True))
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        parts = (state[name].to(self.like.device, torch.float64) for name in STATISTICS)
+        self.mean, self.var, self.count = parts
+
+
+class LearnedValue:
+    """TD(lambda). The loss uses `target`, which trails the network that is fitted."""
+
+    def __init__(self, target: nn.Module, settings: CriticSettings) -> None:
+        self.target, self.passes = target, settings.passes
+        self.fitted = copy.deepcopy(target).requires_grad_()
+        self.weights = list(self.fitted.parameters())
+        betas: Any = tuple(SHAC_ADAM["betas"])
+        fused = self.weights[0].device.type == "cpu" or None  # Elsewhere the default is as fast.
+        self.optimizer = torch.optim.Adam(self.weights, settings.lr, betas, fused=fused)
+
+    @torch.enable_grad()
+    def fit(self, observations: Tree, history: History) -> None:
+        """`observations` are [row, step], as the network takes them."""
+        returns = _returns(history)
+        finite = returns.isfinite().all(1) & history.values.isfinite().all(1)
+        samples = tree_map(
+            lambda x: x[finite].transpose(0, 1).flatten(0, 1), (observations, returns)
+        )
+        size = -(-len(samples[1]) // MINIBATCHES)
+        starts = range(0, len(samples[1]), size or 1)
+        batches = [tree_map(lambda x, k=k: x[k : k + size], samples) for k in starts]
+        for seen, wanted in self.passes * batches:
+            self.optimizer.zero_grad()
+            nn.functional.mse_loss(self.fitted(seen).view_as(wanted), wanted).backward()  # type: ignore[no-untyped-call]
+            nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
+            self.optimizer.step()
+        with torch.no_grad():
+            for old, new in zip(self.target.parameters(), self.weights, strict=True):
+                old.lerp_(new, TARGET_RATE)
+
+
+def _returns(history: History) -> Tensor:
+    settings, values = history.settings, history.next_values
+    rewards, later = settings.reward_scale * history.progress.reward[:, 1:], values[:, -1]
+    returns = torch.empty_like(values)
+    for t in reversed(range(values.shape[1])):
+        ahead = values[:, t].where(history.ends[:, t], values[:, t].lerp(later, LAMBDA))
+        returns[:, t] = later = rewards[:, t] + settings.discount * ahead
+    return returns
