@@ -75,6 +75,6 @@ def test_a_faulty_reset_is_marked_if_no_episode_ended_and_hides_no_other_fault()
     assert "does not affect this result" in checks["reset"]
 
 
-@pytest.mark.parametrize("env", [{"limit": 0.5}, {"length": 4}])
+@pytest.mark.parametrize("env", [{"limit": 0.44}, {"length": 4}])
 def test_it_is_not_marked_if_an_episode_ended_even_at_the_last_step(env):
     assert "torch.where" in checks_of(CutsAllOnReset(**env))["reset"]

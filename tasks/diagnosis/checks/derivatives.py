@@ -109,8 +109,8 @@ def gradient(experiment: Experiment, base: Trial) -> Finding:
             "gradient",
             "failed",
             "100% off finite differences, since none passes from one step to the next",
-            "Remove the detach() or stop_gradient from the state that a step hands on; "
-            + _SCORE_ONLY,
+            "Remove the detach() or stop_gradient from the state that a step hands on, also in a "
+            f"reset of other trajectories; {_SCORE_ONLY}",
             "pathwise",
         )
 

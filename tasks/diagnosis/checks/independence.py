@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...compiler.sources import users_line
 from ...core.autograd import with_autograd, without_autograd
-from ...core.randomness import preserved_globals
+from ...core.randomness import preserved_globals, seed_globals
 from ...core.torch_private import inside_custom_function
 from ...spec.findings import Finding, RuledOut
 from ..experiment import Experiment, Trial
@@ -151,13 +151,16 @@ class Independence:
         if not (runs := runs or self._provoked_reset(kicks)):
             return Finding("reset", "skipped", "no episode could be made to end early")
         if found := next(filter(None, map(self._leak, runs)), None):
+            # Noise that is drawn after a reset is then other noise, which harms no estimate.
+            shifted = found.in_losses and self._is_noisy()
             return Finding(
                 "reset",
                 "failed",
-                f"ending some episodes early changed {found.what} of the others",
+                f"ending some episodes early changed {found.what} of the others"
+                + ", perhaps only by shifting their random numbers" * shifted,
                 "Reset with torch.where, so that the other rows keep their values, their "
                 "graph and their random numbers; or turn early termination off",
-                found.rules_out,
+                "nothing" if shifted else found.rules_out,
             )
         return Finding("reset", "passed", "an episode's end leaves the other trajectories alone")
 
@@ -170,6 +173,15 @@ class Independence:
             return self._run(self.kept, samples=self.base.samples.roll(1, 1), only=self.moved)
         kick = size * self.moved[:, None] * experiment.normal(0, experiment.noise.shape[-1])
         return self._run(self.kept, noise=experiment.noise + kick)
+
+    def _is_noisy(self) -> bool:
+        """Whether the losses depend on what the steps draw from the global generators."""
+
+        def steer(step: int, given: Carried) -> Carried:
+            seed_globals(step, self.moved.device)
+            return given
+
+        return bool(self._differ(self.base.costs, self.experiment.run(steer=steer).costs).any())
 
     def _provoked_reset(self, kicks: tuple[float, ...]) -> list[Trial]:
         with suppress(*REFUSALS):

@@ -21,7 +21,7 @@ def test_the_pendulum_runs_as_it_is_and_equals_the_loop():
     assert (observation_size(env), action_size(env)) == ({"th": 1, "thdot": 1}, 1)
     policy = MLP(2, 1, [5]).double()
     result = gradsweep.analyze(env, policy, horizon=6, trajectories=8, curvature=[], **RAW)
-    assert_matches_loops(result, pendulum_loops(policy, env.seen[:6]), tolerance=1e-5)
+    assert_matches_loops(result, pendulum_loops(policy, env.seen[-6:]), tolerance=1e-5)
     assert result.checks == ""
 
 

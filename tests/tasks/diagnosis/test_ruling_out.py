@@ -89,7 +89,7 @@ class SofterForTraining(Hidden):
         return u - stiffness * x
 
 
-class FloorOnlyInEvaluation(Pure):
+class FloorOnlyInEvaluation(Hidden):
     def move(self, x, v, u, t):
         v = v + 0.1 * (u - 5)
         if not torch.is_grad_enabled():
@@ -157,6 +157,19 @@ def test_a_varying_order_of_sums_hides_no_leak():
             return super().move(x - 0.3 * x.mean(), v, u, t)
 
     assert ("leakage", "all") in quick(Leaky())
+
+
+@pytest.mark.parametrize(("noise", "drag", "ruled_out"), [(0.1, 1.0, "nothing"), (0.0, 0.5, "all")])
+def test_a_reset_that_only_shifts_the_others_noise_rules_out_nothing(noise, drag, ruled_out):
+    class Resets(Hidden):
+        def step(self, action):
+            _, reward, _, info = super().step(action)
+            done = action[:, 0] > 0.4
+            self.x = self.x.masked_scatter(done, torch.rand(int(done.sum())))
+            self.v = self.v.where(~done, 0.0) * drag ** done.sum()
+            return self.observe() + noise * torch.randn(32, 2), reward, done, info
+
+    assert quick(Resets()) == [("reset", ruled_out)]
 
 
 def test_a_crash_of_the_checks_rules_out_nothing():
