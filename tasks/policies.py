@@ -21,6 +21,7 @@ Widths = Annotated[
 Activation = Literal["tanh", "relu", "elu", "silu", "gelu"]
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU}
 MASK = "mask"
+INITIAL_STD = 0.3
 
 checked = validate_call(config=ConfigDict(allow_inf_nan=False))
 
@@ -57,9 +58,14 @@ class MLP(nn.Module):
         hidden: Widths = (64, 64),
         activation: Activation = "tanh",
         std: Literal["fixed", "free", "state"] = "fixed",
-        initial_std: Annotated[Real, Field(gt=0)] = 0.3,
+        initial_std: Annotated[Real, Field(gt=0)] = INITIAL_STD,
     ) -> None:
         super().__init__()
+        if std == "fixed" and initial_std != INITIAL_STD:
+            raise ValueError(
+                "initial_std is for a learned std; set std to free or state, or give a fixed std "
+                "as the setting `sigma`"
+            )
         self.std, self.initial_std = std, initial_std
         outputs = 2 * action_size if std == "state" else action_size
         self.layers = _perceptron([feature_count(observation_size), *hidden, outputs], activation)

@@ -54,6 +54,7 @@ def test_masked_actions_have_no_probability_and_finite_gradients():
     [
         (lambda: MLP(3, 1, hidden=[0]), "hidden"),
         (lambda: MLP(3, 1, activation="swish"), "'tanh', 'relu'"),
+        (lambda: MLP(3, 1, initial_std=0.5), "initial_std is for a learned std"),
         (lambda: MLP(3, 1, std="free", initial_std=0), "initial_std"),
         (lambda: OpenLoop(2, 4, action=[1, 2, 3]), "one number or 2"),
     ],
