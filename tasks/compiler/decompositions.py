@@ -6,12 +6,16 @@ such as `square` or `matmul` would not come apart, so they use none.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from itertools import product
+from operator import add
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.torch_private import TO_COPY
 from .program import aten
 
 Dims = int | Sequence[int] | None
@@ -111,11 +115,60 @@ def _added(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]
     return total
 
 
+def _distances(a: Tensor, b: Tensor, order: float = 2, _: Any = None) -> Any:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
+
+
+def _bisected(
+    table: Tensor, x: Any, out_int32: bool = False, right: bool = False, **rest: Any
+) -> Any:
+    """How many entries of the sorted table lie before each x."""
+    if rest.get("sorter") is not None or not isinstance(x, Tensor):
+        return NotImplemented
+    size, count = table.shape[-1], torch.zeros_like(x, dtype=torch.int64)
+    for bit in reversed(range(size.bit_length())):
+        place = (count + (2**bit - 1)).clamp_max(size - 1)
+        entry = aten.index(table, [place]) if table.ndim == 1 else table.gather(-1, place)
+        beyond = entry > x if right or rest.get("side") == "right" else entry >= x
+        count = torch.where(beyond, count, place + 1)
+    return TO_COPY(count, dtype=torch.int32) if out_int32 else count
+
+
+def _sampled(image: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Any:
+    """Bilinear interpolation, with zeros (`padding` 0) or the border's values (1) outside."""
+    if mode or padding > 1:
+        return NotImplemented
+
+    def neighbours(dim: int) -> Iterator[tuple[Tensor, Tensor]]:
+        last, x = image.shape[dim] - 1, grid.select(-1, -1 - dim).unsqueeze(1) + 1
+        x = x / 2 * last if corners else (x * (last + 1) - 1) / 2
+        x = _hardtanh(x, 0, last) if padding else x
+        low = x.detach().floor()
+        for place, weight in (low, low + 1 - x), (low + 1, x - low):
+            outside = (place < 0) | (place > last)
+            yield (
+                TO_COPY(place, dtype=torch.int64).clamp(0, last),
+                torch.where(outside, 0.0, weight),
+            )
+
+    images, channels = (torch.arange(n, device=grid.device) for n in image.shape[:2])
+    leading = images.view(-1, 1, 1, 1), channels.view(-1, 1, 1)
+    pairs = product(neighbours(-2), neighbours(-1))
+    return reduce(add, (aten.index(image, [*leading, i, j]) * (a * b) for (i, a), (j, b) in pairs))
+
+
+def _sinc(x: Tensor) -> Tensor:
+    angle = math.pi * torch.where(x == 0, 1.0, x)
+    return torch.where(x == 0, 1 - (math.pi * math.pi / 6) * x * x, angle.sin() / angle)
+
+
 def _times(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "_cdist_forward": _distances,
+    "_euclidean_dist": _distances,
     "_log_softmax": _log_softmax,
     "_safe_softmax": _softmax,
     "_softmax": _softmax,
@@ -124,12 +177,15 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "addmm": _added(torch.mm),
     "addmv": _added(torch.mv),
     "baddbmm": _added(torch.bmm),
+    "bucketize": lambda x, table, **options: _bisected(table, x, **options),
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "deg2rad": lambda x: x * (math.pi / 180),
     "dot": lambda a, b: (a * b).sum(0),
     "elu": _elu,
     "exp2": lambda x: (x * math.log(2)).exp(),
     "frac": lambda x: x - x.trunc(),
     "gelu": _gelu,
+    "grid_sampler_2d": _sampled,
     "hardtanh": _hardtanh,
     "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
     "lerp": _lerp,
@@ -140,9 +196,18 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "mv": lambda a, b: a.mm(b.unsqueeze(1)).squeeze(1),
     "native_batch_norm": _batch_norm,
     "native_layer_norm": _layer_norm,
+    "norm": lambda x, order=2, dim=None, keepdim=False: aten.linalg_vector_norm(
+        x, order, dim, keepdim
+    ),
+    "rad2deg": lambda x: x * (180 / math.pi),
+    "searchsorted": _bisected,
     "silu": lambda x: x * x.sigmoid(),
+    "sinc": _sinc,
     "softplus": _softplus,
     "std": _deviation,
+    "take": lambda x, index: aten.index(
+        x.clone(memory_format=torch.contiguous_format).view(-1), [index]
+    ),
     "threshold": lambda x, threshold, value: torch.where(x <= threshold, value, x),
     "var": _variance,
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from ..core.torch_private import UNSAFE_VIEW, version, writes_in_place
@@ -99,6 +100,8 @@ class Tracer(EagerMode):
     ) -> Any:
         kwargs = kwargs or {}
         if self.user_code:
+            if func is aten.index.Tensor:
+                args = args[0], [y for x in args[1] for y in self._without_mask(x)]
             if reason := _why_not_replayable(func, args):
                 raise self.refusal(func, reason)
             func, args, kwargs = self._lift(func, args, kwargs)
@@ -129,6 +132,13 @@ class Tracer(EagerMode):
         slot = self.slots[id(x)] = Slot(name)
         self.layouts[slot] = TensorType(x.shape, x.dtype, x.device)
         return slot
+
+    def _without_mask(self, index: Tensor | None) -> Sequence[Tensor | None]:
+        """A mask that is a constant selects the same entries at every step."""
+        if index is None or index.dtype != torch.bool:
+            return [index]
+        constant = id(index) not in self.slots or any(x is index for x in self.constants)
+        return index.nonzero().unbind(1) if constant else [index]
 
     def _lift(
         self, func: Any, args: Any, kwargs: dict[str, Any]
@@ -188,4 +198,26 @@ class _Calls(TorchFunctionMode):
             self.tracer.call, self.tracer.source = call, users_line(built_in=True)
         if reason := _ESCAPES.get(call.removeprefix("torch.Tensor.")):
             raise self.tracer.refusal(func, reason)
-        return func(*args, **(kwargs or {}))
+        return _STAND_INS.get(func, func)(*args, **(kwargs or {}))
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    if num_classes < 0:
+        return functional.one_hot(tensor)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter(-1, tensor.unsqueeze(-1), 1)
+
+
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    def unit(x: Tensor) -> Tensor:
+        norm: Tensor = torch.linalg.vector_norm(x, 2, dim, True)
+        return x / (norm + (norm.clamp_min(eps) - norm).detach())
+
+    a, b = map(unit, torch.broadcast_tensors(x1, x2))  # type: ignore[no-untyped-call]
+    return (a * b).sum(dim)
+
+
+_STAND_INS: dict[Any, Callable[..., Tensor]] = {
+    functional.one_hot: _one_hot,
+    functional.cosine_similarity: _cosine_similarity,
+}
+"""torch's own read values in Python, or turn gradients off inside."""

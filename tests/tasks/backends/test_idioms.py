@@ -31,6 +31,7 @@ def through_a_potential(a):
         return torch.autograd.grad(position.sin().prod(1).sum(), position, create_graph=True)[0]
 
 
+MASK = torch.tensor([False, True, True, False])
 RECORDED = {
     "write through a mask": written(lambda b: b.masked_fill_(b > 0, 0.3)),
     "write through a view": written(lambda b: b.view(-1)[::2].mul_(2)),
@@ -45,6 +46,9 @@ RECORDED = {
     "two precisions": lambda a: (a.float() * 0.5).double() + a * torch.tensor(0.1),
     "orders": lambda a: a.sort(1).values * a.max(1, keepdim=True).values + a.cumprod(1),
     "reductions": lambda a: a.softmax(1) / a.norm(dim=1, keepdim=True),
+    "one hot": lambda a: a * torch.nn.functional.one_hot(a.argmax(1), 2),
+    "cosine": lambda a: a * torch.cosine_similarity(a, a.exp())[:, None],
+    "constant mask": lambda a: torch.cat([a, a.sin()], 1)[:, MASK],
     "einsum": lambda a: torch.einsum("ni,nj->nij", a, a.sin()).sum(2),
     "checkpoint": lambda a: checkpoint(
         lambda x: x.sin() * x, a, use_reentrant=False, preserve_rng_state=False

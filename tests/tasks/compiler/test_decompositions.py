@@ -35,6 +35,16 @@ FUNCTIONS = {
     "batched": lambda x: torch.baddbmm(x, x[None], x[None], beta=0) + x.mv(x[0]),
     "lerp": lambda x: x.lerp(x.T, x[1]) + x.lerp(x.T, 0.2) + x.lerp(x.T, 0.7),
     "bases": lambda x: (x * x + 1).log2() + (x * x + 1).log10() + x.sin().exp2() + x.frac(),
+    "angles": lambda x: x.deg2rad().sin() + x.rad2deg() + (x + 0.1).sinc(),
+    "tables": lambda x: x.take(torch.searchsorted(MEAN, x) + torch.bucketize(x, MEAN, right=True)),
+    "pairs": lambda x: functional.pairwise_distance(x, x.T),
+}
+# Autograd has no second derivative of these.
+ONCE = {
+    "distances": lambda x: torch.cdist(x, x + 1).sum() + torch.cdist(x.sin().repeat(9, 1), x),
+    "terrain": lambda x: functional.grid_sample(
+        X.sin()[None, None], x[None, None, :, :2] + 0.1, align_corners=False
+    ),
 }
 
 
@@ -71,8 +81,18 @@ def test_a_decomposed_program_and_its_jet_agree_with_autograd(name):
     torch.testing.assert_close([*map(weighted, jet_of(output))], expected[1:])
 
 
+@pytest.mark.parametrize("function", ONCE.values(), ids=ONCE)
+def test_a_jet_that_autograd_lacks_agrees_with_differences(function):
+    low, middle, high = (weighted(function(X + s * X.cos())) for s in (-1e-3, 0, 1e-3))
+    with moving([x := X.clone()], [(X.cos(), None)]), Taylor():
+        output = function(x)
+    expected = [middle, (high - low) / 2e-3, (high - 2 * middle + low) / 1e-6]
+    found = [*map(weighted, (output, *jet_of(output)))]
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
 def test_every_decomposition_is_tested():
-    used = set().union(*(names(program_of(function)[0]) for function in FUNCTIONS.values()))
+    used = set().union(*(names(program_of(f)[0]) for f in (FUNCTIONS | ONCE).values()))
     assert used >= DECOMPOSITIONS.keys()
 
 
