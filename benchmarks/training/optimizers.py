@@ -1,9 +1,9 @@
-"""How well training ends.
+"""How well training ends on toys: python -m benchmarks.training.optimizers TABLE
 
-    python -m benchmarks.training.optimizers optimizers   AutoAdam beside Adam, and with measured curvature
-    python -m benchmarks.training.optimizers scales       AutoAdam with the parameters or the rewards scaled
-    python -m benchmarks.training.optimizers estimators   score, pathwise and hybrid where gradients are hard
-    python -m benchmarks.training.optimizers remedies     the best remedy beside pathwise, on stiff contact
+    optimizers   AutoAdam beside Adam, and with measured curvature
+    scales       AutoAdam with the parameters or the rewards scaled
+    estimators   score, pathwise and hybrid where gradients are hard
+    remedies     the best remedy beside pathwise, on stiff contact
 
 Every run gets the same number of simulator steps, the optimizer's own rollouts included, and is
 scored by its final policy on one large batch that training never saw. Nothing is timed.
@@ -16,9 +16,9 @@ import warnings
 import numpy as np
 import pandas as pd
 import torch
-from benchmarks.problems import HELD_OUT, PROBLEMS, Problem
 
 import gradsweep
+from benchmarks.problems import HELD_OUT, PROBLEMS, Problem
 from gradsweep import envs
 from gradsweep.tasks.api.training import NoGradientError, Training
 from gradsweep.tasks.spec.settings import Settings

@@ -1,9 +1,11 @@
 """`Window` in mineral's own loop on rewarped, and its memory over many updates.
 
-    python -m benchmarks.training.window gradient RUN    mineral's gradient, with and without the change
-    python -m benchmarks.training.window cost RUN        an update's CPU time, with 2 x 256 units
-    python -m benchmarks.training.window figure RUN      a short training, drawn into docs/mineral.png
-    python -m benchmarks.training.window memory          1,000 updates on a simulator in plain torch
+Run `python -m benchmarks.training.window` with one of:
+
+    gradient RUN    mineral's gradient, with and without the change
+    cost RUN        an update's CPU time, with 2 x 256 units
+    figure RUN      a short training, drawn into docs/mineral.png
+    memory          1,000 updates on a simulator in plain torch
 
 RUN is a folder that mineral's SHAC or SAPO wrote. All but `memory` need mineral, rewarped and
 `patch`. The change is the diff in docs/diffrl.md, applied to a copy of mineral's source.

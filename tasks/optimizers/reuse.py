@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 MOST_STEPS = 5
-FURTHEST_KL = float("inf")
+FURTHEST_KL = 0.1
 """For each action dimension."""
 PENALTY = 0.3
 TRUSTED_RATIOS = 0.2, 2.0

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 
 from ...analysis.axes import ITERATION, SEED, setting_axes
 from ...analysis.regions import coordinates, positions
+from ...analysis.training import ways_of_training
 from ...analysis.wording import where
 from .slices import band, coverage, ranked_axes, section
 from .style import COLORS, SPARE, canvas, finish, fit_scale, literal, plain_numbers
@@ -37,8 +38,8 @@ def training(results: xr.Dataset, ax: Axes | None = None, *, variable: str = "lo
 
 def line_axes(results: xr.Dataset) -> list[str]:
     """The axes that fit in one figure, those of the `train` section first."""
-    axes = sorted(ranked_axes(results), key=lambda axis: not axis.startswith("train_"))
-    ways = [axis for axis in axes if axis.startswith("train_")] or axes
+    axes = sorted(ranked_axes(results), key=lambda axis: not axis.startswith("train"))
+    ways = ways_of_training(results, axes) or axes
     chosen = ways[:1]
     for axis in ways[1:]:
         if np.prod([results.sizes[name] for name in [*chosen, axis]]) <= _MOST_LINES:
