@@ -12,6 +12,11 @@ STATISTIC = "statistic"
 # A variable along one of these can outgrow memory, so it is read only when asked for by name.
 LARGE = frozenset({"parameter", "trajectory", "action"})
 
+_WITH_ANALYSIS = (
+    *("gradient", "variance", "covariance", "alpha", "nonfinite", "estimator_note", "cosine"),
+    *("norm_", "tail_share", "bias_", "mse", "true_cosine", "best_remedy", "snr", "noise_scale"),
+    *("recommended", "verdict", "jump", "checks"),
+)
 _WITH_CURVATURE = ("curvature", "slope", "step_", "profile_", "hessian_")
 _WITH_SEARCH = ("best_step", "best_gain", "step_note", "secant_", "search_")
 _WITH_DIAGNOSIS = (
@@ -94,7 +99,10 @@ def at_end(dataset: xr.Dataset) -> xr.Dataset:
     final = last(
         dataset, dataset["loss"].notnull() | measured(dataset, "trajectory_count").notnull()
     )
+    # A window or a training with a critic analyses only some of its updates.
+    analysed = text(dataset, "verdict") != ""
     now_and_then = {
+        **({_WITH_ANALYSIS: analysed} if analysed.any() else {}),
         _WITH_CURVATURE: curvature_tried(dataset),
         _WITH_SEARCH: measured(dataset, "best_step").notnull(),
         _WITH_DIAGNOSIS: text(dataset, "root_cause") != "",

@@ -20,6 +20,7 @@ from .findings import INCONCLUSIVE, findings
 from .regions import positions
 from .seeds import median
 from .sentences import headline, progress
+from .training import RETURN, final_returns, with_interval
 from .winner import crossovers, winner
 from .wording import counted, label, listed, number, with_error
 
@@ -95,7 +96,11 @@ def columns(history: xr.Dataset, found: xr.Dataset, most: int) -> list[Column]:
     table = [column(_header(str(axis)), 0, found[axis], label) for axis in seeds.dims]
     if (seeds < history.sizes[SEED]).any():
         table.append(column("seeds\ndone", 3, seeds, lambda n: f"{n}/{history.sizes[SEED]}"))
-    if ITERATION in history.dims:
+    if RETURN in history:
+        options: Any = {"input_core_dims": [[SEED]], "vectorize": True, "output_dtypes": [object]}
+        returns = xr.apply_ufunc(with_interval, final_returns(at_end(history)), **options)
+        table.append(replace(column("final\nreturn", 1, returns, str), numeric=True))
+    elif ITERATION in history.dims:
         first = median(measured(history.isel({ITERATION: 0}, drop=True), "loss"))
         table += [column("first\nloss", 2, first), column("last\nloss", 1, found["loss"])]
     # Without a measured step anywhere, the parabola's is the best that there is.
@@ -142,6 +147,8 @@ def _with_errors(found: xr.Dataset, name: str) -> xr.DataArray:
 
 def caption(history: xr.Dataset, found: xr.Dataset, shown: list[Column], most: int) -> list[str]:
     notes = [f"Medians over {history.sizes[SEED]} seeds."] if history.sizes[SEED] > 1 else []
+    if notes and RETURN in history:
+        notes = [f"Apart from the return, {notes[0].lower()}"]
     if any("pathwise*" in column.cells for column in shown):
         notes.insert(0, "* If it is unbiased.")
     if ITERATION in history.dims:

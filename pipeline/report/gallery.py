@@ -21,7 +21,11 @@ from .plots.training import line_axes
 
 Panel = Callable[[Axes], Any]
 _TRAINING = {
+    "episode_return": "Return of an episode",
+    "episode_length": "Length of an episode",
+    "mean_reward": "Reward for a step",
     "loss": "Loss",
+    "update_kl": "KL divergence of each update",
     "update_norm": "Length of each update",
     "valid_fraction": "Fraction of sampled tours that are valid",
     "tour_length": "Length of the valid sampled tours",

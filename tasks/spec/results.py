@@ -129,7 +129,7 @@ VARIABLES: dict[str, Variable] = {
     "update_norm": Variable("distance that the parameters moved after this analysis"),
     "update_steps": Variable("optimizer's steps that were taken on this window"),
     "update_kl": Variable("mean KL divergence of the actions from before those steps to after"),
-    "step_reward": Variable("mean reward for a step in this window"),
+    "mean_reward": Variable("mean reward for a step in this window"),
     "episode_return": Variable("mean undiscounted return of each row's last whole episode"),
     "episode_length": Variable("mean steps of each row's last whole episode"),
     # In a store, if some cells are not up to date

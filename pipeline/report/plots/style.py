@@ -27,6 +27,7 @@ _LOOKS = {
     "ddcg": ("#882255", "P"),
     "total_propagation": ("#999933", "X"),
     "ivw_h": ("#663300", "p"),
+    "adaptive": ("#117733", "*"),
     "finite_difference": ("#777777", "^"),
 }
 # All the settings of one remedy look alike.

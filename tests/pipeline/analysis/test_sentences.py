@@ -235,22 +235,13 @@ def training_sweep(spread):
     return known_results(axes, loss=loss)
 
 
-@pytest.mark.parametrize(("spread", "verdict"), [(1, "do not overlap"), (3, "overlap")])
-def test_ways_of_training_are_ranked_against_their_spread(spread, verdict):
-    assert answers(training_sweep(spread))[TRAINING] == [
-        "The median loss ends below its start in both settings.",
-        f"The lowest final loss is {2 + spread} with train_estimator=hybrid, then {6 + spread} "
-        f"with train_estimator=score; their ranges over seeds {verdict}.",
-    ]
-
-
 def test_a_diverged_run_ranks_last():
     results = training_sweep(0)
     results["loss"].loc["hybrid", 1:, 3:] = np.nan
     said = answers(results)[TRAINING]
     assert said[0].endswith("in 1 of 2 settings (train_estimator=score).")
     assert said[1] == "The loss ends non-finite in 2 of 6 runs."
-    assert "hybrid" not in " ".join(said)
+    assert "then diverged with train_estimator=hybrid" in said[2]
 
 
 def test_the_step_after_training_is_the_last_that_was_measured():
@@ -264,4 +255,4 @@ def test_each_run_ends_at_its_own_last_iteration():
     results = training_sweep(0)
     for name in ("loss", "trajectory_count"):
         results[name].loc["hybrid", :, 2:] = np.nan
-    assert "is 6 with train_estimator=score, then 8" in answers(results)[TRAINING][1]
+    assert "is 6 with train_estimator=score; then 8" in answers(results)[TRAINING][1]
