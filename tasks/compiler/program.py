@@ -57,9 +57,6 @@ class Operation:
     def __iter__(self) -> Iterator[Any]:
         return iter((self.func, self.args, self.kwargs, self.results))
 
-    def __getitem__(self, part: slice) -> tuple[Any, ...]:
-        return tuple(self)[part]
-
     @cached_property
     def reads(self) -> list[Slot]:
         return list(slots_in([*self.args, *self.kwargs.values()]))
