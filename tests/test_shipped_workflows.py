@@ -28,8 +28,10 @@ def reduced(workflow):
         if len(axis.values) > 2 and isinstance(axis.values[0], Real)
     }
     changes |= SMALL | {"horizon": min(8, *workflow.values("horizon"))}
-    if workflow.cell(0).train:
+    if train := workflow.cell(0).train:
         changes["train.iterations"] = 2
+        if train.critic:  # Each robot would be compiled again at this size.
+            changes |= {"sweep.env": ["hopper"], "train.analyze_every": 1}
     return [f"{key}={json.dumps(value)}" for key, value in changes.items()]
 
 
