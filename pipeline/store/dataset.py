@@ -109,7 +109,8 @@ def with_bulky(
         cells = cell_chunks(shown.shape, math.prod(shape) * variable.dtype.itemsize, CHUNK_CELLS)
         chunks = page_chunks(dataset, name) if manifest.trains else (*cells, *shape)
         meta = np.empty((0,) * variable.ndim, variable.dtype)
-        data = dask.array.from_array(reader, chunks, name=False, fancy=False, meta=meta)
+        # With `fancy=False` Dask would read a chunk's other cells too, and meet their damage.
+        data = dask.array.from_array(reader, chunks, name=False, meta=meta)
         replaced[name] = xarray.Variable(variable.dims, data, variable.attrs)
     return dataset.assign(replaced)
 
@@ -163,7 +164,7 @@ class _BulkyReader:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def __getitem__(self, index: tuple[int | slice, ...]) -> np.ndarray:
+    def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
         axes = self.shown.ndim
         chosen = np.arange(self.shown.size).reshape(self.shown.shape)[index[:axes]]
         shape, inner = self.shape[axes:], index[axes:]
@@ -171,8 +172,10 @@ class _BulkyReader:
         if self.dims[0] == "iteration" and inner:  # Only these iterations are read.
             rows = np.arange(stop)[inner[0]]
             start, stop = (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 0)
-            step = inner[0].step if isinstance(inner[0], slice) else None
-            inner = (slice(None, None, step) if rows.ndim else 0, *inner[1:])
+            within = (
+                slice(None, None, inner[0].step) if isinstance(inner[0], slice) else rows - start
+            )
+            inner = (within, *inner[1:])
         block = np.full((*chosen.shape, stop - start, *shape[1:]), np.nan, self.dtype)
         for target, number in np.ndenumerate(chosen):
             cell = np.unravel_index(number, self.shown.shape)

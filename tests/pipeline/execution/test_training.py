@@ -145,7 +145,7 @@ def test_raising_the_iterations_continues_each_run(tmp_path, one_worker, monkeyp
     xarray.testing.assert_identical(
         longer, train(tmp_path / "both", **{"train.iterations": [5, 6]})
     )
-    for rows in (3, slice(1, 4), slice(None, None, -2), slice(2, 2)):
+    for rows in (3, slice(1, 4), slice(None, None, -2), slice(2, 2), [4, 0, 1]):
         lazy = gradsweep.open_results(store).gradient.isel(iteration=rows)
         np.testing.assert_array_equal(lazy, longer.gradient.isel(iteration=rows))
 

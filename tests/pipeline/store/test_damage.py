@@ -47,6 +47,7 @@ def test_damaged_cells_alone_are_computed_again(finished, store, one_worker):
     for index in range(8):
         with pytest.raises(RunError, match="run the workflow again"):
             gradsweep.open_results(store).gradient[index].load()
+    assert gains(gradsweep.open_results(store).isel(env_gain=8)) == 9
     xarray.testing.assert_identical(run(study, store, one_worker), expected)
     assert simulated(log) == set(range(1, 9))
 
