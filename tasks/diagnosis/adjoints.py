@@ -11,7 +11,7 @@ from ..backends.gates import Gates
 from ..core.backward import Cotangents
 from ..core.trees import floats, refilled, tensors, with_floats
 from .experiment import Experiment, Steer, Trial
-from .signals import Carried, by_row, finite, flat, has_entries, largest
+from .signals import Handover, by_row, finite, flat, has_entries, largest
 
 CEILING = 1e12
 """Where the state is open, larger cotangents are scaled down to this, so that none overflows."""
@@ -21,9 +21,9 @@ CEILING = 1e12
 class Adjoints:
     """Cotangents [step, trajectory, entry], each step's divided by exp(log_scale)."""
 
-    before: Carried
+    before: Handover
     """Of what the step starts from. A state's leaves out the path through its observation."""
-    after: Carried
+    after: Handover
     """Of what it leaves: the next step's `before`, scaled down and with 0 for NaN."""
     decisions: Tensor
     samples: Tensor
@@ -39,10 +39,10 @@ def adjoints_of(
 
     Every step starts from tensors with a graph, so a cut in one step does not blind the next.
     """
-    gates, shown, each = Gates(), list[Carried](), experiment.each
+    gates, shown, each = Gates(), list[Handover](), experiment.each
     reached = experiment.reached if experiment.open_state else None
     trial = experiment.run(steer=gated(experiment, gates, shown), graph=True, **options)
-    before = Carried(*map(torch.zeros_like, trial.before))
+    before = Handover(*map(torch.zeros_like, trial.before))
     factors = torch.ones_like(trial.costs)
 
     def note(step: int, cotangents: Cotangents) -> Cotangents:
@@ -69,14 +69,14 @@ def adjoints_of(
     )
     after = [_scaled(x, factors[..., None]) if reached else finite(x) for x in before]
     log_scale = _next(-factors.log()).flip(0).cumsum(0).flip(0)
-    return Adjoints(before, Carried(*map(_next, after)), decisions, drawn, log_scale)
+    return Adjoints(before, Handover(*map(_next, after)), decisions, drawn, log_scale)
 
 
-def gated(experiment: Experiment, gates: Gates, shown: list[Carried]) -> Steer:
+def gated(experiment: Experiment, gates: Gates, shown: list[Handover]) -> Steer:
     """Passes what each step starts from through a gate, and adds it to `shown`."""
     is_open = experiment.open_state
 
-    def steer(step: int, given: Carried) -> Carried:
+    def steer(step: int, given: Handover) -> Handover:
         shown.append(gates("state", step, given if is_open else given._replace(state=())))
         return shown[-1] if is_open else shown[-1]._replace(state=given.state)
 

@@ -19,9 +19,9 @@ from ..core.randomness import BatchKey, Purpose, Stream
 from ..core.step import Carry, Plan
 from ..core.torch_private import without_dynamo
 from ..core.trees import Tree, choose, tensors, tree_map
-from .signals import Carried, differs, entry_names, finite, flat, spread
+from .signals import Handover, differs, entry_names, finite, flat, spread
 
-Steer = Callable[[int, Carried], Carried]
+Steer = Callable[[int, Handover], Handover]
 """Changes what a step starts from."""
 Context = AbstractContextManager[Any]
 
@@ -29,8 +29,8 @@ Context = AbstractContextManager[Any]
 class Trial(NamedTuple):
     """One rollout. Tensors are [step, trajectory, ...] in float64, with any graph attached."""
 
-    before: Carried
-    after: Carried
+    before: Handover
+    after: Handover
     decisions: Tensor
     """The policy's outputs."""
     samples: Tensor
@@ -40,7 +40,7 @@ class Trial(NamedTuple):
     """Whether the episode is still alive after the step."""
     taken: list[tuple[DistParams, Tensor]]
     """Each step's own outputs and sample, in which to take derivatives."""
-    trees: list[Carried]
+    trees: list[Handover]
     """Copies of what each step started from, if they were asked for."""
     gradient: Tensor | None = None
     """Of the loss in the noise. None if it was not asked for, or if no graph joins them."""
@@ -105,9 +105,9 @@ class Experiment:
         return self.key.normal(Stream.ACTIONS, self.horizon, width).to(self.each.device)
 
     @cached_property
-    def names(self) -> Carried:
-        trees = zip(Carried._fields, self.base.trees[-1], strict=True)
-        return Carried(*(entry_names(name, tree, self.rows) for name, tree in trees))
+    def names(self) -> Handover:
+        trees = zip(Handover._fields, self.base.trees[-1], strict=True)
+        return Handover(*(entry_names(name, tree, self.rows) for name, tree in trees))
 
     @cached_property
     def epsilon(self) -> float:
@@ -126,8 +126,8 @@ class Experiment:
         if not base.before.state.shape[-1]:
             return False
 
-        def put_back(step: int, _: Carried) -> Carried:
-            saved: Carried = tree_map(Tensor.clone, base.trees[step])
+        def put_back(step: int, _: Handover) -> Handover:
+            saved: Handover = tree_map(Tensor.clone, base.trees[step])
             return saved
 
         early = self.steps <= self.each % max(self.horizon - 1, 1)
@@ -137,11 +137,11 @@ class Experiment:
         return not differs(finite(then), finite(now), self.epsilon, 1)[~early & base.alive].any()
 
     @cached_property
-    def reached(self) -> Carried:
+    def reached(self) -> Handover:
         """Which entries of what each step starts from the actions move."""
         moved = self.run(samples=self.base.samples + 0.1 * self.direction(0), alive=self.base.alive)
         pairs = zip(moved.before, self.base.before, strict=True)
-        return Carried(*((x != y) & (x.isfinite() | y.isfinite()) for x, y in pairs))
+        return Handover(*((x != y) & (x.isfinite() | y.isfinite()) for x, y in pairs))
 
     def direction(self, draw: int) -> Tensor:
         """A random change of every sample by about its spread. A quarter of it stays in range."""
@@ -191,12 +191,12 @@ class Experiment:
         """
         problem, each = self.problem, self.each
         records: list[Any] = []
-        taken, trees = list[tuple[DistParams, Tensor]](), list[Carried]()
+        taken, trees = list[tuple[DistParams, Tensor]](), list[Handover]()
 
         def decide(observation: Tree, memory: Tree, rows: int) -> Decision:
-            self.step, given = len(records), Carried(now.state, observation, memory)
+            self.step, given = len(records), Handover(now.state, observation, memory)
             now.given = given = steer(self.step, given) if steer else given
-            now.before = Carried(*(flat(tree, each) for tree in given))
+            now.before = Handover(*(flat(tree, each) for tree in given))
             if keep:
                 trees.append(tree_map(Tensor.clone, given))
             decision: Decision = problem.actor(given.observation, given.memory, rows)
@@ -206,7 +206,7 @@ class Experiment:
         def advance(plan: Plan, carry: Carry, outputs: DistParams, noise: Tensor) -> Any:
             t, outputs = self.step, tuple(map(_own_copy, outputs))
             living = carry.alive if alive is None else alive[t]
-            chosen: Any = _Chosen(
+            chosen: Any = _Dictated(
                 self.distribution.base, None if samples is None else samples[t], only
             )
             valued = plan.valued and t + 1 == self.horizon
@@ -216,7 +216,7 @@ class Experiment:
             )
             now.state, left = carry.state, (carry.state, carry.observation, now.memory)
             cost = torch.where(living, reward.double() * problem.cost_weights[t], 0.0)
-            after = Carried(*(flat(tree, each) for tree in left))
+            after = Handover(*(flat(tree, each) for tree in left))
             chose = flat(outputs, each), flat(chosen.value, each)
             records.append((now.before, after, *chose, cost, living, carry.alive))
             taken.append((outputs, sample))
@@ -236,8 +236,8 @@ class Experiment:
         befores, afters, *columns = zip(*records, strict=True)
         decisions, drawn, costs, living, goes_on = map(torch.stack, columns)
         parts = _stacked([*befores, *afters])
-        before = Carried(*(x[: len(records)] for x in parts))
-        after = Carried(*(x[len(records) :] for x in parts))
+        before = Handover(*(x[: len(records)] for x in parts))
+        after = Handover(*(x[len(records) :] for x in parts))
         return Trial(before, after, decisions, drawn, costs, living, goes_on, taken, trees)
 
 
@@ -248,7 +248,7 @@ def gradient_of(terms: Tensor, x: Tensor, create_graph: bool = False) -> Tensor 
     return torch.autograd.grad(terms.sum(), x, create_graph=create_graph, allow_unused=True)[0]
 
 
-class _Chosen:
+class _Dictated:
     """A base distribution whose sample may be dictated, and is a tensor of its own."""
 
     def __init__(self, base: Any, dictated: Tensor | None, only: Tensor | None) -> None:
@@ -272,10 +272,10 @@ def _own_copy(x: Tensor) -> Tensor:
     return x.clone()
 
 
-def _stacked(steps: Sequence[Carried]) -> Carried:
+def _stacked(steps: Sequence[Handover]) -> Handover:
     """A part whose size changes from step to step counts as hidden."""
     parts = zip(*steps, strict=True)
-    return Carried(
+    return Handover(
         *(
             torch.stack(xs if len({x.shape for x in xs}) == 1 else [x[:, :0] for x in xs])
             for xs in parts

@@ -10,7 +10,7 @@ from ..core.torch_private import pytree_paths
 from ..core.trees import Tree, tensors
 
 
-class Carried(NamedTuple):
+class Handover(NamedTuple):
     """Three trees, or their entries as [..., trajectory, entry] in float64.
 
     A state that is hidden has no entries.

@@ -16,7 +16,7 @@ from ...core.randomness import preserved_globals, seed_globals
 from ...core.torch_private import inside_custom_function
 from ...spec.findings import Finding, RuledOut
 from ..experiment import Experiment, Trial
-from ..signals import Carried, differs, finite, first, largest
+from ..signals import Handover, differs, finite, first, largest
 
 TOLERANCE = 1e-4  # Room for sums whose order varies, and for solvers that stop as a batch.
 KICKS = (5.0, 50.0)  # In stds: enough to end episodes early.
@@ -177,7 +177,7 @@ class Independence:
     def _is_noisy(self) -> bool:
         """Whether the losses depend on what the steps draw from the global generators."""
 
-        def steer(step: int, given: Carried) -> Carried:
+        def steer(step: int, given: Handover) -> Handover:
             seed_globals(step, self.moved.device)
             return given
 
@@ -197,7 +197,7 @@ class Independence:
         if horizon < 2 or reset is None or "env_ids" not in inspect.signature(reset).parameters:
             return None
 
-        def steer(step: int, given: Carried) -> Carried:
+        def steer(step: int, given: Handover) -> Handover:
             if step == horizon // 2:
                 with preserved_globals(self.moved.device):
                     reset(env_ids=self.moved.nonzero()[:, 0].to(getattr(env, "device", None)))

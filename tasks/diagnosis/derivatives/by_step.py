@@ -14,7 +14,7 @@ from torch import Tensor
 from ...core.trees import refilled, tensors, tree_map
 from ..adjoints import Adjoints, adjoints_of
 from ..experiment import Context, Experiment, Trial
-from ..signals import Carried, by_row, finite, flat, has_entries, largest, spread
+from ..signals import Handover, by_row, finite, flat, has_entries, largest, spread
 from .comparison import TOLERANCE, Change, Comparison, compare, rounding_of, terms
 from .mismatch import DerivativeSearch, Mismatch, WrongEntry
 
@@ -88,7 +88,7 @@ class StepTest:
         base, experiment = self.base, self.experiment
         shown = slice(0 if experiment.open_state else 1, None)
 
-        def shrunk(step: int, given: Carried) -> Carried:
+        def shrunk(step: int, given: Handover) -> Handover:
             parts = [k for k in range(3)[shown] if base.before[k].shape[-1]]
             now = flat(tuple(given[k] for k in parts), experiment.each)
             then = torch.cat([x[step] for x in base.before[shown]], 1)
@@ -99,7 +99,7 @@ class StepTest:
                 return y + by_row(factor, x) * finite(x - y) if moves else y.clone()
 
             trees = enumerate(zip(given, base.trees[step], strict=True))
-            return Carried(*(tree_map(near, x, y) if k in parts else x for k, (x, y) in trees))
+            return Handover(*(tree_map(near, x, y) if k in parts else x for k, (x, y) in trees))
 
         samples = base.samples + size * direction
         return experiment.run(samples=samples, steer=shrunk, alive=base.alive, watch=watch)
@@ -197,7 +197,7 @@ class StepTest:
         shifts[row, entry] = shift
         in_state, in_sample = shifts.tensor_split([base.before.state.shape[-1]], 1)
 
-        def steer(now: int, given: Carried) -> Carried:
+        def steer(now: int, given: Handover) -> Handover:
             if now != step:
                 return given
             leaves = tensors(given.state)
