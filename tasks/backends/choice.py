@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..compiler.program import Program
 from ..core.backend import Backend, Derivatives, Rollout
 from ..core.backward import BackwardRule
 from ..core.env_adapters import Wrapped
@@ -53,6 +54,14 @@ def was_requested(backend: Backend, settings: Settings) -> bool:
     return backend.name == _requested(settings) or settings.backend not in BACKENDS
 
 
+def is_long(step: Program) -> bool:
+    return len(step.operations) >= OPERATIONS_FOR_NATIVE
+
+
+def may_run_natively(problem: Problem) -> bool:
+    return problem.settings.backend in ("auto", "native") and problem.actor.device.type == "cpu"
+
+
 def _requested(settings: Settings) -> object:
     """`compile` asks for Inductor behind whatever `auto` tries first. A named backend wins."""
     long = settings.trajectories * settings.horizon >= STEPS_THAT_REPAY_COMPILING
@@ -85,7 +94,7 @@ class _ByLengthOfStep:
         return self._chosen(start).jet(start, direction)
 
     def _chosen(self, start: Start) -> NativeBackend | RecordedBackend:
-        long = len(self.recorder.step(start).simulator.program.operations) >= OPERATIONS_FOR_NATIVE
+        long = is_long(self.recorder.step(start).simulator.program)
         backend = NativeBackend(self.recorder) if long else RecordedBackend(self.recorder)
         self.name = backend.name
         return backend

@@ -150,6 +150,8 @@ class Identity:
     """What counts by its address, which must therefore stay taken."""
     names: frozenset[str] = field(compare=False)
     """Every name in the code that was reached."""
+    packages: frozenset[str] = field(compare=False)
+    """Those from which the objects that were reached come."""
 
 
 def identity(roots: Iterable[Any], methods: Iterable[str], libraries: Collection[str]) -> Identity:
@@ -158,7 +160,15 @@ def identity(roots: Iterable[Any], methods: Iterable[str], libraries: Collection
     The `libraries` keep no state of their own, and what cannot be read counts by its address.
     """
     walk = _TrustingWalk(methods, libraries)
-    return Identity(walk.digest(list(roots)), walk.held, frozenset(walk.names))
+    digest = walk.digest(list(roots))
+    packages = frozenset(_module_of(x).partition(".")[0] for _, x in walk.seen.values())
+    return Identity(digest, walk.held, frozenset(walk.names), packages)
+
+
+def _module_of(x: Any) -> str:
+    if isinstance(x, ModuleType):
+        return x.__name__
+    return (x if isinstance(x, type | FunctionType) else type(x)).__module__ or ""
 
 
 class _TrustingWalk(_Walk):
@@ -169,8 +179,8 @@ class _TrustingWalk(_Walk):
 
     def _references(self, x: Any) -> Iterable[Any]:
         code = isinstance(x, type | FunctionType | ModuleType)
-        module = x.__name__ if isinstance(x, ModuleType) else (x if code else type(x)).__module__
-        if (module or "").partition(".")[0] not in self.libraries:
+        module = _module_of(x)
+        if module.partition(".")[0] not in self.libraries:
             with Attempt():
                 return super()._references(x)
         elif isinstance(x, FunctionType):
