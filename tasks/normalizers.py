@@ -71,12 +71,18 @@ def attach_statistics(module: nn.Module, statistics: Mapping[str, Tensor]) -> No
     module.register_forward_pre_hook(_standardize)
 
 
-def detach_statistics(module: nn.Module) -> dict[str, Tensor]:
-    """Undo `attach_statistics`, and give them. Empty if there were none."""
-    hooks, buffers = (vars(module)[name] for name in ("_forward_pre_hooks", "_buffers"))
-    for key in (keys := [key for key, hook in hooks.items() if hook is _standardize]):
+def attached_statistics(module: nn.Module) -> dict[str, Tensor]:
+    """Empty if there are none."""
+    attached = _standardize in vars(module)["_forward_pre_hooks"].values()
+    return {name: module.get_buffer(name) for name in STATISTICS if attached}
+
+
+def detach_statistics(module: nn.Module) -> None:
+    for name in attached_statistics(module):
+        delattr(module, name)
+    hooks = vars(module)["_forward_pre_hooks"]
+    for key in [key for key, hook in hooks.items() if hook is _standardize]:
         del hooks[key]
-    return {name: buffers.pop(name) for name in STATISTICS if keys}
 
 
 def _standardize(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

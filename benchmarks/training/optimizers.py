@@ -2,8 +2,6 @@
 
     optimizers   AutoAdam beside Adam, and with measured curvature
     scales       AutoAdam with the parameters or the rewards scaled
-    estimators   score, pathwise and hybrid where gradients are hard
-    remedies     the best remedy beside pathwise, on stiff contact
 
 Every run gets the same number of simulator steps, the optimizer's own rollouts included, and is
 scored by its final policy on one large batch that training never saw. Nothing is timed.
@@ -38,7 +36,6 @@ CLASSIC = {
     "cartpole": Problem(envs.CartPole(), 32, width=32),
 }
 EVERY = CLASSIC | PROBLEMS | HELD_OUT
-ROUGH = ["friction block", "bonus pendulum", "stiff hopper", "bonus parking", "stiff rattle"]
 
 
 class Scaled(torch.nn.Module):
@@ -108,25 +105,9 @@ def scales(problem):
     }
 
 
-def estimators(problem):
-    return {name: mean_gain(problem, estimator=name) for name in ("score", "pathwise", "hybrid")}
-
-
-def remedies(problem):
-    """The remedy is chosen once, at the first policy, as a user would choose it."""
-    gains = {"pathwise": [], "best_remedy": []}
-    for seed in SEEDS:
-        first = problem.analyze(problem.policy(seed), remedies=True, seed=seed, **plain())
-        gains["pathwise"].append(gain(problem, seed, estimator="pathwise"))
-        gains["best_remedy"].append(gain(problem, seed, estimator=first.best_remedy.item()))
-    return {name: np.mean(values) for name, values in gains.items()}
-
-
 TABLES = {
     "optimizers": (optimizers, list(EVERY)),
     "scales": (scales, ["lqr", "stiff hopper", "smooth drone"]),
-    "estimators": (estimators, ROUGH),
-    "remedies": (remedies, ["stiff hopper", "stiff rattle"]),
 }
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def with_interval(values: np.ndarray) -> str:
 
 
 def _gave_up(final: xr.Dataset) -> xr.DataArray:
-    return text(final, "error").astype(str).str.contains("NoGradientError")  # type: ignore[no-any-return]
+    return text(final, "error").astype(str).str.contains("NoGradientError")
 
 
 def _final_losses(final: xr.Dataset) -> xr.DataArray:

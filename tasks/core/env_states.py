@@ -30,18 +30,20 @@ class SavedState:
     def __init__(self, env: Any) -> None:
         if not has_states(env):
             raise TypeError(f"{type(env).__name__} cannot be replayed: it needs {NO_STATES}")
-        self.env, self._buffers = env, {}
+        self.env, buffers = env, {}
         if _offers(env, "get_state", "set_state"):
-            self._state, self._put = _copied(env.get_state()), env.set_state
+            state, self._put = env.get_state(), env.set_state
         else:
-            self._state, self._put = _copied(env.get_checkpoint()), env.clear_grad
-            self._buffers = {name: _copied(vars(env)[name]) for name in vars(env).keys() & _BUFFERS}
+            state, self._put = env.get_checkpoint(), env.clear_grad
+            buffers = {name: vars(env)[name] for name in _BUFFERS if name in vars(env)}
+        self.content = _copied((state, buffers))
 
     def restore(self) -> Any:
         """Gives what `set_state` returns, which may be the observation."""
-        returned = self._put(_copied(self._state))
-        for name, value in self._buffers.items():
-            setattr(self.env, name, _copied(value))
+        state, buffers = _copied(self.content)
+        returned = self._put(state)
+        for name, value in buffers.items():
+            setattr(self.env, name, value)
         return returned
 
 

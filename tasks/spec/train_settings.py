@@ -12,7 +12,8 @@ Component = dict[str, Any]
 """As the user wrote it: a `name`, and the arguments of what that names."""
 
 ANALYZE_EVERY = 20
-SHAC_ADAM = {"name": "adam", "lr": 2e-3, "betas": [0.7, 0.95]}
+SHAC_BETAS = 0.7, 0.95
+_SHAC_ADAM = {"name": "adam", "lr": 2e-3, "betas": list(SHAC_BETAS)}
 _WITH_A_CRITIC = ("episode_length", "reuse", "normalize", "max_norm", "analyze_every")
 
 
@@ -75,7 +76,7 @@ class TrainSettings(BaseModel):
             return {**given, "critic": None}
         optimizer = given.get("optimizer", {})
         if isinstance(optimizer, Mapping) and "name" not in optimizer:
-            optimizer = {**SHAC_ADAM, **optimizer}
+            optimizer = {**_SHAC_ADAM, **optimizer}
         filled = {"critic": {} if critic is True else critic, "optimizer": optimizer}
         return {"reuse": True, **given, **filled}
 

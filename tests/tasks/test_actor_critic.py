@@ -214,7 +214,7 @@ def test_it_learns_and_its_checkpoint_gives_the_same_agent(tmp_path):
     own = SETTINGS | {"trajectories": 32, "optimizer": {"lr": 0.01}, "episode_length": 20}
     critic = {"hidden": [8], "passes": 2, "lr": 0.03}
     history = gradsweep.train(Tips(), policy, iterations=20, critic=critic, save=path, **own)
-    assert history.step_reward[-5:].mean() > history.step_reward[:2].mean() + 0.15
+    assert history.mean_reward[-5:].mean() > history.mean_reward[:2].mean() + 0.15
     agent, seen = gradsweep.load_agent(path, MLP(3, 2, [8])), Tips().observe(torch.rand(9, 2) / 4)
     assert agent.policy(seen).equal(policy(seen))
     assert agent.value(seen).min() > 5
@@ -224,7 +224,10 @@ def test_it_learns_and_its_checkpoint_gives_the_same_agent(tmp_path):
     )
     assert result.loss < -10
 
-    gradsweep.train(Tips(), policy, iterations=1, critic=critic, **own)
+    with pytest.raises(ValueError, match="not an estimator"):
+        gradsweep.train(Tips(), policy, critic=critic, estimator="adaptiv", **own)
+    assert agent.policy(seen).equal(policy(seen))
+    gradsweep.train(Tips(), policy, iterations=1, critic=critic, value=agent.value, **own)
     assert policy.observation_count == 21 * 32 * HORIZON
 
 

@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...core.trees import Tree, tree_map
 from ...normalizers import EPSILON, STATISTICS
-from ...spec.train_settings import SHAC_ADAM, CriticSettings
+from ...spec.train_settings import SHAC_BETAS, CriticSettings
 from .windows import History
 
 LAMBDA, MINIBATCHES = 0.95, 4
@@ -18,6 +17,10 @@ TARGET_RATE = 0.8
 
 class RunningStatistics:
     """In float64, with the entries of `as_vector`."""
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
 
     def __init__(self, state: Mapping[str, Tensor], like: Tensor) -> None:
         self.like = like.new_empty(())
@@ -49,9 +52,8 @@ class LearnedValue:
         self.target, self.passes = target, settings.passes
         self.fitted = copy.deepcopy(target).requires_grad_()
         self.weights = list(self.fitted.parameters())
-        betas: Any = tuple(SHAC_ADAM["betas"])
         fused = self.weights[0].device.type == "cpu" or None  # Elsewhere the default is as fast.
-        self.optimizer = torch.optim.Adam(self.weights, settings.lr, betas, fused=fused)
+        self.optimizer = torch.optim.Adam(self.weights, settings.lr, SHAC_BETAS, fused=fused)
 
     @torch.enable_grad()
     def fit(self, observations: Tree, history: History) -> None:
@@ -66,7 +68,7 @@ class LearnedValue:
         batches = [tree_map(lambda x, k=k: x[k : k + size], samples) for k in starts]
         for seen, wanted in self.passes * batches:
             self.optimizer.zero_grad()
-            nn.functional.mse_loss(self.fitted(seen).view_as(wanted), wanted).backward()  # type: ignore[no-untyped-call]
+            nn.functional.mse_loss(self.fitted(seen).view_as(wanted), wanted).backward()
             nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
             self.optimizer.step()
         with torch.no_grad():

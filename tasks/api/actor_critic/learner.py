@@ -1,9 +1,8 @@
 """SHAC's loop (Xu et al. 2022): simulate a window, update the policy, then the critic."""
 
-import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ from ...core.placement import draws_on_host
 from ...core.randomness import BatchKey, Purpose, Stream, seed_globals
 from ...core.restarts import hides_time_outs
 from ...core.step import RESTARTS_ITSELF
-from ...core.torch_private import pytree_leaves, pytree_map
+from ...core.torch_private import pytree_leaves
 from ...core.trees import Tree, tensors, tree_map
 from ...diagnosis.checks import quick_failures
 from ...estimators.damped import ByRule
@@ -33,6 +32,7 @@ from ...normalizers import (
     Normalizer,
     as_vector,
     attach_statistics,
+    attached_statistics,
     detach_statistics,
     standardized,
 )
@@ -44,6 +44,7 @@ from ...spec.usage import Usage
 from ..window.descent import Descent
 from ..window.source import ClosedWindow
 from ..window.updates import NEED_A_REPLAY, Finished, Updates
+from .carried import Carried, as_list, filled, restore_simulator, saved_simulator
 from .critic import LearnedValue, RunningStatistics
 from .episodes import Episodes, Fixed, Progress
 from .windows import (
@@ -59,19 +60,9 @@ from .windows import (
 # So many windows share the cost of compiling, at the least.
 REPEATS = 64
 _NOT_HERE = (*NEED_A_REPLAY, "curvature", "diagnose", "warmup", "max_trajectories", "clip")
+_USUAL_LENGTH = TrainSettings.model_fields["episode_length"].default
+UNDISCOUNTED = "with a discount of 1 the critic's values may grow without limit; SHAC uses 0.99"
 RESTARTED = f"the episodes started afresh on resuming, since the simulator lacks {NO_STATES}"
-
-
-class Carried(NamedTuple):
-    """What one window hands to the next. Every tensor has a row for each environment."""
-
-    state: Tree
-    seen: Tree
-    memory: Tree
-    age: Tensor
-    earned: Tensor
-    finished: Tensor
-    """The return and the length of the last whole episode, or NaN."""
 
 
 class ActorCritic:
@@ -94,10 +85,8 @@ class ActorCritic:
         self.env, self.train, self.descent = adapt(env, whole), train, descent
         self.adapter = adapter = adapter_of(self.env)
         self.actor = actor = Actor(policy, adapter.width, settings)
-        self.rows, self.stateful = (
-            adapter.fixed_size or settings.trajectories,
-            bool(adapter.fixed_size),
-        )
+        self.rows = adapter.fixed_size or settings.trajectories
+        self.stateful = adapter.fixed_size is not None
         own_length = getattr(env, "episode_length", None)
         if self.stateful and train.episode_length not in (_USUAL_LENGTH, own_length):
             raise ValueError("a stateful simulator ends its own episodes; remove `episode_length`")
@@ -115,20 +104,21 @@ class ActorCritic:
                 value.to(actor.device, actor.dtype)
         modules = [x for x in (policy, value) if train.normalize and not _has_normalizer(x)]
         fresh = first.mean(0), torch.ones_like(first[0]), first.new_zeros(())
-        earlier = [*filter(None, map(detach_statistics, modules))]
-        like = next(iter(actor.weights.values()))
-        self.statistics = RunningStatistics(
-            [*earlier, dict(zip(STATISTICS, fresh, strict=True))][0], like
-        )
+        known = [*filter(None, map(attached_statistics, modules))]
+        known.append(dict(zip(STATISTICS, fresh, strict=True)))
+        self.statistics = RunningStatistics(known[0], next(iter(actor.weights.values())))
         self.standardized, self.critic = modules, LearnedValue(value, train.critic)
         length = None if self.stateful else train.episode_length
         self.episodes = Episodes(adapter, actor, length, policy in modules)
         self.problem = Continued(self.episodes, self.rows) if self._suits_a_backend(key) else None
         self.backends = choose_backends(self.problem, recordings, REPEATS) if self.problem else []
+        # Last, so that a refusal leaves the caller's modules whole.
+        for module in (*modules, *[self.critic.fitted] * (value in modules)):
+            detach_statistics(module)
 
     @property
     def resumable(self) -> bool:
-        return self._simulator_state() is not None
+        return not self.stateful or saved_simulator(self.env) is not None
 
     def check(self) -> tuple[Finding, ...]:
         """The quick checks that fail. They leave a stateful simulator in a new first state."""
@@ -138,15 +128,17 @@ class ActorCritic:
             if hides_time_outs(self.adapter, actor, key, self.train.episode_length):
                 raise ValueError(RESTARTS_ITSELF)
             self.carried = self._begun(key)
+        self.warnings += [UNDISCOUNTED] * (self.settings.discount == 1)
         return found
 
     def step(self, seed: int, failures: tuple[Finding, ...]) -> Result:
         key = BatchKey(seed, 0, Purpose.GRADIENT, self.rows)
         with self.actor.isolated():
             window, history, last, usage = self._window(key, self._first(key))
-        warnings = self.warnings + list(
-            window.audit.warnings if isinstance(window, ClosedWindow) else ()
-        )
+        warnings, memory = [*self.warnings], ()
+        if isinstance(window, ClosedWindow):
+            warnings += window.audit.warnings
+            memory = tree_map(Tensor.detach, window.steps.memory)
         if diverged := int(history.progress.diverged.sum()):
             warnings.append(f"the simulation diverged in {diverged} steps, which count as falls")
         source = partial(TrainingSource, window, history, usage, failures, tuple(warnings))
@@ -159,22 +151,19 @@ class ActorCritic:
         inputs = tree_map(lambda x: x.unflatten(0, (self.rows, -1)), self._for_critic(seen))
         self.critic.fit(inputs, history)
         self.statistics.add(as_vector(seen))
-        memory = (
-            tree_map(Tensor.detach, window.steps.memory) if isinstance(window, ClosedWindow) else ()
-        )
-        self.carried = Carried(last.state, last.seen, memory, last.age, *self._tallied(history))
+        self.carried = self.carried.after(history, last, memory)
         self.warnings = []
         episode_return, episode_length = self.carried.finished.nanmean(0).tolist()
         reward = history.progress.reward[:, 1:].mean().item()
         own = {"episode_return": episode_return, "episode_length": episode_length}
-        return result | Result(own | {"step_reward": reward})
+        return result | Result(own | {"mean_reward": reward})
 
     def statistics_of(self, module: nn.Module) -> dict[str, Tensor]:
         """What its state dict holds beside its weights, once the training is over."""
         return self.statistics.state_dict() if module in self.standardized else {}
 
     def close(self) -> None:
-        for module in self.standardized:
+        for module in self.standardized if self.statistics.count else ():
             attach_statistics(module, self.statistics.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
@@ -184,8 +173,8 @@ class ActorCritic:
             "target": target.state_dict() | self.statistics_of(target),
             "widths": target.widths if isinstance(target, CriticMLP) else None,
             "settings": {name: getattr(self.settings, name) for name in sorted(names)},
-            "carried": _as_list(self.carried),
-            "simulator": self._simulator_state(),
+            "carried": as_list(self.carried),
+            "simulator": saved_simulator(self.env) if self.stateful else [],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -198,24 +187,13 @@ class ActorCritic:
         if state["simulator"] is None:
             self.warnings = [RESTARTED]
             return
-        self.carried = _filled(self.carried, state["carried"])
+        self.carried = filled(self.carried, state["carried"])
         if self.stateful:
-            saved = SavedState(self.env)
-            vars(saved).update(_filled(_content(saved), state["simulator"]))
-            saved.restore()
+            restore_simulator(self.env, state["simulator"])
 
     def _parts(self) -> dict[str, Any]:
         critic = {"fitted": self.critic.fitted, "optimizer": self.critic.optimizer}
         return critic | {"statistics": self.statistics, "updates": self.updates}
-
-    def _simulator_state(self) -> list[Any] | None:
-        """None if it cannot be saved."""
-        if not self.stateful:
-            return []
-        found = _as_list(_content(SavedState(self.env))) if has_states(self.env) else [self.env]
-        return (
-            found if all(isinstance(x, Tensor | int | float | str | None) for x in found) else None
-        )
 
     def _reset(self, key: BatchKey) -> tuple[Tree, Tree]:
         seed_globals(key.integer(Stream.GLOBAL_START), self.actor.device)
@@ -224,11 +202,8 @@ class ActorCritic:
     def _begun(self, key: BatchKey) -> Carried:
         (state, seen), actor = self._reset(key), self.actor
         actor.inspect(seen, self.rows)
-        zeros = torch.zeros(self.rows, dtype=torch.float64, device=actor.device)
         memory = tree_map(Tensor.detach, actor.initial_memory(self.rows))
-        return Carried(
-            state, seen, memory, zeros.long(), zeros, zeros[:, None].repeat(1, 2) * math.nan
-        )
+        return Carried.at_reset(state, seen, memory)
 
     def _first(self, key: BatchKey) -> tuple[Progress, Fixed]:
         state, seen = self.carried.state, self.carried.seen
@@ -288,30 +263,13 @@ class ActorCritic:
         value: Tensor = self.critic.target(self._for_critic(seen))
         return value.reshape(len(tensors(seen)[0]))
 
-    def _tallied(self, history: History) -> tuple[Tensor, Tensor]:
-        """`earned` and `finished` after this window."""
-        earned, finished = self.carried.earned[:, None], self.carried.finished
-        totals = earned + history.progress.reward[:, 1:].double().cumsum(1)
-        before = torch.zeros_like(self.carried.earned)
-        for t in history.ends.any(0).nonzero()[:, 0].tolist():
-            ended, length = history.ends[:, t], history.progress.age[:, t] + 1
-            finished = torch.stack([totals[:, t] - before, length], 1).where(
-                ended[:, None], finished
-            )
-            before = totals[:, t].where(ended, before)
-        return totals[:, -1] - before, finished
-
-
-_USUAL_LENGTH = TrainSettings.model_fields["episode_length"].default
-
 
 def _refuse_what_cannot_work(env: Any, policy: nn.Module, value: Any, settings: Settings) -> None:
     if runs_own_analysis(env):
         raise ValueError(f"{type(env).__name__} has no observation for a `critic`; leave it out")
     asked = [name for name in _NOT_HERE if getattr(settings, name)]
-    asked += ["start"] * (settings.start != "reset") + ["baseline"] * (
-        settings.baseline == "zero_noise"
-    )
+    asked += ["start"] * (settings.start != "reset")
+    asked += ["baseline: zero_noise"] * (settings.baseline == "zero_noise")
     if asked:
         raise ValueError(
             f"a training with a critic takes no `{asked[0]}`; give that to an analysis of its "
@@ -333,33 +291,3 @@ def _has_normalizer(module: nn.Module) -> bool:
 def _shared(state: Tree) -> list[Any]:
     leaves = [x for x in pytree_leaves(state) if not (isinstance(x, Tensor) and x.ndim)]
     return [x.item() if isinstance(x, Tensor) else x for x in leaves]
-
-
-def _content(saved: SavedState) -> dict[str, Tree]:
-    return {
-        "_state": vars(saved)["_state"],
-        "_buffers": dict(sorted(vars(saved)["_buffers"].items())),
-    }
-
-
-def _as_list(tree: Tree) -> list[Any]:
-    """Its leaves, with arrays as tensors, which torch loads without running code."""
-    leaves = pytree_leaves(tree)
-    return [torch.tensor(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves]
-
-
-def _filled(like: Tree, leaves: list[Any]) -> Any:
-    """The inverse of `_as_list`."""
-    if len(leaves) != len(pytree_leaves(like)):
-        raise ValueError(
-            "the saved state of the simulator has other parts than it has after a reset"
-        )
-    rest = iter(leaves)
-
-    def next_leaf(old: Any) -> Any:
-        new = next(rest)
-        if isinstance(old, np.ndarray | np.generic):
-            return np.asarray(new)[()]
-        return new.to(old.device) if isinstance(old, Tensor) and isinstance(new, Tensor) else new
-
-    return pytree_map(next_leaf, like)

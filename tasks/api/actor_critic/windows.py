@@ -137,10 +137,9 @@ class SimulatedWindow:
         self.observed = whole.observations
         self.history = history = History(self.observed[1], value, self.actor.settings)
         parts = self.observed[0], whole.dist_params, whole.samples, whole.noise, whole.alive
-        self.trajectories = Trajectories(
-            whole.distribution,
-            *tree_map(lambda x: x[:, :horizon].contiguous(), parts),
-            costs=history.costs,
+        counted = *tree_map(lambda x: x[:, :horizon].contiguous(), parts), history.costs
+        self.trajectories = replace(
+            Trajectories(whole.distribution, *counted),
             ends=history.ends,
             values=history.expected_costs,
         )
@@ -152,9 +151,9 @@ class SimulatedWindow:
         return bool((self.history.progress.timed_out.sum(1) <= 1).all())
 
     def batch(self, settings: Settings, chosen: AnyEstimator, backward: bool) -> Batch:
-        pathwise, capabilities = (), self.capabilities
+        pathwise = (self._pathwise.cotangent or ()) if backward else ()
+        capabilities = self.capabilities
         if backward:
-            pathwise = self._pathwise.cotangent or ()
             connected = any(x.any() for x in pathwise)
             custom = self._pathwise.custom_backward
             capabilities = replace(capabilities, connected=connected, custom_backward=custom)
