@@ -32,6 +32,11 @@ from ..stats.gradient_stats import GradientStats
 from ..stats.jumps import Jump
 from .source import Block, Passes, TrajectorySource
 
+SLOW_TO_COMPILE = (
+    "the second derivative of so large a JAX step takes many minutes to compile; to have it, "
+    "list pathwise in `curvature`"
+)
+
 
 class SimulatedSource(TrajectorySource):
     """`failures` are those of the quick checks, if these have already run."""
@@ -128,12 +133,14 @@ def _simulate(simulator: Simulator, block: int, backward: bool, first: BackwardR
 
     base = trajectories.distribution.base
     reason = base.no_pathwise or problem.adapter.why_not_differentiable(problem.actor) or no_graph
+    unasked = problem.settings.curvature is None and not problem.settings.wants_hessian
     capabilities = Capabilities(
         gaussian=isinstance(base, Gaussian),
         hides_state=problem.stateful,
         not_differentiable=reason and f"score only: {reason}",
         connected=not backward or any(adjoint.cotangent for adjoint in adjoints),
         custom_backward=any(adjoint.custom_backward for adjoint in adjoints),
+        no_double_backward=SLOW_TO_COMPILE if unasked and is_engine(problem) else "",
     )
     plain = backward and first.plain and not reason
     pathwise = _joined(adjoints, parts, trajectories).cotangent if plain else ()

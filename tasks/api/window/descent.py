@@ -27,6 +27,10 @@ class Descent:
     reuse: bool
     transform: Callable[[Tensor], Tensor] | None = None
 
+    def __post_init__(self) -> None:
+        if self.max_norm is not None and not self.max_norm > 0:
+            raise ValueError(f"max_norm must be positive or None, found {self.max_norm!r}")
+
     def __call__(
         self, actor: Actor, trajectories: Trajectories, cotangent: DistParams
     ) -> dict[str, float]:

@@ -1,9 +1,10 @@
 """What becomes of each window: a gradient or an update, with or without a whole analysis."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,15 +24,20 @@ from ...estimators.selection import Selection
 from ...estimators.stepwise import TotalPropagation
 from ...per_sample.replay import Replay
 from ...spec.capabilities import Capabilities
+from ...spec.errors import GradsweepWarning
 from ...spec.results import Result
 from ...spec.settings import METHODS, Named, Settings, known_estimator
 from ...spec.stages import run_stages
+from ...stats.estimate import HEAVY_TAILS
 from ..driver import Driver
 from ..source import Passes, TrajectorySource
 from .audit import DeclinedError
 from .descent import Descent
 from .replay import Rerun
 from .source import ClosedWindow, WindowSource
+
+if TYPE_CHECKING:
+    import xarray
 
 USUAL = ("score", "pathwise", "score_cv", "hybrid")
 """The estimators that share one backward pass through the simulator."""
@@ -185,6 +191,19 @@ class Updates:
         return name, settings.model_copy(
             update=shape | {"estimators": listed, "direction": direction}
         )
+
+
+def require_every(every: int | None) -> None:
+    if every is not None and (type(every) is not int or every < 1):
+        raise ValueError(f"every must be a whole number of at least 1, found {every!r}")
+
+
+def reported(result: Result, stacklevel: int) -> "xarray.Dataset":
+    """The dataset, once its warnings have been issued."""
+    for line in str(result.values.get("warnings", "")).splitlines():
+        if not line.startswith(HEAVY_TAILS):  # It would come at most updates, in new words.
+            warnings.warn(line, GradsweepWarning, stacklevel=stacklevel)
+    return result.to_dataset()
 
 
 def _declined(name: str, reason: str) -> DeclinedError:

@@ -1,6 +1,5 @@
 """`Window`: the three calls that go into the user's loop."""
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,19 +10,17 @@ from ...core.env_states import NO_STATES, has_states
 from ...core.trees import Tree, tensors, tree_map
 from ...optimizers.landscape import Landscape
 from ...optimizers.updates import require_one_evaluation
-from ...spec.errors import GradsweepWarning
 from ...spec.keywords import shows_settings
 from ...spec.results import Result
 from ...spec.settings import Named, Settings
 from ...spec.train_settings import ANALYZE_EVERY
-from ...stats.estimate import HEAVY_TAILS
 from ..landscapes import landscape_of
 from .descent import Descent
 from .recording import WindowSteps, as_tensors
 from .replay import Redraw, Rerun, Step
 from .sampling import Draw, actor_for
 from .source import ClosedWindow
-from .updates import Finished, Updates
+from .updates import Finished, Updates, reported, require_every
 
 if TYPE_CHECKING:
     import xarray
@@ -74,8 +71,7 @@ class Window:
         """
         if not isinstance(policy, nn.Module):
             raise TypeError(f"policy must be a torch.nn.Module, found {type(policy).__name__}")
-        if every is not None and (type(every) is not int or every < 1):
-            raise ValueError(f"every must be a whole number of at least 1, found {every!r}")
+        require_every(every)
         if env is not None and not has_states(env):
             raise TypeError(f"to replay a window, {type(env).__name__} needs {NO_STATES}")
         if step is not None and env is None:
@@ -176,18 +172,14 @@ class Window:
         """
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"update needs a torch.optim.Optimizer, found {optimizer!r}")
-        if max_norm is not None and not max_norm > 0:
-            raise ValueError(f"max_norm must be positive or None, found {max_norm!r}")
+        descent = Descent(optimizer, max_norm, reuse)
         require_one_evaluation(optimizer)
         with torch.inference_mode(False), torch.enable_grad():
             window = self._close("update")
             values, ahead = window.trajectories.values, self._values_ahead
             if values is not None and ahead is not None and len(ahead) == len(values):
                 values[:, 0] = ahead  # The first actions' baseline, which no `record` gave.
-            finished, descent = (
-                Finished.of(window, self._rerun),
-                Descent(optimizer, max_norm, reuse),
-            )
+            finished = Finished.of(window, self._rerun)
             result = self._updates.update(
                 finished, estimator, self._every or ANALYZE_EVERY, descent
             )
@@ -234,10 +226,7 @@ class Window:
 
     def _finish(self, result: Result) -> "xarray.Dataset":
         self._recording = self._window = None
-        for line in str(result.values.get("warnings", "")).splitlines():
-            if not line.startswith(HEAVY_TAILS):  # It would come at most updates, in new words.
-                warnings.warn(line, GradsweepWarning, stacklevel=3)
-        return result.to_dataset()
+        return reported(result, 4)
 
     def _last_draw(self) -> Draw | Redraw:
         if self._rerun and self._rerun.drawn:
