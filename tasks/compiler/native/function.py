@@ -207,7 +207,8 @@ def _known_if_scalarized(
         return None
     known = lowered.simple_entries(constants)
     if entries > MOST_SCALARS:
-        entries = len(ancestors(scalarized(outputs, known, False)[0].values()))
+        stores, doubt = scalarized(outputs, known, exact=True)
+        entries = len(ancestors(filter(None, [*stores.values(), doubt])))
     return known if entries <= MOST_SCALARS else None
 
 
