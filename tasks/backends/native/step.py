@@ -100,6 +100,7 @@ class NativeStep:
 
     def _piece(self, recording: Recording, weights: int, **options: Sequence[int]) -> Piece:
         program, constants = recording.program, recording.constants
+        options["learned"] = recording.learned
         key = program.key, self.rows, weights, self.real, *options.items()
         known = COMPILED.get(key)
         if not known or not (isinstance(known, str) or known.function.fits(constants)):

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...compiler.recorder import record
 from ...core.autograd import has_custom_backward
@@ -38,6 +38,8 @@ class Recording:
             self.program, constants = record(flat, leaves + weights, user_code=True)
         self.dtypes = watch.dtypes
         self.sources = set(map(id, constants))
+        self.learned = tuple(k for k, x in enumerate(constants) if isinstance(x, nn.Parameter))
+        """The constants that training is likely to change, such as a critic's weights."""
         # Copies, since the next `init` may write into them.
         self.constants = [x.detach().clone() for x in constants]
         if has_custom_backward(tensors(self.result)):

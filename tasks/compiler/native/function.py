@@ -51,7 +51,8 @@ class Function:
     """The arguments are those of `lower`. `real` is the main float, which sets the lanes.
 
     Nothing depends on derivatives in the `still` inputs, or of the `unread` outputs. The adjoint
-    adds to the cotangents that the `summed` inputs already have.
+    adds to the cotangents that the `summed` inputs already have. Nothing is taken for granted
+    about the entries of the `learned` constants.
     """
 
     def __init__(
@@ -65,11 +66,12 @@ class Function:
         still: Collection[int] = (),
         unread: Collection[int] = (),
         summed: Collection[int] = (),
+        learned: Collection[int] = (),
     ) -> None:
         self.program, self.rows, self.real, self.summed = program, rows, real, summed
         self.expanded = decomposed(program, RULES)
         """Autograd has a second derivative of this, which it lacks for `cdist`, say."""
-        self.lowered = lower(self.expanded, rows, weights, constants)
+        self.lowered = lower(self.expanded, rows, weights, constants, learned)
         self.inputs = _differentiable(self.lowered.inputs, still)
         self.outputs = _differentiable(self.lowered.outputs, unread)
         self.input_types = [

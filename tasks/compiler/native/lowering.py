@@ -82,6 +82,8 @@ class Lowered:
     constants: tuple[Slot, ...]
     equal: list[list[Slot]]
     """Constants for all of which a loop reads the first."""
+    learned: set[Slot]
+    """The tables that follow from learned weights."""
 
     def fits(self, constants: Sequence[Tensor]) -> bool:
         given = dict(zip(self.constants, constants, strict=True))
@@ -101,14 +103,15 @@ class Lowered:
     def simple_entries(self, constants: Sequence[Tensor]) -> dict[Address, float]:
         """The entries that are 0, 1 or -1 in the tables that give a robot its structure.
 
-        Single numbers and tables that are looked up, such as a terrain, are left free to change.
+        Single numbers, weights, and tables that are looked up, such as terrains, may change.
         """
         values, found = self._values(constants), {}
         looked_up = [x.detail for x in ancestors(filter(None, self.outputs)) if x.op == "lookup"]
         for buffer, tables in self.buffers.items():
             for table, end in zip(tables, accumulate(x.size for x in tables), strict=True):
                 places = [Address(buffer, k) for k in range(end - table.size, end)[:LARGEST_FOLDED]]
-                if 1 < table.size <= LARGEST_FOLDED and set(places).isdisjoint(looked_up):
+                free = table.name in self.learned or not set(places).isdisjoint(looked_up)
+                if 1 < table.size <= LARGEST_FOLDED and not free:
                     entries = zip(places, values[table.name].flatten().tolist(), strict=True)
                     found |= {place: x for place, x in entries if x in (0, 1, -1)}
         return found
@@ -121,7 +124,9 @@ class Lowered:
         return values
 
 
-def lower(program: Program, rows: int, weights: int, constants: Sequence[Tensor]) -> Lowered:
+def lower(
+    program: Program, rows: int, weights: int, constants: Sequence[Tensor], learned: Collection[int]
+) -> Lowered:
     """The program's arguments are its inputs, then that many weights, and then the constants.
 
     Inputs and outputs whose first dimension is `rows` hold one row for each lane. Raises
@@ -137,8 +142,8 @@ def lower(program: Program, rows: int, weights: int, constants: Sequence[Tensor]
         if any(isinstance(x, Repeat) for x in items):
             # A body may need to know what only the iteration knows, such as an index.
             with Attempt():
-                return _Lowering(looped, rows, weights, constants).run(items)
-    return _Lowering(program, rows, weights, constants).run(program.operations)
+                return _Lowering(looped, rows, weights, constants).run(items, learned)
+    return _Lowering(program, rows, weights, constants).run(program.operations, learned)
 
 
 class _Lowering:
@@ -165,7 +170,7 @@ class _Lowering:
         self.equal: list[list[Slot]] = []
         self.loop: Loop | None = None
 
-    def run(self, items: Sequence[Operation | Repeat]) -> Lowered:
+    def run(self, items: Sequence[Operation | Repeat], learned: Collection[int]) -> Lowered:
         program, space = self.program, self.space
         self._all(items, {*slots_in(program.outputs)})
         slots = list(slots_in(program.outputs))
@@ -197,6 +202,7 @@ class _Lowering:
             self.indices,
             self.constants,
             self.equal,
+            prelude.following(self.constants[k] for k in learned),
         )
 
     def _all(self, items: Sequence[Operation | Repeat], kept: Collection[Slot]) -> None:
