@@ -1,6 +1,7 @@
 """From a program on a batch to a graph for one row."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import accumulate
@@ -38,6 +39,8 @@ from .symbolic import RowConstant, SharedTable, Space, Symbols
 # A tensor of symbols takes 8 bytes for each entry, and several copies are made.
 MOST_SYMBOLS = 2**24
 LARGEST_FOLDED = 4096
+# A loop that cannot stay one is written out, unless the program has more operations than this.
+MOST_UNROLLED = 8000
 
 RULES: dict[str, Rule] = elementwise.RULES | indexing.RULES | matrices.RULES | reductions.RULES
 BROADCASTING = {*elementwise.RULES, "bmm", "cat", "linalg_cross", "mm", "stack", "sum"}
@@ -141,7 +144,7 @@ def lower(
         items, looped = rolled(program, dict(zip(program.arguments[edge:], constants, strict=True)))
         if any(isinstance(x, Repeat) for x in items):
             # A body may need to know what only the iteration knows, such as an index.
-            with Attempt():
+            with Attempt() if len(program.operations) <= MOST_UNROLLED else nullcontext():
                 return _Lowering(looped, rows, weights, constants).run(items, learned)
     return _Lowering(program, rows, weights, constants).run(program.operations, learned)
 

@@ -40,6 +40,7 @@ class KernelProbe:
     ) -> None:
         self.function, self.inputs = function, inputs
         self.weights, self.constants = [x.detach() for x in weights], constants
+        self.tables = function.tables(constants)
         self.generator = torch.Generator().manual_seed(0)
 
     def values(self) -> list[Tensor]:
@@ -148,8 +149,7 @@ class KernelProbe:
         direction: Sequence[Tensor] = (),
     ) -> list[list[Tensor]]:
         rows, real = self.function.rows, self.function.real
-        ports = self.function.tables(self.constants)
-        ports |= {
+        ports = self.tables | {
             name: flat(x) for name, x in ((WEIGHTS, self.weights), (DIRECTION, direction)) if x
         }
         for prefix, group in {"x": self.inputs, **given}.items():
