@@ -155,7 +155,8 @@ def _prepare(
         )
         warnings.warn(message, GradsweepWarning, stacklevel=4)
     places = (place for place, _ in placed_points(cells.manifest, workflow))
-    wanted = {p: status for p in places if (status := found.status.get(p, "pending")) != "done"}
+    statuses = {place: found.status.get(place, "pending") for place in places}
+    wanted = {place: statuses[place] for place in statuses if statuses[place] != "done"}
     prepare_drafts(cells, wanted, set(found.status), recompute)
     return wanted, found.trajectories
 

@@ -84,7 +84,7 @@ class StoredCells:
         if self.manifest.earlier_code and (values := record.get("values")):
             same = np.isin(values["code_version"], self.code.same_versions(position))
             version = np.where(same, self.manifest.code_version, values["code_version"])
-            return record | {"values": values | {"code_version": version}}
+            return {**record, "values": {**values, "code_version": version}}
         return record
 
     def is_done(self, position: Position, record: CellRecord) -> bool:

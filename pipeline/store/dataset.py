@@ -188,7 +188,7 @@ class _BulkyReader:
                 array = array[max(start - first, 0) : stop - first]
                 places = place(self.dims, array.shape, record["labels"], self.labels)
                 block[target][max(first - start, 0) :][places] = array
-        return block[(slice(None),) * chosen.ndim + inner]
+        return np.asarray(block[(slice(None),) * chosen.ndim + inner])
 
     def _is_same_result(self, cell: tuple[Any, ...], first: int, record: CellRecord) -> bool:
         """A dataset must not pair its own small variables with a later result's large ones."""

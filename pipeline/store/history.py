@@ -163,7 +163,7 @@ class Pages:
                 own = map(max, info["shape"][1:], arrays.get(name, info)["shape"][1:])
                 arrays[name] = {"shape": [iterations, *own], "dtype": info["dtype"]}
         values = dict(table.result().values)
-        return record | {"labels": table.labels, "values": values, "arrays": arrays}
+        return {**record, "labels": table.labels, "values": values, "arrays": arrays}
 
     def recovered(self) -> CellRecord:
         """The record as far as the pages tell it, for a cell that has lost its own."""
