@@ -1,6 +1,8 @@
 """Reading a store, also while a run is writing to it. `open_results` never imports torch."""
 
 import io
+import os
+from pathlib import Path
 from typing import Any
 
 import xarray
@@ -71,6 +73,16 @@ def trained_policy(store: Location, **coordinates: Any) -> dict[str, Any]:
     """
     import torch
 
+    content = io.BytesIO(_training_state(store, coordinates))
+    return dict(torch.load(content, map_location="cpu", weights_only=True)["policy"])
+
+
+def save_checkpoint(store: Location, path: str | os.PathLike[str], /, **coordinates: Any) -> None:
+    """Write that policy and its critic to a file, for `load_agent` or a workflow's `checkpoint`."""
+    Path(path).write_bytes(_training_state(store, coordinates))
+
+
+def _training_state(store: Location, coordinates: dict[str, Any]) -> bytes:
     opened = Store(store)
     cells = StoredCells(opened, read_manifest(opened))
     axes = cells.manifest.axes
@@ -86,5 +98,4 @@ def trained_policy(store: Location, **coordinates: Any) -> dict[str, Any]:
     saved = read_training(opened, tuple(position), next(parts)) if cells.manifest.trains else None
     if saved is None:
         raise InputError(f"{opened.url} holds no training state for this cell")
-    state = torch.load(io.BytesIO(saved.content), map_location="cpu", weights_only=True)
-    return dict(state["policy"])
+    return saved.content

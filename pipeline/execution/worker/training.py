@@ -37,7 +37,7 @@ def train_segment(job: Job, files: Mapping[str, bytes], guard: TaskGuard) -> Non
             history.commit()
             raise
         history.append(result)
-        if time.monotonic() - started >= run.save_seconds:
+        if time.monotonic() - started >= run.save_seconds and training.resumable:
             break
         if time.monotonic() - committed >= COMMIT_SECONDS:
             history.commit()
