@@ -1,5 +1,6 @@
 """A rollout's steps as programs with their inputs, so that each can run again on other inputs."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.choice import is_long, may_run_natively
 from ..backends.recording.step import RecordedStep
 from ..compiler.program import Program, aten, renamed, slots_in
 from ..compiler.recorder import Tracer
@@ -19,6 +21,7 @@ from ..core.step import Start
 from ..core.torch_private import inside_custom_function
 from ..core.trees import Tree, tensors
 from ..tools.switches import WRAPPING, Switch, can_switch, switch_of
+from .native_steps import Outcome, SwitchingStep, switching_step
 
 
 class Site(NamedTuple):
@@ -26,6 +29,10 @@ class Site(NamedTuple):
 
     source: str
     operation: str
+
+
+_Calls = list[tuple[str, Switch | None]]
+"""Operations by their lines."""
 
 
 @dataclass(frozen=True)
@@ -45,24 +52,29 @@ class StepCall:
 
     def run(self, moved: Mapping[int, Tensor]) -> tuple[dict[Site, Switch], Sequence[Tensor]]:
         """The switches, with levels [trajectory, entry], and the outputs, with `moved` inputs."""
-        inputs = [moved.get(k, x).reshape(x.shape) for k, x in enumerate(self.inputs)]
-        inputs = [x.clone() for x in inputs] if self.program.mutates else inputs
-        values = dict(zip(self.program.arguments, inputs, strict=True))
+        inputs = [moved[k].reshape(x.shape) if k in moved else x for k, x in enumerate(self.inputs)]
+        calls, outputs = self._switching(inputs)
         found: dict[Site, list[Switch]] = {}
-        for step in (x for x in self.program.operations if x.makes):
-            func, (args, kwargs) = step.func, renamed((step.args, step.kwargs), values.__getitem__)
-            switch = switch_of(func, args, kwargs)
+        for source, switch in calls:
             if switch and (level := self.by_row(switch.level)) is not None:
-                site = Site(step.source, switch.operation)
+                site = Site(source, switch.operation)
                 found.setdefault(site, []).append(switch._replace(level=level))
-            # A comparison of a detached value jumps all the same.
-            output = args[0] if func is aten.detach.default else func(*args, **kwargs)
-            values.update(zip(step.makes, tensors(output), strict=False))
         joined = {
             site: calls[0]._replace(level=torch.cat([x.level for x in calls], 1))
             for site, calls in found.items()
         }
-        return joined, [values[slot] for slot in slots_in(self.program.outputs)]
+        return joined, outputs
+
+    def _switching(self, inputs: list[Tensor]) -> tuple[_Calls, Sequence[Tensor]]:
+        inputs = [x.clone() for x in inputs] if self.program.mutates else inputs
+        values, calls = dict(zip(self.program.arguments, inputs, strict=True)), []
+        for step in (x for x in self.program.operations if x.makes):
+            func, (args, kwargs) = step.func, renamed((step.args, step.kwargs), values.__getitem__)
+            calls.append((step.source, switch_of(func, args, kwargs)))
+            # A comparison of a detached value jumps all the same.
+            output = args[0] if func is aten.detach.default else func(*args, **kwargs)
+            values.update(zip(step.makes, tensors(output), strict=False))
+        return calls, [values[slot] for slot in slots_in(self.program.outputs)]
 
     def by_row(self, x: Tensor) -> Tensor | None:
         """[trajectory, entry], or None for a tensor that the trajectories share."""
@@ -73,6 +85,18 @@ class StepCall:
         """The outputs in which a jump at this site would matter, side by side."""
         counted = outputs[self.states :] if site.operation in WRAPPING else outputs
         return torch.cat([x.double() for x in map(self.by_row, counted) if x is not None], 1)
+
+
+@dataclass(frozen=True)
+class _NativeCall(StepCall):
+    native: SwitchingStep
+    unmoved: Outcome
+    may_switch = True
+
+    def _switching(self, inputs: list[Tensor]) -> tuple[_Calls, Sequence[Tensor]]:
+        same = all(map(operator.is_, inputs, self.inputs))
+        switches, (*carry, _, reward) = self.unmoved if same else self.native.run(inputs)
+        return [(x.source, switch_of(x.func, x.args, x.kwargs)) for x in switches], [*carry, reward]
 
 
 def _may_switch(program: Program) -> bool:
@@ -91,13 +115,19 @@ def recorded_steps(problem: Problem, step: RecordedStep, start: Start) -> list[S
     # The sample is left out of the outputs, and a terminal value out of the program.
     program, constants = step.simulator.program, step.simulator.constants
     program = replace(program, outputs=(*program.outputs[:-2], program.outputs[-1]))
+    compiles = is_long(program) and may_run_natively(problem)
     for t, noise in enumerate(start.noise):
         decided = step.policy.program.module(*carry[states:-1], *memory, *fixed)
-        inputs = [*carry, *decided[:parts], noise, *constants]
+        inputs = [*carry, *decided[:parts], noise]
         movable = [k for k in range(states if t else 0) if inputs[k].is_floating_point()]
         movable.append(len(carry) + parts)
-        calls.append(StepCall(program, states, inputs, movable, carry[-1]))
-        carry, memory = step.simulator.program.module(*inputs)[:-2], decided[parts:]
+        if compiles and (native := switching_step(step.simulator, inputs)):
+            _, outputs = outcome = native.run(inputs)
+            calls.append(_NativeCall(program, states, inputs, movable, carry[-1], native, outcome))
+        else:
+            calls.append(StepCall(program, states, [*inputs, *constants], movable, carry[-1]))
+            outputs = step.simulator.program.module(*inputs, *constants)
+        carry, memory = [*outputs[:-2]], decided[parts:]
     return calls
 
 
