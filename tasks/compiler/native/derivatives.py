@@ -244,13 +244,14 @@ class Jets:
             if node.op == "carry" and _passes(node):
                 carries.append(node)
                 for order in self.first, self.second:
-                    order[node] = carry(loop_of(node), order[node.args[0]] or zeros(node))
+                    order[node] = rate = carry(loop_of(node), order[node.args[0]] or zeros(node))
+                    rate.detail.next = zeros(node)
             elif node not in given:
                 moves = self._tangent(node) is not None
                 self.second[node] = self._bend(node) if moves else None
         for node, order in product(carries, (self.first, self.second)):
-            if rate := order[node]:
-                rate.detail.next = order[node.detail.next] or zeros(node)
+            if (own := order[node]) and (following := order[node.detail.next]):
+                own.detail.next = following
 
     def _tangent(self, node: Node) -> Node | None:
         if node not in self.first:

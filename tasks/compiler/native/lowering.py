@@ -158,7 +158,7 @@ class _Lowering:
         self.history: dict[Slot, int] = {}
         """By base: a bit for each entry of `made` through which its gradient flows."""
         self.made: list[list[Node]] = []
-        self.written: set[Slot] = set()
+        self.viewed, self.written = set[Slot](), set[Slot]()
         self.prelude: list[Operation] = []
         self.indices: dict[Slot, Tensor] = {}
         self.fault, self.errors = literal(0, torch.int32), list[str]()
@@ -218,7 +218,9 @@ class _Lowering:
             else:
                 self._lower(item)
             for slot in item.reads:
-                if last[slot] is item and slot in own and slot not in kept:
+                # A later loop may write into a tensor through one of its views.
+                viewed = self.program.mutates and slot in self.viewed
+                if last[slot] is item and slot in own and slot not in kept and not viewed:
                     self.symbols.pop(slot, None)
 
     def _repeat(self, repeat: Repeat) -> None:
@@ -294,8 +296,8 @@ class _Lowering:
                 self.symbols[slot] = Symbols(ids.view(self.layouts[slot].shape), dtype)
 
     def _table(self, slot: Slot) -> Symbols:
-        shape, dtype, _ = self.layouts[slot]
-        return self.space.shared(SharedTable(slot, dtype, shape.numel()), shape)
+        x = self.known[slot]
+        return self.space.shared(SharedTable(slot, x.dtype, x.numel()), x.shape)
 
     def _lower(self, operation: Operation) -> None:
         func, args, kwargs, results = operation
@@ -397,6 +399,7 @@ class _Lowering:
             for x in operation.reads:
                 if _memory(self.symbols[x]) == _memory(self.symbols[slot]):
                     self.bases[slot] = self._base(x)
+                    self.viewed.add(self._base(x))
             if self.layouts[slot].dtype.is_floating_point and not cut:
                 self.history[self._base(slot)] = history
 

@@ -229,8 +229,8 @@ class _Search:
             y in later and (x != y or roots.count(y) > 1) for x, y in zip(left, roots, strict=True)
         ):
             return False
-        views = [x for x, y in self.roots.items() if y in written and self._position(x) < start]
-        loop.buffers = [*sorted(written), *views]
+        shared = [x for x in self.last if self._root(x) in written] if written else []
+        loop.buffers = [x for x in shared if self._position(x) < start <= self.last[x]]
         return True
 
     def _fresh(self, like: Slot, role: str) -> Slot:
