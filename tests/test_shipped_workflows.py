@@ -28,6 +28,8 @@ def reduced(workflow):
         if len(axis.values) > 2 and isinstance(axis.values[0], Real)
     }
     changes |= SMALL | {"horizon": min(8, *workflow.values("horizon"))}
+    if workflow.values("env")[0]["name"] == "cheetah":  # So short a step needs no compiling.
+        changes |= {"env.substeps": 1, "env.timestep": 0.001}
     if train := workflow.cell(0).train:
         changes["train.iterations"] = 2
         if train.critic:  # Each robot would be compiled again at this size.

@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from pathlib import Path
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -128,10 +129,13 @@ class _Walk:
             inner = [x for x in closure if isinstance(x, FunctionType | MethodType | nn.Module)]
             wrapped = getattr(function, "__wrapped__", None)
             return [function.__qualname__, *(inner if wrapped is None else [wrapped])]
-        names, imported = _names_in(function.__code__)
+        names, imported = _names_in(code := function.__code__)
         self.names.update(names)
         if read := _READS_THE_WORLD.intersection(names) - function.__globals__.keys():
-            raise UnsupportedError(f"{function.__qualname__} may call {min(read)}")
+            raise UnsupportedError(
+                f"`{function.__qualname__}` at {Path(code.co_filename).name}:{code.co_firstlineno} "
+                f"may call `{min(read)}`. Do that once, in the constructor"
+            )
         return [
             hash(function.__code__),
             *(function.__globals__.get(name) for name in names),
@@ -216,7 +220,7 @@ def _contents(x: Any) -> list[Any]:
         return [x()]
     if x is random.random.__self__:  # type: ignore[attr-defined]
         # Other threads draw from it too, so its state would not show who did.
-        raise UnsupportedError("it may draw from Python's random module")
+        raise UnsupportedError("the step may draw from Python's random module. Draw in `init`")
     try:
         reduced = x.__reduce_ex__(4)
     except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PickleError):
@@ -224,7 +228,10 @@ def _contents(x: Any) -> list[Any]:
     # A plain name says that pickle would not look inside either.
     by_name = isinstance(reduced, str) and not hasattr(x, "__wrapped__")
     if reduced is None or (by_name and not _is_stateless(type(x).__module__)):
-        raise UnsupportedError(f"it holds a {type(x).__name__}, in which Python state could hide")
+        raise UnsupportedError(
+            f"the step can reach a {type(x).__name__}, in which Python state could hide. "
+            "Keep it outside the environment and the policy"
+        )
     if not isinstance(reduced, str):
         reduced = [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
     # A class may leave attributes out of its pickle, so they are read directly too.
@@ -237,7 +244,9 @@ def _builtin(function: BuiltinFunctionType) -> list[Any]:
         return [function.__name__, owner]
     if not _is_stateless(function.__module__ or "builtins"):
         name = f"{function.__module__}.{function.__name__}"
-        raise UnsupportedError(f"it may call {name}, an extension in which state could hide")
+        raise UnsupportedError(
+            f"the step may call `{name}`, an extension in which state could hide. Use torch instead"
+        )
     return [function.__name__]
 
 

@@ -5,11 +5,9 @@ from dataclasses import replace
 from itertools import starmap
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .passes import NARROW
-from .program import Operation, Program, Slot, aten
+from .program import Operation, Program, aten
 
 
 def _tanh_backward_(gradient: Tensor, output: Tensor) -> Tensor:
@@ -24,7 +22,6 @@ _IN_PLACE = {
     }.items()
     for name in names
 } | {aten.tanh_backward.default: _tanh_backward_}
-_WHERE = (aten.where.self, aten.where.ScalarOther)
 _NEW = {*_IN_PLACE, aten.mm.default, aten.select_backward.default}
 
 
@@ -32,8 +29,7 @@ def uncompiled(program: Program) -> Callable[..., Any]:
     if program.mutates:
         # With other strides than were recorded, a write could go to a copy in place of a view.
         return lambda *xs: program.module(*(x.contiguous() for x in xs))
-    operations = [_for_a_cpu(program, operation) for operation in _in_place(program)]
-    return replace(program, operations=tuple(operations)).module
+    return replace(program, operations=tuple(_in_place(program))).module
 
 
 def _in_place(program: Program) -> Iterator[Operation]:
@@ -52,33 +48,3 @@ def _in_place(program: Program) -> Iterator[Operation]:
         return Operation(_IN_PLACE[func], args, kwargs, result)
 
     return starmap(overwrite, enumerate(program.operations))
-
-
-def _for_a_cpu(program: Program, operation: Operation) -> Operation:
-    func, args, _, slot = operation
-    if not isinstance(slot, Slot) or (result := program.layouts[slot]).device.type != "cpu":
-        return operation
-    narrow = len(result.shape) == 2 and 1 < result.shape[1] <= NARROW
-    if func is aten.stack.default and narrow and args[1:] in ([1], [-1]):
-        return replace(operation, func=by_columns, args=args[:1])
-    if func is aten.select_backward.default and narrow and args[2] in (1, -1):
-        return replace(operation, func=one_column, args=[args[0], result.shape[1], args[3]])
-    if func in _WHERE and program.layouts[args[1]] == result:
-        return replace(operation, func=unless_all)
-    return operation
-
-
-def by_columns(columns: list[Tensor]) -> Tensor:
-    """Each column stays contiguous, as the next step's arithmetic wants it."""
-    return torch.stack(columns).t()
-
-
-def one_column(column: Tensor, count: int, index: int) -> Tensor:
-    columns = column.new_zeros(count, len(column))
-    columns[index] = column
-    return columns.t()
-
-
-def unless_all(mask: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
-    """Until an episode ends, looking at the mask costs less than applying it."""
-    return chosen if mask.all() else torch.where(mask, chosen, other)

@@ -8,13 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from ..core.torch_private import TO_COPY
 from .program import Operation, Program, Slot, aten, renamed, slots_in
 
-# BLAS is several times slower on a result with this few columns than on its transpose.
-NARROW = 8
 _PASSING = (aten.detach, aten.alias, aten.reshape, aten.expand, aten.clone, TO_COPY)
 _FILLS = {
     aten.zeros_like: aten.zeros.default,
@@ -25,7 +21,7 @@ _FILLS = {
 
 def simplified(program: Program) -> Program:
     program = program.between(program.arguments, program.outputs)
-    return program if program.mutates else _fused(_narrow_by_rows(_without_repeats(program)))
+    return program if program.mutates else _fused(_without_repeats(program))
 
 
 def hoisted(program: Program, varying: Sequence[Slot]) -> tuple[Program, Program]:
@@ -74,41 +70,6 @@ def _passed_on(func: Any, args: list[Any], ones: set[Slot]) -> Any:
     if func is aten.where.self and args[1] == args[2]:
         return args[1]
     return args[0] if func.overloadpacket in _PASSING else None
-
-
-def _narrow_by_rows(program: Program) -> Program:
-    """On a CPU, compute a product with few columns as its transpose."""
-    layouts, operations = dict(program.layouts), list[Operation]()
-
-    def emit(func: Any, args: list[Slot], *shape: int, **kwargs: Any) -> Slot:
-        slot = Slot(f"narrow{len(operations)}")
-        layouts[slot] = layouts[args[0]]._replace(shape=torch.Size(shape))
-        operations.append(Operation(func, args, kwargs, slot))
-        return slot
-
-    def transposed(operation: Operation) -> Operation:
-        func, args, kwargs, result = operation
-        if func not in (aten.mm.default, aten.addmm.default) or "beta" in kwargs:
-            return operation
-        *added, a, b = args
-        (rows, inner), columns = layouts[a].shape, layouts[b].shape[1]
-        if layouts[a].device.type != "cpu" or not 1 < columns <= NARROW < min(rows, inner):
-            return operation
-        left = emit(aten.t.default, [b], columns, inner)
-        # With both sides transposed, MKL is ten times slower on an Intel CPU.
-        left = emit(
-            aten.clone.default, [left], columns, inner, memory_format=torch.contiguous_format
-        )
-        right = emit(aten.t.default, [a], inner, rows)
-        product = emit(aten.mm.default, [left, right], columns, rows)
-        if not added:
-            return Operation(aten.t.default, [product], {}, result)
-        product = emit(aten.t.default, [product], rows, columns)
-        return Operation(aten.add.Tensor, [*added, product], kwargs, result)
-
-    for operation in program.operations:
-        operations.append(transposed(operation))
-    return replace(program, operations=tuple(operations), layouts=layouts)
 
 
 def _fused(program: Program) -> Program:

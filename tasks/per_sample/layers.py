@@ -13,7 +13,6 @@ from torch.func import vmap
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from ..compiler.passes import NARROW
 from ..core.actor import Actor
 from ..core.declining import refusals_as
 from ..core.distributions import DistParams
@@ -27,6 +26,8 @@ Layer = tuple[str, str | None]
 
 # From this many weights on, writing a product in place beats one batched call and a copy.
 LARGE_LAYER = 2**14
+# BLAS is several times slower on a result with this few columns than on its transpose.
+NARROW = 8
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,6 @@ FUNCTIONS = {
     "a mask that passes all": lambda x, w: [-torch.where(x < 9, y := x * w, x), y.sin()],
     "ones": lambda x, w: [torch.ones_like(x) * x[0], torch.ones_like(x[0, 0]).expand(3, 3) * x],
     "numbers of two types": lambda x, w: [(x > 0) * 1, (x > 0) * 1.0],
-    "narrow products": lambda x, w: [
-        (y := x.repeat(4, 4).sin()) @ (z := w.repeat(4, 1)),
-        torch.addmm(w[0], y, z, alpha=2).view(-1),
-        torch.addmm(w[0], y, z, beta=2),
-    ],
     "writes": writing,
 }
 
