@@ -88,7 +88,8 @@ def walker(env, recompute):
     """The same physics, as `robots_jax.py` would have it. The hip is eliminated by hand."""
     import jax
     import jax.numpy as jnp
-    from robots_jax import GRAVITY, column, substeps
+
+    from .robots_jax import GRAVITY, column, substeps
 
     mass, dt = np.array(MASS), env.timestep / env.substeps
     centre = np.einsum("p,pkc->kc", mass, CENTRES) / mass.sum()

@@ -1,13 +1,13 @@
 """How the default analysis grows in memory and time, each size in a fresh process on one core.
 
-python benchmarks/memory.py
+python -m benchmarks.speed.memory
 """
 
 import os
 import resource
 import warnings
 
-from speed import ENVIRONMENT, process, timed
+from .peers import ENVIRONMENT, process, timed
 
 # Trajectories, horizon, width and settings. The last policy has a million parameters.
 SIZES = [
@@ -20,9 +20,9 @@ SIZES = [
 
 
 def measure(trajectories, horizon, width, settings):
-    from speed_contenders import CartPole, Case
-
     import gradsweep
+
+    from .contenders import CartPole, Case
 
     warnings.simplefilter("ignore")
     env, policy = CartPole(), Case(trajectories, horizon, width).policy()

@@ -1,6 +1,6 @@
 """Time gradsweep beside Opacus, torch.func and JAX, and check that they agree.
 
-    python benchmarks/speed.py [--device cuda] [--cases small long] [--contenders JAX Opacus]
+    python -m benchmarks.speed.peers [--device cuda] [--cases small long] [--contenders JAX Opacus]
 
 Each contender runs in its own process, with an empty compiler cache and the allocator settings
 that gradsweep gives its workers. Times are CPU seconds on one pinned core, or wall seconds with a
@@ -46,7 +46,7 @@ def timed(run, device):
 
 def first_call(case, contender, device):
     """This and `turn` run in the contender's process."""
-    from speed_contenders import CONTENDERS, Case
+    from .contenders import CONTENDERS, Case
 
     global RUN
     RUN = CONTENDERS[contender](Case(*CASES[case], device))
@@ -108,7 +108,7 @@ def race(case, contenders, device, turns):
 
 def main():
     os.environ.update(ENVIRONMENT)
-    from speed_contenders import CONTENDERS
+    from .contenders import CONTENDERS
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))

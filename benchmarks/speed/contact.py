@@ -1,6 +1,6 @@
 """The default `analyze` of three simulators with contact, beside `backend="eager"`.
 
-    python benchmarks/contact.py
+    python -m benchmarks.speed.contact
 
 Each run has its own process, with an empty compiler cache, on one pinned core. Times are CPU
 seconds, the compiler's included. Warm is the best of the later calls.
@@ -9,15 +9,15 @@ seconds, the compiler's included. Warm is the best of the later calls.
 import os
 import warnings
 
-from speed import ENVIRONMENT, process, timed
+from .peers import ENVIRONMENT, process, timed
 
 SHAPE = {"trajectories": 8192, "horizon": 40}
 
 
 def measure(name, backend, repeats):
-    from speed_simulators import SIMULATORS, perceptron
-
     import gradsweep
+
+    from .simulators import SIMULATORS, perceptron
 
     warnings.simplefilter("ignore", gradsweep.GradsweepWarning)
     env = SIMULATORS[name]()
@@ -30,7 +30,7 @@ def measure(name, backend, repeats):
 
 
 def main():
-    from speed_simulators import SIMULATORS
+    from .simulators import SIMULATORS
 
     os.environ.update(ENVIRONMENT)
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})

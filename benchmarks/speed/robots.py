@@ -1,6 +1,6 @@
 """Time gradsweep on four robots beside JAX, and check that they agree.
 
-    python benchmarks/robots.py [--robots cheetah ant] [--float64]
+    python -m benchmarks.speed.robots [--robots cheetah ant] [--float64]
 
 gradsweep gives every trajectory's score and pathwise gradient, with their statistics. JAX gives
 the pathwise ones alone. Each runs in its own process with an empty compiler cache, and then they
@@ -15,7 +15,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from speed import ENVIRONMENT, process, timed
+
+from .peers import ENVIRONMENT, process, timed
 
 HORIZON, SUBSTEPS, SIGMA, WIDTH = 32, 16, 0.3, 64
 SIZES = (256, 64)
@@ -37,9 +38,10 @@ JOBS = {}
 
 def problem(robot, dtype, substeps=SUBSTEPS):
     import torch
-    from robots_walker import Walker
 
     from gradsweep import envs
+
+    from .robots_walker import Walker
 
     kinds = {"planar_hopper": envs.PlanarHopper, "cheetah": envs.Cheetah, "ant": envs.Ant}
     env = kinds.get(robot, Walker)(substeps=substeps)
@@ -72,11 +74,12 @@ def with_gradsweep(robot, dtype, size, substeps=SUBSTEPS, horizon=HORIZON, setti
 
 def with_jax(robot, dtype, size):
     import jax
-    import robots_jax
     import torch
-    from robots_walker import walker
 
     from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
+
+    from . import robots_jax
+    from .robots_walker import walker
 
     jax.config.update("jax_enable_x64", dtype == "float64")
     env, policy = problem(robot, dtype)
