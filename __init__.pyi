@@ -5,6 +5,7 @@ from .pipeline.report import plots as plots
 from .pipeline.report import write_report as write_report
 from .pipeline.store.log import Log as Log
 from .pipeline.store.reader import open_results as open_results
+from .pipeline.store.reader import save_checkpoint as save_checkpoint
 from .pipeline.store.reader import trained_policy as trained_policy
 from .tasks.actors import Normalized as Normalized
 from .tasks.adapters import TorchRLEnv as TorchRLEnv
