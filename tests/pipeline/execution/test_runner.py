@@ -158,13 +158,14 @@ def test_a_users_own_analysis_passes_between_workers(tmp_path, two_workers):
 
 OWN_ANALYSIS = """
 from gradsweep.tasks.spec.results import Result
+from gradsweep.tasks.spec.stages import Analysis
 
 class Digits(str):
     def merge(self, other):
         return Digits(self + other)
 
-class Counting:
-    blocks, curvature_blocks = 30, 0
+class Counting(Analysis):
+    blocks = 30
 
     def analysis(self, policy, settings):
         return self
@@ -172,12 +173,6 @@ class Counting:
     def rollout(self, block):
         time.sleep(0.01)
         return Digits(block % 10)
-
-    def estimate(self, rollouts):
-        return rollouts
-
-    def further_blocks(self, estimate):
-        return range(0)
 
     def finish(self, estimate, curvatures):
         return Result({"verdict": str(estimate)})
