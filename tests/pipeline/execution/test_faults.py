@@ -127,9 +127,9 @@ def test_a_task_that_outlives_its_run_writes_nothing(tmp_path, one_worker, monke
 @POSIX
 @pytest.mark.slow
 def test_random_kills_of_workers_and_coordinators_change_nothing():
-    script = Path(__file__).parents[3] / "benchmarks" / "faults.py"
     ended = subprocess.run(
-        [sys.executable, script, "--kills", "2", "--studies", "new_axis"],
+        [sys.executable, "-m", "benchmarks.sweeps.faults", "--kills=2", "--studies=new_axis"],
+        cwd=Path(__file__).parents[3],
         capture_output=True,
         text=True,
     )

@@ -1,4 +1,4 @@
-"""The findings of Suh et al. 2022, at a small size. benchmarks/published.py has the full one."""
+"""The findings of Suh et al. 2022, smaller than in benchmarks/trust/published.py."""
 
 import math
 

@@ -1,6 +1,6 @@
 """What the pipeline adds to each cell, and how much memory the coordinator needs.
 
-    python benchmarks/overhead.py 1000 10000
+    python -m benchmarks.sweeps.overhead 1000 10000
 
 Each sweep of tiny cells runs in a new process on one local worker. The same cells are then built
 and analysed in a plain loop. The overhead is the difference, so it holds Dask, the store and the

@@ -1,6 +1,6 @@
 """How long the commands that read a store take, start-up included.
 
-    python benchmarks/report.py
+    python -m benchmarks.sweeps.report
 
 The store has 10,000 cells along five axes, which makes the longest report. Each cell holds a real
 result for its stiffness, with every estimator and a loss profile, scaled at random.

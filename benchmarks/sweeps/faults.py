@@ -1,6 +1,6 @@
 """Kill workers and coordinators at random while stores change, and compare with undisturbed runs.
 
-    python benchmarks/faults.py --kills 300
+    python -m benchmarks.sweeps.faults --kills 300
 
 A study is a list of steps, such as a new axis, a higher limit or an edit with --recompute. After
 each step the disturbed store must be identical to one that took the same steps in peace. A kill
@@ -347,4 +347,4 @@ def main():
 
 if __name__ == "__main__":
     # Forked processes find these functions by the module's name, and do not know `__main__`.
-    import_module(Path(__file__).stem).main()
+    import_module(__spec__.name).main()

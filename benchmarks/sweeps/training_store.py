@@ -1,6 +1,6 @@
 """The size of a training's store, and the memory of its processes as the iterations grow.
 
-    python benchmarks/training_store.py --iterations 40 400
+    python -m benchmarks.sweeps.training_store --iterations 40 400
 
 The policy has two hidden layers of 300 units. A file with several hard links counts once.
 """

@@ -1,6 +1,6 @@
 """Throughput of two local workers over one, on many cells and on one cell with many blocks.
 
-    python benchmarks/scaling.py
+    python -m benchmarks.sweeps.scaling
 
 Each cluster first runs a small sweep, so that importing torch is not counted. The timed part is
 all of `gradsweep.run`, aggregation included. The two stores must hold identical numbers.

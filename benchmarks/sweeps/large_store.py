@@ -1,6 +1,6 @@
 """How long a large store takes to load into pandas.
 
-    python benchmarks/large_store.py --cells 100000
+    python -m benchmarks.sweeps.large_store --cells 100000
 
 One real result, with every estimator, is written for each cell, with its numbers scaled at random
 so that they do not compress. The store is then aggregated as after a run, and read in a new

@@ -1,6 +1,6 @@
 """How short and how often valid the tours are after training, over 5 seeds. Nothing is timed.
 
-    python benchmarks/routing.py [TSPLIB_FILE ...]
+    python -m benchmarks.training.routing [TSPLIB_FILE ...]
 
 Optima come from an exact integer program. Files can be had from TSPLIB95, Heidelberg University.
 """
@@ -14,7 +14,7 @@ import torch
 import gradsweep
 from gradsweep.tasks.routing import EdgeScores, Routing
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 from tsplib_files import shortest_tour
 
 SEEDS = range(100, 105)
