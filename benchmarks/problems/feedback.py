@@ -74,6 +74,19 @@ class Problem:
     def with_jump(self, size):
         return replace(self, env=replace(self.env, jump=size))
 
+    @torch.no_grad()
+    def with_falls(self, share):
+        """With the `limit` on the simulator's `lean` that this share of the trajectories passes."""
+        env, policy, generator = self.env, self.policy(), torch.Generator().manual_seed(0)
+        state, leans = env.init(8192, generator).double(), []
+        for _ in range(self.horizon):
+            mean = policy(env.observe(state))
+            noise = self.sigma * torch.randn(mean.shape, generator=generator)
+            state = env.transition(state, mean + noise)[0]
+            leans.append(env.lean(state))
+        limit = torch.stack(leans).amax(0).quantile(1 - share).item()
+        return replace(self, env=replace(env, limit=limit))
+
     def policy(self, seed=0):
         with torch.random.fork_rng():
             torch.manual_seed(seed)

@@ -36,11 +36,14 @@ class Chain:
 class Walker(FullyObserved):
     """Upright pendulums that earn about 1 a step, until their mean lean passes `limit`."""
 
-    limit: float
     action_size: int = 2
+    limit: float = 1.0
 
     def init(self, n, generator):
         return 0.1 * uniform(n, 2 * self.action_size, generator)
+
+    def lean(self, state):
+        return state[:, : self.action_size].mean(-1).abs()
 
     def transition(self, state, action):
         angle, spin = state.chunk(2, -1)
@@ -69,18 +72,37 @@ class Paddle(FullyObserved):
 
 
 @dataclass(frozen=True)
-class Wall(FullyObserved):
-    """A point mass that pays `jump` at each step past the wall."""
+class Tentacle(FullyObserved):
+    """A planar arm whose joints follow their targets, and whose tip is to reach a point."""
 
-    wall: float
-    jump: float = 30.0
+    action_size: int = 16
 
     def init(self, n, generator):
-        return 0.2 * uniform(n, 2, generator)
+        return 0.3 * uniform(n, self.action_size, generator)
 
     def transition(self, state, action):
-        position, velocity = state.unbind(-1)
-        velocity = velocity + 0.1 * action[:, 0]
-        position = position + 0.1 * velocity
-        cost = position**2 + self.jump * (position > self.wall)
-        return endless(torch.stack([position, velocity], -1), cost)
+        state = state + 0.2 * (action.tanh() - state)
+        heading = state.cumsum(-1)
+        miss = (heading.cos().mean(-1) - 0.3) ** 2 + (heading.sin().mean(-1) - 0.6) ** 2
+        return endless(state, miss + 0.1 * state.square().mean(-1))
+
+
+@dataclass(frozen=True)
+class Ledge(FullyObserved):
+    """Points drift on a ledge and earn 1 a step, until their mean strays past `limit`.
+
+    Nearly all of the loss's variance comes from those falls.
+    """
+
+    action_size: int = 1
+    limit: float = 1.0
+
+    def init(self, n, generator):
+        return 0.1 * uniform(n, self.action_size, generator)
+
+    def lean(self, state):
+        return state.mean(-1).abs()
+
+    def transition(self, state, action):
+        state = 0.5 * state + 0.5 * action
+        return state, 1 - 0.1 * state.square().mean(-1), self.lean(state) > self.limit

@@ -1,6 +1,6 @@
 """The cosine of each batch's `best_remedy` with the true gradient, where pathwise explodes.
 
-    python -m benchmarks.trust.remedies [--batches 20] [--trajectories 512]
+    python -m benchmarks.trust.remedies [--batches 10] [--trajectories 512]
 
 Each batch has its own policy. The truth is an unbiased estimate from a large independent batch.
 """
@@ -17,7 +17,7 @@ NAMES = ["stiff hopper", "stiff rattle", "chaotic Lorenz"]
 
 def cosines(problem, seed, n):
     policy = problem.policy(seed)
-    truth, _ = problem.truth(policy)
+    truth, _ = problem.truth(policy, 2**14)
     result = problem.analyze(policy, trajectories=n, remedies=True, curvature=[], seed=seed)
     gradient = result.gradient.to_pandas()
     cosine = gradient @ truth / np.linalg.norm(gradient, axis=1) / np.linalg.norm(truth)
@@ -26,7 +26,7 @@ def cosines(problem, seed, n):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batches", type=int, default=20)
+    parser.add_argument("--batches", type=int, default=10)
     parser.add_argument("--trajectories", type=int, default=512)
     args = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -2,6 +2,7 @@
 
 python -m benchmarks.trust.step steps [--stateful] [--batches 20] [--only WORD ...]
 python -m benchmarks.trust.step curvature [--batches 100]
+python -m benchmarks.trust.step window [--batches 40]
 """
 
 import argparse
@@ -12,7 +13,8 @@ import numpy as np
 import torch
 
 from benchmarks.problems import HELD_OUT, PROBLEMS, TRUTH_SEED, Problem
-from gradsweep import envs
+from benchmarks.problems.small_batches import Chain
+from gradsweep import Window, envs
 
 TRAJECTORIES, FRESH = 256, 4096
 # The best fall is sought on a wide grid, and then on a fine one around that grid's best.
@@ -117,9 +119,38 @@ def curvature(batches, only):
         )
 
 
+def window(batches):
+    """A window's own curvature and slope, against those of a large batch along its direction."""
+    print("| Problem | Curvature over the truth | Covered | Slope covered |")
+    problems = {
+        "chain": Problem(Chain(6, 6), 12, width=64, depth=2),
+        "drone": HELD_OUT["smooth drone"],
+    }
+    for name, problem in problems.items():
+        env, policy, found = problem.env, problem.policy(), []
+        large = problem.prepare(
+            policy, trajectories=1024, estimators="pathwise", curvature="pathwise", seed=TRUTH_SEED
+        )
+        torch.manual_seed(0)
+        for _ in range(batches):
+            own, state = Window(policy), env.init(32, torch.default_generator).double()
+            for _ in range(problem.horizon):
+                state, reward, _ = env.transition(state, own.sample(env.observe(state)))
+                own.record(reward)
+            result = own.backward()
+            truth = large(direction=result.direction.values)
+            held = [
+                abs(result[x] - truth[x]) <= 1.96 * result[f"{x}_se"]
+                for x in ("curvature", "slope")
+            ]
+            found.append([result.curvature, truth.curvature, *held])
+        value, true, *held = np.nanmean(np.array(found, float), 0)
+        print(f"| {name} | {value / true:.2f} |", *(f"{x:.0%} |" for x in held), flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("study", choices=["steps", "curvature"])
+    parser.add_argument("study", choices=["steps", "curvature", "window"])
     parser.add_argument("--batches", type=int)
     parser.add_argument("--stateful", action="store_true", help="hide each simulator's state")
     parser.add_argument("--only", nargs="+", default=[], help="words in the problems' names")
@@ -127,6 +158,8 @@ def main():
     warnings.simplefilter("ignore")
     if args.study == "steps":
         steps(args.batches or 20, args.stateful, args.only)
+    elif args.study == "window":
+        window(args.batches or 40)
     else:
         curvature(args.batches or 100, args.only)
 

@@ -1,7 +1,6 @@
-"""What `max_trajectories` saves on the quickstart, and whether its statistics hold.
+"""Whether the statistics of a batch that grows to `max_trajectories` hold.
 
-python -m benchmarks.trust.stopping quickstart
-python -m benchmarks.trust.stopping validity [--runs 1000]
+python -m benchmarks.trust.stopping [--runs 400]
 """
 
 import argparse
@@ -14,42 +13,8 @@ import torch
 from torch import nn
 
 import gradsweep
-from gradsweep.pipeline.execution.worker.build import build
-from gradsweep.pipeline.workflow.load import load_workflow
 
-LIMIT = 32768
 SIGMA, MEAN = 0.5, 0.4
-
-
-def quickstart():
-    """A full run has all 32,768 trajectories. Its errors are restated for the same batch size."""
-    used, separated, agreeing = [], 0, 0
-    print("| Cell | Trajectories | Stopped | Recommended | Full run |\n|---|--:|---|---|---|")
-    for cell in load_workflow("quickstart").cells():
-        parts = build(cell)
-        settings = dict(parts.settings) | {"curvature": [], "compile": False}
-        analyzer = gradsweep.prepare(parts.env, parts.policy, **settings)
-        grown, full = analyzer(max_trajectories=LIMIT), analyzer(trajectories=LIMIT)
-        used.append(grown.trajectory_count.item())
-        allowed = unbeaten(full, settings["trajectories"])
-        if len(allowed) < full.sizes["estimator"]:
-            separated += 1
-            agreeing += grown.recommended.item() in allowed
-        row = cell.label, used[-1], grown.stop_reason.item(), grown.recommended.item()
-        print(
-            "|", *(f"{x} |" for x in row), f"{full.recommended.item()} of {allowed} |", flush=True
-        )
-    print(f"Mean: {np.mean(used):.0f} trajectories, {np.mean(used) / LIMIT:.1%} of the limit.")
-    print(f"Agrees in {agreeing} of the {separated} cells where the full run separates estimators.")
-
-
-def unbeaten(result, size):
-    """The estimators whose error no other's is clearly below, by a factor of 1.5."""
-    scale = 1 / size - 1 / result.trajectory_count
-    error = result.mse + result.variance * scale
-    se = np.hypot(result.mse_se, result.variance_se * scale)
-    least = np.maximum(error - 2 * se, result.variance * (1 - result.tail_share) / size)
-    return result.estimator.values[least <= 1.5 * (error + 2 * se).min()].tolist()
 
 
 class Waves:
@@ -92,8 +57,9 @@ def validity(runs):
         looks[result.trajectory_count.item()] += 1
         found["false alarms at level 0.05"] += result.bias_pvalue.item() < 0.05
         found["loss covered"] += bool(abs(result.loss - loss) < 1.96 * result.loss_se)
-        found["variance covered"] += bool(
-            abs(pathwise.variance - variance) < 1.96 * pathwise.variance_se
+        found["variance bounded"] += bool(pathwise.variance_high < np.inf)
+        found["variance missed"] += bool(
+            pathwise.variance_low > variance or pathwise.variance_high < variance
         )
     print("Runs by their final size:", dict(sorted(looks.items())))
     for name, count in found.items():
@@ -102,11 +68,10 @@ def validity(runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("study", choices=["quickstart", "validity"])
-    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--runs", type=int, default=400)
     options = parser.parse_args()
     warnings.simplefilter("ignore", gradsweep.GradsweepWarning)
-    quickstart() if options.study == "quickstart" else validity(options.runs)
+    validity(options.runs)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ from itertools import groupby
 import numpy as np
 import xarray as xr
 
+from ...tasks.spec.remedies import is_label
 from ...tasks.stats.stopping import CERTAIN, CLOSE, LIMIT
+from ...tasks.stats.verdict import INCONCLUSIVE
 from ..errors import plain
-from .axes import is_numeric
-from .findings import INCONCLUSIVE
+from .axes import SEED, estimator_names, is_numeric, measured, text
 from .regions import among, at, extreme, span
 from .wording import commonest, label, listed, with_error
 
@@ -90,9 +91,13 @@ def certainty(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
         else:
             yield "The seeds agree on each choice." if known.size > 1 else "The seeds agree."
     if found["jumps"].any():
-        places = Counter(filter(None, dataset["jump"].values.ravel().tolist()))
-        where = listed((plain(place) for place, _ in places.most_common()), 3)
-        yield f"The loss jumps at {where}{among(found['jumps'], known)}, which pathwise cannot see."
+        places, unmet = dataset["jump"], measured(dataset, "jump_crossings") == 0
+        if (crossed := ((places != "") & ~unmet).any(SEED)).any():
+            where = _commonest_places(places.where(~unmet, ""))
+            yield f"The loss jumps at {where}{among(crossed, known)}, which pathwise cannot see."
+        if (near := found["jumps"] & ~crossed).any():
+            where = _commonest_places(places.where(unmet, ""))
+            yield f"No trajectory crossed the jump at {where}{among(near, known)}."
     if (rare := found["rare_jump"]).any():
         yield (
             f"Too few trajectories crossed the jump to bound any error{among(rare, known)}, so "
@@ -100,14 +105,37 @@ def certainty(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
         )
 
 
+def _commonest_places(places: xr.DataArray) -> str:
+    counts = Counter(filter(None, places.values.ravel().tolist()))
+    return listed((plain(place) for place, _ in counts.most_common()), 3)
+
+
+def change(dataset: xr.Dataset) -> Iterator[str]:
+    """Whether the answer has changed along a run."""
+    before, stood = text(dataset, "recommended_before"), measured(dataset, "recommended_for")
+    changed, pooled = before != "", measured(dataset, "pooled_updates") > 1
+    if changed.size == 1 and changed.item():
+        yield (
+            f"That has changed along the run: until {stood.item():,.0f} analysed updates before "
+            f"its end, the answer was {plain(before.item())}."
+        )
+    elif changed.any():
+        scope = among(changed.any(SEED), pooled.any(SEED))
+        yield f"The answer changed along the run{scope}; it was {commonest(before)} before."
+    elif pooled.any():
+        yield "The answer did not change along the run."
+
+
 def reason(dataset: xr.Dataset) -> Iterator[str]:
     if "verdict" in dataset and len(set(dataset["verdict"].values.flat) - {""}) == 1:
         yield f"The reason: “{commonest(dataset['verdict'])}”."
 
 
-def remedy(found: xr.Dataset) -> Iterator[str]:
+def remedy(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     best, cosine, plain_cosine = (found[x] for x in ("best_remedy", "cosine", "pathwise_cosine"))
-    if (ranked := cosine.notnull()).any():
+    if (same := best == "pathwise").any():
+        yield f"No remedy clearly helps{among(same, best != '')}."
+    if (ranked := cosine.notnull() & ~same).any():
         place = extreme((cosine - plain_cosine.fillna(0)).where(ranked), np.nanargmax)
         here = found.isel(place)
         size = with_error(float(here["cosine"]), float(here["cosine_se"]))
@@ -120,11 +148,16 @@ def remedy(found: xr.Dataset) -> Iterator[str]:
                 f"is {size}{against}."
             )
         else:
-            sizes = span(cosine, "{:.2f}".format)
+            sizes = span(cosine.where(ranked), "{:.2f}".format)
             yield f"Each setting's best remedy has a cosine of {sizes} with the true gradient."
             yield f"The one that helps most is {name}{at(best, place)}: {size}{against}."
-    if (lost := (best != "") & ~ranked).any():
+    if (lost := (best != "") & ~ranked & ~same).any():
         yield (
             f"The remedies cannot be ranked{among(lost, best != '')}, because the batch does not "
             "show which way the true gradient points."
         )
+    # A ladder's labels differ between cells, so only a stated reason marks one that did not run.
+    names = filter(is_label, estimator_names(dataset) if "estimator_note" in dataset else ())
+    if skipped := [x for x in names if (dataset["estimator_note"].sel(estimator=x) != "").any()]:
+        why = commonest(dataset["estimator_note"].sel(estimator=skipped))
+        yield f"Not measured: {listed(map(plain, skipped))} ({why})."

@@ -14,8 +14,8 @@ LARGE = frozenset({"parameter", "trajectory", "action"})
 
 _WITH_ANALYSIS = (
     *("gradient", "variance", "covariance", "alpha", "nonfinite", "estimator_note", "cosine"),
-    *("norm_", "tail_share", "bias_", "mse", "true_cosine", "best_remedy", "snr", "noise_scale"),
-    *("recommended", "verdict", "jump", "checks"),
+    *("norm_", "tail_", "bias_", "mse", "true_cosine", "best_remedy", "snr", "noise_scale"),
+    *("recommended", "verdict", "jump", "checks", "error_note", "pooled_updates"),
 )
 _WITH_CURVATURE = ("curvature", "slope", "step_", "profile_", "hessian_")
 _WITH_SEARCH = ("best_step", "best_gain", "step_note", "secant_", "search_")
@@ -103,6 +103,7 @@ def at_end(dataset: xr.Dataset) -> xr.Dataset:
     analysed = text(dataset, "verdict") != ""
     now_and_then = {
         **({_WITH_ANALYSIS: analysed} if analysed.any() else {}),
+        ("jump",): text(dataset, "jump") != "",
         _WITH_CURVATURE: curvature_tried(dataset),
         _WITH_SEARCH: measured(dataset, "best_step").notnull(),
         _WITH_DIAGNOSIS: text(dataset, "root_cause") != "",

@@ -34,8 +34,8 @@ class PairwiseComparison:
     variable: str = "mse"
 
     def ratio(self, dataset: xr.Dataset) -> xr.DataArray:
-        """Per setting, the median over seeds of first / second."""
-        first, second = (measured(dataset, self.variable, e) for e in (self.first, self.second))
+        """Per setting, the median over seeds of first / second. A lower bound may stand for one."""
+        first, second = (self._value(dataset, name) for name in (self.first, self.second))
         return median((first / second).where(first != second, 1.0))
 
     def lead(self, dataset: xr.Dataset) -> xr.DataArray:
@@ -70,23 +70,25 @@ class PairwiseComparison:
     def _clear_lead(self, dataset: xr.Dataset) -> xr.DataArray:
         first_low, first_high = self._interval(dataset, self.first)
         second_low, second_high = self._interval(dataset, self.second)
-        compared = measured(dataset, self.variable, self.first).notnull()
-        compared = compared & measured(dataset, self.variable, self.second).notnull()
+        compared = (self._value(dataset, self.first) + self._value(dataset, self.second)).notnull()
         wins, losses = first_high < second_low, second_high < first_low
-        if self.variable == "mse" and {self.first, self.second} == {"pathwise", "score"}:
-            # A cell recommends one of these two only if it has beaten the other.
-            recommended = dataset.get("recommended", "")
-            wins, losses = wins | (recommended == self.first), losses | (recommended == self.second)
         return (1.0 * majority(wins, compared) - majority(losses, compared)).where(
             compared.any(SEED)
         )
+
+    def _value(self, dataset: xr.Dataset, estimator: str) -> xr.DataArray:
+        other = self.second if estimator == self.first else self.first
+        bound = measured(dataset, f"{self.variable}_low", estimator)
+        bound = bound.where(measured(dataset, self.variable, other).notnull())
+        return measured(dataset, self.variable, estimator).fillna(bound)
 
     def _interval(self, dataset: xr.Dataset, estimator: str) -> tuple[xr.DataArray, xr.DataArray]:
         value = measured(dataset, self.variable, estimator)
         if f"{self.variable}_se" not in dataset:
             return value, value
         reach = _STANDARD_ERRORS * measured(dataset, f"{self.variable}_se", estimator)
-        return lower_end(value, reach), value + reach
+        low = measured(dataset, f"{self.variable}_low", estimator)
+        return low.fillna(lower_end(value, reach)), value + reach
 
 
 def lower_end(value: xr.DataArray, reach: xr.DataArray) -> xr.DataArray:

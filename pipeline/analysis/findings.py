@@ -5,12 +5,11 @@ import xarray as xr
 
 from ...tasks.stats.jumps import FEWEST_CROSSINGS
 from ...tasks.stats.stopping import CERTAIN, CLOSE, LIMIT
+from ...tasks.stats.verdict import INCONCLUSIVE
 from .axes import SEED, curvature_tried, estimator_names, has_status, measured, text
 from .bias import pooled_pvalue, rejected
 from .comparison import PairwiseComparison
 from .seeds import majority, median
-
-INCONCLUSIVE = "inconclusive"
 
 
 def findings(dataset: xr.Dataset) -> xr.Dataset:
@@ -36,7 +35,8 @@ def findings(dataset: xr.Dataset) -> xr.Dataset:
         "bias_detectable": _relative(measured(dataset, "bias_detectable"), signal),
         "recommended": recommended,
         "noise_scale": _noise_scale(dataset, trusted),
-        "pathwise_noise_scale": _noise_scale(dataset, xr.DataArray("pathwise")),
+        "noise_scale_low": median(_of(dataset, "noise_scale_low", trusted)),
+        "noise_scale_high": median(_of(dataset, "noise_scale_high", trusted)),
         "curvature_tried": tried.any(SEED),
         "curvature": _typical(measured(dataset, "curvature"), tried),
         "step_size": _typical(measured(dataset, "step_size"), tried),
@@ -62,12 +62,15 @@ def _certainty(dataset: xr.Dataset, recommended: xr.DataArray) -> dict[str, xr.D
     verdicts, stops = text(dataset, "recommended"), text(dataset, "stop_reason")
     grown, jumps = stops != "", text(dataset, "jump") != ""
     stop = xr.where(majority(stops != LIMIT, grown), CLOSE, xr.where(grown.any(SEED), LIMIT, ""))
+    few = measured(dataset, "jump_crossings") < FEWEST_CROSSINGS
+    # Pooled updates, or a batch so large that the jump is out of reach, bound the error even so.
+    bounded = measured(dataset, "mse_high", "score").notnull()
     return {
         "votes": (verdicts == recommended).sum(SEED),
         "voters": (verdicts != "").sum(SEED),
         "stop_reason": xr.where(majority(stops == CERTAIN, grown), CERTAIN, stop),
         "jumps": jumps.any(SEED),
-        "rare_jump": majority(measured(dataset, "jump_crossings") < FEWEST_CROSSINGS, jumps),
+        "rare_jump": majority(few & ~bounded, jumps),
     }
 
 
@@ -87,7 +90,7 @@ def best_remedy(dataset: xr.Dataset) -> xr.DataArray:
     best, most = xr.where((named != "").any(SEED), INCONCLUSIVE, ""), xr.DataArray(0.5)
     for name in sorted(set(named.values.flat) & set(estimator_names(dataset))):
         cosine = median(measured(dataset, "true_cosine", name))
-        support = (named == name).sum(SEED) + cosine / 4
+        support = (named == name).sum(SEED) + cosine.fillna(0) / 4
         best, most = xr.where(support > most, name, best), xr.where(support > most, support, most)
     return best  # type: ignore[no-any-return]
 

@@ -12,11 +12,13 @@ import numpy as np
 import xarray as xr
 
 from ...tasks.spec.results import METHOD_VERSION
-from .advice import certainty, choice, reason, remedy
+from ...tasks.stats.verdict import INCONCLUSIVE
+from .advice import certainty, change, choice, reason, remedy
 from .axes import ITERATION, at_end, has_status, in_memory, measured
 from .bias import LEVEL
 from .causes import failed_checks, root_causes
-from .findings import INCONCLUSIVE, findings
+from .findings import findings
+from .pooling import pooled
 from .regions import among, at, extreme, span
 from .seeds import median
 from .step import measured_step, step
@@ -33,10 +35,11 @@ def headline(history: xr.Dataset, found: xr.Dataset) -> list[str]:
     paragraphs = [
         failed_checks(final),
         chain(training(history), tours(final)),
-        chain(choice(found), certainty(final, found)),
+        chain(choice(found), change(final), certainty(final, found)),
+        _needed(found) if ITERATION in history.dims else (),
         root_causes(final),
         measured_step(found),
-        remedy(found),
+        remedy(final, found),
         _outdated(history),
     ]
     return [text for sentences in paragraphs if (text := " ".join(sentences))]
@@ -53,7 +56,7 @@ def _outdated(history: xr.Dataset) -> Iterator[str]:
 
 def answers(dataset: xr.Dataset) -> dict[str, list[str]]:
     """Sentences by question. A question that the results do not touch is left out."""
-    history = in_memory(dataset)
+    history = pooled(in_memory(dataset))
     if not has_status(history, "done").any():
         return {}
     final = at_end(history)
@@ -61,7 +64,7 @@ def answers(dataset: xr.Dataset) -> dict[str, list[str]]:
     sentences = {
         "How did training go?": training(history),
         "How good are the tours?": tours(final),
-        "Which estimator should I use?": chain(choice(found), reason(final)),
+        "Which estimator should I use?": chain(choice(found), change(final), reason(final)),
         "How far can I step?": step(final, found),
         "Where does pathwise win?": winner(final, found),
         "Is pathwise biased?": bias(found),
@@ -106,35 +109,41 @@ def bias(found: xr.Dataset) -> Iterator[str]:
 
 
 def batch(found: xr.Dataset) -> Iterator[str]:
-    scale, hope = found["noise_scale"], found["pathwise_noise_scale"]
-    known, resolved = scale.notnull(), scale < np.inf
-    undecided = found["recommended"] == INCONCLUSIVE
+    scale, least = found["noise_scale"], found["noise_scale_low"]
+    yield from _needed(found)
+    if (scale < np.inf).any():
+        yield "For noise of a tenth of the gradient, take up to 100 times as many."
+    if (lost := scale == np.inf).any():
+        least = least.where(lost)
+        more = f"at least {span(_whole(least))}" if least.count() else "more than were run"
+        yield (
+            f"The gradient cannot be told from zero{among(lost, scale.notnull())}. If it is not "
+            f"zero, it takes {more}."
+        )
+
+
+def _needed(found: xr.Dataset) -> Iterator[str]:
+    resolved, undecided = found["noise_scale"] < np.inf, found["recommended"] == INCONCLUSIVE
     if (decided := resolved & ~undecided).any():
-        yield f"With the recommended estimator, {_noise_falls(scale.where(decided))}."
+        yield f"With the recommended estimator, {_noise_falls(found, decided)}."
     if (safe := resolved & undecided).any():
         yield (
             "Where the choice is inconclusive and you take an unbiased estimator, "
-            f"{_noise_falls(scale.where(safe))}."
-        )
-    if (conditional := undecided & (found["lead"] > 0) & (hope < np.inf)).any():
-        needed = span(_whole(hope.where(conditional)))
-        yield f"Where pathwise wins if it is unbiased, it needs only {needed}."
-    if resolved.any():
-        yield "For noise of a tenth of the gradient, take up to 100 times as many."
-    if (lost := known & ~resolved).any():
-        yield (
-            f"The gradient cannot be told from zero{among(lost, known)}: it takes more "
-            "trajectories than were run, if it is not zero."
+            f"{_noise_falls(found, safe)}."
         )
 
 
-def _noise_falls(scale: xr.DataArray) -> str:
-    scale = _whole(scale)
+def _noise_falls(found: xr.Dataset, mask: xr.DataArray) -> str:
+    scale, low, high = (_whole(found[f"noise_scale{x}"].where(mask)) for x in ("", "_low", "_high"))
     noun = "trajectories" if float(scale.max()) > 1 else "trajectory"
     text = f"the noise falls to the size of the gradient at {span(scale)} {noun}"
     if float(scale.max()) > 2 * float(scale.min()):
         return f"{text} (the most{at(scale, extreme(scale, np.nanargmax))})"
-    return text
+    if int(scale.count()) > 1 or not high.count() or float(high.max()) == 1:
+        return text
+    if float(high.max()) == np.inf:
+        return f"{text} (at least {span(low)}, and more if pathwise has a bias that no test found)"
+    return f"{text} (95% interval {span(low)} to {span(high)})"
 
 
 def _whole(trajectories: xr.DataArray) -> xr.DataArray:

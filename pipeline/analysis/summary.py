@@ -12,11 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from ...tasks.stats.stopping import CERTAIN, LIMIT
+from ...tasks.stats.verdict import INCONCLUSIVE
 from ..errors import plain
 from .axes import ITERATION, SEED, along_epochs, at_end, in_memory, is_numeric, measured
 from .bias import LEVEL
 from .comparison import IF_UNBIASED
-from .findings import INCONCLUSIVE, findings
+from .findings import findings
+from .pooling import pooled
 from .regions import positions
 from .seeds import median
 from .sentences import headline, progress
@@ -49,7 +51,7 @@ class Column:
 def print_summary(dataset: xr.Dataset, console: Console | None = None) -> None:
     """Print medians over seeds, with as many columns as the terminal has room for."""
     console = console or Console()
-    history = in_memory(along_epochs(dataset))
+    history = pooled(in_memory(along_epochs(dataset)))
     final = at_end(history)
     found = findings(final)
     name = plain(str(dataset.attrs.get("name") or ""))

@@ -23,7 +23,10 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
     wins, losses, unclear = lead == 1, lead == -1, lead == 0
     for name, mask, factor in [("Pathwise", wins, 1 / ratio), ("Score", losses, ratio)]:
         if mask.any():
-            yield f"{name} has the lower error{among(mask, known)}{_margin(factor.where(mask))}."
+            loser = measured(dataset, "mse", "score" if name == "Pathwise" else "pathwise")
+            bound = bool((loser.isnull().any(SEED) & mask).any())
+            margin = _margin(factor.where(mask), "at least" if bound else "about")
+            yield f"{name} has the lower error{among(mask, known)}{margin}."
     if (conditional := lead == IF_UNBIASED).any():
         margin = _margin(1 / found["variance_ratio"].where(conditional))
         yield (
@@ -40,8 +43,8 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
         yield f"Pathwise leads only after dropping non-finite trajectories{among(spared, known)}."
 
 
-def _margin(factor: xr.DataArray) -> str:
-    return f", by a factor of about {span(factor)}" if float(factor.max()) < np.inf else ""
+def _margin(factor: xr.DataArray, how: str = "about") -> str:
+    return f", by a factor of {how} {span(factor)}" if float(factor.max()) < np.inf else ""
 
 
 def _no_comparison(dataset: xr.Dataset) -> Iterator[str]:
@@ -55,6 +58,9 @@ def _no_comparison(dataset: xr.Dataset) -> Iterator[str]:
                     f": {reason}." if reason else "."
                 )
             return
+    if "error_note" in dataset and (note := commonest(dataset["error_note"])):
+        yield f"The errors of pathwise and score cannot be compared, since {note}."
+        return
     yield "No cell holds the error of both pathwise and score, and variance alone cannot rank them."
 
 

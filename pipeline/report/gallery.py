@@ -11,7 +11,15 @@ from matplotlib.axes import Axes
 
 from ...tasks.spec.remedies import is_label
 from ...tasks.spec.results import VARIABLES
-from ..analysis.axes import ITERATION, at_end, estimator_names, is_numeric, measured, setting_axes
+from ..analysis.axes import (
+    ITERATION,
+    at_end,
+    estimator_names,
+    is_numeric,
+    measured,
+    setting_axes,
+    text,
+)
 from ..analysis.comparison import PairwiseComparison
 from ..analysis.regions import positions
 from ..errors import plain
@@ -184,13 +192,6 @@ class Gallery:
                 )
             caption = "What most seeds recommend, of all the estimators that were run."
             yield Exhibit("Recommended estimator", caption, maps("recommended", x, y), height)
-        if self.main and self.final.sizes.get("estimator", 0) > 4:
-            yield Exhibit(
-                "Every estimator",
-                "Estimated mean squared error of the batch's gradient. Further left is better.",
-                self._panels(plots.error, "mse"),
-                _inches_for(self.final.sizes["estimator"]),
-            )
 
     def _has_comparison(self) -> bool:
         return bool(PairwiseComparison().lead(self.final).count())
@@ -214,9 +215,11 @@ class Gallery:
                 yield Exhibit(f"Variance along {plain(axis)}", variance, variances)
             error = variance = ""
         if self.main is None:
-            panels = self._panels(plots.error, "mse") + self._panels(plots.variance, "variance")
-            height = _inches_for(self.final.sizes.get("estimator", 0))
-            yield Exhibit("Every estimator", f"{error} {variance}", panels, height)
+            named = {"score", "pathwise", "hybrid", *text(self.final, "recommended").values.flat}
+            names = [name for name in estimator_names(self.final) if name in named] or None
+            panels = self._panels(plots.error, "mse", estimators=names)
+            panels += self._panels(plots.variance, "variance", estimators=names)
+            yield Exhibit("The main estimators", f"{error} {variance}", panels)
 
     def _inside(self) -> Iterator[Exhibit]:
         if self._has_comparison():
@@ -264,6 +267,13 @@ class Gallery:
         )
 
     def _further(self) -> Iterator[Exhibit]:
+        if self.final.sizes.get("estimator", 0) > (4 if self.main else 3):
+            yield Exhibit(
+                "Every estimator",
+                "Estimated mean squared error of the batch's gradient. Further left is better.",
+                self._panels(plots.error, "mse"),
+                _inches_for(self.final.sizes["estimator"]),
+            )
         for title, names in _FURTHER.items():
             present = [name for name in names if measured(self.history, name).count()]
             present = [name for name in present if not (self.trained and name in _TRAINING)]

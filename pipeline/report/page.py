@@ -13,6 +13,7 @@ from jinja2 import Environment, StrictUndefined
 from ..analysis.axes import ITERATION, SEED, along_epochs, at_end, has_status, in_memory, sweep_axes
 from ..analysis.causes import grouped_findings
 from ..analysis.findings import findings
+from ..analysis.pooling import pooled
 from ..analysis.sentences import answers, headline, progress
 from ..analysis.summary import caption, columns
 from ..analysis.wording import counted, label, listed
@@ -32,7 +33,7 @@ def write_report(results: xr.Dataset, path: str | os.PathLike[str]) -> None:
 
 def render(results: xr.Dataset) -> str:
     results = along_epochs(results)
-    dataset = in_memory(results)
+    dataset = pooled(in_memory(results))
     found = findings(at_end(dataset))
     done = has_status(dataset, "done")
     gallery = Gallery(dataset) if done.any() else None

@@ -12,6 +12,7 @@ from ..core.value import Value
 from ..spec.findings import Finding
 from ..spec.settings import Settings
 from ..spec.stages import Analysis
+from ..stats.pool import Update
 from .driver import Driver
 from .simulated import SimulatedSource
 
@@ -26,11 +27,12 @@ def plan_analysis(
     recordings: RecordingCache | None = None,
     failures: tuple[Finding, ...] | None = None,
     repeats: int = 1,
+    earlier: tuple[Update, ...] = (),
 ) -> Analysis:
     """The stages for one cell. `microbatches` splits each block to save memory.
 
     `failures` are those of an earlier run of the quick checks, which then do not run again.
-    `repeats` is as in `choose_backends`.
+    `repeats` is as in `choose_backends`, and `earlier` as in `Driver`.
     """
     if runs_own_analysis(env):
         if value is not None:
@@ -39,4 +41,4 @@ def plan_analysis(
         return own
     problem = Problem(adapt(env, settings), policy, settings, value)
     backends = choose_backends(problem, recordings or RecordingCache(), repeats)
-    return Driver(SimulatedSource(problem, backends, microbatches, failures), microbatches)
+    return Driver(SimulatedSource(problem, backends, microbatches, failures), microbatches, earlier)

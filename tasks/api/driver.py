@@ -14,7 +14,7 @@ from ..curvature.pilot import Pilot, run_pilot, takes_differences
 from ..curvature.profile import profile
 from ..curvature.samples import Samples
 from ..curvature.step import measured_falls, measured_step, search_points, with_parabola, yardstick
-from ..curvature.trust import Curvature, trusted
+from ..curvature.trust import UNRESOLVED, Curvature, trusted
 from ..estimators.block import summarise_batch
 from ..estimators.remedies import ladder
 from ..estimators.selection import Selection
@@ -28,6 +28,7 @@ from ..stats.estimate import Estimate, estimate
 from ..stats.evidence import Evidence
 from ..stats.gradient_stats import GradientStats
 from ..stats.jumps import Jump, early_ends
+from ..stats.pool import Update
 from ..stats.recipes import Question
 from ..stats.verdict import FEWEST_TRAJECTORIES
 from .source import Passes, TrajectorySource
@@ -43,10 +44,12 @@ class Piloted(Estimate):
 
 
 class Driver(Analysis):
-    """`microbatches` splits each block to save memory."""
+    """`microbatches` splits each block to save memory. `earlier` are the updates of a `Pool`."""
 
-    def __init__(self, source: TrajectorySource, microbatches: int = 1) -> None:
-        self.source, self.microbatches = source, microbatches
+    def __init__(
+        self, source: TrajectorySource, microbatches: int = 1, earlier: tuple[Update, ...] = ()
+    ) -> None:
+        self.source, self.microbatches, self.earlier = source, microbatches, earlier
         self.actor, self.settings = source.actor, source.settings
         self.selection, self.size = Selection(self.settings), sum(self.actor.sizes)
         self.methods = METHODS if self.settings.curvature is None else self.settings.curvature
@@ -102,9 +105,13 @@ class Driver(Analysis):
         self, stats: GradientStats, failures: tuple[Finding, ...], jumps: tuple[Jump, ...] | None
     ) -> Estimate:
         read = jumps is not None and not stats.capabilities.custom_backward
-        if not (jumps or read) and stats.compares_pathwise:
-            jumps = early_ends(stats.lengths)
-        evidence = Evidence(failures, jumps or (), read)
+        jumps, loss, fall_weight = jumps or (), stats.loss, 0.0
+        if stats.compares_pathwise and (jumps or not read) and not any(x.crossed for x in jumps):
+            jumps += early_ends(stats.lengths)
+        may_fall = self._seeks_jumps and self.source.may_end and self.settings.horizon > 1
+        if may_fall and stats.compares_pathwise and not read and loss.count > 1:
+            fall_weight = loss.mean[0, 0] ** 2 / max(loss.covariance[0, 0], 1e-30)
+        evidence = Evidence(failures, jumps, read, self.earlier, fall_weight=fall_weight)
         precision = 100 * torch.finfo(self.actor.dtype).eps
         question = Question(
             self.settings, self.selection, self.actor.sizes, precision, self.source.advice
@@ -195,6 +202,9 @@ class Driver(Analysis):
             return Curvature("no method was asked for"), step
         size = yardstick(pilot, samples, best)
         curvature = trusted(samples, self.methods, piloted.capabilities, pilot.stencils, size)
+        if piloted.unbounded and curvature.curvature_method != UNRESOLVED:
+            by_method = {k: x for k, x in vars(curvature).items() if k.endswith("by_method")}
+            return Curvature(piloted.unbounded, **by_method), step
         if obstacle and not samples.count:
             return replace(curvature, curvature_note=samples.failure or obstacle), step
         return with_parabola(curvature, falls, searches), step

@@ -54,6 +54,8 @@ class TrajectorySource(ABC):
     actor: Actor
     settings: Settings
     blocks = 1
+    may_end = True
+    """Whether an episode could end early, as far as the source can tell without its code."""
     advice: str
     """How a warning about a bad gradient ends."""
 

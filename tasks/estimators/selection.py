@@ -126,17 +126,17 @@ class Selection:
         others = [
             x for x in wanted.values() if x.name not in plain and not x.skip_reason(capabilities)
         ]
-        return [*map(self._estimator, plain), *others]
+        return [*map(self.estimator, plain), *others]
 
     def _cotangents(self, with_direction: bool) -> dict[str, Estimator]:
         if with_direction not in self._wanted:
             names = [*(self.listed or ESTIMATORS), *([self.direction] if with_direction else [])]
             chosen = [self.known[name] for name in dict.fromkeys(names) if name is not None]
             parts = (part for estimator in chosen for part in _recipe(estimator).parts)
-            self._wanted[with_direction] = {name: self._estimator(name) for name in parts}
+            self._wanted[with_direction] = {name: self.estimator(name) for name in parts}
         return self._wanted[with_direction]
 
-    def _estimator(self, name: str) -> Estimator:
+    def estimator(self, name: str) -> Estimator:
         estimator = self.known.get(name)
         if not isinstance(estimator, Estimator):
             raise ValueError(f"a mixture's base must name an Estimator, found {name!r}")

@@ -122,6 +122,9 @@ class Settings(BaseModel):
     estimators: tuple[Annotated[str | Named, BeforeValidator(known_estimator)], ...] | None = Field(
         None, min_length=1, description="Estimators to report; by default all that apply"
     )
+    pool: Whole = Field(
+        20, ge=1, description="Updates of a run over which errors are pooled; 1 turns that off"
+    )
     remedies: bool = Field(
         False, description="Also rank a ladder of remedies, and name the `best_remedy`"
     )

@@ -12,14 +12,14 @@ from .moments import GROUPS, Moments
 # Balanced signs for the groups. Each row gives an error that the batch could as well have had.
 _SIGNS = np.vstack([hadamard(GROUPS)[1:], -hadamard(GROUPS)[1:]]).astype(float)
 FEWEST_GROUPS = 8
+# The flips leave out the error of the variances, and near 1 the errors are skewed.
+WIDENING = 1.35
 
 
 @dataclass(frozen=True)
 class Cosine:
     value: float = math.nan
     se: float = math.nan
-    rank: float = math.nan
-    """The value, or where that is unknown, the best guess at the estimators' order."""
 
 
 def true_cosine(moments: Moments, mix: Array, reference: int) -> Cosine:
@@ -41,8 +41,7 @@ def true_cosine(moments: Moments, mix: Array, reference: int) -> Cosine:
         return Cosine()
     signals = 1 - noise.diagonal() / products.diagonal()
     if signals[1] <= 0:
-        noise[1, 1] = 0
-        return Cosine(rank=float(_estimate(products, noise)))
+        return Cosine()
     value = float(_estimate(products, noise))
 
     # Repeat that where the truth is known: take r for it, and flip the groups' deviations.
@@ -54,7 +53,7 @@ def true_cosine(moments: Moments, mix: Array, reference: int) -> Cosine:
     found = _estimate(pairs @ pairs.swapaxes(1, 2), flat @ flat.T)
     owns, truth = pairs[:, 0], means[1, 0]
     errors = found - owns @ truth / np.linalg.norm(owns, axis=1) / np.linalg.norm(truth)
-    return Cosine(value, math.sqrt(np.mean(np.square(errors))), value)
+    return Cosine(value, WIDENING * math.sqrt(np.mean(np.square(errors))))
 
 
 def _estimate(products: Array, noise: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Everything that is reported for one estimator."""
+"""What one batch shows of one estimator."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from .bias import measure_contrast
 from .covariance import Array
 from .moments import Moments
 
-FEW = 5
+# Ties and zeros make the ratios between the largest values meaningless beyond this.
+STEEPEST_TAIL = 3.0
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,13 @@ class Clipping:
 
 @dataclass(frozen=True)
 class EstimatorStats:
-    """All fields but the last three are result variables."""
+    """All fields but the last are result variables."""
 
     gradient: Array | float = math.nan
     gradient_norm: float = math.nan
+    gradient_detectable: float = math.nan
     variance: float = math.nan
-    variance_se: float = math.nan
+    variance_scatter: float = math.nan
     variance_by_tensor: Array | float = math.nan
     alpha: float = math.nan
     alpha_se: float = math.nan
@@ -42,19 +44,12 @@ class EstimatorStats:
     norm_p99: float = math.nan
     norm_max: float = math.nan
     tail_share: float = math.nan
-    mse: float = math.nan
-    mse_se: float = math.nan
+    tail_index: float = math.nan
+    bias_squared_by_estimator: float = math.nan
+    bias_detectable_by_estimator: float = math.nan
     true_cosine: float = math.nan
     true_cosine_se: float = math.nan
-    cosine_rank: float = math.nan
-    """`true_cosine`, or where that is unknown, the best guess at the estimators' order."""
-    few_share: float = 0.0
-    """The share of the variance in the top `FEW` trajectories, or the top 1% if that is fewer."""
     clipping: Clipping = Clipping()
-
-    @property
-    def mse_upper(self) -> float:
-        return self.mse + 2 * self.mse_se
 
     def only_the_mean(self, reason: str) -> "EstimatorStats":
         """Where trajectories are coupled, their scatter is not that of the estimate."""
@@ -62,11 +57,6 @@ class EstimatorStats:
         return EstimatorStats(
             self.gradient, self.gradient_norm, alpha=self.alpha, estimator_note=note
         )
-
-    def mse_lower(self, standard_errors: float, n: int) -> float:
-        # Outliers inflate a standard error, but the error cannot be less than it is without them.
-        without_tail = self.variance * (1 - self.tail_share) / (2 * n)
-        return max(self.mse - standard_errors * self.mse_se, without_tail)
 
 
 def describe(moments: Moments, mix: Array) -> EstimatorStats:
@@ -82,16 +72,24 @@ def describe(moments: Moments, mix: Array) -> EstimatorStats:
     return EstimatorStats(
         gradient=gradient,
         gradient_norm=float(np.linalg.norm(gradient)),
+        gradient_detectable=measure_contrast(moments, mix, 0.0).detectable,
         variance=variance,
-        variance_se=variance * float(shares.std(ddof=1)) * math.sqrt(n),
+        variance_scatter=float(shares.std(ddof=1)) * math.sqrt(n),
         variance_by_tensor=by_tensor,
         norm_median=norms[0],
         norm_p90=norms[1],
         norm_p99=norms[2],
         norm_max=norms[3],
         tail_share=float(shares[-top:].sum()),
-        few_share=float(shares[-min(top, FEW) :].sum()),
+        tail_index=_tail_index(deviations),
     )
+
+
+def _tail_index(ordered: Array) -> float:
+    """Hill's: the mean log ratio of the largest values to the next."""
+    top = max(int(min(len(ordered) / 3, 2 * math.sqrt(len(ordered)))), 1)
+    ratios = ordered[-top:] / ordered[-top - 1]
+    return min(float(np.log(np.where(np.isnan(ratios), 1.0, ratios)).mean()), STEEPEST_TAIL)
 
 
 def describe_clipping(

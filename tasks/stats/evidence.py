@@ -6,6 +6,7 @@ from typing import Self
 from ..spec.capabilities import Capabilities
 from ..spec.findings import Finding, RuledOut
 from .jumps import Jump
+from .pool import Update
 
 _HARMLESS_RESET = "This does not affect this result, in which no episode ended"
 
@@ -17,6 +18,26 @@ class Evidence:
     jumps: tuple[Jump, ...] = ()
     code_is_read: bool = False
     """Whether the search for jumps saw all of the simulator's code."""
+    earlier: tuple[Update, ...] = ()
+    no_pathwise: str = ""
+    lost_by_pathwise: int = 0
+    """Trajectories on which score is finite and pathwise is not."""
+    fall_weight: float = 0.0
+    """Where falls could go unseen: the square of the mean loss, over its variance."""
+
+    @property
+    def smooth(self) -> bool:
+        """Whether pathwise is known to be unbiased."""
+        return self.code_is_read and not self.jumps and not self.doubts
+
+    @property
+    def jump(self) -> Jump | None:
+        """The least crossed of those that were crossed, if any was."""
+        return min(self.jumps, key=lambda x: (not x.crossed, x.crossed / x.watched), default=None)
+
+    def describe_jumps(self, count: int) -> str:
+        others = f" (and {len(self.jumps) - 1} more)" if len(self.jumps) > 1 else ""
+        return self.jump.describe(count) + others if self.jump else ""
 
     def without_resets(self) -> Self:
         """For a batch in which no episode ended, and which a faulty reset has thus not touched."""

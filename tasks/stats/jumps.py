@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-FEWEST_CROSSINGS = 30
+FEWEST_CROSSINGS = 6
 """Below this many, the score estimator has seen too little of a jump to bound any error."""
 
 

@@ -6,18 +6,18 @@ and none depends on the limit, so raising that changes no earlier decision.
 """
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from scipy.special import ndtri
 
-from .bias import DETECTABLE, LEVEL, Bias
-from .estimator_stats import EstimatorStats
-from .jumps import Jump
-from .verdict import FEWEST_TRAJECTORIES, MARGIN
+from .answer import Answer
+from .bias import DETECTABLE, LEVEL, SquaredMean
+from .errors import Errors
+from .verdict import FEWEST_TRAJECTORIES
 
 CERTAIN, CLOSE, LIMIT = "certain", "close", "limit"
 POWER = 0.8
+CLOSE_FACTOR = 1.5
 # Two mixes whose weights on pathwise differ by less than this are nearly the same estimator.
 SAME_ALPHA = 0.15
 
@@ -49,51 +49,37 @@ class Look:
         """The half-width of an interval at this look."""
         return float(ndtri(1 - self.share * LEVEL / 2))
 
-    def adjusted(self, bias: Bias) -> Bias:
+    def adjusted(self, bias: SquaredMean) -> SquaredMean:
         """A p-value that holds its level over all looks, and the bias that it can detect."""
         factor = (self.standard_errors + float(ndtri(POWER))) ** 2 / DETECTABLE
         pvalue = min(bias.pvalue / self.share, 1.0)
         return replace(bias, pvalue=pvalue, detectable=factor * bias.detectable)
 
-    def at_first_size(self, stats: EstimatorStats) -> EstimatorStats:
-        """The error that the estimator has on `first` trajectories, as measured on all of them."""
-        here, there = 1 / (self.count - stats.nonfinite or math.nan), 1 / self.first
-        there *= self.count * here
-        se = math.hypot(stats.mse_se, stats.variance_se * math.sqrt(max(there**2 - here**2, 0.0)))
-        return replace(stats, mse=stats.mse + stats.variance * (there - here), mse_se=se)
 
-
-def stop_reason(
-    look: Look, estimators: Mapping[str, EstimatorStats], recommended: str, jumps: Sequence[Jump]
-) -> str:
+def stop_reason(look: Look, answer: Answer) -> str:
     """Why the batch need not grow, or "" if it must."""
     # A limit between two doublings is no look of a run with a higher limit, so it decides nothing.
-    if look.count == look.first << look.index and (
-        reason := _decided(look, estimators, recommended, jumps)
-    ):
+    if look.count == look.first << look.index and (reason := _decided(look, answer)):
         return reason
     return LIMIT if look.next_count == look.count else ""
 
 
-def _decided(
-    look: Look, estimators: Mapping[str, EstimatorStats], recommended: str, jumps: Sequence[Jump]
-) -> str:
-    judged = {name: x for name, x in estimators.items() if math.isfinite(x.mse_upper)}
+def _decided(look: Look, answer: Answer) -> str:
+    recommended = answer.result.values["recommended"]
+    judged = {name: x for name, x in answer.errors.items() if math.isfinite(x.mse.value)}
     if len(judged) < 2:
         return CERTAIN if recommended in judged else ""
-    if look.count < FEWEST_TRAJECTORIES or any(jump.is_rare(look.count) for jump in jumps):
+    if look.count < FEWEST_TRAJECTORIES or answer.unbounded:
         return ""
-    best = judged.get(recommended) or min(judged.values(), key=lambda x: x.mse_upper)
-    if best.few_share > 0.5:  # Its variance may be far larger than it seems.
-        return ""
-    z, rivals = look.standard_errors, [x for x in judged.values() if x is not best]
-    upper = best.mse + z * best.mse_se
-    lowers = [x.mse_lower(z, look.first) for x in rivals if not _alike(x, best)]
-    if recommended in judged and lowers and upper < min(lowers):
+    best = judged.get(recommended) or min(judged.values(), key=lambda x: x.mse.high)
+    lowers = [x.mse.low for x in judged.values() if x is not best and not _alike(x, best)]
+    if recommended in judged and lowers and best.mse.high < min(lowers):
         return CERTAIN
-    return CLOSE if upper <= MARGIN * min(lowers, default=math.inf) and best.mse > 0 else ""
+    close = best.mse.high < CLOSE_FACTOR * min(lowers, default=math.inf)
+    return CLOSE if close and best.mse.value > 0 else ""
 
 
-def _alike(a: EstimatorStats, b: EstimatorStats) -> bool:
+def _alike(a: Errors, b: Errors) -> bool:
     """Their errors rise and fall together, so their own intervals overstate the doubt."""
-    return abs(a.alpha - b.alpha) < SAME_ALPHA and b.mse <= MARGIN * a.mse <= MARGIN**2 * b.mse
+    low, high = sorted([a.mse.value, b.mse.value])
+    return abs(a.alpha - b.alpha) < SAME_ALPHA and high <= CLOSE_FACTOR * low

@@ -1,121 +1,140 @@
-"""Which estimator to use, judged by mean squared error and how well that is known."""
+"""Which estimator to use: the plainest whose error is nearly the least."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .bias import LEVEL, Bias
-from .estimator_stats import EstimatorStats
+from .bias import DETECTABLE, LEVEL, SquaredMean
+from .errors import Errors
 from .evidence import Evidence
-from .jumps import Jump
+from .jumps import FEWEST_CROSSINGS
 
 INCONCLUSIVE = "inconclusive"
 FEWEST_TRAJECTORIES = 32
-# A plainer estimator is named unless another's error is lower by more than this factor.
-MARGIN = 1.5
-PLAIN_FIRST = ("score", "hybrid", "score_cv")
+ALARM = 0.01
+"""The p-value below which pathwise is called biased. A run asks at every update."""
+# A plainer estimator is named unless another's error is lower by this factor. The last update's
+# answer has the wider margin, so that noise does not change it.
+MARGIN, STANDING_MARGIN = 1.15, 1.35
+MUTE = 2e-4
+SAFE = ("score", "hybrid", "score_cv")
+"""Those that no jump can lead far astray, the plainest first."""
 
 
 @dataclass(frozen=True)
 class Contest:
-    estimators: Mapping[str, EstimatorStats]
-    bias: Bias | None
+    errors: Mapping[str, Errors]
+    bias: SquaredMean | None
     """Of pathwise."""
     count: int
-    batch_size: int
-    """For which the errors are stated."""
-    no_pathwise: str
+    updates: int
+    jump: str
+    crossings: float
+    unbounded: str
+    previous: str
+    """The last update's answer."""
+
+    @property
+    def pathwise_is_mute(self) -> bool:
+        """Whether its slopes are far too small to explain score's noise, as they are at a jump."""
+        if not (own := self.errors.get("pathwise")) or not self.bias:
+            return True
+        noise = self.bias.detectable / DETECTABLE * self.count / math.sqrt(self.updates)
+        return not own.variance.value + own.signal.squared > MUTE * noise
+
+    def margin(self, name: str) -> float:
+        return STANDING_MARGIN if name == self.previous else MARGIN
 
 
 def decide(contest: Contest, evidence: Evidence) -> tuple[str, str]:
     """The recommended estimator and the reason, which a failed check leads."""
     name, reason = _choose(contest, evidence)
-    return name, "; ".join([*evidence.doubts, reason])
+    pooled = [f"pooled over {contest.updates} updates"] * (contest.updates > 1)
+    return name, "; ".join([*evidence.doubts, reason, *pooled])
 
 
 def _choose(contest: Contest, evidence: Evidence) -> tuple[str, str]:
     bias, n = contest.bias, contest.count
-    judged = {name: x for name, x in contest.estimators.items() if math.isfinite(x.mse_upper)}
+    judged = {name: x for name, x in contest.errors.items() if math.isfinite(x.mse.value)}
     if evidence.coupled:
         return INCONCLUSIVE, "no error can be measured, and only the mean of pathwise is known"
-    if contest.no_pathwise in evidence.doubts and "score" in judged:
+    if evidence.no_pathwise in evidence.doubts and "score" in judged:
         return "score", "that rules out pathwise, and all that is made from it"
-    if contest.no_pathwise and "score" in judged:
-        return "score", f"the only estimator that applies ({contest.no_pathwise})"
-    pathwise = contest.estimators.get("pathwise", EstimatorStats())
-    if "score" in judged and (lost := pathwise.nonfinite - judged["score"].nonfinite) > 0:
-        judged = {name: x for name, x in judged.items() if x.alpha == 0}
-        reason = f"pathwise is not finite in {lost} of {n} trajectories"
-        return _nearly_best(judged)[0], f"{reason}, so only an unbiased estimator will do"
-    if len(judged) < 2 or bias is None:
+    if evidence.no_pathwise and "score" in judged:
+        return "score", f"the only estimator that applies ({evidence.no_pathwise})"
+    unbiased = [name for name, x in judged.items() if x.alpha == 0]
+    if unbiased and (lost := evidence.lost_by_pathwise):
+        reason = f"pathwise is not finite in {lost} trajectories of this batch"
+        return _plainest(contest, unbiased), f"{reason}, so only an unbiased estimator will do"
+    safe = [name for name in SAFE if name in judged] or unbiased
+    if len(judged) < 2 or bias is None or not safe:
         return INCONCLUSIVE, "it takes pathwise and an unbiased estimator, both finite, to compare"
     if n < FEWEST_TRAJECTORIES:
         return INCONCLUSIVE, f"{n} trajectories are too few to compare errors"
 
-    rivals: list[str] = [name for name in ("score", "pathwise") if name in judged] or list(judged)
-    finding = _finding(bias, evidence.jumps, n)
-    for name in _candidates(judged, evidence, bias, n):
-        stats = judged[name]
-        if beaten := [
-            x for x in rivals if stats.mse_upper < judged[x].mse_lower(2, contest.batch_size)
-        ]:
-            errors = " and ".join(f"{judged[rival].mse:.2g} for {rival}" for rival in beaten)
-            bound = _bound(stats, contest, evidence, bias)
-            return name, f"mean squared error {stats.mse:.2g}{bound} against {errors}; {finding}"
-    return INCONCLUSIVE, f"the errors are within each other's uncertainty; {finding}"
+    finding, doubted = _finding(contest, evidence, bias), contest.jump or evidence.suspects_pathwise
+    level = ALARM / 10 if contest.previous == "pathwise" or evidence.smooth else LEVEL
+    sound = [name for name, x in judged.items() if not x.heavy and not x.nonfinite]
+    plain = "pathwise" in sound and not doubted and bias.pvalue >= level
+    plain = plain and (evidence.smooth or not contest.pathwise_is_mute)
+    name = _plainest(contest, ["pathwise"] * plain + safe)
+    # Any other must win with all the bias that it may have, which a rare jump would hide.
+    hidden = contest.unbounded or evidence.suspects_pathwise
+    worst = {k: _with_most_bias(judged[k]) for k in sound if not hidden or k in unbiased}
+    if (rival := min(worst, key=worst.__getitem__, default=name)) != name:
+        lead = 1.0 if rival == contest.previous else STANDING_MARGIN
+        name = rival if lead * worst[rival] < judged[name].mse.value else name
+    least = min(x.mse.value for x in judged.values())
+    could_lose = "hybrid" not in judged and judged[name].mse.value > 1.5 * least
+    if could_lose or not any(x.mse.value for x in judged.values()):
+        return INCONCLUSIVE, f"the errors are within each other's uncertainty; {finding}"
+    return name, f"{_comparison(name, contest, bool(doubted))}; {finding}"
 
 
-def _candidates(
-    judged: Mapping[str, EstimatorStats], evidence: Evidence, bias: Bias, n: int
-) -> list[str]:
-    """Those whose error may be the least, in the order of preference."""
-    if evidence.suspects_pathwise or any(jump.is_rare(n) for jump in evidence.jumps):
-        # The others would look better than they are, for as long as the batch hides their bias.
-        return _nearly_best({k: x for k, x in judged.items() if k in PLAIN_FIRST or x.alpha == 0})
-    plain = bias.pvalue >= LEVEL and not evidence.jumps and _pathwise_is_as_quiet_as_any(judged)
-    return ["pathwise"] * plain + _nearly_best(judged)
+def _plainest(contest: Contest, names: list[str]) -> str:
+    errors = {name: contest.errors[name].mse.value for name in names}
+    return next(x for x in names if errors[x] <= contest.margin(x) * min(errors.values()))
 
 
-def _nearly_best(judged: Mapping[str, EstimatorStats]) -> list[str]:
-    best = min((stats.mse_upper for stats in judged.values()), default=0.0)
-    ranked = sorted(judged, key=lambda name: judged[name].mse_upper)
-    ranked = [name for name in PLAIN_FIRST if name in judged] + ranked
-    return [name for name in ranked if judged[name].mse_upper <= MARGIN * best]
+def _with_most_bias(errors: Errors) -> float:
+    return errors.variance.value / errors.batch_size + errors.bias.high
 
 
-def _bound(stats: EstimatorStats, contest: Contest, evidence: Evidence, bias: Bias) -> str:
-    """At a jump pathwise is surely biased, and the batches that hide it best would recommend it."""
-    biased = evidence.suspects_pathwise or evidence.jumps
-    if (biased and stats.alpha != 0) or any(x.is_rare(contest.count) for x in evidence.jumps):
-        return ""
-    share = 1.0 if math.isnan(stats.alpha) else stats.alpha**2
-    unseen = share * bias.detectable if share and not evidence.code_is_read else 0.0
-    # A batch that drew few of the largest gradients understates both the variance and its error.
-    skew = 2 * stats.variance_se / contest.batch_size
-    return f" (at most {stats.mse_upper + skew + unseen:.2g})"
+def _comparison(name: str, contest: Contest, doubted: bool) -> str:
+    errors, own = contest.errors, contest.errors[name].mse
+    if contest.unbounded:
+        return f"no error can be stated, since {contest.unbounded}"
+    if not math.isfinite(own.high):
+        return "its error looks the least, though a few trajectories carry its variance"
+    # At a jump pathwise is surely biased, and the batches that hide it best would recommend it.
+    unmet = contest.jump and contest.crossings < FEWEST_CROSSINGS
+    bound = "" if unmet or (doubted and errors[name].alpha != 0) else f" (at most {own.high:.2g})"
+    rivals = [
+        f"at least {x.mse.low:.2g} for {rival}" if x.heavy else f"{x.mse.value:.2g} for {rival}"
+        for rival in ("score", "pathwise")
+        if rival != name and (x := errors.get(rival))
+    ]
+    against = f" against {' and '.join(rivals)}" if rivals else ""
+    return f"mean squared error {own.value:.2g}{bound}{against}"
 
 
-def _finding(bias: Bias, jumps: Sequence[Jump], n: int) -> str:
-    p = f"p = {bias.pvalue:.2g}"
-    if not jumps and bias.pvalue < LEVEL:
+def _finding(contest: Contest, evidence: Evidence, bias: SquaredMean) -> str:
+    p, found = f"p = {bias.pvalue:.2g}", bias.pvalue < ALARM
+    if contest.jump:
+        if contest.updates == 1 and evidence.jumps:
+            where = evidence.describe_jumps(contest.count)
+        else:
+            crossed = f"{contest.crossings:.0f} of {contest.count} trajectories crossed"
+            where = f"a jump at {contest.jump}, which {crossed}"
+        if found:
+            return f"pathwise is biased ({p}): it cannot see {where}"
+        return f"pathwise cannot see {where}, though no bias shows ({p})"
+    if evidence.smooth and bias.pvalue >= ALARM / 10:
+        return f"no bias found in pathwise ({p}), and no jump in the simulator's code"
+    pathwise = contest.errors.get("pathwise")
+    if found and (evidence.smooth or (pathwise and pathwise.heavy)):
+        return f"pathwise misses the true mean ({p}), which rare large gradients may carry"
+    if found:
         return f"pathwise is biased ({p})"
-    if not jumps:
-        detectable = f"a squared bias of {bias.detectable:.2g} would likely show"
-        return f"no bias found in pathwise ({p}; {detectable})"
-    jump = min(jumps, key=lambda jump: jump.crossed / jump.watched)
-    others = f" (and {len(jumps) - 1} more)" if len(jumps) > 1 else ""
-    seen = f"pathwise is biased ({p}): it" if bias.pvalue < LEVEL else "pathwise"
-    if jump.is_rare(n):
-        ending = ". That is too few to bound any error, so use more trajectories"
-    else:
-        ending = "" if bias.pvalue < LEVEL else f", though this batch shows no bias ({p})"
-    return f"{seen} cannot see {jump.describe(n)}{others}{ending}"
-
-
-def _pathwise_is_as_quiet_as_any(estimators: Mapping[str, EstimatorStats]) -> bool:
-    pathwise = estimators.get("pathwise")
-    if pathwise is None or pathwise.nonfinite or pathwise.few_share > 0.5:
-        return False
-    # A damped estimator is quiet because it leaves part of the gradient out.
-    undamped = (x.variance for x in estimators.values() if not math.isnan(x.alpha))
-    return pathwise.variance <= MARGIN * min(undamped)
+    detectable = f"a squared bias of {bias.detectable:.2g} would likely show"
+    return f"no bias found in pathwise ({p}; {detectable})"

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 
 AOBG_FAILURE_PROBABILITY = 0.05
 DDCG_SLACK = 0.3
-HYBRID_LEAD = 5.0
-HYBRID_MARGIN = 3.0
-HYBRID_LIMIT = 12.0
 
 
 @dataclass(frozen=True)
@@ -25,11 +22,12 @@ class Pair:
     """‖mean g1 - mean g0‖²"""
     reach: float
     """The largest deviation of one g0 from the mean."""
-    score_variance: float
     parameters: int
     loss_variance: float
     sigma: float | None
     gamma: float | None
+    bias: float = 0.0
+    """The squared bias of pathwise, as far as the evidence bears it out."""
 
     @property
     def difference_variance(self) -> float:
@@ -67,17 +65,6 @@ def ddcg(pair: Pair) -> float:
 
 
 def hybrid(pair: Pair) -> float:
-    """The weight of least variance, shrunk as far as the gap to pathwise stands out of its noise.
-
-    The gap may exceed its noise by a factor before it counts as bias. That factor is larger the
-    more pathwise has to offer, but only as far as the lead of g0 over plain score can pay for
-    being fooled.
-    """
-    lead = _ratio(pair.score_variance, pair.v0)
-    offer = math.log(max(pair.v0 / pair.v1, 1.0)) if pair.v1 else math.inf
-    # A bias just inside the factor costs about 2/3 of the factor, in units of g0's error.
-    affordable = min(1 + HYBRID_LEAD * max(lead - 1, 0.0), lead + HYBRID_MARGIN)
-    factor = min(affordable, 1 + 2 * offer, HYBRID_LIMIT)
-    allowed, found = factor * pair.difference_variance, pair.n * pair.gap
-    shrinkage = (allowed / found) ** 2 if found > allowed else 1.0
-    return min(max(min_variance(pair) * shrinkage, 0.0), 1.0)
+    """The weight of least mean squared error."""
+    weight = _ratio(pair.v0 - pair.covariance, pair.difference_variance + pair.n * pair.bias)
+    return min(max(weight, 0.0), 1.0)

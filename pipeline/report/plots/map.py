@@ -5,9 +5,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 
+from ....tasks.stats.verdict import INCONCLUSIVE
 from ...analysis.axes import SEED, estimator_names, has_status
 from ...analysis.comparison import IF_UNBIASED, PairwiseComparison
-from ...analysis.findings import INCONCLUSIVE, recommendation
+from ...analysis.findings import recommendation
 from ...analysis.wording import number, require_one_of
 from .slices import chosen_axis, ranked_axes, section
 from .style import COLORS, INK, canvas, color_of, finish, literal, name_ticks

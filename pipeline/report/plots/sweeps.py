@@ -11,7 +11,7 @@ from ...analysis.axes import ITERATION, SEED, curvature_tried, is_numeric
 from ...analysis.comparison import lower_end
 from ...analysis.seeds import majority
 from .slices import band, chosen_axis, chosen_estimators, section
-from .style import canvas, finish, fit_scale, literal, look, shade, swept_axis
+from .style import INK, canvas, finish, fit_scale, literal, look, shade, swept_axis
 
 Names = str | Sequence[str] | None
 _MOST_MARKERS = 20
@@ -58,6 +58,10 @@ def curve(
         data = _where_measured(data)
         data[variable] = _mostly_resolved(data, variable)
     array, se = data[variable], data.get(f"{variable}_se")
+    bounds = xr.zeros_like(array, bool)
+    if variable == "mse" and "mse_low" in data:
+        bounds = array.isnull() & data["mse_low"].notnull()
+        array = array.fillna(data["mse_low"])
     others = [str(dim) for dim in array.dims if dim not in (along, SEED)]
     if not is_numeric(array) or len(others) > 1:
         raise ValueError(f"variable needs one number per cell or estimator; {variable!r} is not so")
@@ -71,7 +75,27 @@ def curve(
             str(name): _band(array.sel({dim: name}), None if se is None else se.sel({dim: name}))
             for name in names
         }
-    return draw(canvas(ax), data, along, lines, title, variable)
+    ax = canvas(ax)
+    if bounds.any():
+        _mark_lower_bounds(ax, data, along, lines, bounds.any(SEED))
+    return draw(ax, data, along, lines, title, variable)
+
+
+def _mark_lower_bounds(
+    ax: Axes,
+    data: xr.Dataset,
+    along: str | None,
+    lines: Mapping[str, np.ndarray],
+    bounds: xr.DataArray,
+) -> None:
+    drawn = {name: rows[0] for name, rows in lines.items() if not np.isnan(rows[0]).all()}
+    points = []
+    for row, (name, middle) in enumerate(drawn.items()):
+        marked = np.where(bounds.sel(estimator=name), middle, np.nan)
+        points.append((swept_axis(ax, data[along]), marked) if along else ([marked], [row]))
+    x, y = map(np.concatenate, zip(*points, strict=True))
+    style = {"markersize": 11, "fillstyle": "none", "color": INK, "label": "lower bound only"}
+    ax.plot(x, y, "^" if along else ">", **style)
 
 
 def curvature(results: xr.Dataset, ax: Axes | None = None, *, along: str | None = None) -> Axes:

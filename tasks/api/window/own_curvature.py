@@ -1,6 +1,6 @@
 """The curvature from a window's own graph, by differentiating its loss twice."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -29,16 +29,31 @@ PIECEWISE = (
 SELECTING = ("Max", "Min", "Amax", "Amin", "Sort", "Topk", "Median", "MaxPool2DWithIndices")
 
 
-def own_samples(steps: WindowSteps, audit: Audit, estimate: Estimate, direction: Tensor) -> Samples:
-    """Each row's derivatives along the direction, at the window's own noise."""
+def own_samples(
+    steps: WindowSteps, audit: Audit, estimate: Estimate, chosen_by: Callable[[Tensor], Tensor]
+) -> Samples:
+    """Each row's derivatives at the window's own noise.
+
+    A row bends more along a direction that it helped to choose. So each half of the rows is
+    measured along the gradient of the other half, which `chosen_by` gives for a mask of rows.
+    """
     actor = steps.actor
     with Attempt() as attempt, actor.isolated():
         if reason := _unsound(audit, estimate):
             raise UnsupportedError(reason)
         loss = steps.costs.sum(1)
+        odd = torch.arange(len(loss), device=loss.device) % 2 == 1
+        halves = [chosen_by(rows) for rows in (~odd, odd)]
+        length = torch.stack(halves).mean(0).norm()
         with _refusing_kinks(loss, steps.ends):
-            found = by_autograd(actor, loss, direction, None)
-        columns = {"pathwise": found.curvature, "pathwise_slope": found.slope - estimate.optimism}
+            first = by_autograd(actor, loss, halves[0] / length, None)
+        same = halves[0].equal(halves[1])
+        second = first if same else by_autograd(actor, loss, halves[1] / length, None)
+        square = torch.stack(halves).square().sum() / 2 / length**2
+        columns = {
+            "pathwise": first.curvature.where(odd, second.curvature) / square,
+            "pathwise_slope": first.slope.where(odd, second.slope),
+        }
         arrays = {name: np.asarray(x.cpu(), np.float64) for name, x in columns.items()}
         return Samples(arrays, len(loss), precision=Precision(actor.dtype, actor.dtype))
     note = f"this window has no sound second derivative: {attempt.failure}. {BY_REPLAY}"
@@ -49,6 +64,7 @@ def _unsound(audit: Audit, estimate: Estimate) -> str:
     reasons = {
         "the graph reaches into an earlier window": CARRIED_OVER in audit.warnings,
         "next_value shares weights with the policy": SHARED_CRITIC in audit.warnings,
+        "rows fell, so the loss jumps": any(x.crossed for x in estimate.evidence.jumps),
         "pathwise is biased": estimate.result.values["bias_pvalue"] < CLEAR_BIAS,
     }
     applying = (reason for reason, applies in reasons.items() if applies)

@@ -94,6 +94,24 @@ def test_digits_follow_the_standard_error(value, se, text):
     assert with_error(value, se) == text
 
 
+def test_no_remedy_is_named_unless_it_clearly_helps_and_the_unmeasured_are_listed():
+    results = with_remedies(known_results(), {"trajectory_clip(3)": 0.1, "decay(0.8)": np.nan})
+    notes = along("estimator", "", "", "", "", "it needs a second backward pass")
+    assert said(results.assign(best_remedy="pathwise", estimator_note=notes))[-1] == (
+        "No remedy clearly helps. Not measured: decay(0.8) (it needs a second backward pass)."
+    )
+
+
+def test_a_failed_check_comes_before_a_jump_and_a_crossed_jump_before_another():
+    results = known_results({"k": [1, 2]}).assign(
+        jump=along("k", "a.py:1", "b.py:2"),
+        jump_crossings=along("k", 0, 50),
+        checks=along("k", "gradient: 8% off", ""),
+    )
+    text = " ".join(said(results))
+    assert 0 < text.index("check failed") < text.index("b.py:2") < text.index("a.py:1")
+
+
 def test_a_failed_check_comes_first():
     results = known_results({"k": [1, 2]}).assign(
         recommended=along("k", "pathwise", "score"),

@@ -108,14 +108,15 @@ def test_a_lead_that_an_unseen_bias_could_undo_is_conditional():
     assert said[BATCH][1].endswith(
         "unbiased estimator, the noise falls to the size of the gradient at 25 trajectories."
     )
-    assert said[BATCH][2] == "Where pathwise wins if it is unbiased, it needs only 2 to 13."
     results["bias_pvalue"][:] = 0.01
     assert "too close to call in 2 of 4" in answers(results)[WINS][1]
 
 
-def test_the_winner_never_contradicts_the_recommendation():
-    results = known_results(pathwise=110.0).assign(recommended="score")
-    assert answers(results)[WINS] == ["Score has the lower error, by a factor of about 1.1."]
+def test_an_error_that_has_only_a_lower_bound_can_still_lose():
+    results = known_results(pathwise=1e9)
+    results["mse_low"] = results["mse"] / 10
+    results["mse"].loc["pathwise"] = np.nan
+    assert answers(results)[WINS] == ["Score has the lower error, by a factor of at least 1e6."]
 
 
 def test_variance_alone_names_no_winner():

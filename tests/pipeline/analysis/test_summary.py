@@ -50,7 +50,7 @@ def test_a_stop_reason_and_a_rare_jump_say_how_sure():
     results = known_results({"k": range(5)}).assign(
         stop_reason=("k", ["", "certain", "close", "limit", "limit"]),
         jump=("k", ["", "", "", "sim.py:7", "sim.py:7"]),
-        jump_crossings=("k", [np.nan, np.nan, np.nan, 30, 29]),
+        jump_crossings=("k", [np.nan, np.nan, np.nan, 6, 5]),
     )
     sure = [row[2] for row in rows(printed(results))]
     assert sure == ["clear", "certain", "close", "at", "rare"]

@@ -15,7 +15,7 @@ from gradsweep.tasks.stats import weights
 MANY = {"trajectories": 2**18, "block": 2**16, "curvature": []}
 PAIR = weights.Pair(
     n=100, v0=9.0, v1=1.0, covariance=1.0, square0=16.0, square1=4.0, gap=4.0, reach=6.0,
-    score_variance=9.0, parameters=3, loss_variance=1.0, sigma=1.0, gamma=None,
+    parameters=3, loss_variance=1.0, sigma=1.0, gamma=None,
 )  # fmt: skip
 
 
@@ -39,7 +39,8 @@ def test_variances_of_a_square_include_the_covariance():
     assert of(result, "alpha", "ivw") == pytest.approx(23 / 27, rel=0.01)
     assert of(result, "alpha", "min_variance") == pytest.approx(17 / 15, rel=0.02)
     # A chi-squared variance has the standard error variance * sqrt(2 / n).
-    assert of(result, "variance_se", "pathwise") == pytest.approx(4 * 2**-8.5, rel=0.03)
+    assert of(result, "variance_scatter", "pathwise") == pytest.approx(2**-8.5, rel=0.03)
+    assert 4 * 2**-8.5 < of(result, "variance_se", "pathwise") < 1.5 * 4 * 2**-8.5
     assert of(result, "noise_scale", "score") == pytest.approx(23 / 4, rel=0.03)
     assert of(result, "snr", "score") == pytest.approx(2**18 * 4 / 23, rel=0.03)
 
@@ -75,22 +76,12 @@ def test_ddcg_says_where_it_does_not_apply():
     assert "open-loop" in result.estimator_note.item()
 
 
-def test_hybrid_tolerates_a_gap_only_as_far_as_it_can_pay():
-    noise = PAIR.difference_variance / PAIR.n
-    assert weights.hybrid(replace(PAIR, gap=noise)) == 1
-    assert weights.hybrid(replace(PAIR, gap=4 * noise)) == pytest.approx(1 / 16)
-    assert weights.hybrid(replace(PAIR, gap=4 * noise, score_variance=90.0)) == 1
-
-
-@pytest.mark.parametrize("lead", [1.0, 3.0, 5.0, 20.0])
-def test_no_size_of_bias_makes_hybrid_much_worse_than_score(lead):
-    """Pathwise has no noise, and the unbiased mean has Gaussian noise of unit size in 2 entries."""
-    noise = np.random.default_rng(0).normal(size=(2000, 2)) / math.sqrt(2)
-    pair = replace(PAIR, n=1, v0=1.0, v1=0.0, covariance=0.0, score_variance=lead)
-    for bias in np.linspace(0, 5, 11):
-        gaps = [bias, 0] - noise
-        alpha = np.array([weights.hybrid(replace(pair, gap=gap @ gap)) for gap in gaps])
-        assert np.square(noise + alpha[:, None] * gaps).sum(1).mean() < 1.5 * lead
+def test_hybrid_has_the_weight_of_least_error():
+    pair = replace(PAIR, covariance=0.5, bias=0.03)
+    alpha = np.linspace(0, 1, 1001)
+    variance = (1 - alpha) ** 2 * 9 + alpha**2 + 2 * alpha * (1 - alpha) * 0.5
+    best = alpha[np.argmin(variance / 100 + alpha**2 * 0.03)]
+    assert weights.hybrid(pair) == pytest.approx(best, abs=1e-3)
 
 
 def test_ivw_h_weighs_each_step_and_action_alone():

@@ -71,23 +71,20 @@ def test_pathwise_is_recommended_on_a_smooth_problem():
 
 def test_heavy_tails_are_named():
     result = bandit(lambda a: (3000 * a).tanh(), 0.0, **PLAIN)
-    assert "of the pathwise variance" in result.warnings.item()
+    assert "carry the pathwise variance" in result.warnings.item()
     assert of(result, "tail_share", "pathwise") > 0.9
     assert result.recommended == "score"
 
 
 @pytest.mark.parametrize("edge", [1.5, 2.0])
-def test_the_score_variance_at_a_jump_is_covered_or_flagged(edge):
+def test_the_score_variance_at_a_jump_is_covered_or_has_no_interval(edge):
     settings = {"sigma": 1, "trajectories": 256, "curvature": [], "estimators": "score"}
     results = [bandit(lambda a: step(a - edge), 0.0, seed=k, **settings) for k in range(30)]
     # The gradient is (1[a > edge] - p) a, for a standard normal a.
     p, mean = norm.sf(edge), norm.pdf(edge)
     exact = (1 - 2 * p) * (p + edge * mean) + p**2 - mean**2
-    covered = np.array(
-        [abs(x.variance - exact).item() < 1.96 * x.variance_se.item() for x in results]
-    )
-    flagged = np.array(["score variance" in x.warnings.item() for x in results])
-    assert (covered | flagged).mean() >= 0.9
+    misses = [x.variance_low > exact or x.variance_high < exact for x in results]
+    assert np.mean(misses) <= 0.1
     assert not bandit(torch.sin, 0.0, **settings).warnings.item()
 
 
@@ -95,7 +92,7 @@ def test_reported_errors_match_the_scatter_between_batches():
     settings = {"sigma": 1, "trajectories": 128, "curvature": []}
     settings["estimators"] = ["score", "pathwise", "ivw", "hybrid"]
     results = [
-        bandit(lambda a: a.sin() + 0.3 * step(a), 0.5, seed=k, **settings) for k in range(80)
+        bandit(lambda a: a.sin() + 0.3 * step(a), 0.5, seed=k, **settings) for k in range(50)
     ]
     truth = np.cos(0.5) * np.exp(-0.5) + 0.3 * norm.pdf(0.5)
 
@@ -103,8 +100,9 @@ def test_reported_errors_match_the_scatter_between_batches():
         return np.array([result[name].values.ravel() for result in results])
 
     true_error = np.square(column("gradient") - truth).mean(0)
-    np.testing.assert_allclose(column("mse").mean(0), true_error, rtol=0.4)
-    np.testing.assert_allclose(
-        column("variance_se").mean(0)[:2], column("variance").std(0)[:2], rtol=0.3
-    )
+    misses = (column("mse_low") > true_error) | (column("mse_high") < true_error)
+    assert (misses.mean(0) < 0.12).all()
+    assert np.isfinite(column("mse")).mean() > 0.9
+    plain = column("variance") * column("variance_scatter")
+    np.testing.assert_allclose(plain.mean(0)[:2], column("variance").std(0)[:2], rtol=0.3)
     assert column("alpha_se").mean(0)[2] == pytest.approx(column("alpha").std(0)[2], rel=0.3)

@@ -47,18 +47,18 @@ def replayed(actor, env, critic, bonus=no_bonus, **settings):
 def test_a_smooth_window_gives_its_own_second_derivative(make):
     torch.manual_seed(0)
     actor, critic = make(), make_critic()
+    direction = torch.randn(sum(p.numel() for p in actor.parameters())).tolist()
     torch.manual_seed(1)
-    window = gradsweep.Window(actor, discount=DISCOUNT)
-    result = fill(window, Swings(), critic, 6, surprise).backward("pathwise")
+    window = gradsweep.Window(actor, discount=DISCOUNT, direction=direction)
+    result = fill(window, Swings(limit=np.inf), critic, 6, surprise).backward("pathwise")
 
     def loss(distance):
         policy = moved(actor, distance * result.direction.values)
         torch.manual_seed(1)
-        return plain_losses(Swings(), policy, critic, 6, surprise)[0].mean().item()
+        return plain_losses(Swings(limit=np.inf), policy, critic, 6, surprise)[0].mean().item()
 
     assert result.curvature == pytest.approx((loss(1e-4) + loss(-1e-4) - 2 * loss(0)) / 1e-8, 1e-5)
-    own = result.sel(estimator="pathwise")
-    assert result.slope == pytest.approx(own.gradient_norm - own.variance / 12 / own.gradient_norm)
+    assert result.slope == pytest.approx((loss(1e-4) - loss(-1e-4)) / 2e-4, 1e-5)
     assert result.simulator_steps == 12 * 6
 
 

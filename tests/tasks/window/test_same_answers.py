@@ -23,7 +23,7 @@ class Remembered(gradsweep.Estimator):
 
 
 @pytest.mark.parametrize("critic", [False, True])
-@pytest.mark.parametrize(("limit", "jump"), [(np.inf, ""), (2.5, "rare"), (0.8, "common")])
+@pytest.mark.parametrize(("limit", "jump"), [(np.inf, ""), (2.1, "rare"), (0.8, "common")])
 def test_errors_and_verdict_are_the_same(limit, jump, critic):
     env, policy, seen = Springs(limit), perceptron().double(), Remembered()
     value = (lambda x: 3 - x.square().sum(1)) if critic else None
@@ -39,7 +39,7 @@ def test_errors_and_verdict_are_the_same(limit, jump, critic):
     found = window.backward("hybrid")
 
     assert (expected.jump != "") == bool(jump)
-    assert ("too few to bound" in expected.verdict.item()) == (jump == "rare")
+    assert ("no error can be stated" in expected.verdict.item()) == (jump == "rare")
     for name in set(expected) - {"backend", "backend_note"}:
         if expected[name].dtype.kind == "f":
             np.testing.assert_allclose(found[name], expected[name], 1e-6, 1e-10, err_msg=name)
