@@ -1,13 +1,26 @@
 """Other libraries' environments and policies. Importing this imports none of the libraries."""
 
+import inspect
 import sys
+from functools import partial
 from typing import Any
 
+from torch import nn
+
+from ..compiler.fingerprint import identity
 from ..spec.settings import Settings
 from .gymnasium_env import GymnasiumEnv
+from .jax_policy import JaxPolicy
 from .torchrl_env import TorchRLEnv
 
-__all__ = ["GymnasiumEnv", "TorchRLEnv", "adapt", "is_flax_module", "runs_own_analysis"]
+__all__ = [
+    "GymnasiumEnv",
+    "TorchRLEnv",
+    "adapt",
+    "adapt_value",
+    "is_flax_module",
+    "runs_own_analysis",
+]
 
 _TORCHRL = ("torchrl", "EnvBase")
 
@@ -26,6 +39,11 @@ def adapt(env: Any, settings: Settings | None = None) -> Any:
     bases = _bases(env)
     if _TORCHRL in bases:
         return TorchRLEnv(env, min(settings.block, settings.trajectories))
+    if _follows_gymnax(task := env[0] if type(env) is tuple and len(env) == 2 else env):
+        from .jax.environment import JaxEnv
+        from .jax.gymnax_env import Gymnax
+
+        return JaxEnv(Gymnax(task, task.default_params if task is env else env[1]))
     if hasattr(env, "num_actions"):
         # Some differentiable simulators inherit from Gymnasium and already follow our convention.
         return env
@@ -47,6 +65,27 @@ def adapt(env: Any, settings: Settings | None = None) -> Any:
 
         return JaxEnv(env)
     return env
+
+
+def adapt_value(value: Any) -> Any:
+    """A value function whose code reaches JAX and not torch, as a torch module."""
+    if value is None or isinstance(value, nn.Module) or sys.modules.get("jax") is None:
+        return value
+    from .jax.environment import LIBRARIES
+
+    reached = identity([value], ["__call__"], LIBRARIES).packages
+    in_jax = "torch" not in reached and not reached.isdisjoint(LIBRARIES)
+    return JaxPolicy(partial(_without_params, value), ()) if in_jax else value
+
+
+def _without_params(function: Any, _: Any, observation: Any) -> Any:
+    return function(observation)
+
+
+def _follows_gymnax(env: Any) -> bool:
+    """Its spaces are methods, where those of Gymnasium are attributes."""
+    spaced = inspect.ismethod(getattr(env, "action_space", None)) and hasattr(env, "step")
+    return sys.modules.get("jax") is not None and spaced
 
 
 def _follows_brax(env: Any) -> bool:

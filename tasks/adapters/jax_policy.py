@@ -1,6 +1,6 @@
 """`JaxPolicy`: a JAX function and its parameters as a torch module. JAX loads on first use."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..core.trees import Tree
 
 if TYPE_CHECKING:
     from .jax.network import Network
+    from .jax.pytrees import Skeleton
 
 
 class JaxPolicy(nn.Module):
@@ -23,7 +24,8 @@ class JaxPolicy(nn.Module):
     Args:
         apply: A pure function. `apply(params, obs)` takes a batch of observations, and returns
             the action's mean or (mean, std).
-        params: Any pytree of arrays. Its type, float32 or float64, is that of the analysis.
+        params: Any pytree of arrays, or an Equinox module, whose other leaves are constants. Its
+            type, float32 or float64, is that of the analysis.
         frozen: The paths in `params` that take no gradient, such as `["batch_stats"]`.
         initial_state: For a recurrent policy, `initial_state(n)` gives the memory of n
             trajectories, and `apply(params, obs, memory)` returns (output, next memory).
@@ -39,20 +41,19 @@ class JaxPolicy(nn.Module):
         initial_state: Callable[[int], Any] | None = None,
         tanh: bool = False,
     ) -> None:
-        import jax
-
         from .jax.network import network_of
+        from .jax.pytrees import split
 
         super().__init__()
         self.tanh, self._first_memory = tanh, initial_state
         self._leaves: list[str] = []
-        leaves, structure = jax.tree.flatten_with_path(params)
-        self._network = _Shared(network_of(apply, structure))
-        paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+        skeleton, given = split(params)
+        self._network = _Shared(network_of(apply, skeleton))
+        paths, leaves = list(given), given.values()
         fixed = {path for x in _listed(frozen) for path in _paths_under(x, paths)}
-        values = [torch.from_numpy(_array(leaf)) for _, leaf in leaves]
+        values = [torch.from_numpy(_array(leaf)) for leaf in leaves]
         # A plain number says nothing about the precision that is wanted.
-        arrays = [x for x, (_, leaf) in zip(values, leaves, strict=True) if type(leaf) is not float]
+        arrays = [x for x, leaf in zip(values, leaves, strict=True) if type(leaf) is not float]
         double = any(x.dtype == torch.float64 for x in arrays)
         for path, value in zip(paths, values, strict=True):
             name = path.replace(".", "_") or "value"
@@ -80,10 +81,14 @@ class JaxPolicy(nn.Module):
     @property
     def params(self) -> Any:
         """The parameters as they are now, in the pytree that was given, as NumPy arrays."""
+        return self.network.skeleton.filled([x.detach().cpu().numpy().copy() for x in self.leaves])
+
+    def as_pytree(self, tensors: Mapping[str, Tensor], constants: bool = True) -> Any:
+        """JAX arrays in the form of `params`, from a tensor for each name in `state_dict`."""
         import jax
 
-        arrays = [x.detach().cpu().numpy().copy() for x in self.leaves]
-        return jax.tree.unflatten(self.network.structure, arrays)
+        arrays = [tensors[name].detach().cpu().numpy().copy() for name in self._leaves]
+        return self.network.skeleton.filled(jax.device_put(arrays), constants)
 
     @property
     def network(self) -> "Network":
@@ -139,13 +144,13 @@ class _Shared:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.held.apply, self.held.structure)
+        return _unpickled, (self.held.apply, self.held.skeleton)
 
 
-def _unpickled(apply: Callable[..., Any], structure: Any) -> _Shared:
+def _unpickled(apply: Callable[..., Any], skeleton: "Skeleton") -> _Shared:
     from .jax.network import network_of
 
-    return _Shared(network_of(apply, structure))
+    return _Shared(network_of(apply, skeleton))
 
 
 def _array(leaf: Any) -> np.ndarray[Any, Any]:

@@ -15,6 +15,7 @@ from torch.utils import _python_dispatch, _pytree, checkpoint
 BatchNorm, Dropout = _BatchNorm, _DropoutNd
 pytree_leaves, pytree_map = _pytree.tree_leaves, _pytree.tree_map
 outside_dispatch_modes = _python_dispatch._disable_current_modes
+outside_function_modes = torch._C.DisableTorchFunction
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 """Where `nn.Module` files the attributes that it manages."""

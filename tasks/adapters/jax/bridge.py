@@ -4,17 +4,20 @@ The backward pass of one is another such operation, which is why it can be diffe
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import torch
 from torch import Tensor
 
-from .runtime import Array, configured, is_float, needs_x64, padded, to_jax, to_torch
+from .runtime import Array, Jitted, configured, is_float, needs_x64, padded, to_jax, to_torch
 
 Flat = Callable[..., Sequence[Array]]
 """From arrays to a sequence of arrays."""
 
+INSTEAD = ContextVar[Callable[["JaxFunction"], "JaxFunction"] | None]("instead", default=None)
+"""Gives what is to run in place of each function that is called."""
 GPU_TILES = 16  # A GPU takes this many tiles at once.
 
 
@@ -23,17 +26,20 @@ class JaxFunction:
 
     With a `tile`, every argument and result has independent rows. They then run in tiles of that
     size, so that a simulator compiles once whatever the batch. `x64` asks for 64-bit types even if
-    no argument has one.
+    no argument has one. `what` names it for the user.
     """
 
-    def __init__(self, function: Flat, *, tile: int = 0, x64: bool = False) -> None:
-        self.function, self.tile, self.x64 = function, tile, x64
-        self._compiled = jax.jit(function)
+    def __init__(self, function: Flat, what: str, *, tile: int = 0, x64: bool = False) -> None:
+        self.function, self.what, self.tile, self.x64 = function, what, tile, x64
+        self._compiled = Jitted(function, what)
         self._derived: dict[tuple[Any, ...], JaxFunction] = {}
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        found: tuple[Tensor, ...] = _BridgeCall.apply(self, *tensors)  # type: ignore[no-untyped-call]
+        found: tuple[Tensor, ...] = _BridgeCall.apply(self.in_effect(), *tensors)  # type: ignore[no-untyped-call]
         return found
+
+    def in_effect(self) -> "JaxFunction":
+        return instead(self) if (instead := INSTEAD.get()) else self
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         device = tensors[0].device
@@ -57,14 +63,16 @@ class JaxFunction:
         def backward(*arrays: Array) -> Sequence[Array]:
             return pull_back(self.function, arrays[: len(wanted)], wanted, arrays[len(wanted) :])
 
-        return self._derive(("pullback", wanted), backward, self.tile)
+        return self._derive(
+            ("pullback", wanted), backward, f"the derivative of {self.what}", self.tile
+        )
 
     def mapped(self, axes: tuple[int | None, ...]) -> "JaxFunction":
-        return self._derive(("mapped", axes), jax.vmap(self.function, axes), 0)
+        return self._derive(("mapped", axes), jax.vmap(self.function, axes), self.what, 0)
 
-    def _derive(self, key: tuple[Any, ...], function: Flat, tile: int) -> "JaxFunction":
+    def _derive(self, key: tuple[Any, ...], function: Flat, what: str, tile: int) -> "JaxFunction":
         if key not in self._derived:
-            self._derived[key] = JaxFunction(function, tile=tile, x64=self.x64)
+            self._derived[key] = JaxFunction(function, what, tile=tile, x64=self.x64)
         return self._derived[key]
 
 
@@ -77,7 +85,10 @@ def pull_back(
         return list(filter(is_float, function(*replaced(arguments, wanted, moving))))
 
     moving = (x for x, flag in zip(arguments, wanted, strict=True) if flag)
-    found: Sequence[Array] = jax.vjp(of_wanted, *moving)[1](list(cotangents))
+    results, back = jax.vjp(of_wanted, *moving)
+    found: Sequence[Array] = back(
+        [x.astype(y.dtype) for x, y in zip(cotangents, results, strict=True)]
+    )
     return found
 
 

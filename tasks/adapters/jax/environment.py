@@ -27,7 +27,10 @@ from .runtime import configured, jax_dtype, needs_x64, torch_dtype
 
 Traced = TypeVar("Traced")
 
-LIBRARIES = ("jax", "jaxlib", "flax", "brax", "mujoco", "mujoco_playground", "ml_collections")
+LIBRARIES = (
+    *("jax", "jaxlib", "flax", "equinox", "brax", "gymnax"),
+    *("mujoco", "mujoco_playground", "ml_collections"),
+)
 TRACES = LRUCache[Identity, dict[Hashable, Any]](16)
 """By all that an environment's methods can read. So a change to it is never answered from here."""
 
@@ -78,7 +81,7 @@ class JaxEnv(Wrapped):
 
     def why_not_differentiable(self, step: Step) -> str:
         env = self.env.env if isinstance(self.env, Episodes) else self.env
-        if declared := declared_not_differentiable(env):
+        if declared := declared_not_differentiable(env) or getattr(env, "stops_gradients", ""):
             return declared
         model = getattr(env, "mjx_model", None) or getattr(env, "sys", None)
         if getattr(getattr(model, "impl", None), "value", "jax") == "warp":

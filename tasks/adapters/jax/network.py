@@ -12,30 +12,31 @@ from ...compiler.fingerprint import identity
 from ...core.trees import Tree
 from .bridge import JaxFunction
 from .environment import LIBRARIES
-from .runtime import Array
+from .pytrees import Skeleton
+from .runtime import Array, is_float
 
 NETWORKS = LRUCache[Hashable, "Network"](16)
 
 
-def network_of(apply: Callable[..., Any], structure: Any) -> "Network":
-    key = identity([apply], ("__call__", "apply", "setup"), LIBRARIES), structure
-    return NETWORKS.setdefault(key, Network(apply, structure))
+def network_of(apply: Callable[..., Any], skeleton: Skeleton) -> "Network":
+    code = identity([apply, skeleton.constants], ("__call__", "apply", "setup"), LIBRARIES)
+    return NETWORKS.setdefault((code, skeleton.structure), Network(apply, skeleton))
 
 
 class Network:
-    """`structure` is that of the parameters. `inputs` are (observation,) or (observation, memory).
+    """`skeleton` is that of the parameters. `inputs` are (observation,) or (observation, memory).
 
     The results are the mean, perhaps a std, and then the arrays of the next memory.
     """
 
-    def __init__(self, apply: Callable[..., Any], structure: Any) -> None:
-        self.apply, self.structure = apply, structure
+    def __init__(self, apply: Callable[..., Any], skeleton: Skeleton) -> None:
+        self.apply, self.skeleton = apply, skeleton
         self._bridges: dict[Any, JaxFunction] = {}
         self.traces: dict[Hashable, Any] = {}
         """By the shapes of its arguments."""
 
     def on_arrays(self, params: Sequence[Array], inputs: Tree) -> list[Array]:
-        output, memory = self.apply(jax.tree.unflatten(self.structure, params), *inputs), ()
+        output, memory = self.apply(self.skeleton.filled(params), *inputs), ()
         if len(inputs) == 2:
             if not isinstance(output, tuple) or len(output) != 2:
                 raise TypeError("with initial_state, apply must return (output, next state)")
@@ -45,7 +46,7 @@ class Network:
             found = ", ".join(type(part).__name__ for part in parts)
             raise TypeError(f"apply must return a mean or (mean, std), found {found}")
         # In the parameters' type, which torch expects, and not in a wider one of a constant.
-        dtype = next(x.dtype for x in params if jnp.issubdtype(x.dtype, jnp.floating))
+        dtype = next(filter(is_float, [*params, *jax.tree.leaves(inputs), *parts])).dtype
         pairs = zip(jax.tree.leaves(memory), jax.tree.leaves(inputs[1:]), strict=True)
         return [*(jnp.asarray(x, dtype) for x in parts), *(x.astype(y.dtype) for x, y in pairs)]
 
@@ -56,6 +57,7 @@ class Network:
             self._bridges[nest] = JaxFunction(
                 lambda *arrays: self.on_arrays(
                     arrays[:count], jax.tree.unflatten(nest, arrays[count:])
-                )
+                ),
+                "a network",
             )
         return self._bridges[nest](*params, *leaves)

@@ -14,37 +14,80 @@ import torch
 from jax.extend.core import jaxpr_as_fun
 
 from ...core.env_adapters import LAST_OBSERVATION_KEYS, TIME_OUT_KEYS
+from ...core.notices import announced
 from ...core.trees import Tree
 from . import jaxprs
-from .bridge import JaxFunction, pull_back, replaced
-from .runtime import Array, configured, is_float, jax_dtype
+from .bridge import JaxFunction, replaced
+from .runtime import Array, configured, is_float, jax_dtype, why_no_reverse_mode
 from .switches import SwitchReader
 
 Shape = jax.ShapeDtypeStruct
 KEY = Shape((2,), jnp.uint32)
 SMALL_TILE, LARGE_TILE = 32, 256
+_STEP = "the simulator's step"
 
 
-class Reset:
-    """`names` are the paths of the state's arrays, such as "pipeline_state.q"."""
+class Layout:
+    """Of a state. `names` are the paths of its arrays, such as "pipeline_state.q"."""
 
-    def __init__(self, env: Any, dtype: torch.dtype, x64: bool) -> None:
-        self.dtype, self.x64 = dtype, x64
-        with configured(x64):
-            self._traced, state = jax.make_jaxpr(lambda x: env.reset(x), return_shape=True)(KEY)
-        _require_one_environment(state)
+    def __init__(self, state: Any) -> None:
+        if missing := [name for name in ("obs", "reward", "done") if not hasattr(state, name)]:
+            raise TypeError(
+                "a JAX environment needs a state with obs, reward and done; "
+                f"its {type(state).__name__} lacks {', '.join(missing)}"
+            )
         self.shapes, self.structure = jax.tree.flatten(state)
-        self.names = _names(state)
+        self.names, self.nest = _names(state), jax.tree.structure(state.obs)
         self.observation = _plain(jax.tree.unflatten(self.structure, self.names).obs)
         """The observation's nest, with a name in place of each array."""
-        self.on_tensors = JaxFunction(jax.vmap(self._one), tile=SMALL_TILE, x64=x64)
 
     def observe(self, state: Mapping[str, Any]) -> Tree:
         return jax.tree.map(state.__getitem__, self.observation)
 
+    def needed(self, traced: Any) -> list[bool]:
+        """The arrays that are observed, or that the results after a step's state ever depend on."""
+        seen = set(jax.tree.leaves(self.observation))
+        kept, rest = [name in seen for name in self.names], len(traced.out_avals) - len(self.names)
+        while True:
+            read = jaxprs.inputs_read(traced, kept + [True] * rest)
+            if (more := [a or b for a, b in zip(kept, read, strict=False)]) == kept:
+                return kept
+            kept = more
+
+    def require_same(self, state: Any) -> None:
+        before = dict(zip(self.names, map(jnp.shape, self.shapes), strict=True))
+        after = dict(zip(_names(state), map(jnp.shape, jax.tree.leaves(state)), strict=True))
+        for name in sorted(before.keys() | after.keys()):
+            if before.get(name) != after.get(name):
+                first, then = (
+                    f"has shape {list(x[name])}" if name in x else "is missing"
+                    for x in (before, after)
+                )
+                raise ValueError(
+                    f"the state's {name} {first} after reset and {then} after step; "
+                    "reset must give it as step does"
+                )
+
+
+class Reset(Layout):
+    def __init__(self, env: Any, dtype: torch.dtype, x64: bool) -> None:
+        self.dtype, self.x64 = dtype, x64
+        with configured(x64), announced("tracing the simulator's reset"):
+            self._traced, state = jax.make_jaxpr(lambda x: env.reset(x), return_shape=True)(KEY)
+        super().__init__(state)
+        if state.reward.size != 1:
+            raise ValueError(
+                "the environment is already a batch, with rewards of shape "
+                f"{list(state.reward.shape)}; pass a single environment, which gradsweep maps over "
+                "its own batch"
+            )
+        self.on_tensors = JaxFunction(
+            jax.vmap(self._one), "the simulator's reset", tile=SMALL_TILE, x64=x64
+        )
+
     def _one(self, key: Array) -> list[Array]:
-        arrays = jaxpr_as_fun(self._traced)(_inward(key, KEY))
-        return [_outward(x, self.dtype) for x in arrays]
+        arrays = jaxpr_as_fun(self._traced)(inward(key, KEY))
+        return [outward(x, self.dtype) for x in arrays]
 
 
 class Step:
@@ -56,14 +99,15 @@ class Step:
 
     def __init__(self, env: Any, reset: Reset, action: Shape) -> None:
         self.reset, self.dtype, self.x64 = reset, reset.dtype, reset.x64
-        with configured(self.x64):
+        with configured(self.x64), announced(f"tracing {_STEP}"):
             traced, shapes = self._trace(env, action)
-            kept = self._needed(traced)
+            kept = reset.needed(traced)
             self._traced = jaxprs.pruned(traced, [*kept, True, True, True], [*kept, True])
             self._shapes = list(compress(shapes, [*kept, True]))
             self._edges = jax.eval_shape(self._outward, *self._shapes[:-1])
         self._action = action
         self.names = list(compress(reset.names, kept))
+        self.seen = [self.names.index(x) for x in jax.tree.leaves(reset.observation)]
         self.precision = jaxprs.coarsest_dtype(self._traced)
         self.custom_backward = jaxprs.has_custom_vjp(self._traced)
         small = jaxprs.is_small(self._traced)
@@ -72,22 +116,12 @@ class Step:
         self._tile = LARGE_TILE if small else SMALL_TILE
         self._one = jax.jit(self._step)
         self.on_arrays = jax.vmap(self._one)
-        self.on_tensors = JaxFunction(self.on_arrays, tile=self._tile, x64=self.x64)
+        self.on_tensors = JaxFunction(self.on_arrays, _STEP, tile=self._tile, x64=self.x64)
 
     @cached_property
     def no_reverse_mode(self) -> str:
-        """JAX's own reason why the step has no backward pass, or ""."""
-
-        def backward(*arguments: Array) -> Sequence[Array]:
-            results = list(filter(is_float, self._one(*arguments)))
-            return pull_back(self._one, arguments, list(map(is_float, arguments)), results)
-
-        try:
-            with configured(self.x64):
-                jax.eval_shape(backward, *self._edges, self._action)
-        except (ValueError, NotImplementedError) as error:
-            return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-        return ""
+        with configured(self.x64):
+            return why_no_reverse_mode(self._one, *self._edges, self._action)
 
     @cached_property
     def switches(self) -> SwitchReader:
@@ -98,10 +132,10 @@ class Step:
         """`on_tensors`, with a level for each of `switches.sites` after its results."""
 
         def step(*arguments: Array) -> list[Array]:
-            results, levels = self.switches(*map(_inward, arguments, self._shapes))
+            results, levels = self.switches(*map(inward, arguments, self._shapes))
             return [*self._results(results), *self._outward(*levels)]
 
-        return JaxFunction(jax.vmap(step), tile=self._tile, x64=self.x64)
+        return JaxFunction(jax.vmap(step), _STEP, tile=self._tile, x64=self.x64)
 
     def first_state(self, everything: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """From all that `Reset` gives."""
@@ -109,7 +143,7 @@ class Step:
         return {name: everything[name].to(getattr(torch, x.dtype.name)) for name, x in pairs}
 
     def _step(self, *arguments: Array) -> list[Array]:
-        return self._results(jaxpr_as_fun(self._traced)(*map(_inward, arguments, self._shapes)))
+        return self._results(jaxpr_as_fun(self._traced)(*map(inward, arguments, self._shapes)))
 
     def _results(self, arrays: Sequence[Array]) -> list[Array]:
         pairs = zip(arrays[:-3], self._shapes, strict=False)
@@ -117,7 +151,7 @@ class Step:
         return self._outward(*state, *arrays[-3:])
 
     def _outward(self, *arrays: Array) -> list[Array]:
-        return [_outward(x, self.dtype) for x in arrays]
+        return [outward(x, self.dtype) for x in arrays]
 
     def _trace(self, env: Any, action: Shape) -> tuple[Any, list[Shape]]:
         """With types that a step keeps. `reset` may give an integer where steps give floats."""
@@ -128,28 +162,19 @@ class Step:
         def step(*arrays: Array) -> list[Array]:
             before = jax.tree.unflatten(reset.structure, arrays[:-1])
             after = env.step(before, arrays[-1])
-            _require_same_layout(reset, after)
+            reset.require_same(after)
             return [*_before_any_reset(after, reset), *_outcome(after)]
 
         while True:
             given = [*shapes, _at_least(action, widest)]
             # A new function each time, so that JAX does not answer from its cache.
             traced = jax.make_jaxpr(lambda *arrays: step(*arrays))(*given)
-            wider = [_promoted(x, y) for x, y in zip(shapes, traced.out_avals, strict=False)]
+            wider = [promoted(x, y) for x, y in zip(shapes, traced.out_avals, strict=False)]
             changed = [x.dtype != y.dtype for x, y in zip(shapes, wider, strict=True)]
-            read = self._needed(traced)
+            read = reset.needed(traced)
             if not any(map(all, zip(changed, read, strict=True))):
                 return traced, given
             shapes = replaced(shapes, changed, list(compress(wider, changed)))
-
-    def _needed(self, traced: Any) -> list[bool]:
-        seen = set(jax.tree.leaves(self.reset.observation))
-        kept = [name in seen for name in self.reset.names]
-        while True:
-            read = jaxprs.inputs_read(traced, [*kept, True, True, True])
-            if (more := [a or b for a, b in zip(kept, read, strict=False)]) == kept:
-                return kept
-            kept = more
 
 
 def _names(state: Any) -> list[str]:
@@ -167,48 +192,31 @@ def _info(state: Any) -> Mapping[str, Any]:
     return info if isinstance(info, Mapping) else {}
 
 
+def ends_of(state: Any, shape: tuple[int, ...] = ()) -> tuple[Array, Array]:
+    """Whether an episode ended, and whether by a time-out."""
+    flags = [jnp.reshape(x, shape) != 0 for key, x in _info(state).items() if key in TIME_OUT_KEYS]
+    timed_out = jnp.array([jnp.zeros(shape, bool), *flags]).any(0)
+    return timed_out | (jnp.reshape(state.done, shape) != 0), timed_out
+
+
+def last_observation(state: Any) -> Any:
+    """The one before a reset, if the step keeps that aside."""
+    return next((x for key, x in _info(state).items() if key in LAST_OBSERVATION_KEYS), None)
+
+
 def _outcome(state: Any) -> list[Array]:
     """The reward, terminated and truncated."""
-    info, done = _info(state), jnp.reshape(state.done, ()) != 0
-    truncated = jnp.array([jnp.reshape(info.get(x, 0), ()) != 0 for x in TIME_OUT_KEYS]).any()
+    done, truncated = ends_of(state)
     return [jnp.reshape(state.reward, ()) * 1.0, done & ~truncated, truncated]
 
 
 def _before_any_reset(state: Any, reset: Reset) -> list[Array]:
     """The state's arrays, with an episode's own last observation if the step keeps it aside."""
     arrays = dict(zip(reset.names, map(jnp.asarray, jax.tree.leaves(state)), strict=True))
-    info, (_, terminated, truncated) = _info(state), _outcome(state)
-    last = next((info[key] for key in LAST_OBSERVATION_KEYS if key in info), None)
+    last, (done, _) = last_observation(state), ends_of(state)
     for name, x in zip(jax.tree.leaves(reset.observation), jax.tree.leaves(last), strict=False):
-        arrays[name] = jnp.where(terminated | truncated, x, arrays[name])
+        arrays[name] = jnp.where(done, x, arrays[name])
     return list(arrays.values())
-
-
-def _require_one_environment(state: Any) -> None:
-    if missing := [name for name in ("obs", "reward", "done") if not hasattr(state, name)]:
-        raise TypeError(
-            "a JAX environment's reset(key) must return a state with obs, reward and done; "
-            f"the {type(state).__name__} that it returned lacks {', '.join(missing)}"
-        )
-    if state.reward.size != 1:
-        raise ValueError(
-            f"the environment is already a batch, with rewards of shape {list(state.reward.shape)}"
-            "; pass a single environment, which gradsweep maps over its own batch"
-        )
-
-
-def _require_same_layout(reset: Reset, state: Any) -> None:
-    before = dict(zip(reset.names, (x.shape for x in reset.shapes), strict=True))
-    after = dict(zip(_names(state), map(jnp.shape, jax.tree.leaves(state)), strict=True))
-    for name in sorted(before.keys() | after.keys()):
-        if before.get(name) != after.get(name):
-            first, then = (
-                f"has shape {list(x[name])}" if name in x else "is missing" for x in (before, after)
-            )
-            raise ValueError(
-                f"the state's {name} {first} after reset and {then} after step; "
-                "reset must give it as step does"
-            )
 
 
 def _is_key(x: Any) -> bool:
@@ -219,18 +227,18 @@ def _at_least(x: Any, dtype: Any) -> Shape:
     return Shape(x.shape, jnp.promote_types(x.dtype, dtype) if is_float(x) else x.dtype)
 
 
-def _promoted(x: Shape, y: Any) -> Shape:
+def promoted(x: Shape, y: Any) -> Shape:
     return x if _is_key(x) else Shape(x.shape, jnp.promote_types(x.dtype, y.dtype))
 
 
-def _outward(x: Array, dtype: torch.dtype) -> Array:
+def outward(x: Array, dtype: torch.dtype) -> Array:
     x = jax.random.key_data(x) if _is_key(x) else jnp.asarray(x)
     if jnp.issubdtype(x.dtype, jnp.unsignedinteger):  # torch can do little with these.
         return x.view(x.dtype.name.removeprefix("u"))
     return x.astype(jax_dtype(dtype)) if is_float(x) else x
 
 
-def _inward(x: Array, like: Shape) -> Array:
+def inward(x: Array, like: Shape) -> Array:
     if _is_key(like):
         return jax.random.wrap_key_data(x.view(jnp.uint32), dtype=like.dtype)
     return x.astype(like.dtype)

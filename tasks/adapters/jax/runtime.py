@@ -1,6 +1,6 @@
 """The configuration under which gradsweep calls JAX, and arrays on their way in and out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache, se
 from torch import Tensor
 
 from ...core.machine import cache_folder, share_gpu_with_jax
+from ...core.notices import announced
 from ...core.randomness import TURN
 
 Array = Any
@@ -34,6 +35,36 @@ def configured(x64: bool) -> Iterator[None]:
             undo.callback(jax.config.update, "jax_compilation_cache_dir", None)
             set_cache_dir(str(cache_folder() / "jax"))
         yield
+
+
+class Jitted:
+    """`jax.jit`, which names `what` it compiles if that takes long. Call it in `configured`."""
+
+    def __init__(self, function: Callable[..., Any], what: str, **options: Any) -> None:
+        def traced(*arguments: Any) -> Any:
+            self._call.enter_context(announced(f"compiling {what} with XLA, once for each shape"))
+            return function(*arguments)
+
+        self._jitted = jax.jit(traced, **options)
+
+    def __call__(self, *arguments: Any) -> Any:
+        with ExitStack() as self._call:
+            return self._jitted(*arguments)
+
+
+def why_no_reverse_mode(function: Callable[..., Sequence[Array]], *shapes: Any) -> str:
+    """JAX's own reason why the function has no backward pass, or ""."""
+
+    def backward(*arguments: Array) -> Any:
+        found, back = jax.vjp(lambda *xs: list(filter(is_float, function(*xs))), *arguments)
+        return back(found)
+
+    try:
+        with announced("tracing the simulator's backward pass"):
+            jax.eval_shape(backward, *shapes)
+    except (ValueError, NotImplementedError) as error:
+        return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    return ""
 
 
 def to_jax(x: Tensor, x64: bool) -> Array:
@@ -66,6 +97,11 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 def is_float(x: Array) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def per_row(x: Array, like: Array) -> Array:
+    """So that it broadcasts over the later axes of `like`."""
+    return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
 
 
 def padded(x: Tensor, rows: int) -> Tensor:

@@ -39,8 +39,11 @@ def _loops_of(physics: Step, code: PolicyCode, learned: tuple[bool, ...]) -> Jit
 class JaxBackend:
     name = "jax"
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, horizon: int = 0) -> None:
+        """Its loops have room for `horizon` steps, or for the problem's if those are more."""
         assert isinstance(problem.adapter, JaxAdapter)
+        longest = max(horizon, problem.settings.horizon, LEAST_ROOM)
+        self.room: int = 2 ** math.ceil(math.log2(longest))
         self.problem, self.adapter = problem, problem.adapter
         self._policies: dict[int, Policy] = {}
         self._verified: set[Policy] = set()
@@ -92,7 +95,7 @@ class JaxBackend:
             with Attempt() as attempt, torch.enable_grad():
                 self._policies[rows] = Policy(problem.actor, seen, kept, physics.x64)
             self._decline_from_now(attempt)
-        return JaxBatch(problem, start, memory, physics, self._policies[rows])
+        return JaxBatch(problem, start, memory, physics, self._policies[rows], self.room)
 
     def _checked(self, rollout: "JaxRollout") -> "JaxRollout":
         policy = rollout.batch.policy
@@ -113,14 +116,13 @@ class JaxBatch:
     """A start as the loops take it, and the way between their arrays and its tensors."""
 
     def __init__(
-        self, problem: Problem, start: Start, memory: Tree, physics: Step, policy: Policy
+        self, problem: Problem, start: Start, memory: Tree, physics: Step, policy: Policy, room: int
     ) -> None:
         self.problem, self.start, self.physics, self.policy = problem, start, physics, policy
         self.memory, self.learned_memory = memory, any(x.requires_grad for x in tensors(memory))
         self.custom_backward = physics.custom_backward or policy.custom_backward
         self.loops = _loops_of(physics, policy.code, tuple(policy.learned))
-        self.horizon, self.count = start.noise.shape[:2]
-        self.room = max(LEAST_ROOM, 2 ** math.ceil(math.log2(self.horizon)))
+        self.room, (self.horizon, self.count) = room, start.noise.shape[:2]
         self.inputs = LoopInputs(
             policy.numbers(),
             [self.rows_in(start.state[name]) for name in physics.names],
@@ -218,14 +220,6 @@ class JaxRollout:
             return [batch.steps_in(x.to(self.problem.actor.dtype)) for x in parts or none]
 
         observations = [self.history.states[k] for k in batch.loops.seen]
-        return Rule(
-            costs,
-            [batch.rows_in(x) for x in terminal],
-            number.type(rule.decay),
-            number.type(math.inf if rule.state_clip is None else rule.state_clip),
-            np.array([rule.cuts(t) for t in range(batch.room)]),
-            given_or_zeros(floats(rule.closing), list(filter(is_float, observations))),
-            np.bool_(rule.detach_observation),
-            given_or_zeros(rule.mix, self.history.dist_params),
-            np.arange(batch.policy.rows) < (len(rule.mix[0]) if rule.mix else 0),
-        )
+        closing = given_or_zeros(floats(rule.closing), list(filter(is_float, observations)))
+        mix = given_or_zeros(rule.mix, self.history.dist_params)
+        return Rule.of(rule, costs, [batch.rows_in(x) for x in terminal], closing, mix)

@@ -4,16 +4,20 @@ The horizon, the weights, the noise and the backward rule are all inputs, so non
 compilation. Arrays are [step, trajectory, ...], and have room for more steps than are taken.
 """
 
+import math
 from collections.abc import Callable
 from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ...adapters.jax.batch_step import BatchStep
 from ...adapters.jax.bridge import pull_back, replaced
 from ...adapters.jax.physics import Step
-from ...adapters.jax.runtime import Array, is_float
+from ...adapters.jax.runtime import Array, Jitted, is_float, per_row
+from ...core.backward import BackwardRule
 from .policy import Arrays, Numbers, PolicyCode
 
 
@@ -47,7 +51,7 @@ class Rule(NamedTuple):
     """A `BackwardRule` and the loss's own cotangents. What it leaves out is given as neutral."""
 
     costs: Array
-    """[step]: the cotangent of each reward."""
+    """[step] or [step, trajectory]: the cotangent of each reward."""
     terminal: Arrays
     """The cotangent of the floats in `Ending.observation`."""
     decay: Array
@@ -58,6 +62,23 @@ class Rule(NamedTuple):
     mix: Arrays
     mixed_rows: Array
     """The trajectories that decide the mix's weights. With none, there is no mix."""
+
+    @classmethod
+    def of(
+        cls, rule: BackwardRule, costs: Array, terminal: Arrays, closing: Arrays, mix: Arrays
+    ) -> "Rule":
+        number, (steps, rows) = costs.dtype.type, mix[0].shape[:2]
+        return cls(
+            costs,
+            terminal,
+            number(rule.decay),
+            number(math.inf if rule.state_clip is None else rule.state_clip),
+            np.array([rule.cuts(t) for t in range(steps)]),
+            closing,
+            np.bool_(rule.detach_observation),
+            mix,
+            np.arange(rows) < (len(rule.mix[0]) if rule.mix else 0),
+        )
 
 
 class Cotangents(NamedTuple):
@@ -70,20 +91,27 @@ class Cotangents(NamedTuple):
 class JittedLoops:
     """`learned` says which of the distribution's parameters take a gradient."""
 
-    def __init__(self, physics: Step, policy: PolicyCode, learned: tuple[bool, ...]) -> None:
+    def __init__(
+        self, physics: Step | BatchStep, policy: PolicyCode, learned: tuple[bool, ...]
+    ) -> None:
         self.physics, self.policy, self.learned = physics, policy, learned
-        self.seen = [physics.names.index(x) for x in jax.tree.leaves(physics.reset.observation)]
-        self.forward = jax.jit(self._forward)
-        self.backward = jax.jit(self._backward)
-        self.jet = jax.jit(self._jet)
+        self.seen = physics.seen
+        self.forward = Jitted(self._forward, "the rollout")
+        self.backward = Jitted(self.adjoint, "the rollout's backward pass")
+        self.jet = Jitted(self._jet, "the rollout's second derivative")
+
+    def draw(self, numbers: Numbers, dist_params: Arrays, noise: Array) -> tuple[Array, Arrays]:
+        """The sample, and the action as a list of one."""
+        mean, std = (*dist_params, numbers.sigma)[:2]
+        sample = mean + std * noise.reshape(mean.shape)
+        return sample, self.policy.action(sample, *numbers.action)
 
     def _act(
         self, numbers: Numbers, state: Arrays, dist_params: Arrays, noise: Array
     ) -> tuple[Array, Arrays]:
         """The sample, and all that the physics makes of it."""
-        mean, std = (*dist_params, numbers.sigma)[:2]
-        sample = mean + std * noise.reshape(mean.shape)
-        return sample, self.physics.on_arrays(*state, *self.policy.action(sample, *numbers.action))
+        sample, action = self.draw(numbers, dist_params, noise)
+        return sample, self.physics.on_arrays(*state, *action)
 
     def _forward(self, inputs: LoopInputs) -> tuple[StepLog, Ending]:
         def step(carry: Any, noise: Array) -> tuple[Any, StepLog]:
@@ -105,7 +133,7 @@ class JittedLoops:
         (state, _, alive, timed_out), history = _scan(step, first, inputs.noise, inputs.horizon)
         return history, Ending([state[k] for k in self.seen], alive | timed_out)
 
-    def _backward(self, inputs: LoopInputs, history: StepLog, rule: Rule) -> Cotangents:
+    def adjoint(self, inputs: LoopInputs, history: StepLog, rule: Rule) -> Cotangents:
         """Each step is computed again from its state, so a rollout keeps nothing else."""
         numbers, floats = inputs.numbers, list(map(is_float, inputs.state))
         observed = [sum(floats[:k]) for k in self.seen if floats[k]]
@@ -148,7 +176,7 @@ class JittedLoops:
             )
             closed = onto_state([jnp.zeros_like(x) for x in state], closing)
             onward = [
-                _choose(now.alive, jnp.where(cut, y, _per_row(factor, x) * x))
+                _choose(now.alive, jnp.where(cut, y, per_row(factor, x) * x))
                 for x, y in zip(state, closed, strict=True)
             ]
             carry = onward, list(through[len(observed) :])
@@ -202,12 +230,8 @@ def _back(function: Callable[..., Arrays], some: Arrays, more: Arrays, given: Ar
     return pull_back(function, arguments, list(map(is_float, arguments)), given)
 
 
-def _per_row(x: Array, like: Array) -> Array:
-    return x.reshape(x.shape + (1,) * (like.ndim - 1))
-
-
 def _choose(mask: Array, chosen: Array, other: Array = 0) -> Array:
-    return jnp.where(_per_row(mask, chosen), chosen, other)
+    return jnp.where(per_row(mask, chosen), chosen, other)
 
 
 def _unit(x: Array, axis: int | None) -> Array:

@@ -22,7 +22,7 @@ def _bridged(code: PolicyCode, seen: int, remembered: int) -> JaxFunction:
         dist_params, memory = code.decide(arrays[edge:], arrays[:seen], arrays[seen:edge])
         return [*dist_params, *memory]
 
-    return JaxFunction(decide)
+    return JaxFunction(decide, "the policy")
 
 
 @torch.enable_grad()

@@ -1,0 +1,36 @@
+"""An optax optimizer as a torch one, so that `Window`'s update can drive it."""
+
+from typing import Any
+
+import jax
+import torch
+
+from ..jax_policy import JaxPolicy
+from .runtime import Jitted, configured, needs_x64
+
+
+def _stepped(optimizer: Any, state: Any, params: Any, grads: Any) -> tuple[Any, Any]:
+    updates, state = optimizer.update(grads, state, params)
+    return state, jax.tree.map(lambda x, update: x + update, params, updates)
+
+
+_STEPPED = Jitted(_stepped, "the optimizer's step", static_argnums=0)
+
+
+class OptaxSteps(torch.optim.Optimizer):
+    def __init__(self, policy: JaxPolicy, optimizer: Any, opt_state: Any) -> None:
+        if not callable(getattr(optimizer, "update", None)):
+            raise TypeError(f"update needs an optax optimizer, found {type(optimizer).__name__}")
+        super().__init__(policy.parameters(), {})
+        self.policy, self.optimizer, self.opt_state = policy, optimizer, opt_state
+
+    def step(self, closure: Any = None) -> Any:
+        leaves, skeleton = self.policy.leaves, self.policy.network.skeleton
+        grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+        trees = (skeleton.filled([x.detach().numpy() for x in xs], False) for xs in (leaves, grads))
+        with configured(needs_x64(*(x.dtype for x in leaves))):
+            self.opt_state, params = _STEPPED(self.optimizer, self.opt_state, *trees)
+        pairs = zip(leaves, jax.tree.leaves(jax.device_get(params)), strict=True)
+        for leaf, array in pairs:
+            if leaf.requires_grad:  # Weight decay would move the frozen ones too.
+                leaf.detach().copy_(torch.tensor(array))
