@@ -3,6 +3,7 @@
 python -m benchmarks.diagnosis.accuracy faults
 python -m benchmarks.diagnosis.accuracy sound [--runs 100]
 python -m benchmarks.diagnosis.accuracy cost
+python -m benchmarks.diagnosis.accuracy jax [--runs 100]
 """
 
 import argparse
@@ -68,6 +69,22 @@ def sound(runs):
     print(f"{alarms} of {runs} runs have a finding")
 
 
+def in_jax(runs):
+    """The same studies on steps in JAX. An explosion is a true finding under chaos."""
+    import planted_jax
+
+    table = pd.DataFrame(map(scored, planted_jax.FAULTY))
+    print("JAX", *(f"{key}: {int(x.sum())} of {x.count()}" for key, x in table.items()))
+    problems, alarms = [kind() for kind in planted_jax.SOUND + planted_jax.CHAOTIC], 0
+    for seed in range(runs):
+        env = problems[seed % len(problems)]
+        diagnosis = gradsweep.diagnose(env, planted.policy_for(env, seed), **SMALL, seed=seed)
+        if any(fault.cause != env.cause for fault in diagnosis.findings):
+            alarms += 1
+            print(type(env).__name__, seed, diagnosis, flush=True)
+    print(f"{alarms} of {runs} runs have a false finding")
+
+
 def cost(_):
     def seconds(call, env, horizon):
         policy, start = Problem(env, horizon, width=16).policy().float(), time.process_time()
@@ -83,7 +100,7 @@ def cost(_):
 
 
 if __name__ == "__main__":
-    studies = {"faults": faults, "sound": sound, "cost": cost}
+    studies = {"faults": faults, "sound": sound, "cost": cost, "jax": in_jax}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("study", choices=studies)
     parser.add_argument("--runs", type=int, default=100)

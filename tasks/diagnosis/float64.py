@@ -1,6 +1,6 @@
-"""Run the user's torch code in float64, whatever types it names, on the same random numbers."""
+"""Run the user's code in float64, whatever types it names, on the same random numbers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..adapters.jax import JaxOperation
+from ..adapters.jax_watch import JaxWatch
 from ..compiler.sources import users_line
 from ..core.declining import refusals_as
+from ..core.env_adapters import Wrapped
 from ..core.precision import coarsest
 from ..core.snapshots import Snapshots
 from ..core.trees import tree_map
+from ..jumps.search import is_engine
 from ..spec.errors import UnsupportedError
 from ..tools.precision import floats_in
 from .experiment import Experiment
@@ -61,6 +65,9 @@ class Float64Replay:
         Experiment(experiment.problem, experiment.key, lambda: notes).run()
         if notes.exports:
             raise UnsupportedError("the simulator computes outside torch")
+        problem: Any = experiment.problem
+        if isinstance(problem.env, Wrapped):
+            notes.dtypes.add(problem.adapter.physics(problem.actor).precision)
         self.coarsest, self.drawn = coarsest(*notes.dtypes), notes.drawn
         self.losses: dict[str, float] = {}
         """For each line, the most that rounding would take from the spread of a result."""
@@ -109,7 +116,7 @@ class _ObjectSnapshots(Snapshots):
             self.take_all(part, depth - 1)
 
 
-class _Notes(TorchFunctionMode):
+class _Notes(JaxWatch, TorchFunctionMode):
     """Notes the random numbers, the types, and whether any value is handed to foreign code."""
 
     def __init__(self) -> None:
@@ -129,13 +136,17 @@ class _Notes(TorchFunctionMode):
         return output
 
 
-class _Widening(TorchFunctionMode):
+class _Widening(JaxWatch, TorchFunctionMode):
     """Every new tensor is float64. Older ones are written in place in the type that they have."""
+
+    widens = True
 
     def __init__(self, replay: Float64Replay, narrow_line: str) -> None:
         super().__init__()
         self.drawn, self.narrow_line = iter(replay.drawn), narrow_line
         self.rows, self.losses = replay.original.rows, replay.losses
+        # An engine would take hours to follow through whole rollouts.
+        self._follows = bool(narrow_line) and not is_engine(replay.original.problem)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -167,10 +178,20 @@ class _Widening(TorchFunctionMode):
             return output
         if not cast and any(x.untyped_storage() is output.untyped_storage() for x in given):
             return output  # A view must stay one, for what is written through it.
-        return self._rounded(output.double(), cast or torch.float32)
+        line = self.narrow_line and users_line()
+        return self._rounded(output.double(), cast or torch.float32, line)
 
-    def _rounded(self, output: Tensor, dtype: torch.dtype) -> Tensor:
-        if not self.narrow_line or not (line := users_line()):
+    def follows(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+        return self._follows
+
+    def see(self, operation: JaxOperation) -> list[Tensor] | None:
+        _, line, _, outputs, dtype, *_ = operation
+        if dtype is None or len(outputs) > 1 or self.narrow_line not in (line, ANY_LINE):
+            return None
+        return [self._rounded(outputs[0], dtype, line)]
+
+    def _rounded(self, output: Tensor, dtype: torch.dtype, line: str) -> Tensor:
+        if not line:
             return output
         if self.narrow_line == ANY_LINE and output.shape[:1] == (self.rows,) and output.numel():
             x, info = output.detach(), torch.finfo(dtype)

@@ -6,13 +6,15 @@ kink, however it is written. It counts only if the loss jumps too, which spares 
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..adapters.jax import JaxOperation
+from ..adapters.jax_watch import JaxWatch
 from ..compiler.jets import EagerMode
 from ..compiler.sources import users_line
 from ..core.torch_private import writes_in_place
@@ -184,9 +186,7 @@ class JumpSearch:
         name = [*state, *observed, *outputs, "the episode's end", "the reward"][signal]
         entry = signal - len(state) if signal >= len(state) else signal
         if call is None:
-            reason = (
-                "No torch operation explains it, so look for a branch in a kernel or in Python."
-            )
+            reason = "No operation explains it, so look for a branch in a kernel or in Python."
         else:
             inside = f" ({call.line})" if call.line != call.source else ""
             reason = f"It comes from `{_SYMBOLS.get(call.operation, call.operation)}`{inside}."
@@ -207,6 +207,13 @@ class JumpSearch:
 
 
 _SYMBOLS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "_to_copy": "a cast"}
+_SYMBOLS |= {"convert_element_type": "a cast", "rem": "%"}
+# From the inputs and the result of one of JAX's primitives to the side of the switch it is on.
+_SIDES: dict[str, Any] = {
+    **dict.fromkeys(("sign", "floor", "ceil", "round"), lambda x, result: result),
+    "rem": lambda a, b, result: (a / b).trunc(),
+    "atan2": lambda y, x, result: (y > 0) & (x < 0),
+}
 
 
 def _stays(gaps: list[Tensor]) -> Tensor:
@@ -243,7 +250,7 @@ class _Outcome(NamedTuple):
         return bool(moved <= 0.01 * level.abs().mean() or level.numel() == 1)
 
 
-class _Switches(EagerMode):
+class _Switches(JaxWatch, EagerMode):
     """Notes what each operation that can jump gives, and gives the `held` ones those results."""
 
     def __init__(
@@ -269,15 +276,36 @@ class _Switches(EagerMode):
         whole = [x for x in tensors(output) if not x.is_floating_point()]
         if not (switch or (reals and whole)) or not (line := users_line(True)):
             return output
-        place = self.experiment.step, line, users_line(), func.overloadpacket.__name__
-        self._counts[place] += 1
-        call = _SwitchCall(*place, self._counts[place])
         if switch and not whole:
             level, side = switch.level, switch.outcome
         else:
             level, side = switch.level if switch else max(reals, key=Tensor.numel), whole[0]
-        self.seen[call] = _Outcome(level.clone(), side.clone(), tree_map(Tensor.clone, output))
-        if call not in self.held:
+        given = self._noted(line, users_line(), func.overloadpacket.__name__, level, side, output)
+        if given is None:
             return output
-        given = self.held[call].output
         return output.copy_(given) if writes_in_place(func) else tree_map(Tensor.clone, given)
+
+    @property
+    def step(self) -> int:
+        return self.experiment.step
+
+    def follows(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+        return self.step in self.steps
+
+    def see(self, operation: JaxOperation) -> Any:
+        name, line, inputs, outputs = operation[:4]
+        whole = [x for x in outputs if not x.is_floating_point()]
+        reals = [x for x in inputs if x.is_floating_point()]
+        if not (line and reals and (whole or name in _SIDES)):
+            return None
+        side = whole[0] if whole else _SIDES[name](*inputs, *outputs)
+        return self._noted(line, line, name, max(reals, key=Tensor.numel), side, outputs)
+
+    def _noted(
+        self, line: str, source: str, name: str, level: Tensor, side: Tensor, output: Any
+    ) -> Any:
+        """The output that this call is held to, or None."""
+        self._counts[place := (self.step, line, source, name)] += 1
+        call = _SwitchCall(*place, self._counts[place])
+        self.seen[call] = _Outcome(level.clone(), side.clone(), tree_map(Tensor.clone, output))
+        return self.held[call].output if call in self.held else None

@@ -5,12 +5,14 @@ out finite once that operation's results are made finite.
 """
 
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..adapters.jax import JaxOperation
+from ..adapters.jax_watch import JaxWatch
 from ..compiler.jets import EagerMode
 from ..compiler.sources import users_line
 from ..core.autograd import nodes_behind
@@ -22,9 +24,9 @@ from .signals import finite, first, largest
 from .survey import Survey
 
 MOST_SUSPECTS = 12
-_WHERE = "Guard its input, not its result: torch.where does not stop a NaN on the way back."
-_ROOT = "Use a safe square root, such as (x.clamp(min=0) + 1e-12).sqrt(), also inside a norm."
-_DIVISION = "Keep the divisor away from 0, as in x / y.clamp(min=1e-9)."
+_WHERE = "Guard its input, not its result: `where` does not stop a NaN on the way back."
+_ROOT = "Use a safe square root, such as (x.clip(min=0) + 1e-12) ** 0.5, also inside a norm."
+_DIVISION = "Keep the divisor away from 0, as in x / y.clip(min=1e-9)."
 _OVERFLOW = "Bound its argument, or use a stable form such as softplus or logsumexp."
 _SINGULAR = "The matrix is singular there. Add a small multiple of the identity."
 _REMEDIES = {
@@ -36,8 +38,10 @@ _REMEDIES = {
     "atan2": "Keep its two arguments from being 0 together.",
     **dict.fromkeys(("linalg_solve_ex", "linalg_inv_ex", "linalg_cholesky_ex"), _SINGULAR),
     **dict.fromkeys(("linalg_solve_triangular", "linalg_slogdet", "linalg_qr"), _SINGULAR),
+    **dict.fromkeys(("triangular_solve", "cholesky", "lu"), _SINGULAR),
 }
-_SPECTRAL = ("linalg_svd", "linalg_eigh", "linalg_eig")
+_SPECTRAL = ("linalg_svd", "linalg_eigh", "linalg_eig", "svd", "eigh")
+_POINTWISE_IN_JAX = ("add", "sub", "mul", "div", "sqrt", "rsqrt", "log", "pow")
 _REPEATED = (
     "Its derivative divides by the gaps between the singular values or eigenvalues, so repeated "
     "values make it infinite, as in a multiple of the identity. Add a small diagonal of unequal "
@@ -94,7 +98,7 @@ def nonfinite_fault(experiment: Experiment, survey: Survey, count: int, total: i
     if not origins:
         half = "backward" if backward else "forward"
         sentences.append(
-            f"It arises in the {half} pass, but no torch operation was found to make it, so look "
+            f"It arises in the {half} pass, but no operation was found to make it, so look "
             "in foreign code such as a kernel, or for a NaN that the simulator stores."
         )
     else:
@@ -179,7 +183,7 @@ def _origins(
     return needed, (max(steps) if backward else min(steps)) if steps else None
 
 
-class _Watch(EagerMode):
+class _Watch(JaxWatch, EagerMode):
     """Notes the operations that make a NaN or an infinity, and makes those in `mended` give 1."""
 
     def __init__(
@@ -221,6 +225,26 @@ class _Watch(EagerMode):
             if x.is_floating_point() and not x.isfinite().all():
                 self._note(here, step, x, inputs, torch.Tag.pointwise in func.tags)
         return output
+
+    @property
+    def step(self) -> int:
+        return self.experiment.step
+
+    def follows(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+        def own(xs: Sequence[Tensor]) -> list[Tensor]:
+            return [x[self.row] if x.shape[:1] == (self.experiment.rows,) else x for x in xs]
+
+        passes_on = self.origins and any(x.isnan().any() for x in own(arguments))
+        return not passes_on and not all(x.isfinite().all() for x in own(results))
+
+    def see(self, operation: JaxOperation) -> list[Tensor] | None:
+        name, line, inputs, outputs, _, step, backward = operation
+        origin = _Origin(line, line, name, backward)
+        for x in outputs:
+            if not x.isfinite().all():
+                alike = all(y.shape in ((), x.shape) for y in inputs)
+                self._note(origin, step, x, inputs, alike and name in _POINTWISE_IN_JAX)
+        return outputs if origin in self.mended else None
 
     def _note(
         self, origin: _Origin, step: int, x: Tensor, inputs: list[Tensor], pointwise: bool

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..adapters import adapt, runs_own_analysis
+from ..adapters import adapt, adapt_value, runs_own_analysis
 from ..core.autograd import with_autograd
 from ..core.problem import Problem
 from ..core.randomness import Purpose
@@ -44,7 +44,7 @@ def diagnosis_of(
         return Diagnosis(
             (), ("Anything: this environment runs an analysis of its own.",), _UNMEASURED
         )
-    problem = Problem(adapt(env, settings), policy, settings, value)
+    problem = Problem(adapt(env, settings), policy, settings, adapt_value(value))
     with problem.actor.isolated():
         # The search for the user's line stops at this call, and so never finds the caller's.
         found: Diagnosis = with_autograd(_Examination(problem).run)

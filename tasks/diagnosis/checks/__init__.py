@@ -9,9 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from ...adapters import adapt, runs_own_analysis
+from ...adapters import adapt, adapt_value, runs_own_analysis
+from ...core.backward import PLAIN
+from ...core.declining import Attempt
 from ...core.problem import Problem
 from ...core.value import Value
+from ...jumps.search import is_engine
 from ...spec.findings import Finding
 from ...spec.settings import Settings
 from ..experiment import Experiment
@@ -41,7 +44,7 @@ def all_checks(
     errors: list[Exception] = []
     cost = None
     with _collecting(errors):
-        problem = Problem(adapt(env, settings), policy, settings, value)
+        problem = Problem(adapt(env, settings), policy, settings, adapt_value(value))
         with problem.actor.isolated():
             with _collecting(errors):  # If the analysis fails, the other checks may say why.
                 cost = project(problem, analyse)
@@ -100,6 +103,10 @@ def _all(experiment: Experiment) -> Iterator[Finding]:
 def _quick(problem: Problem) -> Iterator[Finding]:
     horizon = min(problem.settings.horizon, QUICK_HORIZON)
     experiment = Experiment.small(problem, QUICK_TRAJECTORIES, horizon=horizon, warmup=0)
+    if is_engine(problem) and problem.settings.backend != "eager":
+        with Attempt():
+            yield from _quick_in_jax(experiment, problem.settings.horizon)
+            return
     independence = Independence(experiment)
     base = independence.base
     yield derivatives.finite(base)
@@ -127,6 +134,24 @@ def _quick(problem: Problem) -> Iterator[Finding]:
         yield derivatives.connected(independence)
     else:
         yield derivatives.gradient(experiment, base)
+
+
+def _quick_in_jax(experiment: Experiment, horizon: int) -> list[Finding]:
+    """By the backward pass that the analysis compiles anyway, which can take a minute.
+
+    The step is a pure function of one trajectory, so it repeats and cannot leak.
+    """
+    from ...backends.jax.backend import JaxBackend
+
+    base, problem = experiment.base, experiment.problem
+    if derivatives.not_differentiable(experiment):
+        return [derivatives.finite(base)]
+    rollout = JaxBackend(problem, horizon).rollout(problem.start(experiment.key), PLAIN)
+    taken: Any = rollout.trajectories()
+    cotangent, std = rollout.vjp(PLAIN).cotangent, taken.distribution.base.std(taken.dist_params)
+    assert cotangent is not None
+    base = base._replace(gradient=(cotangent[0] * std).flatten(2).transpose(0, 1).double())
+    return [derivatives.finite(base), derivatives.slopes(experiment, base)]
 
 
 def _skip(name: str, reason: str) -> Finding | None:

@@ -113,6 +113,11 @@ def gradient(experiment: Experiment, base: Trial) -> Finding:
             f"reset of other trajectories; {_SCORE_ONLY}",
             "pathwise",
         )
+    return slopes(experiment, base)
+
+
+def slopes(experiment: Experiment, base: Trial) -> Finding:
+    """The part of `gradient` that takes no backward pass besides that of `base`."""
 
     def test(experiment: Experiment, base: Trial) -> _Tally:
         def loss(size: float) -> Tensor:

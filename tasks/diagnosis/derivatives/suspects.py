@@ -7,7 +7,7 @@ goes when finite differences are made to hold it constant too.
 
 import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...adapters.jax import JaxOperation
+from ...adapters.jax_watch import JaxWatch
 from ...backends.gates import Gates
 from ...compiler.sources import users_line
 from ...core.trees import tensors
@@ -74,7 +76,7 @@ def backward_line(function: Any) -> str:
     return f"{Path(code.co_filename).name}:{code.co_firstlineno}"
 
 
-class _Counting(TorchFunctionMode):
+class _Counting(JaxWatch, TorchFunctionMode):
     """Names each call that the user's code makes, in a way that holds from rollout to rollout."""
 
     def __init__(self, experiment: Experiment) -> None:
@@ -90,8 +92,11 @@ class _Counting(TorchFunctionMode):
             return output
         name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        return self.seen(self._next(line, name), args, had_graph, output)
+
+    def _next(self, line: str, name: str) -> _Call:
         self._counts[place := (self.experiment.step, line, name)] += 1
-        return self.seen((*place, self._counts[place]), args, had_graph, output)
+        return *place, self._counts[place]
 
     def seen(self, call: _Call, args: Any, had_graph: bool, output: Any) -> Any:
         raise NotImplementedError
@@ -120,12 +125,22 @@ class _Suspects(_Counting):
         elif had_graph and name in _TO_PYTHON:
             self.severed[call] = output
         elif had_graph and isinstance(output, Tensor) and output.is_floating_point():
-            self._follow(call, args, output)
+            self._follow(call, args, output, not (output.requires_grad and torch.is_grad_enabled()))
         return output
 
-    def _follow(self, call: _Call, args: Any, output: Tensor) -> None:
+    def follows(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+        return self.experiment.step in self.steps
+
+    def see(self, operation: JaxOperation) -> None:
+        name, line, inputs, outputs, dtype, *_ = operation
+        if line and not outputs:
+            self.hand_written[line] = f"a {name.removesuffix('_call')}"
+        elif line and dtype:
+            self._follow(self._next(line, name), inputs, outputs[0], name == "stop_gradient")
+
+    def _follow(self, call: _Call, args: Any, output: Tensor, severs: bool) -> None:
         name = call[2]
-        if not output.requires_grad or not torch.is_grad_enabled():
+        if severs:
             if not name.endswith("_like") and not name.startswith("new_"):
                 self.severed[call] = output.detach().clone()
                 made, operands = self._last
@@ -166,6 +181,13 @@ class _Frozen(_Counting):
             output.data.copy_(value)
             return output
         return value.clone()
+
+    def follows(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+        return any(call[0] == self.experiment.step for call in self.held)
+
+    def see(self, operation: JaxOperation) -> list[Tensor] | None:
+        value = self.held.get(self._next(operation.line, operation.name))
+        return None if value is None else [value]
 
 
 def _running_function() -> Callable[..., Any] | None:
