@@ -102,9 +102,9 @@ class _Sweep:
                 if ends := {x: g for x in results.pop(loop_of(node), ()) if (g := self.take(x))}:
                     self._through(loop_of(node), ends)
             elif cotangent := self.take(node):
-                g, conditions = found[node] = cotangent
+                value, conditions = found[node] = cotangent
                 for k, x in enumerate(node.args):
-                    if x in self.moving and (term := _pulled(node, k, g)):
+                    if x in self.moving and (term := _pulled(node, k, value)):
                         self.terms[x].append((Cotangent(term[0], conditions), term[1]))
         return found
 

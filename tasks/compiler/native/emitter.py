@@ -1,4 +1,4 @@
-"""Write a graph as one C function, which does one step for one tile of rows.
+"""Write a graph as a C function that does one step for one tile of rows.
 
 Only numbers and the fixed texts of this package enter the source.
 """

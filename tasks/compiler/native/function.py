@@ -38,7 +38,8 @@ from .graph import (
     zeros,
 )
 from .kernel import NativeKernel, Stage, in_lanes, padded, records
-from .lowering import RULES, Lowered, lower
+from .lowered import Lowered
+from .lowering import RULES, lower
 from .scalars import scalarized
 
 # A graph with no loop and fewer entries than this takes little time in any form.

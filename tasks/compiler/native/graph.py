@@ -256,7 +256,7 @@ def history(loop: Loop, x: Node) -> Node:
 def loop_of(x: Node) -> Loop:
     """Of a carry, a slice or a loop's result."""
     detail = x.args[0].detail if x.op in LOOP_RESULTS else x.detail
-    return detail if isinstance(detail, Loop) else detail.loop  # type: ignore[no-any-return]
+    return detail if isinstance(detail, Loop) else detail.loop
 
 
 def ancestors(nodes: Iterable[Node], bystanders: bool = False) -> list[Node]:

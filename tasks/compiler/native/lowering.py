@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
-from itertools import accumulate
 from operator import or_
 from typing import Any
 
@@ -20,7 +19,6 @@ from .calls import AtenCall, Rule
 from .emitter import TYPES
 from .graph import (
     WEIGHTS,
-    Address,
     Loop,
     Node,
     ancestors,
@@ -33,12 +31,12 @@ from .graph import (
     where,
     zeros,
 )
+from .lowered import Lowered
 from .repeats import Repeat, rolled
-from .symbolic import RowConstant, SharedTable, Space, Symbols
+from .symbolic import SharedTable, Space, Symbols
 
 # A tensor of symbols takes 8 bytes for each entry, and several copies are made.
 MOST_SYMBOLS = 2**24
-LARGEST_FOLDED = 4096
 # A loop that cannot stay one is written out, unless the program has more operations than this.
 MOST_UNROLLED = 8000
 
@@ -65,68 +63,6 @@ MOVES = frozenset(
 """The operations that only move entries, and so run on symbols as they are."""
 
 
-@dataclass(frozen=True)
-class Lowered:
-    """Input k is the port `x{k}`. A tensor with no entries has None for a node."""
-
-    inputs: tuple[Node | None, ...]
-    outputs: tuple[Node | None, ...]
-    bystanders: tuple[tuple[Node, ...], ...]
-    """For each output, the entries of all tensors through which its gradient flows."""
-    fault: Node | None
-    """In a row on which torch would raise an error, 1 plus that error's position in `errors`."""
-    errors: tuple[str, ...]
-    prelude: Program
-    """From the program's constants to the tables that the graph reads, and the `indices`."""
-    buffers: dict[str, list[SharedTable]]
-    columns: dict[str, RowConstant]
-    indices: dict[Slot, Tensor]
-    """The constants whose values are built into the graph."""
-    constants: tuple[Slot, ...]
-    equal: list[list[Slot]]
-    """Constants for all of which a loop reads the first."""
-    learned: set[Slot]
-    """The tables that follow from learned weights."""
-
-    def fits(self, constants: Sequence[Tensor]) -> bool:
-        given = dict(zip(self.constants, constants, strict=True))
-        if not all(given[x].equal(given[group[0]]) for group in self.equal for x in group[1:]):
-            return False
-        values = self._values(constants) if self.indices else {}
-        return all(values[slot].equal(index) for slot, index in self.indices.items())
-
-    def tables(self, constants: Sequence[Tensor]) -> dict[str, Tensor]:
-        """The shared buffers, and the columns [entry, row]."""
-        values = self._values(constants)
-        return {
-            name: torch.cat([values[table.name].reshape(-1) for table in tables])
-            for name, tables in self.buffers.items()
-        } | {name: values[x.table.name].take(x.positions) for name, x in self.columns.items()}
-
-    def simple_entries(self, constants: Sequence[Tensor]) -> dict[Address, float]:
-        """The entries that are 0, 1 or -1 in the tables that give a robot its structure.
-
-        Single numbers, weights, and tables that are looked up, such as terrains, may change.
-        """
-        values, found = self._values(constants), {}
-        looked_up = [x.detail for x in ancestors(filter(None, self.outputs)) if x.op == "lookup"]
-        for buffer, tables in self.buffers.items():
-            for table, end in zip(tables, accumulate(x.size for x in tables), strict=True):
-                places = [Address(buffer, k) for k in range(end - table.size, end)[:LARGEST_FOLDED]]
-                free = table.name in self.learned or not set(places).isdisjoint(looked_up)
-                if 1 < table.size <= LARGEST_FOLDED and not free:
-                    entries = zip(places, values[table.name].flatten().tolist(), strict=True)
-                    found |= {place: x for place, x in entries if x in (0, 1, -1)}
-        return found
-
-    def _values(self, constants: Sequence[Tensor]) -> dict[Any, Tensor]:
-        values: dict[Any, Tensor] = dict(zip(self.constants, constants, strict=True))
-        if self.prelude.operations:
-            found = self.prelude.module(*[values[x] for x in self.prelude.arguments])
-            values |= zip(self.prelude.outputs, found, strict=True)
-        return values
-
-
 def lower(
     program: Program, rows: int, weights: int, constants: Sequence[Tensor], learned: Collection[int]
 ) -> Lowered:
@@ -136,11 +72,11 @@ def lower(
     `UnsupportedError` for a program that has no such graph.
     """
     program = program.between(program.arguments, program.outputs)
-    if unknown := {program.layouts[x].dtype for x in program.arguments} - TYPES.keys():
+    edge = len(program.arguments) - len(constants)
+    if unknown := {program.layouts[x].dtype for x in program.arguments[:edge]} - TYPES.keys():
         raise UnsupportedError(f"it computes in {unknown.pop()}. Use float32 or float64")
     # A policy's layers look alike, but each is contracted with its own weights.
     if not weights:
-        edge = len(program.arguments) - len(constants)
         items, looped = rolled(program, dict(zip(program.arguments[edge:], constants, strict=True)))
         if any(isinstance(x, Repeat) for x in items):
             # A body may need to know what only the iteration knows, such as an index.
@@ -249,8 +185,8 @@ class _Lowering:
         ends = {wiring[slot][1]: x for slot, x in carries.items()}
         for slot in (x for x in repeat.results if x not in ends):
             places = space.places(self.symbols[slot])
-            first = zeros(space.gathered(self.symbols[slot], places))
-            carries[slot] = ends[slot] = carry(loop, first), places
+            unread = zeros(space.gathered(self.symbols[slot], places))
+            carries[slot] = ends[slot] = carry(loop, unread), places
         for slot, (node, places) in carries.items():
             following = wiring[slot][1] if slot in wiring else slot
             node.detail.next = space.gathered(self.symbols[following], places)
@@ -302,12 +238,12 @@ class _Lowering:
     def _lower(self, operation: Operation) -> None:
         func, args, kwargs, results = operation
         name = func.overloadpacket.__name__
-        for shape, dtype, _ in map(self.layouts.__getitem__, operation.makes):
+        for shape, dtype, _ in map(self.layouts.__getitem__, operation.reads + operation.makes):
             if dtype not in TYPES:
                 raise operation.unsupported(f"it has no type {dtype} for", "Use float32 or float64")
             if shape.numel() > MOST_SYMBOLS:
                 problem = f"it cannot hold the {shape.numel():,} entries of"
-                raise operation.unsupported(problem, "Lower `block`")
+                raise operation.unsupported(problem, "Use a smaller table, or a smaller `block`")
         if name in FILLS:
             shape, dtype, _ = self.layouts[results]
             operation = Operation(

@@ -176,7 +176,11 @@ def _cholesky(call: AtenCall, a: Symbols, upper: bool = False, check_errors: boo
 
 @RULES.of("_linalg_check_errors")
 def _check(call: AtenCall, info: Symbols, *_: Any, **options: Any) -> list[Any]:
-    call.space.map(lambda x: call.space.require(x.equals(0)) or x, info)
+    def checked(x: Node) -> Node:
+        call.space.require(x.equals(0))
+        return x
+
+    call.space.map(checked, info)
     return []
 
 

@@ -94,9 +94,9 @@ class _Search:
         kinds: dict[object, int] = {}
         self.kinds = np.array([kinds.setdefault(self._kind(x), len(kinds)) for x in operations])
         changes = np.zeros(len(operations) + 2, np.int64)
-        for x, (k, _) in self.places.items():
-            if x in self.last:
-                changes[[k + 1, self.last[x] + 1]] += np.array([1, -1]) * layouts[x].shape.numel()
+        for slot in self.places.keys() & self.last.keys():
+            changes[self._position(slot) + 1] += (size := layouts[slot].shape.numel())
+            changes[self.last[slot] + 1] -= size
         self.live = changes.cumsum()
         """The entries that pass from earlier operations to each one or later ones."""
 
@@ -139,7 +139,9 @@ class _Search:
             # The body may begin anywhere in the run, and the first or last iterations may differ.
             phases = np.argsort(self.live[start + period :][:period], kind="stable")
             spans = [(int(k), 0, 0) for k in phases[phases <= length % period][:2]]
-            spans += [(int(k), *skips) for k in phases[:2] for skips in np.ndindex(2, 2)]
+            spans += [
+                (int(k), head, tail) for k in phases[:2] for head in (0, 1) for tail in (0, 1)
+            ]
             for phase, head, tail in dict.fromkeys(spans):
                 begin = start + phase + head * period
                 count = (end - begin) // period - tail

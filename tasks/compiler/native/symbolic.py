@@ -181,9 +181,10 @@ class Space:
         codes = x.ids >> ROW_BITS
         low, high = map(int, codes.aminmax())
         owner, offset = self._owner(low)
-        steps = [codes.diff(dim=k).unique().tolist() or [0] for k in dims]
         if not isinstance(owner, SharedTable) or self._owner(high)[0] is not owner:
             return None
+        differences = [codes.diff(dim=k) for k in dims]
+        steps = [{*map(int, x.aminmax())} if x.numel() else {0} for x in differences]
         regular = all(len(step) == 1 for step in steps)
         return (
             (self._address(owner), codes - low + offset, [k for k, *_ in steps])

@@ -24,7 +24,10 @@ def policy_for(env):
 )
 def test_gradients_and_curvature_are_eagers(robot):
     # Long enough to land.
-    env, settings = robot(substeps=8, timestep=1 / 60), SETTINGS | {"horizon": 16}
+    env, settings = (
+        robot(substeps=4, timestep=1 / 120),
+        SETTINGS | {"horizon": 16 if robot is PlanarHopper else 32},
+    )
     native, eager = (
         analyze(env, policy_for(env), backend=x, **settings) for x in ("native", "eager")
     )

@@ -60,3 +60,25 @@ def test_a_sort_keeps_ties_in_order_and_puts_nan_last():
     probe, cotangents = compiled(function, [x]), [X, None, X.view(10, 4, 3), None]
     agree(probe.values(), function(x), "values")
     agree(probe.adjoint(cotangents), autograd_adjoint(function, [x], cotangents), "gradients")
+
+
+def test_operations_that_autograd_cannot_differentiate_twice():
+    def function(x):
+        points, image = x.view(10, 4, 3), TERRAIN[None, None]
+        grid = x[:, :8].reshape(10, 4, 1, 2)
+        return [
+            torch.cdist(points, points),
+            torch.cdist(points, points.cos(), 1),
+            torch.cdist(x[:, :3], OBSTACLES),
+            F.pairwise_distance(x, x.sin()),
+            F.grid_sample(image.expand(10, -1, -1, -1), grid, "bilinear", "border", True),
+            F.grid_sample(image, grid.view(1, 10, 4, 2), align_corners=False)[0, 0],
+            x * torch.searchsorted(KNOTS, x)
+            + torch.bucketize(x.round(), KNOTS.round(), right=True),
+            TERRAIN.take(cell(x, 63)) * x.deg2rad() + x.relu().sinc(),
+        ]
+
+    probe, expected = compiled(function, [X]), function(X)
+    agree(probe.values(), expected, "values")
+    agree(probe.adjoint(expected), autograd_adjoint(function, [X], expected), "gradients", 1e-10)
+    probe.verify_jet()
