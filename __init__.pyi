@@ -16,6 +16,7 @@ from .tasks.api.check import check as check
 from .tasks.api.diagnose import diagnose as diagnose
 from .tasks.api.train import train as train
 from .tasks.api.window import Window as Window
+from .tasks.api.window.jax_window import JaxWindow as JaxWindow
 from .tasks.checkpoints import load_agent as load_agent
 from .tasks.checkpoints.brax import load_brax_policy as load_brax_policy
 from .tasks.core.backend import Backend as Backend

@@ -61,6 +61,8 @@ class WindowLoops:
         with configured(self.x64):
             self.physics = BatchStep(step, state, action)
             self.no_reverse_mode = self.physics.no_reverse_mode
+        self.coupled: bool | None = None
+        """Whether one row's loss depends on another's actions, once that is known."""
         self.shared = JittedLoops(self.physics, policy.code, tuple(policy.learned))
         self.forward = Jitted(self._forward, "the window", static_argnums=0)
         self.backward = Jitted(self._backward, "the window's backward pass")

@@ -1,0 +1,220 @@
+"""`JaxWindow` against `jax.grad` of its loss, and against `Window` on the same physics in torch."""
+
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+import gradsweep
+
+jax = pytest.importorskip("jax")
+optax = pytest.importorskip("optax")
+import jax.numpy as jnp  # noqa: E402
+from jax_twins import FIRST, TorchPolicy, apply, dynamics, observe, weights  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
+ROWS, HORIZON, LIMIT = 16, 6, 4
+SETTINGS = {"horizon": HORIZON, "discount": 0.9, "reward_scale": 0.5, "squash": 2.0}
+CRITIC = np.array([0.7, -0.4])
+
+
+@pytest.fixture(autouse=True)
+def _float64():
+    with jax.enable_x64(True):
+        yield
+
+
+class State(NamedTuple):
+    x: Any
+    obs: Any
+    reward: Any
+    done: Any
+    info: Any
+
+
+def physics(xp, x, age, action):
+    """Some rows fall, and the others time out. Both start again."""
+    x, reward = dynamics(xp, x, action, 1.0, 0 * x[:, 0])
+    fell = x[:, 0] > 0.42
+    late = (age + 1 >= LIMIT) & ~fell
+    done, first = fell | late, xp.asarray(np.array(FIRST))
+    return xp.where(done[:, None], first, x), (age + 1) * ~done, reward, done, late, observe(xp, x)
+
+
+def step(state, action):
+    x, age, reward, done, late, last = physics(jnp, state.x, state.info["age"], action)
+    info = {"age": age, "truncation": late, "obs_before_reset": last}
+    info["kink"] = jnp.linalg.norm(0 * x, axis=1)  # Only reported, and its derivative is NaN.
+    return State(x, observe(jnp, x), reward, done, info)
+
+
+def first_state():
+    x = np.array(FIRST) + 0.05 * np.random.default_rng(0).standard_normal((ROWS, 4))
+    zeros = np.zeros(ROWS, int)  # The reward's type changes in the first step.
+    info = {"age": np.arange(ROWS) % 3, "truncation": zeros > 0, "kink": zeros}
+    return State(x, observe(np, x), zeros, zeros > 0, info | {"obs_before_reset": observe(np, x)})
+
+
+def critic(params, obs):
+    return (obs["speeds"] ** 2 + obs["angles"]) @ params
+
+
+def noise_of(key):
+    return jax.random.normal(key, (HORIZON, ROWS, 2))
+
+
+def loss(params, state, key):
+    def one(carry, given):
+        (state, weight), (noise, last) = carry, given
+        mean, std = apply(params, state.obs)
+        state = step(state, 2 * jnp.tanh(mean + std * noise))
+        valued = state.info["truncation"] | (last & ~state.done)
+        earned = 0.5 * state.reward + 0.9 * valued * critic(CRITIC, state.info["obs_before_reset"])
+        return (state, jnp.where(state.done, 1.0, 0.9 * weight)), -weight * earned
+
+    state = state._replace(reward=1.0 * state.reward, info=state.info | {"kink": jnp.zeros(ROWS)})
+    columns = noise_of(key), jnp.arange(HORIZON) == HORIZON - 1
+    (state, _), costs = jax.lax.scan(one, (state, jnp.ones(ROWS)), columns)
+    return costs.sum(0).mean(), state
+
+
+def record(window, state, key):
+    x, age = torch.tensor(np.array(state.x)), torch.tensor(np.array(state.info["age"]))
+    for noise in torch.tensor(np.array(noise_of(key))):
+        action = window.sample(observe(torch, x), noise=noise)
+        x, age, reward, done, late, last = physics(torch, x, age, action)
+        window.record(reward, done, critic(torch.tensor(CRITIC), last) * (late | ~done))
+
+
+def assert_close(found, expected):
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, 1e-8, 1e-11), found, expected)
+
+
+@pytest.fixture(scope="module")
+def shared():
+    return gradsweep.JaxWindow(step, apply, value=critic, **SETTINGS)
+
+
+def test_windows_with_resets_and_a_critic_equal_jax_grad(shared):
+    params, state, by_hand = (
+        weights(),
+        first_state(),
+        jax.jit(jax.value_and_grad(loss, has_aux=True)),
+    )
+    for key in jax.random.split(jax.random.key(0), 3):
+        out = shared.grad(params, state, key, "pathwise", value_params=CRITIC)
+        (mean, state), grads = by_hand(params, state, key)
+        assert_close((out.grads, out.result.loss.item(), out.state), (grads, mean, state))
+        steps = jax.device_get(out.trajectories)
+        assert steps.timed_out.any()
+        fell = steps.done & ~steps.timed_out
+        assert fell.any()
+        assert_close(steps.next_value, critic(CRITIC, steps.next_obs) * ~fell)
+        assert all(isinstance(x, jax.Array) for x in jax.tree.leaves((out.grads, out.trajectories)))
+        params = {name: x - 0.05 * np.array(grads[name]) for name, x in params.items()}
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    ["score", "hybrid", "adaptive", "total_propagation", "ivw_h", "decay(0.5)", "truncate(2)"],
+)
+def test_it_equals_window_on_the_same_physics(shared, estimator):
+    policy, key = TorchPolicy(), jax.random.key(1)
+    twin = gradsweep.Window(policy, curvature=[], **SETTINGS)
+    record(twin, first_state(), key)
+    expected = twin.backward(estimator)
+    window = gradsweep.JaxWindow(step, apply, value=critic, **SETTINGS)
+    shared.grad(weights(), first_state(), key, "score", value_params=CRITIC)
+    vars(window).update({x: vars(shared)[x] for x in ("_shapes", "_policy", "_loops")})  # Compiled.
+    out = window.grad(weights(), first_state(), key, estimator, value_params=CRITIC)
+    assert_close(out.grads, {name: x.grad.numpy() for name, x in policy.named_parameters()})
+    for name in ("variance", "alpha"):
+        assert_close(*(x[name].sel(estimator=estimator).item() for x in (out.result, expected)))
+    if estimator != "adaptive":
+        assert out.result.verdict.item() == expected.verdict.item()
+
+
+def test_update_equals_windows_and_compiles_only_the_first_time(caplog):
+    policy, optimizer = TorchPolicy(), optax.adam(0.01)
+    twin, adam = gradsweep.Window(policy, **SETTINGS), torch.optim.Adam(policy.parameters(), 0.01)
+    window = gradsweep.JaxWindow(step, apply, value=critic, every=2, **SETTINGS)
+    params, state, opt_state = weights(), first_state(), optimizer.init(weights())
+    for k, key in enumerate(jax.random.split(jax.random.key(2), 3)):
+        record(twin, state, key)
+        expected = twin.update(adam)
+        with jax.log_compiles(k > 0), caplog.at_level(logging.WARNING):
+            out = window.update(params, state, key, optimizer, opt_state, value_params=CRITIC)
+        params, state, opt_state = out.params, out.state, out.opt_state
+        assert out.result.update_steps == expected.update_steps > 1
+        assert_close(params, {name: x.detach().numpy() for name, x in policy.named_parameters()})
+    assert "Compiling" not in caplog.text
+
+
+class Inner:
+    def step(self, state, action):
+        x = state.x + action
+        late = jnp.arange(len(x)) % 2 == 0
+        return State(
+            x, x, -(x[:, 0] ** 2), late, {"truncation": late, "time": state.info["time"] + 1}
+        )
+
+
+class AutoResetWrapper:
+    """It overwrites the last observation, as Brax's does."""
+
+    env = Inner()
+
+    def step(self, state, action):
+        state = self.env.step(state, action)
+        x = jnp.where(state.done[:, None], 0.0, state.x)
+        return state._replace(x=x, obs=x)
+
+
+def small_state():
+    no = np.zeros(4, bool)
+    return State(np.ones((4, 1)), np.ones((4, 1)), np.zeros(4), no, {"truncation": no, "time": 0.0})
+
+
+def linear(params, obs):
+    return obs @ params
+
+
+def test_a_time_out_is_valued_before_a_wrappers_reset_or_refused():
+    wrapper, key, gain = AutoResetWrapper(), jax.random.key(0), np.full((1, 1), 0.5)
+    window = gradsweep.JaxWindow(jax.jit(wrapper.step), linear, value=linear, horizon=1, sigma=0.1)
+    out = window.grad(gain, small_state(), key, "pathwise", value_params=np.array([3.0]))
+    x = 1.5 + 0.1 * np.array(jax.random.normal(key, (4,)))
+    assert_close(out.grads.item(), np.mean(2 * x - 3))
+    assert isinstance(wrapper.env, Inner)
+    hidden = gradsweep.JaxWindow(lambda *xs: wrapper.step(*xs), linear, value=linear, horizon=1)
+    with pytest.raises(ValueError, match="obs_before_reset"):
+        hidden.grad(gain, small_state(), key, value_params=np.array([3.0]))
+
+
+def test_rows_that_share_a_statistic_are_refused():
+    def normalised(state, action):
+        state = Inner().step(state, action)
+        return state._replace(reward=state.reward / state.reward.std())
+
+    window = gradsweep.JaxWindow(normalised, linear, horizon=2)
+    with pytest.raises(ValueError, match="another row's actions"):
+        window.grad(np.ones((1, 1)), small_state(), jax.random.key(0), "score")
+
+
+def test_results_go_into_a_log(shared, tmp_path):
+    with gradsweep.Log(tmp_path / "loop.zarr") as log:
+        out = shared.grad(weights(), first_state(), jax.random.key(0), value_params=CRITIC)
+        log.append(out.result)
+    assert gradsweep.open_results(tmp_path / "loop.zarr").loss.item() == out.result.loss.item()
+
+
+def test_misuse_names_its_cause():
+    window, key = gradsweep.JaxWindow(Inner().step, linear, horizon=2), jax.random.key(0)
+    with pytest.raises(TypeError, match="between your jitted functions"):
+        jax.jit(lambda x: window.grad(x, small_state(), key).grads)(np.ones((1, 1)))
+    with pytest.raises(ValueError, match="at least 2 environments"):
+        window.grad(np.ones((1, 1)), State(np.ones(1), np.ones(1), 0.0, False, {}), key)
+    with pytest.raises(ValueError, match="measures no step_search"):
+        gradsweep.JaxWindow(step, apply, step_search=True)
