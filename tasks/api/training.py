@@ -30,6 +30,7 @@ from ..spec.settings import ESTIMATORS, Named, Settings
 from ..spec.stages import Analysis, run_stages
 from ..spec.train_settings import Component, TrainSettings
 from ..stats.best_step import BestStep
+from ..stats.pool import Pool
 from .actor_critic.learner import ActorCritic
 from .analysis import plan_analysis
 from .driver import Driver
@@ -91,6 +92,7 @@ class Training:
     ) -> None:
         self.env, self.policy, self.value, self.train = env, policy, value, train
         self.iteration, self.recordings = 0, recordings or RecordingCache()
+        self.pool = Pool(settings.pool)
         self.failures: tuple[Finding, ...] | None = None
         """Of the quick checks, which run once and count for every iteration."""
         self.parameters = [p for p in policy.parameters() if p.requires_grad]
@@ -153,6 +155,7 @@ class Training:
         state = {name: part.state_dict() for name, part in self._parts().items()}
         if self.learner is not None:
             state["policy"] |= self.learner.statistics_of(self.policy)
+        state |= self.pool.state_dict()
         buffer = io.BytesIO()
         failures = [asdict(x) for x in self.failures or ()]
         torch.save({"iteration": self.iteration, "failures": failures, **state}, buffer)
@@ -165,6 +168,7 @@ class Training:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self.iteration = state["iteration"]
+        self.pool.load_state_dict(state)
         self.failures = tuple(Finding(**x) for x in state.get("failures", ()))
 
     def _follow_the_schedule(self) -> None:
@@ -184,6 +188,7 @@ class Training:
             result |= Result({"simulator_steps": result.values["simulator_steps"] + steps})
         loss = float(result.values["loss"])
         apply_gradient(self.optimizer, self.parameters, gradient, loss, guidance)
+        self.pool.add(result)
         return result
 
     def _update_with_critic(self, learner: ActorCritic, seed: int) -> Result:
@@ -214,6 +219,9 @@ class Training:
         undo = self.state() if due and redirected else None
         gradient = estimate if self.transform is None else _transformed(self.transform, estimate)
         seen = {name: result.values[name] for name in ("loss", "loss_se")}
+        if math.isnan(seen["loss_se"]) and "loss_std" in result.values:
+            # An unseen fall is no reason to keep a step that raised the loss.
+            seen["loss_se"] = result.values["loss_std"] / result.values["trajectory_count"] ** 0.5
         if not guided:
             return result, gradient, seen if isinstance(self.optimizer, AutoAdam) else {}
         if self.transform is not None and gradient.any():
@@ -249,6 +257,7 @@ class Training:
             microbatches=microbatches,
             recordings=self.recordings,
             failures=self.failures,
+            earlier=self.pool.updates,
             repeats=_REPEATS,
         )
 

@@ -40,6 +40,8 @@ class WindowSteps:
         """The observation with its graph, which the user can no longer overwrite."""
         self.rewards: list[Tensor] = []
         self.dones: list[Tensor] = []
+        self.may_end = False
+        """Whether the loop says where episodes end."""
         self.values: list[Tensor | None] = []
         self._first = {name: x.detach().clone() for name, x in self._policy_tensors().items()}
 
@@ -78,6 +80,7 @@ class WindowSteps:
         reward, ended, next_value = self.outcome(reward, done, next_value)
         self.rewards.append(reward)
         self.dones.append(ended)
+        self.may_end |= done is not None
         self.values.append(next_value)
         if self.actor.recurrent and done is not None:
             first = self.actor.initial_memory(self.rows)

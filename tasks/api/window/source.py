@@ -113,6 +113,7 @@ class WindowSource(TrajectorySource):
     ) -> None:
         self.window, self.chosen, self.rerun = window, chosen, rerun
         self.actor, self.settings, self.advice = window.actor, settings, advice(settings)
+        self.may_end = window.steps.may_end
 
     def check(self) -> tuple[Finding, ...]:
         return (COUPLED,) if self.settings.check and self.window.coupled else ()

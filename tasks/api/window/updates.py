@@ -28,7 +28,8 @@ from ...spec.errors import GradsweepWarning
 from ...spec.results import Result
 from ...spec.settings import METHODS, Named, Settings, known_estimator
 from ...spec.stages import run_stages
-from ...stats.estimate import HEAVY_TAILS
+from ...stats.answer import HEAVY_TAILS
+from ...stats.pool import Pool
 from ..driver import Driver
 from ..source import Passes, TrajectorySource
 from .audit import DeclinedError
@@ -70,7 +71,7 @@ class _Chosen(NamedTuple):
 
 
 class Updates:
-    """It lasts from window to window, to count them and to keep each mixture's weight."""
+    """It lasts from window to window, to count and pool them, and to keep each mixture's weight."""
 
     def __init__(self, settings: Settings, replays: bool) -> None:
         if settings.warmup or settings.start != "reset":
@@ -93,6 +94,7 @@ class Updates:
             raise ValueError(f"{asked[0]} needs more rollouts; give Window the simulator as env")
         self.settings, self.count = settings, 0
         self._alphas: dict[str, float] = {}
+        self._pool = Pool(settings.pool)
 
     def gradient(self, window: Finished, choice: str | Named, every: int) -> tuple[Tensor, Result]:
         """The estimate, and the results. Every so many windows are analysed."""
@@ -137,10 +139,11 @@ class Updates:
         return result
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count, "alphas": dict(self._alphas)}
+        return {"count": self.count, "alphas": dict(self._alphas)} | self._pool.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count, self._alphas = state["count"], dict(state["alphas"])
+        self._pool.load_state_dict(state)
 
     def _plan(
         self, window: Finished, choice: str | Named, every: int
@@ -161,12 +164,13 @@ class Updates:
         return tuple(mixed(alpha, *pair) if alpha else pair[0] for pair in zip(*parts, strict=True))
 
     def _analysed(self, source: TrajectorySource, chosen: _Chosen) -> tuple[Tensor, Result]:
-        result, name = run_stages(Driver(source)), chosen.name
+        result, name = run_stages(Driver(source, earlier=self._pool.updates)), chosen.name
         values, row = result.values, list(result.labels["estimator"]).index(name)
         gradient = values["gradient" if self.settings.clip is None else "clipped_gradient"][row]
         if not np.isfinite(gradient).all():
             raise _declined(name, values["estimator_note"][row] or "its gradient is not finite")
         self._alphas[name] = float(values["alpha"][row])
+        self._pool.add(result)
         return torch.tensor(gradient), result
 
     def _fitted(self, window: Finished, choice: str | Named) -> tuple[str, Settings]:

@@ -1,0 +1,207 @@
+"""What holds with 32 to 64 trajectories. `benchmarks.trust.calibration` measures it more widely."""
+
+import numpy as np
+import pytest
+import torch
+from numerics import analyze, bandit, of
+from scipy.stats import norm
+
+import gradsweep
+from gradsweep.pipeline.analysis.sentences import answers
+
+pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
+NAMES = ["score", "pathwise", "score_cv", "hybrid"]
+USUAL = {"estimators": NAMES, "curvature": []}
+
+
+class Bowl:
+    """One step, from a random state. The loss is half the squared distance of the action from 1."""
+
+    def __init__(self, size):
+        self.action_size = size
+
+    def init(self, n, generator):
+        return torch.randn(n, self.action_size, generator=generator)
+
+    def observe(self, state):
+        return state
+
+    def transition(self, state, action):
+        return state, -(action - 1).square().sum(1) / 2, state[:, 0] > 99
+
+
+class Ledge(Bowl):
+    """It earns about 1 a step. At a limit of 0.83, 2% fall within 4 steps."""
+
+    def __init__(self, limit=0.83):
+        self.action_size, self.limit = 1, limit
+
+    def transition(self, state, action):
+        return state, 1 + 0.01 * action[:, 0], action[:, 0].abs() > self.limit
+
+
+def at_zero(size):
+    policy = torch.nn.Linear(size, size).double()
+    torch.nn.init.zeros_(policy.weight), torch.nn.init.zeros_(policy.bias)
+    return policy
+
+
+def update(window, env, n=32, steps=1, ends=True, estimator="hybrid", scaled=lambda x: x):
+    state, over = env.init(n, torch.default_generator).double(), torch.zeros(n, dtype=torch.bool)
+    for _ in range(steps):
+        state, reward, done = env.transition(state, window.sample(state))
+        reward, over = scaled(reward) * ~over, over | done
+        window.record(reward, over if ends else None)
+    return window.backward(estimator)
+
+
+def test_on_a_smooth_problem_hybrid_pays_nothing_for_doubting_pathwise():
+    size = 8
+    torch.manual_seed(0)
+    window = gradsweep.Window(at_zero(size), pool=1, curvature=[])
+    results = [update(window, Bowl(size)) for _ in range(30)]
+    truth = np.r_[np.zeros(size**2), -np.ones(size)]
+    errors = sum(np.square(x.gradient - truth).sum("parameter") for x in results) / 30
+    assert errors.sel(estimator="hybrid") < 1.2 * errors.sel(estimator="pathwise")
+    assert {x.recommended.item() for x in results} <= {"pathwise", "hybrid"}
+    reported = np.array([of(x, "mse", "pathwise") for x in results])
+    assert np.mean(reported > 5 * errors.sel(estimator="pathwise").item()) <= 0.1
+
+
+def test_the_interval_of_a_skewed_variance_holds():
+    settings = {"sigma": 1, "trajectories": 32, "baseline": "none", "curvature": []}
+    results = [bandit(torch.square, 0.0, seed=k, estimators="score", **settings) for k in range(40)]
+    low, high = np.array([[x.variance_low.item(), x.variance_high.item()] for x in results]).T
+    known = np.isfinite(high)
+    assert known.mean() > 0.2
+    assert (low < 15).mean() > 0.9  # The gradient is a³, for a standard normal a.
+    assert (high[known] > 15).mean() > 0.85
+
+
+def test_a_variance_that_a_few_carry_has_only_a_lower_bound():
+    result = bandit(lambda a: (300 * a).sin() / (a.square() + 1e-3), 0.0, trajectories=64, **USUAL)
+    unknown = ["variance_se", "variance_high", "mse", "mse_high", "snr", "noise_scale"]
+    assert np.isnan([of(result, name, "pathwise") for name in unknown]).all()
+    assert of(result, "mse_low", "pathwise") > of(result, "mse", "score")
+    assert "a few trajectories carry" in of(result, "error_note", "pathwise").item()
+    assert "the pathwise variance" in result.warnings.item()
+
+
+@pytest.mark.parametrize("way", ["analyze", "window"])
+def test_rare_falls_leave_no_number_that_they_could_change(way):
+    torch.manual_seed(0)
+    crossings = set()
+    for seed in range(8):
+        if way == "analyze":
+            result = analyze(Ledge(), at_zero(1), horizon=4, trajectories=32, seed=seed, check=True)
+        else:
+            result = update(gradsweep.Window(at_zero(1)), Ledge(), steps=4)
+        unknown = [*result.mse, *result.true_cosine, *result.noise_scale]
+        assert np.isnan([*unknown, result.curvature, result.slope]).all()
+        assert of(result, "error_note", "score").item() in result.verdict.item()
+        assert "at most" not in result.verdict.item()
+        crossings.add(bool(result.jump_crossings > 0))
+    assert crossings == {False, True}
+
+
+def test_a_loop_that_reports_no_ends_fears_no_falls():
+    result = update(gradsweep.Window(at_zero(1)), Ledge(np.inf), steps=4, ends=False)
+    assert np.isfinite([of(result, "mse", "score"), result.loss_se]).all()
+
+
+def test_pooled_updates_bound_the_error_of_rare_falls():
+    torch.manual_seed(0)
+    window = gradsweep.Window(at_zero(1), curvature=[])
+    result = [update(window, Ledge(), steps=4) for _ in range(22)][-1]
+    large = analyze(
+        Ledge(),
+        at_zero(1),
+        horizon=4,
+        trajectories=2**13,
+        block=2**13,
+        curvature=[],
+        estimators="score",
+    )
+    truth = of(large, "variance", "score") / 32
+    assert of(result, "mse_low", "score") < truth < of(result, "mse_high", "score") < 10 * truth
+    assert (result.pooled_updates, result.recommended_before) == (20, "")
+    assert "cannot see a jump at the end of an episode" in result.verdict.item()
+
+
+class Rippled(Bowl):
+    def transition(self, state, action):
+        state, reward, done = super().transition(state, action)
+        return state, reward + 0.1 * (1e3 * action[:, 0]).sin(), done
+
+
+def test_the_answer_follows_a_change_and_a_log_gives_the_same(tmp_path):
+    def run(pool):
+        torch.manual_seed(0)
+        window = gradsweep.Window(at_zero(2), pool=pool, curvature=[], estimators=NAMES[:2])
+        with gradsweep.Log(tmp_path / f"{pool}.zarr") as log:
+            for env in [Bowl(2)] * 8 + [Rippled(2)] * 8:
+                log.append(update(window, env, estimator="score"))
+        return gradsweep.open_results(tmp_path / f"{pool}.zarr")
+
+    pooled, alone = run(20), run(1)
+    assert set(pooled.recommended.values[2:8]) == {"pathwise"}
+    assert "pathwise" not in pooled.recommended.values[8:]
+    last = pooled.isel(iteration=-1).compute()
+    assert last.recommended_before == "pathwise"
+    assert 8 <= last.pooled_updates <= 10
+    assert (alone.pooled_updates == 1).all()
+    for log in pooled, alone:
+        said = answers(log)
+        use, change, reason = said["Which estimator should I use?"]
+        assert use == f"Use {last.recommended.item()}."
+        assert change.endswith("the answer was pathwise.")
+        assert f"pooled over {last.pooled_updates.item():.0f} updates" in reason
+        assert "95% interval" in said["How many trajectories do I need?"][0]
+
+
+def test_a_bias_that_no_one_window_shows_is_found_by_many():
+    class Stepped(Bowl):
+        def transition(self, state, action):
+            state, reward, done = super().transition(state, action)
+            return state, reward - 0.3 * (action[:, 0] > 0), done
+
+    torch.manual_seed(0)
+    window = gradsweep.Window(at_zero(1), curvature=[])
+    result = [update(window, Stepped(1)) for _ in range(20)][-1]
+    bias = (0.3 * norm.pdf(0, scale=0.3)) ** 2
+    assert "pathwise is biased" in result.verdict.item()
+    assert of(result, "mse_low", "pathwise") < bias + 1.18 / 32 < of(result, "mse_high", "pathwise")
+    assert result.recommended in ("hybrid", "score_cv")
+
+
+def test_rows_that_share_a_statistic_leave_only_the_mean_of_pathwise():
+    def scaled(reward):
+        return reward / reward.std()
+
+    torch.manual_seed(0)
+    result = update(gradsweep.Window(at_zero(2)), Bowl(2), scaled=scaled)
+    assert result.verdict.item().startswith("the leakage check failed")
+    assert result.recommended == "inconclusive"
+    np.testing.assert_array_equal(*(of(result, "gradient", x) for x in ("hybrid", "pathwise")))
+    assert np.isnan([*result.variance, *of(result, "gradient", "score")]).all()
+    with pytest.raises(ValueError, match="another row's actions"):
+        update(gradsweep.Window(at_zero(2)), Bowl(2), estimator="score", scaled=scaled)
+
+
+def test_a_windows_curvature_is_not_inflated_by_the_rows_that_chose_the_direction():
+    class Level(Bowl):
+        """The true gradient is 0, and the curvature is 1 in every direction."""
+
+        def transition(self, state, action):
+            return state, -action.square().sum(1) / 2, state[:, 0] > 99
+
+    torch.manual_seed(0)
+    window = gradsweep.Window(at_zero(12), pool=1)
+    results = [update(window, Level(12), estimator="pathwise") for _ in range(12)]
+    assert np.mean([x.curvature for x in results]) == pytest.approx(1, abs=0.08)
+    assert abs(np.mean([x.slope for x in results])) < 0.05
+
+
+def test_no_remedy_is_advised_where_pathwise_is_as_good():
+    result = analyze(Bowl(2), at_zero(2), horizon=4, trajectories=64, remedies=True, curvature=[])
+    assert result.best_remedy == "pathwise"
