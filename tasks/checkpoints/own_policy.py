@@ -36,6 +36,7 @@ def load_checkpoint(
         if isinstance(policy, Normalized) and _is_network_alone(policy, module.state_dict()):
             return _rewrapped(policy, module, policy.obs_rms)
         return module
+    saved = saved["policy"] if is_from_training(saved) else saved
     if is_state_dict(saved):
         if isinstance(policy, Normalized) and _is_network_alone(policy, saved):
             _load_weights(policy.network, saved)
@@ -50,6 +51,11 @@ def load_checkpoint(
         f"a checkpoint must be a state dict, or hold one under one of {WEIGHT_KEYS}; "
         f"found {found}. For any other layout, give your own loader"
     )
+
+
+def is_from_training(saved: Any) -> bool:
+    """Whether gradsweep's own training wrote it. All that the actions need is under `policy`."""
+    return isinstance(saved, Mapping) and {"iteration", "failures", "policy"} <= saved.keys()
 
 
 def _is_whole_wrapper(weights: Mapping[str, Any]) -> bool:

@@ -16,6 +16,7 @@ from .agent import Agent, Options
 from .files import MINERAL_CONFIG, checkpoints_in, companions, read_torch, whole_policy
 from .leftovers import without
 from .mineral_config import parse_config, read_config
+from .own_policy import is_from_training
 
 PathLike = str | os.PathLike[str]
 Bound = float | Sequence[float]
@@ -100,7 +101,9 @@ def saved_value(checkpoint: str, **options: Any) -> nn.Module:
     content = Path(checkpoint).read_bytes()
     saved: Any = None if sb3.wrote(content) else read_torch(content, options.get("unpickle", False))
     agent = (
-        trained.without_policy(saved) if trained.wrote(saved) else load_agent(checkpoint, **options)
+        trained.without_policy(saved)
+        if is_from_training(saved)
+        else load_agent(checkpoint, **options)
     )
     if (value := agent.value) is None:
         raise ValueError(
@@ -121,7 +124,7 @@ def _of_content(content: bytes, name: str, options: Options, unpickle: bool) -> 
     if sb3.wrote(content):
         return sb3.load(content, options)
     saved = without(read_torch(content, unpickle), options.ignore or ())
-    if trained.wrote(saved):
+    if is_from_training(saved):
         raise ValueError("a checkpoint of gradsweep needs the `policy` that its weights belong to")
     if mineral.wrote(saved):
         options.allow("a checkpoint of mineral", "config")

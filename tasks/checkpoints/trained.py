@@ -12,7 +12,7 @@ from ..core.trees import Tree
 from ..normalizers import STATISTICS, as_vector, attach_statistics
 from .agent import Agent
 from .files import read_torch
-from .own_policy import load_checkpoint
+from .own_policy import is_from_training, load_checkpoint
 
 
 class CriticMLP(nn.Module):
@@ -30,12 +30,8 @@ class CriticMLP(nn.Module):
         return value[:, 0]
 
 
-def wrote(saved: Any) -> bool:
-    return isinstance(saved, Mapping) and {"iteration", "failures", "policy"} <= saved.keys()
-
-
 def load(content: bytes, policy: nn.Module) -> Agent:
-    if not wrote(saved := read_torch(content, unpickle=False)):
+    if not is_from_training(saved := read_torch(content, unpickle=False)):
         raise ValueError("`policy` is for a checkpoint that gradsweep's own training wrote")
     agent, policy = without_policy(saved), load_checkpoint(copy.deepcopy(policy), content)
     value = agent.value and agent.value.to(next(policy.parameters()))

@@ -231,6 +231,14 @@ def test_it_learns_and_its_checkpoint_gives_the_same_agent(tmp_path):
     assert policy.observation_count == 21 * 32 * HORIZON
 
 
+def test_a_training_with_no_critic_saves_a_checkpoint_too(tmp_path):
+    policy, path = modules()[0], tmp_path / "agent.pt"
+    gradsweep.train(Tips(), policy, iterations=2, curvature=[], save=path, **SETTINGS)
+    agent = gradsweep.load_agent(path, modules()[0])
+    assert (agent.value, agent.epoch) == (None, 2)
+    assert weights(agent.policy).equal(weights(policy))
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
