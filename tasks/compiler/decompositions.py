@@ -6,7 +6,7 @@ such as `square` or `matmul` would not come apart, so they use none.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import product
 from operator import add
@@ -18,7 +18,7 @@ from torch import Tensor
 from ..core.torch_private import TO_COPY
 from .program import aten
 
-Dims = int | Sequence[int] | None
+Dims = int | list[int] | None
 
 
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
@@ -79,7 +79,7 @@ def _log_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
     return lowered - lowered.exp().sum(dim, True).log()
 
 
-def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     top = x.detach().amax(dim, True)
     top = torch.where(top.abs() == math.inf, 0.0, top)
     total = top + (x - top).exp().sum(dim, True).log()
@@ -98,7 +98,8 @@ def _batch_norm(x: Tensor, *options: Any) -> Any:
     if training:
         return NotImplemented
     shape = -1, *[1] * (x.ndim - 2)
-    weight, bias, mean, variance = (y if y is None else y.view(shape) for y in tensors)
+    shaped: list[Any] = [y if y is None else y.view(shape) for y in tensors]
+    weight, bias, mean, variance = shaped
     return _affine((x - mean) / (variance + eps).sqrt(), weight, bias)
 
 

@@ -50,7 +50,5 @@ def _parts(operation: Operation, name: str, layouts: dict[Slot, TensorType]) -> 
     names |= zip(inner.arguments, examples, strict=True)
     names |= zip(inner.outputs, operation.makes, strict=False)  # type: ignore[arg-type]
     layouts |= {names[x]: layout for x, layout in inner.layouts.items()}
-    return [
-        Operation(func, *renamed(rest, names.__getitem__), operation.source, operation.call)
-        for func, *rest in inner.operations
-    ]
+    parts = [renamed([*part], names.__getitem__) for part in inner.operations]
+    return [replace(Operation(*x), source=operation.source, call=operation.call) for x in parts]

@@ -192,11 +192,18 @@ def _extreme(func: Any, out: Tensor, a: Tensor, b: Tensor) -> Any:
 
 
 @rule("linalg_vector_norm")
-def _norm(func: Any, out: Tensor, x: Tensor, order: float = 2, *dims: Any, **options: Any) -> Any:
+def _norm(
+    func: Any,
+    out: Tensor,
+    x: Tensor,
+    order: float = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    **_: Any,
+) -> Any:
     """Where the norm is 0, so are its derivatives."""
     if order != 2:
         return NotImplemented
-    dim, keepdim = (*dims, *(None, False)[len(dims) :])
     first, second = _each(lambda y: y.sum(dim, keepdim) / 2, _product(torch.mul, out, x, x))
     first = first / out
     return _selected(out != 0, (first, (second - first * first) / out))
@@ -257,7 +264,7 @@ def _cholesky(func: Any, out: Any, a: Tensor, upper: bool = False, **_: Any) -> 
         """The lower triangle m with m low' + low m' = move."""
         half = torch.linalg.solve_triangular(low, (move + move.mT) / 2, upper=False)
         inner = torch.linalg.solve_triangular(low, half.mT, upper=False)
-        return low @ (inner.tril() + inner.tril(-1)) / 2
+        return torch.matmul(low, inner.tril() + inner.tril(-1)) / 2
 
     a1, a2 = jet_of(a)
     assert a1 is not None

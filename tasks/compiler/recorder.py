@@ -212,7 +212,7 @@ def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) 
         norm: Tensor = torch.linalg.vector_norm(x, 2, dim, True)
         return x / (norm + (norm.clamp_min(eps) - norm).detach())
 
-    a, b = map(unit, torch.broadcast_tensors(x1, x2))  # type: ignore[no-untyped-call]
+    a, b = map(unit, torch.broadcast_tensors(x1, x2))
     return (a * b).sum(dim)
 
 

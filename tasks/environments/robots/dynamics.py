@@ -181,7 +181,7 @@ class PlanarSkeleton(Skeleton):
 
     def moment(self, arm: Tensor, force: Tensor) -> Tensor:
         (x, z), (forward, upward) = arm.split(1, -2), force.split(1, -2)
-        return z * forward - x * upward
+        return torch.sub(z * forward, x * upward)
 
     def angular_momentum(self, pose: Pose, spin: Tensor) -> Tensor:
         return self.inertias[0] * spin
@@ -258,7 +258,7 @@ def rotation_matrix(quaternion: Tensor) -> Tensor:
         *(x * y + z * w, 0.5 - x * x - z * z, y * z - x * w),
         *(x * z - y * w, y * z + x * w, 0.5 - x * x - y * y),
     ]
-    return 2 * torch.stack(halves, -1).unflatten(-1, (3, 3))
+    return 2 * torch.stack(halves, -1).view(-1, 3, 3)
 
 
 def _times(matrices: Tensor, vectors: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Capsule(NamedTuple):
 
     @property
     def centre(self) -> Array:
-        return (np.array(self.start, float) + self.end) / 2
+        return np.array(np.add(self.start, self.end) / 2)
 
     @property
     def mass(self) -> float:
@@ -70,7 +70,7 @@ class Link(NamedTuple):
 
     @property
     def centre(self) -> Array:
-        return np.array(sum(x.mass * x.centre for x in self.capsules)) / self.mass
+        return np.array(sum(x.mass / self.mass * x.centre for x in self.capsules))
 
     @property
     def inertia(self) -> Array:
