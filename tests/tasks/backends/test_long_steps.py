@@ -4,6 +4,8 @@ import pytest
 from numerics import Springs, analyze, perceptron
 from recordings import SMALL, Wrapped, assert_agree, assert_same
 
+from gradsweep.envs import Ant, PlanarHopper
+from gradsweep.policies import MLP
 from gradsweep.tasks.backends.recording import recorder
 
 pytestmark = pytest.mark.usefixtures("compilations")
@@ -49,3 +51,15 @@ def test_a_step_that_overwrites_its_start_is_not_cut_short():
     found, plain = (analyze(InPlace(), perceptron(), backend=x, **SMALL) for x in ("auto", "eager"))
     assert_same(found, plain, 1e-9, "")
     assert "`torch.Tensor.mul_` at test_long_steps.py" in found.backend_note.item()
+
+
+@pytest.mark.parametrize(("robot", "seen"), [(PlanarHopper, 11), (Ant, 37)])
+def test_the_recorded_backend_takes_a_robot_with_its_curvature(robot, seen):
+    env = robot(substeps=2, timestep=0.004)
+    policy, settings = MLP(seen, env.action_size, [4]), SMALL | {"horizon": 3, "check": False}
+    found, plain = (
+        analyze(env, policy, backend=x, curvature=["pathwise"], step_search=False, **settings)
+        for x in ("recorded", "eager")
+    )
+    assert (found.backend, found.backend_note) == ("recorded", "")
+    assert_same(found, plain, 1e-9, "")
