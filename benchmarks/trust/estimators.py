@@ -1,6 +1,6 @@
-"""Rank every estimator by its true mean squared error.
+"""Rank the estimators by their true mean squared error. The calibration benchmark has `hybrid`.
 
-    python -m benchmarks.trust.estimators [--batches 100] [--sizes 64] [--only NAME ...]
+    python -m benchmarks.trust.estimators [--batches 100] [--sizes 64 1024] [--only NAME ...]
 
 The truth is a closed form where there is one. Elsewhere it is a large independent batch: of
 pathwise if the loss is continuous and pathwise is the quieter, and else of `score_cv`. Each entry
@@ -22,7 +22,7 @@ from gradsweep.tasks import environments as envs
 from gradsweep.tasks.policies import MLP, Linear, OpenLoop
 from gradsweep.tasks.spec.settings import ESTIMATORS
 
-TRUTH_STEPS = 2**20
+TRUTH_STEPS = 2**23
 TRUTH_SEED = 10**6
 
 
@@ -54,7 +54,7 @@ class Problem:
         """The gradient, and the mean squared error that it still has."""
         if self.exact:
             return np.asarray(self.exact(self)), 0.0
-        n = min(TRUTH_STEPS // self.horizon, 2**16)
+        n = min(TRUTH_STEPS // self.horizon, 2**19)
         names = ["score_cv", "pathwise"] if self.continuous else ["score_cv"]
         result = self.analyze(trajectories=n, block=4096, seed=TRUTH_SEED, estimators=names)
         best = result.isel(estimator=int(np.argmin(result.variance.values)))
@@ -76,16 +76,28 @@ PROBLEMS = {
     "heaviside": Problem(envs.Heaviside(), 1, 0.2, 0.0, ramp),
     "heaviside, off centre": Problem(envs.Heaviside(), 1, 0.2, 0.3, ramp),
     "ramp of width 0.01": Problem(envs.Heaviside(0.01), 1, 0.2, 0.0, ramp),
+    "ramp of width 1": Problem(envs.Heaviside(1.0), 1, 0.2, 0.0, ramp),
+    "ball, in the open": Problem(envs.BallWall(), 1, 0.1, 1.0, continuous=False),
     "ball, at the wall": Problem(envs.BallWall(), 1, 0.1, 0.65, continuous=False),
+    "pivot, far from the cliff": Problem(envs.Pivot(), 1, 0.02, 0.4, continuous=False),
     "pivot, at the cliff": Problem(envs.Pivot(), 1, 0.02, 0.76, continuous=False),
     "lqr": Problem(envs.LQR(), 16, 0.3, 0.0, lqr),
     "pendulum": Problem(envs.Pendulum(), 16, 0.3, 0.0),
+    "pushing, soft": Problem(envs.Pushing(10.0), 30, 0.3, 0.1),
     "pushing, stiff": Problem(envs.Pushing(1e5, 0.6), 30, 0.3, 0.1),
+    "double pendulum, short": Problem(envs.DoublePendulum(), 16, 0.3, 0.0),
+    "double pendulum, chaotic": Problem(envs.DoublePendulum(timestep=0.08), 96, 1.0, 0.0),
+    "cartpole": Problem(envs.CartPole(), 24, 0.1, 0.1),
+    "hopper": Problem(envs.Hopper(3000.0), 24, 0.3, 0.0),
     "lqr, feedback": Problem(envs.LQR(), 16, 0.3, exact=lqr),
     "pendulum, feedback": Problem(envs.Pendulum(), 16, 0.3),
+    "cartpole, feedback": Problem(envs.CartPole(), 16, 0.3),
     "hopper, soft, feedback": Problem(envs.Hopper(300.0), 24, 0.3),
     "hopper, stiff, feedback": Problem(envs.Hopper(1e5), 24, 0.3),
+    "pushing, stiff, feedback": Problem(envs.Pushing(1e5, 0.6), 30, 0.3),
     "ball, at the wall, feedback": Problem(envs.BallWall(), 1, 0.3, continuous=False),
+    "double pendulum, feedback": Problem(envs.DoublePendulum(), 24, 0.3),
+    "heaviside, feedback": Problem(envs.Heaviside(), 1, 0.3, continuous=False),
 }
 
 
@@ -114,7 +126,7 @@ def markdown(table):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batches", type=int, default=100)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[64])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[64, 1024])
     parser.add_argument("--only", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -128,8 +140,11 @@ def main():
             ratios[name, n] = true / plain
             doubt = max(doubt, truth_error / plain)
 
-    table = pd.DataFrame(ratios).T.reindex(columns=ESTIMATORS)
-    print(markdown(table), end="\n\n")
+    table = pd.DataFrame(ratios).T.reindex(columns=[x for x in ESTIMATORS if x != "hybrid"])
+    feedback = np.array([PROBLEMS[name].action is None for name, _ in table.index])
+    for kind, rows in (("open-loop", ~feedback), ("feedback", feedback)):
+        worst = table[rows].max().to_frame((f"**worst, {kind}**", "")).T
+        print(markdown(pd.concat([table[rows], worst])), end="\n\n")
     print(f"The truth's own error is at most {doubt:.1%} of the better plain estimator's.")
 
 

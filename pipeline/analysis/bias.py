@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 from scipy.special import chdtrc
 
+from ...tasks.stats.verdict import ALARM
 from .axes import SEED, measured
 
 LEVEL = 0.05
@@ -20,12 +21,12 @@ def pooled_pvalue(dataset: xr.Dataset) -> xr.DataArray:
 
 
 def rejected(pvalues: xr.DataArray) -> xr.DataArray:
-    """Which tests reject, with a chance of LEVEL that any does so falsely.
+    """Which tests reject, with a chance of ALARM that any does so falsely.
 
     Settings share random numbers, and Holm's method holds under any dependence.
     """
     flat = pvalues.values.ravel()
     order = np.argsort(flat)[: np.count_nonzero(~np.isnan(flat))]
     rejects = np.zeros(flat.shape, bool)
-    rejects[order] = np.logical_and.accumulate(flat[order] <= LEVEL / np.arange(len(order), 0, -1))
+    rejects[order] = np.logical_and.accumulate(flat[order] <= ALARM / np.arange(len(order), 0, -1))
     return pvalues.copy(data=rejects.reshape(pvalues.shape))
