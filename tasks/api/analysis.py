@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..adapters import adapt, runs_own_analysis
+from ..adapters import adapt, adapt_value, runs_own_analysis
 from ..backends.choice import choose_backends
 from ..backends.recording.recorder import RecordingCache
 from ..core.problem import Problem
@@ -39,6 +39,6 @@ def plan_analysis(
             raise ValueError(f"{type(env).__name__} has no observation for `value`; leave it out")
         own: Analysis = env.analysis(policy, settings)
         return own
-    problem = Problem(adapt(env, settings), policy, settings, value)
+    problem = Problem(adapt(env, settings), policy, settings, adapt_value(value))
     backends = choose_backends(problem, recordings or RecordingCache(), repeats)
     return Driver(SimulatedSource(problem, backends, microbatches, failures), microbatches, earlier)

@@ -12,7 +12,7 @@ from .bias import SquaredMean, pooled_mean
 from .errors import Errors, Interval, Z, errors_of
 from .evidence import Evidence
 from .jumps import FEWEST_CROSSINGS
-from .pool import Series
+from .pool import Series, Update
 from .verdict import ALARM, INCONCLUSIVE, Contest, decide
 
 HEAVY_TAILS = "a few trajectories carry"
@@ -59,11 +59,13 @@ def answer(
     values |= {"bias_pvalue": bias.pvalue if bias else math.nan, "pooled_updates": contest.updates}
 
     passes = bool(bias and bias.pvalue >= ALARM and contest.updates >= SETTLED)
-    signal, own = _signal(errors, passes and not contest.pathwise_is_mute, z), Series([latest])
+    signal, own = _signal(errors, passes and not contest.pathwise_is_mute, z), errors
+    if contest.updates > 1 or z != Z:
+        own = {name: errors_of(Series([latest]), name, batch_size, biased) for name in names}
     # One batch's own variance needs crossings of its own.
     few = bool(unbounded) or (crossings > 0 and not latest["jump_crossings"] >= FEWEST_CROSSINGS)
     rows = [
-        _reported(name, x, errors_of(own, name, batch_size, biased), signal, unbounded, few)
+        _reported(name, x, own[name], signal, unbounded, few)
         if (x := errors.get(name))
         else _columns(_UNKNOWN, _UNKNOWN, _UNKNOWN, math.nan, "")
         for name in latest["variance"]
@@ -83,8 +85,8 @@ def _unbounded(evidence: Evidence, jump: str, crossings: float, count: int) -> s
     return ""
 
 
-def _history(recommended: str, previous: Mapping[str, object]) -> dict[str, object]:
-    stood = int(np.asarray(previous.get("recommended_for", 0)))
+def _history(recommended: str, previous: Update) -> dict[str, object]:
+    stood = previous.get("recommended_for", 0)
     before = previous.get("recommended_before", "")
     if recommended == previous.get("recommended"):
         return {"recommended_for": stood + 1, "recommended_before": before}
