@@ -101,7 +101,7 @@ def at_end(dataset: xr.Dataset) -> xr.Dataset:
     )
     # A window or a training with a critic analyses only some of its updates.
     analysed = text(dataset, "verdict") != ""
-    now_and_then = {
+    now_and_then: dict[tuple[str, ...], xr.DataArray] = {
         **({_WITH_ANALYSIS: analysed} if analysed.any() else {}),
         ("jump",): text(dataset, "jump") != "",
         _WITH_CURVATURE: curvature_tried(dataset),

@@ -94,8 +94,8 @@ def _mark_lower_bounds(
         marked = np.where(bounds.sel(estimator=name), middle, np.nan)
         points.append((swept_axis(ax, data[along]), marked) if along else ([marked], [row]))
     x, y = map(np.concatenate, zip(*points, strict=True))
-    style = {"markersize": 11, "fillstyle": "none", "color": INK, "label": "lower bound only"}
-    ax.plot(x, y, "^" if along else ">", **style)
+    marker = "^" if along else ">"
+    ax.plot(x, y, marker, markersize=11, fillstyle="none", color=INK, label="lower bound only")
 
 
 def curvature(results: xr.Dataset, ax: Axes | None = None, *, along: str | None = None) -> Axes:
