@@ -4,6 +4,7 @@ Runs of like operations are only candidates. One becomes a `Repeat` if every rea
 iteration follows the same wiring, so a `Repeat` computes what the operations did.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -214,16 +215,21 @@ class _Search:
     def _writes_fit(self, loop: Repeat, start: int, period: int) -> bool:
         """Whether no write reaches a tensor of which the loop would hold a copy."""
         stop, written = start + period * loop.count, set()
-        for k in range(start, stop):
-            if (root := self.writes.get(k)) is None:
-                continue
-            if self._position(root) < start and _overwrites(self.operations[k]):
-                written.add(root)
-            elif self._position(root) < k - (k - start) % period:
-                return False
-        copied = slots_in([*loop.carries.values(), *loop.slices.values()])
+        copied = list(slots_in([*loop.carries.values(), *loop.slices.values()]))
         left = [x for uses in loop.results.values() for x in uses.values()]
         roots = [self._root(x) for x in left]
+        handed = self._handed_on(loop, start, period)
+        for k in range(start, stop):
+            iteration, overwrites = (
+                (k - start) // period,
+                k in self.writes and _overwrites(self.operations[k]),
+            )
+            if (root := self.writes.get(k)) is None or (overwrites and (iteration, root) in handed):
+                continue
+            if self._position(root) < start and overwrites:
+                written.add(root)
+            elif self._position(root) < start + iteration * period:
+                return False
         if not written.isdisjoint([*map(self._root, copied), *roots]):
             return False
         later = {root for k, root in self.writes.items() if k >= stop}
@@ -234,6 +240,27 @@ class _Search:
         shared = [x for x in self.last if self._root(x) in written] if written else []
         loop.buffers = [x for x in shared if self._position(x) < start <= self.last[x]]
         return True
+
+    def _handed_on(self, loop: Repeat, start: int, period: int) -> set[tuple[int, Slot]]:
+        """The tensors that an iteration gets as a carry, and that nothing else can see from then
+        on. The iteration may as well write into a copy."""
+        if not self.writes:
+            return set()
+        copied = Counter(map(self._root, slots_in([*loop.carries.values(), *loop.slices.values()])))
+        seen_until: dict[Slot, int] = {}
+        for x, k in self.last.items():
+            seen_until[self._root(x)] = max(k, seen_until.get(self._root(x), 0))
+        found = set()
+        for first, following in loop.carries.values():
+            if self.places.keys() >= {first, following} and copied[first] == copied[following] == 1:
+                k, j = self.places[following]
+                chain = [first, *(self.made[k + period * i][j] for i in range(loop.count - 1))]
+                if all(
+                    x not in self.roots and seen_until[x] < start + period * (i + 1)
+                    for i, x in enumerate(chain)
+                ):
+                    found.update(enumerate(chain))
+        return found
 
     def _fresh(self, like: Slot, role: str) -> Slot:
         self.layouts[slot := Slot(f"({like}, {role})")] = self.layouts[like]

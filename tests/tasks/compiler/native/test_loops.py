@@ -102,6 +102,14 @@ def overwrites_the_last_result(x, u):
     return [torch.stack(kept, 1)]
 
 
+def overwrites_its_carry(x, u):
+    x = x * 1
+    for _ in range(6):
+        x[:, 0] -= 0.1
+        x = x + 0.1 * force(x * 1, u)
+    return [x]
+
+
 def own_indices(x, u):
     for k in range(6):
         x = x + 0.1 * force(x, u)[:, [k, 0, 1, 2, 3, 4, 5]]
@@ -125,6 +133,7 @@ def loops_in(probe):
         (two_steps, 2),
         (rows_last, 1),
         (overwrites_the_last_result, None),
+        (overwrites_its_carry, 1),
         (own_indices, 0),
     ],
 )
