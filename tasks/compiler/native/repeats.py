@@ -250,7 +250,7 @@ class _Search:
         seen_until: dict[Slot, int] = {}
         for x, k in self.last.items():
             seen_until[self._root(x)] = max(k, seen_until.get(self._root(x), 0))
-        found = set()
+        found = set[tuple[int, Slot]]()
         for first, following in loop.carries.values():
             if self.places.keys() >= {first, following} and copied[first] == copied[following] == 1:
                 k, j = self.places[following]
