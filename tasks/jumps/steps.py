@@ -111,7 +111,7 @@ def recorded_steps(problem: Problem, step: RecordedStep, start: Start) -> list[S
         return []
     carry, memory = map(tensors, start.begin(problem.actor))
     states, parts = len(tensors(start.state)), len(step.policy.result[0])
-    fixed, calls = [*problem.actor.weights.values(), *step.policy.constants], []
+    fixed, calls = [*problem.actor.weights.values(), *step.policy.constants], list[StepCall]()
     # The sample is left out of the outputs, and a terminal value out of the program.
     program, constants = step.simulator.program, step.simulator.constants
     program = replace(program, outputs=(*program.outputs[:-2], program.outputs[-1]))

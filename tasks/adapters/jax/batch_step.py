@@ -55,7 +55,7 @@ class BatchStep:
         """With the types that a step gives, so that a reset's state compiles nothing of its own."""
         return [
             x
-            if isinstance(x, jax.Array) and x.dtype == like.dtype and not x.weak_type
+            if isinstance(x, jax.Array) and x.dtype == like.dtype and not jax.typeof(x).weak_type
             else jnp.asarray(jax.device_get(x), like.dtype)
             for x, like in zip(jax.tree.leaves(state), self._shapes, strict=True)
         ]

@@ -11,7 +11,8 @@ from flax import linen, nnx
 def parts_of(module: Any, variables: Any) -> tuple[Callable[..., Any], Any, list[str]]:
     """The arguments of `JaxPolicy`: apply, params and frozen."""
     if isinstance(module, nnx.Module):
-        graph, params, generators, rest = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        parts: Any = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        graph, params, generators, rest = parts
         variables = {"params": params} | ({"state": rest} if jax.tree.leaves(rest) else {})
         apply: Callable[..., Any] = partial(_apply_nnx, graph, generators)
     elif not isinstance(module, linen.Module):

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -196,13 +197,13 @@ class _JaxSteps(WindowSteps):
     def __init__(self, rollout: "WindowRollout") -> None:
         loops, self.rollout = rollout.loops, rollout
         super().__init__(loops.actor, loops.policy.rows, ())
-        given = rollout.transitions
+        given, kind = rollout.transitions, loops.policy.distribution
         brought = (np.array(x) for x in (given.reward, given.done, given.next_value))
         for t, (reward, done, value) in enumerate(zip(*brought, strict=True)):
             tensors = rollout.observations, rollout.dist_params, rollout.samples, rollout.noise
-            seen, decided, *drawn = tree_map(partial(torch.select, dim=0, index=t), tensors)
+            seen, decided, sample, noise = tree_map(itemgetter(t), tensors)
             self.inputs.append((seen, ()))
-            self.draws.append(Draw(loops.policy.distribution, decided, (), *drawn, None, None))
+            self.draws.append(Draw(kind, decided, (), sample, noise, None, None))
             self.record(reward, done, value if loops.value else None)
 
     def vjp(self, rule: BackwardRule) -> Adjoint:

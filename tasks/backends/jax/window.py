@@ -90,7 +90,9 @@ class WindowLoops:
         values, slopes = self._valued(critic.filled(weights), brought)
         seen = [log.states[k] for k in physics.seen]
         obs, reached = (jax.tree.unflatten(physics.layout.nest, x) for x in (seen, brought.reached))
-        return last, noise, log, slopes, Transitions(obs, action, *brought[:3], reached, values)
+        reward, done, timed_out, _ = brought
+        steps = Transitions(obs, action, reward, done, timed_out, reached, values)
+        return last, noise, log, slopes, steps
 
     def _valued(self, params: Any, brought: Brought) -> tuple[Array, Arrays]:
         """The values of what each step reached, and their derivatives in its floats."""

@@ -109,6 +109,25 @@ def test_gymnax_with_discrete_actions():
     assert result.loss.item() == -3
 
 
+def test_an_environment_of_ones_own_with_gymnaxs_five_results():
+    class Line:
+        default_params = 2.0
+
+        def action_space(self, params):
+            return gymnax.environments.spaces.Box(-1, 1, ())
+
+        def reset(self, key, params):
+            return jnp.ones(1), jnp.ones(1)
+
+        def step(self, key, state, action, params):
+            return state + action, state + action, -params * (state[0] + action) ** 2, False, {}
+
+    gain, linear = np.full((1, 1), -0.5, "f"), lambda gain, obs: obs @ gain
+    result = gradsweep.analyze(Line(), gradsweep.JaxPolicy(linear, gain), **QUIET)
+    expected = 2 * jax.grad(by_hand(linear))(gain).item()
+    assert result.gradient.item() == pytest.approx(expected, rel=1e-3)
+
+
 def _jax_critic(scale, obs):
     return scale * jnp.sin(jnp.square(obs["speeds"]).sum(1)) + obs["angles"].prod(1)
 

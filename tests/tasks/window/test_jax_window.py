@@ -193,6 +193,38 @@ def test_a_time_out_is_valued_before_a_wrappers_reset_or_refused():
         hidden.grad(gain, small_state(), key, value_params=np.array([3.0]))
 
 
+def test_keys_frozen_leaves_and_float32_compile_only_the_first_time(caplog):
+    def gusty(state, action):
+        key, own = jax.random.split(state.info["key"])
+        x = state.x + action + jax.random.normal(own, (4, 1))
+        return State(x, x, -(x[:, 0] ** 2), state.done, {"key": key})
+
+    def normalised(params, obs):
+        return (obs - params["mean"]) @ params["gain"]
+
+    with jax.enable_x64(False):
+        window = gradsweep.JaxWindow(gusty, normalised, frozen="mean", horizon=3)
+        state = small_state()._replace(info={"key": jax.random.key(0)})
+        params = {"gain": jnp.ones((1, 1)), "mean": jnp.ones(1)}
+        for k, key in enumerate(jax.random.split(jax.random.key(1), 3)):
+            with jax.log_compiles(k > 0), caplog.at_level(logging.WARNING):
+                out = window.grad(params, state, key, "state_clip(1)")
+            state = out.state
+    assert "Compiling" not in caplog.text
+    assert out.grads["mean"].item() == 0 != out.grads["gain"].item()
+
+
+def test_a_step_with_no_backward_pass_leaves_the_score():
+    def looped(state, action):
+        return Inner().step(state, jax.lax.while_loop(lambda x: x.max() > 9, jnp.sqrt, action))
+
+    window = gradsweep.JaxWindow(looped, linear, horizon=2)
+    given = np.ones((1, 1)), small_state(), jax.random.key(0)
+    assert_close(window.grad(*given, "hybrid").grads, window.grad(*given, "score").grads)
+    with pytest.raises(ValueError, match="JAX cannot go back"):
+        window.grad(*given, "pathwise")
+
+
 def test_rows_that_share_a_statistic_are_refused():
     def normalised(state, action):
         state = Inner().step(state, action)
