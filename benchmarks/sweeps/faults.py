@@ -221,8 +221,10 @@ def disturb(start, store, step, check, client, made, rng):
             kinds = ["coordinator", "all", "ctrl-c", *["workers"] * 3]
             kind = rng.choice(kinds if worker_rounds < WORKER_ROUNDS_PER_RUN else kinds[:3])
             if kind == "ctrl-c":
-                os.kill(coordinator.pid, signal.SIGINT)
-                made["interrupts"] += 1
+                while coordinator.is_alive():  # One that has only just started may not listen yet.
+                    os.kill(coordinator.pid, signal.SIGINT)
+                    made["interrupts"] += 1
+                    coordinator.join(30)
             elif kind != "workers":
                 coordinator.kill()
                 made["coordinators"] += 1
