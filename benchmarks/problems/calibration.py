@@ -59,7 +59,7 @@ CASES = {
     "smooth tentacle, 16": partial(toy, Problem(Tentacle(), 12, width=32)),
     "ledge, 3% fall, 1": partial(toy, Problem(Ledge(), 16, width=32), falls=0.03),
     "smooth pucks, 16 *": partial(toy, Problem(Pucks(), 12, width=32)),
-    "sprinter, 3% fall, 4 *": partial(toy, Problem(Sprinter(), 16, width=32), falls=0.03),
+    "sprinter, 3% fall, 4": partial(toy, Problem(Sprinter(), 16, width=32), falls=0.03),
     "sprinter, 10% fall, 1 *": partial(toy, Problem(Sprinter(1), 16, width=32), falls=0.1),
     "firm beads, 8 *": partial(toy, Problem(Beads(300.0, 8), 16, width=32)),
     "stiff beads, 4 *": partial(toy, Problem(Beads(), 32, width=32), soft=Beads(30.0)),

@@ -47,6 +47,8 @@ def answer(
     names = [name for name, variance in latest["variance"].items() if math.isfinite(variance)]
     errors = {name: errors_of(series, name, batch_size, biased, z) for name in names}
     unbounded = _unbounded(evidence, jump, crossings, count)
+    # What one batch alone reports needs crossings of its own.
+    few = bool(unbounded) or (crossings > 0 and not latest["jump_crossings"] >= FEWEST_CROSSINGS)
 
     previous = series.rows[-2] if len(series.rows) > 1 else {}
     before = previous.get("recommended", "")
@@ -55,15 +57,13 @@ def answer(
     values = {"recommended": recommended, **_history(recommended, previous)}
     if earlier := values["recommended_before"]:
         verdict += f"; until {values['recommended_for']} updates ago the answer was {earlier}"
-    values |= {"verdict": verdict, "best_remedy": _best_remedy(series, errors, bool(unbounded))}
+    values |= {"verdict": verdict, "best_remedy": _best_remedy(series, errors, few)}
     values |= {"bias_pvalue": bias.pvalue if bias else math.nan, "pooled_updates": contest.updates}
 
     passes = bool(bias and bias.pvalue >= ALARM and contest.updates >= SETTLED)
     signal, own = _signal(errors, passes and not contest.pathwise_is_mute, z), errors
     if contest.updates > 1 or z != Z:
         own = {name: errors_of(Series([latest]), name, batch_size, biased) for name in names}
-    # One batch's own variance needs crossings of its own.
-    few = bool(unbounded) or (crossings > 0 and not latest["jump_crossings"] >= FEWEST_CROSSINGS)
     rows = [
         _reported(name, x, own[name], signal, unbounded, few)
         if (x := errors.get(name))
@@ -120,7 +120,7 @@ def _reported(
     note = unbounded
     if pooled.heavy and not note:
         note = f"{HEAVY_TAILS} the {name} variance, so it may be far larger"
-    if pooled.heavy or (few and own.alpha != 1):
+    if pooled.heavy or few:
         variance = Interval(variance.value, variance.low, math.inf)
     if not note and not math.isfinite(mse.high):
         note = "its bias could not be measured against an unbiased estimator"
@@ -148,7 +148,7 @@ def _columns(
     return {**columns, "error_note": note}
 
 
-def _best_remedy(series: Series, errors: Mapping[str, Errors], unbounded: bool) -> str:
+def _best_remedy(series: Series, errors: Mapping[str, Errors], few_crossed: bool) -> str:
     """By cosine, since Adam and norm clipping ignore a gradient's length."""
     if not any(map(_is_damped, series.rows[-1]["variance"])):
         return ""
@@ -156,10 +156,11 @@ def _best_remedy(series: Series, errors: Mapping[str, Errors], unbounded: bool) 
     cosine, se = (series(key, "pathwise") for key in ("true_cosine", "true_cosine_se"))
     # An exploding gradient points anywhere, and that doubt is no reason to keep it.
     se, gains = se if plain and not errors["pathwise"].heavy else np.zeros(len(se)), {}
-    for name in filter(_is_damped, [] if unbounded else errors):
+    for name in filter(_is_damped, errors):
         gain = series("true_cosine", name) - (cosine if plain else 0.0)
         doubt = np.hypot(series("true_cosine_se", name), se)
         known = np.isfinite(gain + doubt)
+        known[-1] &= not few_crossed
         if gain[known].sum() > Z * np.linalg.norm(doubt[known]):
             gains[name] = gain[known].mean()
     return max(gains, key=gains.__getitem__, default="pathwise" if plain else INCONCLUSIVE)

@@ -79,7 +79,7 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
     if found.few_crossed:  # A few crossings give only a rough idea of the size of a jump.
         loss_se *= 1 + 2 / jump.crossed if jump and jump.crossed > 1 else math.nan
     further = {"loss_se": loss_se}
-    if found.unbounded:
+    if found.few_crossed:
         further |= dict.fromkeys(["true_cosine", "true_cosine_se"], np.full(len(names), np.nan))
     next_count = 0
     if look:
@@ -94,7 +94,8 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
         vector, shares = np.asarray(own.gradient), evaluation.shares(name, own)
     warnings = _warnings(estimators, stats, found, question.advice)
     rest = capabilities, evidence, warnings, stats.usage, next_count
-    return Estimate(result, _unit(vector), shares, found.unbounded, *rest)
+    unbounded = found.unbounded or "too few trajectories of this batch fell or crossed a jump"
+    return Estimate(result, _unit(vector), shares, unbounded * found.few_crossed, *rest)
 
 
 def _by_estimator(rows: Sequence[EstimatorStats], sizes: list[int], settings: Settings) -> Result:

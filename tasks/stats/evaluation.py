@@ -25,7 +25,7 @@ _NO_BIAS = SquaredMean(0.0, 0.0, 1.0, 0.0)
 BELIEF = 0.004
 # Score's noise comes from the loss's slopes and jumps. A jump is likely where the mean square of
 # pathwise is only this share of that noise. The share depends on what the code has shown.
-SUSPICIOUS = {"smooth": 1e-6, "unread": 4e-5, "jumps": 1.5e-4}
+SUSPICIOUS = {"smooth": 1e-6, "unread": 4e-5, "jumps": 5e-3}
 # One step's noise causes a crossing, and score credits every step with it. So the bias outweighs
 # score's noise only once the crossings are several times the steps.
 STEP_NOISE = 3.0
