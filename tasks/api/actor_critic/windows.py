@@ -137,7 +137,7 @@ class SimulatedWindow:
         self.observed = whole.observations
         self.history = history = History(self.observed[1], value, self.actor.settings)
         parts = self.observed[0], whole.dist_params, whole.samples, whole.noise, whole.alive
-        counted = *tree_map(lambda x: x[:, :horizon].contiguous(), parts), history.costs
+        counted: Tree = *tree_map(lambda x: x[:, :horizon].contiguous(), parts), history.costs
         self.trajectories = replace(
             Trajectories(whole.distribution, *counted),
             ends=history.ends,
