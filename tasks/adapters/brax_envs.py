@@ -30,7 +30,7 @@ def brax(
     def make() -> Any:
         from brax import envs
 
-        from .jax.episodes import Episodes
+        from .jax.episodes import RepeatsAndLimit
 
         _require_known(id, vars(envs)["_envs"], "Brax")
         env = envs.get_environment(id, **options)
@@ -39,7 +39,7 @@ def brax(
                 raise ValueError(f"solver_iterations is for `backend: mjx`, found {env.backend}")
             env.sys = env.sys.tree_replace({"opt.iterations": solver_iterations})
         plain = action_repeat == 1 and episode_length is None
-        return env if plain else Episodes(env, action_repeat, episode_length)
+        return env if plain else RepeatsAndLimit(env, action_repeat, episode_length)
 
     return _built(make, dtype)
 

@@ -12,7 +12,7 @@ from ..core.trees import Tree
 
 if TYPE_CHECKING:
     from .jax.network import Network
-    from .jax.pytrees import Skeleton
+    from .jax.pytrees import PytreeSkeleton
 
 
 class JaxPolicy(nn.Module):
@@ -147,7 +147,7 @@ class _Shared:
         return _unpickled, (self.held.apply, self.held.skeleton)
 
 
-def _unpickled(apply: Callable[..., Any], skeleton: "Skeleton") -> _Shared:
+def _unpickled(apply: Callable[..., Any], skeleton: "PytreeSkeleton") -> _Shared:
     from .jax.network import network_of
 
     return _Shared(network_of(apply, skeleton))

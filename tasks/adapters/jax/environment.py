@@ -21,7 +21,7 @@ from ...core.env_adapters import (
 )
 from ...core.randomness import BatchKey, Purpose, Stream, preserved_globals
 from ...core.trees import Tree, tree_map
-from .episodes import Episodes
+from .episodes import RepeatsAndLimit
 from .physics import Reset, Shape, Step
 from .runtime import configured, jax_dtype, needs_x64, torch_dtype
 
@@ -80,7 +80,7 @@ class JaxEnv(Wrapped):
         return step
 
     def why_not_differentiable(self, step: Step) -> str:
-        env = self.env.env if isinstance(self.env, Episodes) else self.env
+        env = self.env.env if isinstance(self.env, RepeatsAndLimit) else self.env
         if declared := declared_not_differentiable(env) or getattr(env, "stops_gradients", ""):
             return declared
         model = getattr(env, "mjx_model", None) or getattr(env, "sys", None)
@@ -187,7 +187,7 @@ def _as_configured(env: Any) -> Any:
     config: Any = getattr(env, "__dict__", {}).get("_config")
     if len(_layers(env)) > 1 or not hasattr(config, "action_repeat"):
         return env
-    return Episodes(env, config.action_repeat, getattr(config, "episode_length", None))
+    return RepeatsAndLimit(env, config.action_repeat, getattr(config, "episode_length", None))
 
 
 def _unbatched(env: Any) -> Any:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 
-class Episodes:
+class RepeatsAndLimit:
     """An action is held for `action_repeat` steps, whose rewards add up, and only the last of them
     can end the episode. `episode_length` counts every one of those steps."""
 

@@ -12,13 +12,13 @@ from ...compiler.fingerprint import identity
 from ...core.trees import Tree
 from .bridge import JaxFunction
 from .environment import LIBRARIES
-from .pytrees import Skeleton
+from .pytrees import PytreeSkeleton
 from .runtime import Array, is_float
 
 NETWORKS = LRUCache[Hashable, "Network"](16)
 
 
-def network_of(apply: Callable[..., Any], skeleton: Skeleton) -> "Network":
+def network_of(apply: Callable[..., Any], skeleton: PytreeSkeleton) -> "Network":
     code = identity([apply, skeleton.constants], ("__call__", "apply", "setup"), LIBRARIES)
     return NETWORKS.setdefault((code, skeleton.structure), Network(apply, skeleton))
 
@@ -29,7 +29,7 @@ class Network:
     The results are the mean, perhaps a std, and then the arrays of the next memory.
     """
 
-    def __init__(self, apply: Callable[..., Any], skeleton: Skeleton) -> None:
+    def __init__(self, apply: Callable[..., Any], skeleton: PytreeSkeleton) -> None:
         self.apply, self.skeleton = apply, skeleton
         self._bridges: dict[Any, JaxFunction] = {}
         self.traces: dict[Hashable, Any] = {}

@@ -12,7 +12,7 @@ from .runtime import Array
 
 
 @dataclass(frozen=True)
-class Skeleton:
+class PytreeSkeleton:
     structure: Any
     constants: tuple[Any, ...]
     """One for each leaf, with None where an array goes."""
@@ -24,7 +24,7 @@ class Skeleton:
         return jax.tree.unflatten(self.structure, leaves)
 
 
-def split(tree: Any) -> tuple[Skeleton, dict[str, Array]]:
+def split(tree: Any) -> tuple[PytreeSkeleton, dict[str, Array]]:
     """The arrays are by their paths. Plain numbers count among them where `jax.grad` would take
     the tree as it is, and not where it needs Equinox's filters."""
     leaves, structure = jax.tree.flatten_with_path(tree)
@@ -35,7 +35,7 @@ def split(tree: Any) -> tuple[Skeleton, dict[str, Array]]:
         for (path, leaf), constant in zip(leaves, constants, strict=True)
         if constant is None
     }
-    return Skeleton(structure, constants), arrays
+    return PytreeSkeleton(structure, constants), arrays
 
 
 def _is_array(x: Any) -> bool:

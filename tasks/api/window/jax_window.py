@@ -139,7 +139,7 @@ class JaxWindow:
         Returns:
             As `grad` does, with the next `params` and `opt_state` in place of `grads`.
         """
-        from ...adapters.jax.optax_steps import OptaxSteps
+        from ...backends.jax.optax_steps import OptaxSteps
 
         with torch.inference_mode(False), torch.enable_grad():
             window = self._rolled_out(params, state, key, value_params)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...adapters.jax.batch_step import BatchStep, Brought
 from ...adapters.jax.bridge import pull_back
-from ...adapters.jax.pytrees import Skeleton, split
+from ...adapters.jax.pytrees import PytreeSkeleton, split
 from ...adapters.jax.runtime import (
     Array,
     Jitted,
@@ -68,7 +68,7 @@ class WindowLoops:
         self.backward = Jitted(self._backward, "the window's backward pass")
 
     def _forward(
-        self, critic: Skeleton, weights: Arrays, numbers: Numbers, first: Arrays, key: Array
+        self, critic: PytreeSkeleton, weights: Arrays, numbers: Numbers, first: Arrays, key: Array
     ) -> tuple[Any, ...]:
         physics, code = self.physics, self.policy.code
 

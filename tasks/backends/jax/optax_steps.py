@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import torch
 
-from ..jax_policy import JaxPolicy
-from .runtime import Jitted, configured, needs_x64
+from ...adapters.jax.runtime import Jitted, configured, needs_x64
+from ...adapters.jax_policy import JaxPolicy
 
 
 def _stepped(optimizer: Any, state: Any, params: Any, grads: Any) -> tuple[Any, Any]:
