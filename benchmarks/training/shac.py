@@ -17,6 +17,7 @@ from distributed import Client
 
 import gradsweep
 from gradsweep.pipeline.analysis.training import with_interval
+from gradsweep.pipeline.report.plots.style import COLORS
 
 METHODS = {"SHAC": ("pathwise", False), "default": ("adaptive", True)}
 STIFF = {"cheetah": 1e6, "planar_hopper": 1e6, "ant": 4e5}
@@ -38,16 +39,17 @@ def show(results):
     figure, axes = plt.subplots(
         2, -(-count // 2), figsize=(1.9 * count, 5), sharex=True, squeeze=False
     )
-    for env, ax in zip(results.env.values, axes.T.flat, strict=False):
+    for env, ax in zip(sorted(results.env.values, key=len), axes.flat, strict=False):
         for method, (estimator, reuse) in METHODS.items():
             runs = results.sel(env=env, train_estimator=estimator, train_reuse=reuse)
             returns = runs.episode_return.where(runs.status == "done").transpose("iteration", ...)
             final = returns.values[-1]
             print(env, method, with_interval(final), np.round(final), sep="  ")
             steps = runs.simulator_steps.max("seed").cumsum() / 1000
-            color = gradsweep.plots.style.COLORS[estimator]
+            color = COLORS[estimator]
             ax.plot(steps, returns, color=color, linewidth=1)[0].set_label(method)
-        ax.set_title(env, fontsize=9)
+        robot = next(name for name in STIFF if name in env)
+        ax.set_title(robot if env == robot else f"{robot} on stiff ground", fontsize=10)
     axes[0, 0].legend(frameon=False)
     figure.supxlabel("thousands of simulator steps")
     figure.supylabel("return, for each seed")
@@ -58,9 +60,11 @@ def show(results):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
-    parser.add_argument("--seeds", type=int, default=6, help="0 only shows what the store holds")
+    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--show", action="store_true", help="only show what the store holds")
     parser.add_argument("--robots", nargs="+", choices=STIFF, default=list(STIFF))
     arguments = parser.parse_args()
-    if arguments.seeds:
-        train(arguments.store, arguments.robots, list(range(arguments.seeds)))
-    show(gradsweep.open_results(arguments.store))
+    seeds = list(range(arguments.seeds))
+    if not arguments.show:
+        train(arguments.store, arguments.robots, seeds)
+    show(gradsweep.open_results(arguments.store).sel(seed=seeds))
