@@ -23,7 +23,7 @@ from ...core.trees import Tree, refilled, tensors
 from ...spec.errors import FailedError, UnsupportedError
 from ..recording.recorder import Recorder
 from ..recording.step import RecordedStep
-from .loops import History, Inputs, Kept, Loops
+from .loops import KeptSteps, Inputs, Kept, Loops
 
 LOOPS = LRUCache[Hashable, Loops](32)
 
@@ -100,7 +100,7 @@ class RecordedRollout:
     loops: Loops
     first_memory: Tree
     inputs: Inputs
-    history: History
+    history: KeptSteps
     kept: Kept
 
     @cached_property

@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
     """The constants of the program that observes a state."""
 
 
-class History(NamedTuple):
+class KeptSteps(NamedTuple):
     """Every tensor is [step, trajectory, ...]."""
 
     seen: Sequence[Tensor]
@@ -60,7 +60,7 @@ class Loops:
         self.observe_adjoint = Kernel(functions[0].observe_adjoint, False)
         self.jet = [Kernel(x.jet, fused, carried=6) for x, fused in pairs]
 
-    def forward(self, inputs: Inputs, keep: bool) -> tuple[History, Kept]:
+    def forward(self, inputs: Inputs, keep: bool) -> tuple[KeptSteps, Kept]:
         carry: Group = inputs.carry
         memory: Group = inputs.memory
         columns, kept = Columns(len(inputs.noise)), []
@@ -72,10 +72,10 @@ class Loops:
             if keep:
                 kept.append((carry[: self.states], *saved))
             carry, memory = following, remembered
-        return History(*columns.whole), kept
+        return KeptSteps(*columns.whole), kept
 
     def backward(
-        self, inputs: Inputs, history: History, kept: Kept, factors: Tensor, mix: StepMixer | None
+        self, inputs: Inputs, history: KeptSteps, kept: Kept, factors: Tensor, mix: StepMixer | None
     ) -> Group:
         """The cotangents of each step's `DistParams`, from the rewards' `factors`."""
         steps, columns = _steps(self.adjoint, inputs), Columns(len(kept))
@@ -105,7 +105,7 @@ class Loops:
     def backward_by_rule(
         self,
         inputs: Inputs,
-        history: History,
+        history: KeptSteps,
         kept: Kept,
         factors: Tensor,
         mix: StepMixer | None,
@@ -151,7 +151,7 @@ class Loops:
 
     def jets(
         self, inputs: Inputs, direction: Sequence[Tensor], memory: Sequence[Group]
-    ) -> tuple[History, Group]:
+    ) -> tuple[KeptSteps, Group]:
         """Also the rewards' two derivatives, from the weights' first and the memory's two."""
         still = [None] * len(inputs.carry)
         jets: Sequence[Group] = [inputs.carry, still, still, inputs.memory, *memory]
@@ -160,7 +160,7 @@ class Loops:
             *following, dist_params, outcome, rewards = step(*jets, [inputs.noise[t]])
             columns.write(t, jets[0][self.states :], jets[3], dist_params, outcome, rewards)
             jets = following
-        return History(*columns.whole[:-1]), columns.whole[-1]
+        return KeptSteps(*columns.whole[:-1]), columns.whole[-1]
 
 
 def _steps(kernels: list[Kernel], inputs: Inputs, *more: Sequence[Tensor]) -> list[Function]:
