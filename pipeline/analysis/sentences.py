@@ -22,7 +22,7 @@ from .pooling import pooled
 from .regions import among, at, extreme, span
 from .seeds import median
 from .step import measured_step, step
-from .training import training
+from .training import RETURN, training
 from .winner import winner
 from .wording import counted, number, percent
 
@@ -35,8 +35,9 @@ def headline(history: xr.Dataset, found: xr.Dataset) -> list[str]:
     paragraphs = [
         failed_checks(final),
         chain(training(history), tours(final)),
-        chain(choice(found), change(final), certainty(final, found)),
-        _needed(found) if ITERATION in history.dims else (),
+        # The returns say what to train on. One window's verdict would seem to contradict them.
+        () if RETURN in history else chain(choice(found), change(final), certainty(final, found)),
+        _needed(found) if ITERATION in history.dims and RETURN not in history else (),
         root_causes(final),
         measured_step(found),
         remedy(final, found),

@@ -109,7 +109,9 @@ def columns(history: xr.Dataset, found: xr.Dataset, most: int) -> list[Column]:
     searched = found["best_step"].notnull()
     falls = _with_errors(found, "best_gain").where(found["best_step"] > 0, "")
     table += [
-        column("use", 1, found["recommended"], plain),
+        column(
+            "best in\nlast window" if RETURN in history else "use", 1, found["recommended"], plain
+        ),
         column("how\nsure", 2, _how_sure(found), str),
         column("step", 1, found["best_step"]),
         replace(column("fall in\nthe loss", 3, falls, str), numeric=True),

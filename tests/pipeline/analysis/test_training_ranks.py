@@ -40,7 +40,8 @@ def test_settings_are_ranked_and_those_that_overlap_are_named(capsys):
     assert "The first cannot be told apart from (horizon=16)." in text
     assert "clearly ahead" in said(sweep([steps, 10 + steps, 20 + steps]))
     print_summary(results)
-    assert "3.5 (" in capsys.readouterr().out
+    assert "3.5 (" in (printed := capsys.readouterr().out)
+    assert "Use " not in printed
 
 
 def test_three_seeds_tell_nothing_apart():
