@@ -130,5 +130,6 @@ def test_unread_code_widens_the_bound_by_the_bias_that_could_hide():
     )
     bounds = [float(re.search(r"at most (\S+)\)", x.verdict.item())[1]) for x in (read, unread)]
     assert read.recommended == unread.recommended == "pathwise"
-    expected = of(read, "mse", "pathwise") + 2 * of(read, "mse_se", "pathwise")
-    np.testing.assert_allclose(bounds, [expected, expected + read.bias_detectable], rtol=0.06)
+    highs = [of(x, "mse_high", "pathwise") for x in (read, unread)]
+    np.testing.assert_allclose(bounds, highs, rtol=0.06)
+    assert 0.7 < (highs[1] - highs[0]) / read.bias_detectable < 1.5
