@@ -23,7 +23,7 @@ from ...core.trees import Tree, refilled, tensors
 from ...spec.errors import FailedError, UnsupportedError
 from ..recording.recorder import Recorder
 from ..recording.step import RecordedStep
-from .loops import KeptSteps, Inputs, Kept, Loops
+from .loops import Inputs, Kept, KeptSteps, Loops
 
 LOOPS = LRUCache[Hashable, Loops](32)
 

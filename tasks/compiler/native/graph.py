@@ -13,7 +13,7 @@ Besides the elementwise operations of `operations.py`, a node is one of these:
 | `sincos`  | A scalar's sine and cosine. It has no derivative     |                    |
 | `factor`  | The LU factors of a square matrix, and their pivots  | Its number of rows |
 | `solve`   | From a matrix, its factors and b, x with A x = b     | A `System`         |
-| `carry`   | In a loop: the argument, and then the last `next`    | A `LoopVariable`        |
+| `carry`   | In a loop: the argument, and then the last `next`    | A `LoopVariable`   |
 | `slice`   | In a loop: this iteration's part of the argument     | The `Loop`         |
 | `final`   | A carry's value when its loop has ended              |                    |
 | `history` | Its values after all iterations, end to end          |                    |
