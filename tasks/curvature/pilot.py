@@ -18,7 +18,7 @@ from .samples import Samples
 from .trust import wrong_double_backward
 
 ENOUGH_TRAJECTORIES = 128
-CHECKED_STEPS = 16
+CHECKED_STEPS = 21
 # Rollouts for the search, beyond those of finite differences: in the pilot, and in other blocks.
 MOST_STEPS, SHARED_STEPS = 9, 2
 
