@@ -41,6 +41,7 @@ def run_page(page, folder, cache):
     )
 
 
+@pytest.mark.end_to_end
 @each_page
 def test_examples_run(page, tmp_path, cache):
     ran = run_page(page, tmp_path, cache)

@@ -28,7 +28,7 @@ def reduced(workflow):
         if len(axis.values) > 2 and isinstance(axis.values[0], Real)
     }
     changes |= SMALL | {"horizon": min(8, *workflow.values("horizon"))}
-    if workflow.values("env")[0]["name"] == "cheetah":  # So short a step needs no compiling.
+    if workflow.name == load_workflow("robot").name:  # So short a step needs no compiling.
         changes |= {"env.substeps": 1, "env.timestep": 0.001}
     if train := workflow.cell(0).train:
         changes["train.iterations"] = 2
@@ -37,6 +37,7 @@ def reduced(workflow):
     return [f"{key}={json.dumps(value)}" for key, value in changes.items()]
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("name", shipped())
 def test_it_runs_and_reports(name, client, tmp_path, capsys):
     if name in SIMULATORS:

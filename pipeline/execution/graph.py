@@ -1,6 +1,6 @@
 """One cell's Dask graph, and the function behind each of its tasks.
 
-    check, rollout (per block) -> merge -> estimate -> curvature (per block) -> merge -> write
+    check -> rollout (per block) -> merge -> estimate -> curvature (per block) -> merge -> write
 
 The task `estimate` runs three stages: it finds jumps, estimates and pilots.
 
@@ -66,12 +66,12 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
     small = count == 1 and settings.trajectories * settings.horizon <= FEW_STEPS
     if small and job.run.cells >= MANY_CELLS and not job.grows:
         return graph, add(all_stages, 0)
-    new = count * len(job.batches)
+    new, checked = count * len(job.batches), add(check, 0)
     parts = [add(saved_stats, 0)] if job.saved else []
-    parts = folded(parts + [add(rollout, k, k, new) for k in range(new)])
+    parts = folded(parts + [add(rollout, k, k, new, checked) for k in range(new)])
     if job.grows:
         parts = [add(merge, len(graph), len(graph), *parts)]
-    estimated = add(estimate, 0, add(check, 0), *parts)
+    estimated = add(estimate, 0, checked, *parts)
     count = 1 if settings.curvature == () else count
     curvatures = folded([add(curvature, k, k, count, estimated) for k in range(count)])
     if job.grows:
@@ -87,12 +87,12 @@ def check(job: Job, files: Files) -> StageOutput:
     return _stage(job, files, "check", lambda analysis: StageOutput(analysis.check()))
 
 
-def rollout(job: Job, files: Files, part: int, parts: int) -> StageOutput:
+def rollout(job: Job, files: Files, part: int, parts: int, checked: StageOutput) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
         blocks = range(job.batches.start * analysis.blocks, job.batches.stop * analysis.blocks)
         return StageOutput([analysis.rollout(k) for k in _share(blocks, part, parts)])
 
-    return _stage(job, files, f"rollout {part}", work)
+    return _stage(job, files, f"rollout {part}", work, checked)
 
 
 def merge(job: Job, files: Files, number: int, *parts: StageOutput) -> StageOutput:

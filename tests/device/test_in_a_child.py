@@ -19,6 +19,7 @@ from second_device.build import CannotBuild, library
 SECONDS_FOR_ONE, SECONDS_FOR_ALL = 240, 900
 
 
+@pytest.mark.end_to_end
 @pytest.mark.timeout(SECONDS_FOR_ALL + 360)
 def test_on_a_gpu(tmp_path, subtests, pytestconfig):
     report = tmp_path / "report.xml"

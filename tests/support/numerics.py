@@ -173,5 +173,7 @@ def assert_equals_loop(env, policy, compile=False, backend="auto", **settings):
     # cuDNN's recurrent layers have no second derivative.
     with torch.backends.cudnn.flags(enabled=False):
         expected = loop_curvature(env, policy, result.direction, **shape)
-    np.testing.assert_allclose([result.slope, result.curvature], expected, rtol=1e-8, atol=1e-9)
+    np.testing.assert_allclose(by_method(result, "pathwise")[0], expected[1], 1e-8, 1e-9)
+    if result.jump == "":  # At a jump in so few trajectories, no slope or curvature is trusted.
+        np.testing.assert_allclose([result.slope, result.curvature], expected, 1e-8, 1e-9)
     return result

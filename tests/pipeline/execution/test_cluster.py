@@ -175,7 +175,7 @@ def test_the_dashboard_shows_stages_and_the_run(tmp_path, two_workers):
     scheduler = two_workers.cluster.scheduler
     (span,) = scheduler.extensions["spans"].spans_search_by_name["gradsweep", "on show"]
     stages = {group.prefix.name for group in span.traverse_groups()}
-    assert stages == {"rollout", "estimate", "curvature", "write"}
+    assert stages == {"check", "rollout", "estimate", "curvature", "write"}
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     assert b"bokeh" in opener.open(two_workers.dashboard_link).read().lower()
 

@@ -46,7 +46,7 @@ def test_torchrls_pendulum_equals_the_loop(run):
     results = run({**workflow, **settings, "sweep": {"horizon": [3, 6]}})
     for horizon in (3, 6):
         env, policy = RecordedPendulum(), seeded_mlp(2, torch.float64)
-        gradsweep.analyze(env, policy, horizon=horizon, curvature=[], **settings)
+        gradsweep.analyze(env, policy, horizon=horizon, curvature=[], check=False, **settings)
         loops = pendulum_loops(policy, env.seen[:horizon])
         assert_matches_loops(results.sel(horizon=horizon), loops, tolerance=1e-5)
 
@@ -62,7 +62,9 @@ def test_a_warp_kernel_has_the_loops_gradients_and_the_curvature_of_the_same_phy
 
     for gravity in (2, 5):
         cell, twin = results.sel(env_gravity=gravity), TorchPendulums(64, gravity)
-        exact = gradsweep.analyze(twin, seeded_mlp(2), curvature=["pathwise"], **settings)
+        exact = gradsweep.analyze(
+            twin, seeded_mlp(2), curvature="pathwise", check=False, **settings
+        )
         assert cell.curvature.item() == pytest.approx(exact.curvature.item(), rel=0.02)
         assert cell.curvature_method == "finite_difference"
         double_backward = cell.curvature_by_method.sel({"method": "pathwise"}).item()

@@ -40,7 +40,9 @@ def test_comments_blank_lines_and_line_ends_change_nothing(sweep, tmp_path):
     edited = SIM.replace("\n\n", "\n\n\n    # Another.\n").replace("\n", "\r\n")
     grown = sweep([1, 2], edited)
     assert simulated(tmp_path / "log.txt") == {2}
-    xarray.testing.assert_identical(grown, sweep([1, 2], edited, "whole"))
+    stores = grown, sweep([1, 2], edited, "whole")
+    # The note names a line of the code, which has moved.
+    xarray.testing.assert_identical(*(x.drop_vars("backend_note") for x in stores))
 
 
 def test_a_change_of_code_is_accepted_or_recomputed(sweep, tmp_path, capsys):

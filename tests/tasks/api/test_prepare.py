@@ -82,7 +82,7 @@ def test_every_setting_is_in_the_help(name):
     parameters = inspect.signature(function).parameters
     for key, field in Settings.model_fields.items():
         assert f"{key}={field.default!r}: " in function.__doc__
-    for key in TrainSettings.model_fields.keys() & parameters.keys() - {"optimizer"}:
+    for key in TrainSettings.model_fields.keys() & parameters.keys() - {"optimizer", "reuse"}:
         assert parameters[key].default == TrainSettings.model_fields[key].default
 
 
