@@ -136,7 +136,7 @@ class Space:
 
     def vectors(self, function: Callable[..., Node], *operands: Symbols) -> Symbols:
         """Apply a function of nodes to each vector along the last dimension."""
-        shape = torch.broadcast_shapes(*(x.ids.shape[:-1] for x in operands))
+        shape = np.broadcast_shapes(*(x.ids.shape[:-1] for x in operands))
         ids = torch.cat([x.ids.expand(*shape, -1) for x in operands], -1)
         codes, restore = self._rowwise(ids.numpy().reshape(-1, ids.shape[-1]))
         edges = np.cumsum([x.ids.shape[-1] for x in operands[:-1]], dtype=int)
