@@ -48,7 +48,7 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
     settings = job.cell.settings
     sent = Task(None, dict, List(*(List(name, TaskRef(file.key)) for name, file in files.items())))
 
-    def add(function: Callable[..., Any], number: int, *arguments: int | Key) -> Key:
+    def add(function: Callable[..., Any], number: int, *arguments: object) -> Key:
         # Keys must be new: for one that it still holds, Dask returns the old result or error.
         key: Key = (function.__name__, job.run.id, submission, *job.position, number)
         references = (TaskRef(item) if isinstance(item, tuple) else item for item in arguments)
@@ -66,7 +66,8 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
     small = count == 1 and settings.trajectories * settings.horizon <= FEW_STEPS
     if small and job.run.cells >= MANY_CELLS and not job.grows:
         return graph, add(all_stages, 0)
-    new, checked = count * len(job.batches), add(check, 0)
+    new = count * len(job.batches)
+    checked = add(check, 0) if settings.check else StageOutput(())
     parts = [add(saved_stats, 0)] if job.saved else []
     parts = folded(parts + [add(rollout, k, k, new, checked) for k in range(new)])
     if job.grows:

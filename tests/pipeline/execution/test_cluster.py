@@ -171,7 +171,7 @@ class Alone(Line):
 
 
 def test_the_dashboard_shows_stages_and_the_run(tmp_path, two_workers):
-    run(TINY | {"name": "on show"}, tmp_path / "store", two_workers)
+    run(TINY | {"name": "on show", "check": True}, tmp_path / "store", two_workers)
     scheduler = two_workers.cluster.scheduler
     (span,) = scheduler.extensions["spans"].spans_search_by_name["gradsweep", "on show"]
     stages = {group.prefix.name for group in span.traverse_groups()}

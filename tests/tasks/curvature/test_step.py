@@ -159,8 +159,8 @@ def test_the_search_runs_without_curvature_if_asked():
 def test_a_stateful_simulator_takes_seven_rollouts_a_block_with_the_checks(blocks):
     torch.manual_seed(0)
     env = Hidden(Pendulum(), 32, Taped.apply)
-    result = gradsweep.analyze(env, MLP(3, 1, [4]).double(), horizon=24, trajectories=32 * blocks)
-    assert env.steps <= 7 * 24 * blocks
+    result = gradsweep.analyze(env, MLP(3, 1, [4]).double(), horizon=16, trajectories=32 * blocks)
+    assert env.steps <= max(7 * 16 * blocks, 6 * 16 + 6 * 3)  # The checks roll out 3 steps 6 times.
     assert result.best_gain > 3 * result.best_gain_se
     assert result.curvature_method != "pathwise"
 
