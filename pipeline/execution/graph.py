@@ -91,7 +91,8 @@ def check(job: Job, files: Files) -> StageOutput:
 def rollout(job: Job, files: Files, part: int, parts: int, checked: StageOutput) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
         blocks = range(job.batches.start * analysis.blocks, job.batches.stop * analysis.blocks)
-        return StageOutput([analysis.rollout(k) for k in _share(blocks, part, parts)])
+        share = _share(blocks, part, parts)
+        return StageOutput([analysis.rollout(k, checked.open()) for k in share])
 
     return _stage(job, files, f"rollout {part}", work, checked)
 

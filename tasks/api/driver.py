@@ -66,7 +66,8 @@ class Driver(Analysis):
     def check(self) -> tuple[Finding, ...]:
         return self.source.check()
 
-    def rollout(self, block: int) -> GradientStats:
+    def rollout(self, block: int, failures: tuple[Finding, ...] = ()) -> GradientStats:
+        self.source.heed(failures)
         settings, selection = self.settings, self.selection
         with_direction = bool(self.curvature_blocks or settings.profile)
         second_order = "pathwise" in self.methods or settings.wants_hessian
@@ -125,6 +126,7 @@ class Driver(Analysis):
         return range(*(count // self.settings.trajectories * self.blocks for count in counts))
 
     def pilot(self, estimate: Estimate) -> Piloted:
+        self.source.heed(estimate.evidence.failures)
         settings, capabilities = self.settings, estimate.capabilities
         pilot, reason = Pilot(Orders(self.methods)), estimate.evidence.coupled
         if estimate.direction is None:
@@ -145,6 +147,7 @@ class Driver(Analysis):
         return Piloted(**vars(estimate), pilot=pilot, no_rollouts=reason)
 
     def measure(self, piloted: Piloted, block: int) -> Samples:
+        self.source.heed(piloted.evidence.failures)
         if piloted.no_rollouts or block < piloted.pilot.blocks:
             return Samples({})
         with self.source.replaying() as simulator:
@@ -152,6 +155,7 @@ class Driver(Analysis):
             return measure_block(simulator, block, direction, orders, piloted.capabilities)
 
     def finish(self, piloted: Piloted, others: Samples | None) -> Result:
+        self.source.heed(piloted.evidence.failures)
         settings, samples = self.settings, piloted.pilot.samples.merge(others or Samples({}))
         curvature, step = self._along_the_direction(piloted, samples)
         result, warnings = piloted.result | Result.of(curvature) | step, list(piloted.warnings)

@@ -26,7 +26,7 @@ from ..jumps.search import is_engine, simulated_jumps, watched_jumps
 from ..jumps.steps import watched_steps
 from ..spec.capabilities import Capabilities
 from ..spec.errors import UnsupportedError
-from ..spec.findings import Finding
+from ..spec.findings import GRADIENTS_ON, Finding
 from ..spec.results import Result
 from ..stats.gradient_stats import GradientStats
 from ..stats.jumps import Jump
@@ -58,6 +58,11 @@ class SimulatedSource(TrajectorySource):
         if self._failures is None:
             self._failures = quick_failures(*self._arguments) if self.settings.check else ()
         return self._failures
+
+    def heed(self, failures: tuple[Finding, ...]) -> None:
+        """With a graph such a simulator is another one, whose losses and score are wrong too."""
+        if any(failure.check == GRADIENTS_ON for failure in failures):
+            self.simulator().eager.changes_with_graph = True
 
     def block(self, index: int, passes: Passes) -> Block:
         """Each rollout of a stateful simulator costs so much that one must serve every purpose."""

@@ -63,6 +63,10 @@ class TrajectorySource(ABC):
         """The quick checks that fail."""
         return ()
 
+    def heed(self, failures: tuple[Finding, ...]) -> None:
+        """Simulate from now on as these failures require. Another worker may have found them."""
+        return
+
     @abstractmethod
     def block(self, index: int, passes: Passes) -> Block:
         """Called inside `actor.isolated()`, which also covers the use of its batch."""

@@ -1,6 +1,7 @@
 """The user's own code under plain autograd. It is the reference for every other backend."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -131,6 +132,8 @@ class EagerBackend:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        self.changes_with_graph = False
+        """Whether the quick checks have found that gradients change the simulator's values."""
         self.spare: AutogradRollout | None = None
         """A rollout made to verify a recording that was then refused. It serves as the result,
         because the user's code may keep count of its calls."""
@@ -146,9 +149,7 @@ class EagerBackend:
             start = self.problem.start(start.key)
         if rule is not None:
             return self.run(start, gated=gated)
-        # Code that takes forces by `autograd.grad` needs gradients on, whatever else it asks.
-        off = "is_grad_enabled" in self._names and "grad" not in self._names
-        with without_autograd() if off else torch.no_grad():
+        with self._without_graph():
             rollout = self.run(start)
         rollout.graph.spent = True
         return rollout
@@ -156,17 +157,20 @@ class EagerBackend:
     @property
     def why_no_graph(self) -> str:
         """Why the simulator must never be given a graph, or ""."""
-        asked = sorted(self._names & GRADIENT_QUERIES)
+        if self.changes_with_graph:
+            return "the step's values change with gradients on"
+        settings = self.problem.settings
+        alone = settings.estimators == ("score",) and settings.direction != "pathwise"
+        # With other estimators it is for the quick checks to say whether the values change.
+        asked = sorted(self._names & GRADIENT_QUERIES) if alone else []
         reason = "the step reads {}, so it may change with gradients on, and score needs none"
         return reason.format(asked[0]) if asked else ""
 
     @cached_property
     def _names(self) -> frozenset[str]:
-        """Those in the simulator's code, if score alone is asked for. Otherwise the quick checks
-        compare its values with and without gradients."""
-        problem, settings = self.problem, self.problem.settings
-        alone = settings.estimators == ("score",) and settings.direction != "pathwise"
-        if not alone or not problem.differentiable or isinstance(problem.env, Wrapped):
+        """Those in the simulator's code."""
+        problem = self.problem
+        if not problem.differentiable or isinstance(problem.env, Wrapped):
             return frozenset()
         found = identity([problem.env], SIMULATOR_METHODS, LIBRARIES)
         scripts = "".join(
@@ -181,9 +185,9 @@ class EagerBackend:
             rollout = self.run(start)
             return Derivatives.of_jet(*jet_of(rollout.loss), rollout)
 
-    @torch.no_grad()
     def precision(self, start: Start) -> tuple[Precision, AutogradRollout]:
-        return self.watch(self._unused(start))
+        with self._without_graph():
+            return self.watch(self._unused(start))
 
     def watch(self, start: Start) -> tuple[Precision, AutogradRollout]:
         """Run, and note the types in which that computes."""
@@ -248,6 +252,11 @@ class EagerBackend:
             if t + 1 == len(start.noise):
                 break
         return rollout
+
+    def _without_graph(self) -> AbstractContextManager[Any]:
+        """Code that takes forces by `autograd.grad` needs gradients on, whatever else it asks."""
+        off = self.why_no_graph and "is_grad_enabled" in self._names and "grad" not in self._names
+        return without_autograd() if off else torch.no_grad()
 
     def _new_graph(self, gated: bool) -> Graph:
         if earlier := self._live and self._live():

@@ -5,6 +5,7 @@ from typing import Literal
 
 Status = Literal["passed", "failed", "unresolved", "skipped"]
 RuledOut = Literal["nothing", "pathwise", "all"]
+GRADIENTS_ON = "gradients on"
 
 
 @dataclass(frozen=True)

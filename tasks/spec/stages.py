@@ -8,7 +8,7 @@ any schedule gives the same bits. Everything that passes between stages is small
 """
 
 from abc import ABC, abstractmethod
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Protocol, Self, TypeVar
 
 from .findings import Finding
@@ -37,7 +37,7 @@ class Analysis(ABC):
         return ()
 
     @abstractmethod
-    def rollout(self, block: int) -> Mergeable: ...
+    def rollout(self, block: int, failures: tuple[Finding, ...] = ()) -> Mergeable: ...
 
     def find_jumps(self, stats: Any) -> Any:
         return None
@@ -72,8 +72,9 @@ def judge(analysis: Analysis, failures: tuple[Finding, ...], stats: Any) -> Any:
 def run_stages(analysis: Analysis) -> Result:
     """Run every stage here, one block in memory at a time."""
     failures = analysis.check()
-    stats = reduce(merge, map(analysis.rollout, range(analysis.blocks)))
+    rollout = partial(analysis.rollout, failures=failures)
+    stats = reduce(merge, map(rollout, range(analysis.blocks)))
     while blocks := analysis.further_blocks(estimate := judge(analysis, failures, stats)):
-        stats = reduce(merge, map(analysis.rollout, blocks), stats)
+        stats = reduce(merge, map(rollout, blocks), stats)
     measured = (analysis.measure(estimate, k) for k in range(analysis.curvature_blocks))
     return analysis.finish(estimate, reduce(merge, measured) if analysis.curvature_blocks else None)

@@ -47,13 +47,13 @@ class Recorder:
     def __init__(self, eager: EagerBackend, cache: RecordingCache) -> None:
         self.eager, self.problem, self.cache = eager, eager.problem, cache
         self.failure = "the environment is stateful" if self.problem.stateful else ""
-        self.failure = self.failure or eager.why_no_graph
         if isinstance(self.problem.policy, JaxPolicy):
             self.failure = "the policy is written in JAX"
         self._steps = WeakKeyDictionary[Start, RecordedStep]()
 
     def step(self, start: Start) -> RecordedStep:
         """Each start is looked at anew, since `init` may leave tensors behind that steps read."""
+        self.failure = self.failure or self.eager.why_no_graph
         if not self.failure and start not in self._steps:
             with Attempt() as attempt, torch.enable_grad():
                 self._steps[start] = self._cached(start)

@@ -15,7 +15,7 @@ from ...core.declining import Attempt
 from ...core.problem import Problem
 from ...core.value import Value
 from ...jumps.search import is_engine
-from ...spec.findings import Finding
+from ...spec.findings import GRADIENTS_ON, Finding
 from ...spec.settings import Settings
 from ..experiment import Experiment
 from . import derivatives
@@ -86,7 +86,7 @@ def _all(experiment: Experiment) -> Iterator[Finding]:
     yield derivatives.finite(base)
 
     blocked = "needs rollouts that repeat" if independence.blocks(replay) else ""
-    yield (gradients_on := _skip("gradients on", blocked) or independence.gradients_on())
+    yield (gradients_on := _skip(GRADIENTS_ON, blocked) or independence.gradients_on())
     yield (leakage := _skip("leakage", blocked) or independence.leakage())
     blocked = blocked or ("needs independent trajectories" if leakage.status == "failed" else "")
     yield _skip("reset", blocked) or independence.reset()

@@ -14,7 +14,7 @@ from ...compiler.sources import users_line
 from ...core.autograd import with_autograd, without_autograd
 from ...core.randomness import preserved_globals, seed_globals
 from ...core.torch_private import inside_custom_function
-from ...spec.findings import Finding, RuledOut
+from ...spec.findings import GRADIENTS_ON, Finding, RuledOut
 from ..experiment import Experiment, Trial
 from ..signals import Handover, differs, finite, first, largest
 
@@ -108,9 +108,9 @@ class Independence:
     def gradients_on(self) -> Finding:
         found = self._difference(self.experiment.base, self.everyone)
         if not found or found.faint:  # torch may choose other kernels for a graph.
-            return Finding("gradients on", "passed", "the losses are the same with and without")
+            return Finding(GRADIENTS_ON, "passed", "the losses are the same with and without")
         return Finding(
-            "gradients on",
+            GRADIENTS_ON,
             "failed",
             f"turning gradients on changed {found.what} trajectories"
             + (self.depends_on_gradients and f", and {self.depends_on_gradients}"),

@@ -170,7 +170,7 @@ class Counting(Analysis):
     def analysis(self, policy, settings):
         return self
 
-    def rollout(self, block):
+    def rollout(self, block, failures):
         time.sleep(0.01)
         return Digits(block % 10)
 

@@ -49,7 +49,7 @@ class StatefulBall:
 
 
 def assert_bounces(kind, query, **settings):
-    settings |= {"horizon": 4, "trajectories": 8, "estimators": "score"}
+    settings = {"horizon": 4, "trajectories": 8, "estimators": "score"} | settings
     found = analyze(kind(QUERIES[query]), Constant(-0.6), **settings)
     bounces, falls = (
         analyze(kind(lambda *_, x=x: x), Constant(-0.6), **settings | {"backend": "eager"})
@@ -57,7 +57,9 @@ def assert_bounces(kind, query, **settings):
     )
     assert falls.loss > 2 * bounces.loss
     np.testing.assert_allclose(found.loss, bounces.loss, rtol=1e-12)
-    np.testing.assert_allclose(found.gradient, bounces.gradient, rtol=1e-12)
+    np.testing.assert_allclose(found.best_gain, bounces.best_gain, rtol=1e-9)
+    scores = (x.gradient.sel(estimator="score") for x in (found, bounces))
+    np.testing.assert_allclose(*scores, rtol=1e-12)
 
 
 @pytest.mark.parametrize("backend", ["auto", "eager", "recorded", "native", "inductor"])
@@ -74,6 +76,12 @@ def test_in_a_stateful_simulator(query):
 @pytest.mark.parametrize("query", QUERIES)
 def test_where_the_curvature_would_like_a_graph(query):
     assert_bounces(Ball, query)
+
+
+@pytest.mark.parametrize("kind", [Ball, StatefulBall])
+@pytest.mark.parametrize("query", QUERIES)
+def test_with_every_estimator_once_the_checks_have_found_it(kind, query):
+    assert_bounces(kind, query, estimators=None, direction="score", check=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
