@@ -27,7 +27,7 @@ from ..stats.best_step import BestStep
 from ..stats.estimate import Estimate, estimate
 from ..stats.evidence import Evidence
 from ..stats.gradient_stats import GradientStats
-from ..stats.jumps import Jump, early_ends
+from ..stats.jumps import Jump
 from ..stats.pool import Update
 from ..stats.recipes import Question
 from ..stats.verdict import FEWEST_TRAJECTORIES
@@ -105,21 +105,13 @@ class Driver(Analysis):
     def estimate(
         self, stats: GradientStats, failures: tuple[Finding, ...], jumps: tuple[Jump, ...] | None
     ) -> Estimate:
-        read = jumps is not None and not stats.capabilities.custom_backward
-        jumps, loss, fall_weight = jumps or (), stats.loss, 0.0
-        if stats.compares_pathwise and (jumps or not read) and not any(x.crossed for x in jumps):
-            jumps += early_ends(stats.lengths)
-        may_fall = self._seeks_jumps and self.source.may_end and self.settings.horizon > 1
-        if may_fall and stats.compares_pathwise and not read and loss.count > 1:
-            fall_weight = loss.mean[0, 0] ** 2 / max(loss.covariance[0, 0], 1e-30)
-        evidence = Evidence(failures, jumps, read, self.earlier, fall_weight=fall_weight)
+        searched = jumps is not None
+        evidence = Evidence(failures, jumps or (), searched, self.earlier, self.source.may_end)
         precision = 100 * torch.finfo(self.actor.dtype).eps
         question = Question(
             self.settings, self.selection, self.actor.sizes, precision, self.source.advice
         )
-        return estimate(
-            stats, evidence if stats.usage.episode_ended else evidence.without_resets(), question
-        )
+        return estimate(stats, evidence, question)
 
     def further_blocks(self, estimate: Estimate) -> range:
         counts = estimate.result.values["trajectory_count"], estimate.next_count

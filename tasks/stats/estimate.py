@@ -17,6 +17,7 @@ from .estimator_stats import EstimatorStats
 from .evaluation import Evaluation
 from .evidence import Evidence
 from .gradient_stats import GradientStats
+from .jumps import early_ends
 from .pool import Series, update_of
 from .recipes import Question
 from .stopping import Look, stop_reason
@@ -49,6 +50,7 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
     settings, sizes, look = question.settings, question.sizes, None
     if settings.max_trajectories is not None:
         look = Look(stats.count, settings.trajectories, settings.max_trajectories)
+    evidence = _completed(evidence, stats, settings)
     evaluation = Evaluation(stats, evidence, question)
     capabilities, loss, bias = evaluation.capabilities, stats.loss, evaluation.pathwise_bias
     lost = evaluation.lost_by_pathwise()
@@ -96,6 +98,20 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
     rest = capabilities, evidence, warnings, stats.usage, next_count
     unbounded = found.unbounded or "too few trajectories of this batch fell or crossed a jump"
     return Estimate(result, _unit(vector), shares, unbounded * found.few_crossed, *rest)
+
+
+def _completed(evidence: Evidence, stats: GradientStats, settings: Settings) -> Evidence:
+    """With what the batch itself shows of falls and resets."""
+    read = evidence.code_is_read and not stats.capabilities.custom_backward
+    jumps, loss, fall_weight = evidence.jumps, stats.loss, 0.0
+    if stats.compares_pathwise and (jumps or not read) and not any(x.crossed for x in jumps):
+        jumps += early_ends(stats.lengths)
+    judged = (settings.max_trajectories or settings.trajectories) >= FEWEST_TRAJECTORIES
+    may_fall = settings.check and judged and evidence.may_end and settings.horizon > 1
+    if may_fall and stats.compares_pathwise and not read and loss.count > 1:
+        fall_weight = loss.mean[0, 0] ** 2 / max(loss.covariance[0, 0], 1e-30)
+    evidence = replace(evidence, jumps=jumps, code_is_read=read, fall_weight=fall_weight)
+    return evidence if stats.usage.episode_ended else evidence.without_resets()
 
 
 def _by_estimator(rows: Sequence[EstimatorStats], sizes: list[int], settings: Settings) -> Result:
