@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ..spec.settings import Settings
-from .autograd import with_autograd
+from .autograd import flattened, with_autograd
+from .contexts import isolated
 from .custom_distributions import tensors_in
 from .distributions import ActionDistribution, DistParams
-from .flags import exact_arithmetic
 from .policy_outputs import (
     Reading,
     choose_reading,
@@ -118,9 +118,7 @@ class Actor(nn.Module):
 
     def flatten(self, parts: Sequence[Tensor | None]) -> Tensor:
         """One vector from a tensor for each weight. None stands for zero."""
-        pairs = zip(self.weights.values(), parts, strict=True)
-        dense = (torch.zeros_like(p) if x is None else x.detach().to_dense() for p, x in pairs)
-        return torch.cat([x.flatten() for x in dense])
+        return flattened(parts, self.weights.values()).detach()
 
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
         parts = zip(self.weights.items(), vector.split(self.sizes), strict=True)
@@ -150,14 +148,7 @@ class Actor(nn.Module):
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Record gradients whatever the caller's mode is, and undo every side effect."""
-        with (
-            preserved_globals(self.device),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            exact_arithmetic(self.policy),
-            self.snapshots,
-        ):
-            self.snapshots.take(self.policy)
+        with isolated(self.device, self.snapshots, self.policy):
             validated = distributions_validate()
             # Validation would raise on one NaN trajectory, and wait for the GPU at every step.
             Distribution.set_default_validate_args(False)

@@ -62,6 +62,15 @@ def pull_back(
     return list(map(dict(zip(wanted, found, strict=True)).get, range(len(targets))))
 
 
+def flattened(grads: Iterable[Tensor | None], leaves: Iterable[Tensor], *batch: int) -> Tensor:
+    """`[*batch, entries of the leaves]` from a gradient for each leaf. None stands for zero."""
+    parts = [
+        x.new_zeros(*batch, x.numel()) if g is None else g.to_dense().reshape(*batch, x.numel())
+        for g, x in zip(grads, leaves, strict=True)
+    ]
+    return torch.cat(parts, -1)
+
+
 def has_custom_backward(outputs: Iterable[Tensor]) -> bool:
     """Whether a hand-written backward lies on the way. Its own derivative may be silently wrong."""
     return any(map(is_custom, nodes_behind(outputs)))

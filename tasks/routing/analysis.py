@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.contexts import isolated
 from ..core.devices import device_name
-from ..core.randomness import BatchKey, Purpose, Stream, preserved_globals, seed_globals
-from ..core.snapshots import preserved_modules
+from ..core.randomness import BatchKey, Purpose, Stream, seed_globals
+from ..core.snapshots import Snapshots
 from ..spec.results import Result
 from ..spec.settings import Settings
 from ..spec.stages import Analysis
 from ..stats.covariance import RunningCovariance
-from ..tools.contexts import autograd_on
 from .gradients import Instances, Sample, sample
 from .graphs import Graphs
 
@@ -41,7 +41,7 @@ def _variance(spread: RunningCovariance) -> float:
 
 
 @dataclass(frozen=True)
-class Tally:
+class TourStats:
     """Blocks of tours, summed up. Each of `spreads` is over tours or over instances."""
 
     spreads: dict[str, RunningCovariance]
@@ -66,7 +66,7 @@ class RoutingAnalysis(Analysis):
         self.blocks = math.ceil(settings.trajectories / settings.block)
         self.tours = max(2, math.ceil(settings.trajectories / self.blocks / env.graphs.instances))
 
-    def rollout(self, block: int, failures: object = ()) -> Tally:
+    def rollout(self, block: int, failures: object = ()) -> TourStats:
         draw = BatchKey(self.settings.seed, block, Purpose.GRADIENT, self.tours)
         start, noise = (
             torch.Generator().manual_seed(draw.integer(stream))
@@ -74,12 +74,12 @@ class RoutingAnalysis(Analysis):
         )
         graphs = self.env.draw(start) if self.env.fresh else self.env.graphs
         device = self.parameters[0].device
-        with autograd_on(), preserved_globals(device), preserved_modules(self.policy):
+        with isolated(device, Snapshots(), self.policy):
             seed_globals(draw.integer(Stream.GLOBAL_STEPS), device)
             drawn = sample(self.env, graphs, self.policy, self.tours, self.settings.baseline, noise)
         return self._tally(graphs, drawn)
 
-    def _tally(self, graphs: Graphs, drawn: Sample) -> Tally:
+    def _tally(self, graphs: Graphs, drawn: Sample) -> TourStats:
         valid, greedy_valid = drawn.length.isfinite(), drawn.greedy_length.isfinite()
         loss = graphs.loss(drawn.length)
         gradient = drawn.gradient.flatten(0, 1)
@@ -99,9 +99,10 @@ class RoutingAnalysis(Analysis):
             samples["removed_gradient"] = gradient - samples["clipped_gradient"]
         kept = ((loss.flatten().numpy(), gradient.numpy()),) * self.settings.keep_gradients
         tour = torch.where(greedy_valid[:, None], drawn.greedy_tour.double(), math.nan)
-        return Tally({name: _spread(rows) for name, rows in samples.items()}, tour.numpy(), kept)
+        spreads = {name: _spread(rows) for name, rows in samples.items()}
+        return TourStats(spreads, tour.numpy(), kept)
 
-    def finish(self, estimate: Tally, samples: object) -> Result:
+    def finish(self, estimate: TourStats, samples: object) -> Result:
         of = estimate.spreads
         valid, invalid = of["valid_gradient"], of["invalid_gradient"]
         gradient, instances = valid.merge(invalid), of["instance_loss"].count

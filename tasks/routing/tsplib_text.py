@@ -4,7 +4,6 @@ import gzip
 import re
 import zlib
 from collections.abc import Collection
-from json import detect_encoding
 from os import PathLike
 from pathlib import Path
 
@@ -94,7 +93,9 @@ class Text:
         if len(content) > MOST_BYTES:
             raise self.error(f"holds more than {MOST_BYTES // 2**20} MB")
         # Only names and comments can hold other than ASCII, so a wrong character does no harm.
-        text = content.decode(detect_encoding(content), errors="replace")
+        text = content.decode("utf-8-sig", errors="replace")
+        if "\0" in text:
+            raise self.error("is not plain text, or is in UTF-16; save it as UTF-8")
         if not text.strip():
             raise self.error("is empty")
         return text

@@ -9,14 +9,15 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .contexts import autograd_on, isolated
+from ..core.contexts import autograd_on, isolated
+from ..core.snapshots import Snapshots
 from .second_order import SecondOrder
 
 
 def hessian(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """The second derivatives of the scalar `fn(x)`, with shape `x.shape + x.shape`."""
     leaf = _leaf(x)
-    with isolated(leaf.device):
+    with isolated(leaf.device, called := Snapshots()), called.watching():
         second = SecondOrder(lambda: _scalar(fn(leaf.clone())), [leaf], "x")
         return second.unit_products(leaf.numel(), copies=1).reshape(x.shape + x.shape)
 
@@ -28,7 +29,7 @@ def batch_hessian(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     samples that do not affect each other, and it raises if they do.
     """
     leaf = _leaf(x)
-    with isolated(leaf.device):
+    with isolated(leaf.device, called := Snapshots()), called.watching():
         if leaf.ndim == 0:
             raise ValueError("x must have the samples first, found a scalar")
         n, shape = len(leaf), leaf.shape[1:]
@@ -57,7 +58,7 @@ def hvp(fn: Callable[[Any], Tensor], module: nn.Module, vector: Tensor | ArrayLi
     size = sum(p.numel() for p in leaves)
     if not size:
         raise ValueError("the module has no trainable parameters")
-    with isolated(leaves[0].device, module):
+    with isolated(leaves[0].device, called := Snapshots(), module), called.watching():
         vectors = vector if isinstance(vector, Tensor) else torch.tensor(np.asarray(vector))
         if vectors.ndim not in (1, 2) or vectors.shape[-1] != size:
             raise ValueError(

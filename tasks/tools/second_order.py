@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.autograd import has_custom_backward
+from ..compiler.precision_watch import KinkWatch
+from ..core.autograd import flattened, has_custom_backward
+from ..core.contexts import replayer, restored
 from ..core.declining import Attempt, refusals_as
 from ..core.precision import coarsest, too_coarse
+from ..core.unfused import ASYMMETRIC, asymmetric, unfused
 from ..spec.errors import UnsupportedError
-from .contexts import replayer, restored
-from .precision import KinkWatch
-from .unfused import ASYMMETRIC, asymmetric, unfused
 
 _ROWS_AT_ONCE = 64
 _AT_ZERO = (
@@ -41,13 +41,13 @@ class SecondOrder:
                 f"fn computes partly in {too_coarse(self.dtype)}, which is too coarse for second "
                 "derivatives; remove its autocast or its casts"
             )
-        grads = self.value.requires_grad and _grad(self.value.sum(), leaves, create_graph=True)
+        grads = self.value.requires_grad and _grads(self.value.sum(), leaves, create_graph=True)
         if not grads or all(grad is None for grad in grads):
             raise ValueError(
                 f"fn's output does not depend on {name}. If it should, look for a detach(), "
                 "no_grad(), item() or NumPy call on the way, or a copy used in its place"
             )
-        self.gradient = _flat(grads, leaves)
+        self.gradient = flattened(grads, leaves)
         if has_custom_backward([self.value]):
             self._compare_with_differences()
         self._require_symmetric()
@@ -55,7 +55,7 @@ class SecondOrder:
             self._require_continuous()
 
     def weighted_gradient(self, weights: Tensor) -> Tensor:
-        return _flat(_grad(weights @ self.value, self.leaves, create_graph=True), self.leaves)
+        return _gradient(weights @ self.value, self.leaves, create_graph=True)
 
     def products(self, vectors: Tensor, gradient: Tensor | None = None) -> Tensor:
         gradient = self.gradient if gradient is None else gradient
@@ -78,7 +78,7 @@ class SecondOrder:
 
     def probe(self, seed: int = 0) -> Tensor:
         """A fixed generic direction, with each entry on the scale of its coordinate."""
-        point = _flat(self.leaves, self.leaves).detach()
+        point = flattened(self.leaves, self.leaves).detach()
         generator = torch.Generator().manual_seed(seed)
         noise = torch.randn(point.shape, generator=generator, device="cpu")
         return noise.to(point) * point.abs().clamp(min=1)
@@ -95,8 +95,8 @@ class SecondOrder:
         product, gaps = self.products(probe[None]), []
         for step in (4 * eps, 64 * eps):
             with self._shifted(step * probe):
-                grads = _grad(self.evaluate().sum(), self.leaves, create_graph=True)
-                nearby = self.products(probe[None], _flat(grads, self.leaves))
+                gradient = _gradient(self.evaluate().sum(), self.leaves, create_graph=True)
+                nearby = self.products(probe[None], gradient)
             gaps.append(float((nearby - product).norm()))
         if gaps[0] > max(eps ** (1 / 3) * float(product.norm()), 0.75 * gaps[1]):
             raise ValueError(_AT_ZERO)
@@ -122,7 +122,7 @@ class SecondOrder:
 
     def _gradient_at(self, offset: Tensor) -> Tensor:
         with self._shifted(offset):
-            return _flat(_grad(self.evaluate().sum(), self.leaves), self.leaves)
+            return _gradient(self.evaluate().sum(), self.leaves)
 
     @contextmanager
     def _shifted(self, offset: Tensor) -> Iterator[None]:
@@ -139,18 +139,14 @@ def flat_products(output: Tensor, leaves: Sequence[Tensor], cotangents: Tensor) 
     if len(cotangents) > 1:
         # With no batching rule or no memory, take them in turn. A real fault recurs there.
         with Attempt(), suppress(torch.OutOfMemoryError), refusals_as(UnsupportedError):
-            grads = _grad(output, leaves, grad_outputs=cotangents, is_grads_batched=True)
-            return _flat(grads, leaves, len(cotangents))
-    return torch.stack([_flat(_grad(output, leaves, grad_outputs=c), leaves) for c in cotangents])
+            batch = len(cotangents)
+            return _gradient(output, leaves, batch, grad_outputs=cotangents, is_grads_batched=True)
+    return torch.stack([_gradient(output, leaves, grad_outputs=c) for c in cotangents])
 
 
-def _flat(grads: Sequence[Tensor | None], leaves: Sequence[Tensor], *batch: int) -> Tensor:
-    parts = [
-        leaf.new_zeros(*batch, leaf.numel()) if g is None else g.reshape(*batch, leaf.numel())
-        for g, leaf in zip(grads, leaves, strict=True)
-    ]
-    return torch.cat(parts, dim=-1)
+def _gradient(output: Tensor, leaves: Sequence[Tensor], *batch: int, **options: Any) -> Tensor:
+    return flattened(_grads(output, leaves, **options), leaves, *batch)
 
 
-def _grad(output: Tensor, leaves: Sequence[Tensor], **options: Any) -> tuple[Tensor | None, ...]:
+def _grads(output: Tensor, leaves: Sequence[Tensor], **options: Any) -> tuple[Tensor | None, ...]:
     return torch.autograd.grad(output, leaves, retain_graph=True, allow_unused=True, **options)

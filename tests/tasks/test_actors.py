@@ -5,8 +5,7 @@ from sb3_files import VecNormalize
 from torch import nn
 
 from gradsweep import Normalized
-from gradsweep.tasks.actors import MineralActor
-from gradsweep.tasks.policies import OpenLoop
+from gradsweep.policies import MineralActor, OpenLoop
 
 X = torch.linspace(-2, 3, 12).reshape(4, 3)
 

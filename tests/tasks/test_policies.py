@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gradsweep.tasks.policies import MLP, CategoricalMLP, Linear, OpenLoop
+from gradsweep.policies import MLP, CategoricalMLP, Linear, OpenLoop
 
 
 def test_an_mlp_has_the_layers_asked_for():

@@ -11,11 +11,11 @@ from sb3_files import VecNormalize, write_zip
 from sweeps import run, save
 
 import gradsweep
+from gradsweep.envs import Pendulum
 from gradsweep.pipeline.analysis.summary import print_summary
 from gradsweep.pipeline.errors import InputError
 from gradsweep.pipeline.execution.worker.build import build
 from gradsweep.pipeline.workflow.load import load_workflow
-from gradsweep.tasks.environments import Pendulum
 
 SMALL = {"trajectories": 8, "curvature": [], "check": False, "backend": "eager"}
 STUDY = SMALL | {"env": "pendulum", "checkpoint": "run"}

@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn import functional
 
 import gradsweep
-from gradsweep.tasks.actors import MineralActor
+from gradsweep.envs import Pendulum
+from gradsweep.policies import MineralActor
 from gradsweep.tasks.checkpoints import load_checkpoint
 from gradsweep.tasks.checkpoints.files import checkpoints_in
 from gradsweep.tasks.checkpoints.mineral_config import read_config
 from gradsweep.tasks.checkpoints.saved import by_epoch
-from gradsweep.tasks.environments import Pendulum
 
 X = 3 * torch.randn(64, 3, generator=torch.Generator().manual_seed(0))
 

@@ -7,8 +7,8 @@ from torch import nn
 
 import gradsweep
 from gradsweep import Normalized
+from gradsweep.policies import MLP
 from gradsweep.tasks.checkpoints import load_checkpoint
-from gradsweep.tasks.policies import MLP
 
 X = torch.linspace(-2, 3, 12).reshape(4, 3)
 MEAN, STD = torch.tensor([0.5, -1.0, 2.0]), torch.tensor([2.0, 0.5, 1.0])

@@ -6,7 +6,7 @@ from mineral_runs import affine, linear
 from saved_agents import assert_same, drawn, sampled
 
 import gradsweep
-from gradsweep.tasks.environments import Pendulum
+from gradsweep.envs import Pendulum
 
 X = torch.randn(32, 3, generator=torch.Generator().manual_seed(0))
 MEAN, STD = torch.tensor([[0.5, -1.0, 0.0]]), torch.tensor([[2.0, 0.05, 1.0]])

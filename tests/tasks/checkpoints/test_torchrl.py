@@ -13,8 +13,8 @@ from torchrl.envs import Compose, ObservationNorm, PendulumEnv, RewardScaling, V
 from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, TanhNormal
 
 import gradsweep
+from gradsweep.envs import Pendulum
 from gradsweep.tasks.checkpoints import load_checkpoint
-from gradsweep.tasks.environments import Pendulum
 
 X = 2 * torch.randn(32, 3, generator=torch.Generator().manual_seed(0))
 BOUNDED = {"distribution": "tanh_normal", "bounds": (-0.5, 1.5)}

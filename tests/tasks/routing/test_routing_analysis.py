@@ -7,8 +7,10 @@ import torch
 from tsplib_files import OPTIMA, instance
 
 import gradsweep
+from gradsweep.envs import Routing
+from gradsweep.policies import EdgeNetwork, EdgeScores
 from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
-from gradsweep.tasks.routing import EdgeNetwork, EdgeScores, Graphs, Routing, sinkhorn
+from gradsweep.tasks.routing import Graphs, sinkhorn
 from gradsweep.tasks.routing.tours import decode
 from gradsweep.tasks.spec.errors import GradsweepWarning
 from gradsweep.tasks.spec.settings import Settings

@@ -110,7 +110,6 @@ def test_edges_that_are_not_listed_are_missing(read, layout, numbers):
 
 SAVED = {
     "windows": POINTS.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16": POINTS.encode("utf-16"),
     "latin-1": POINTS.replace("three", "drei Städte: 1").encode("latin-1"),
     "gzip": gzip.compress(POINTS.encode()),
     "case and tabs": POINTS.lower().replace(" ", "\t"),
@@ -124,6 +123,11 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_files_as_people_save_them(read, form):
     assert read(SAVED[form]) == [[INF, 3, 10], [3, INF, 9], [10, 9, INF]]
+
+
+def test_utf_16_is_named(read):
+    with pytest.raises(ValueError, match="UTF-16; save it as UTF-8"):
+        read(POINTS.encode("utf-16"))
 
 
 @pytest.mark.parametrize(
