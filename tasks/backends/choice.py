@@ -62,6 +62,20 @@ def may_run_natively(problem: Problem) -> bool:
     return problem.settings.backend in ("auto", "native") and problem.actor.device.type == "cpu"
 
 
+def why_never_native(problem: Problem) -> str:
+    """Why native would not run this problem on a CPU, as far as shows before a step, or ""."""
+    asked, weights = problem.settings.backend, sum(problem.actor.sizes)
+    if isinstance(problem.env, Wrapped):
+        return "the simulator is written in JAX"
+    if problem.stateful:
+        return "the simulator is stateful"
+    if asked not in ("auto", "native"):
+        return "`backend` rules out the native backend"
+    if asked == "auto" and weights > WEIGHTS_FOR_NATIVE:
+        return f"the policy has more than {WEIGHTS_FOR_NATIVE:,} weights"
+    return ""
+
+
 def _requested(settings: Settings) -> object:
     """`compile` asks for Inductor behind whatever `auto` tries first. A named backend wins."""
     long = settings.trajectories * settings.horizon >= STEPS_THAT_REPAY_COMPILING
