@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.notices import announced
 from ..core.torch_private import inductor_compile
 
 OPTIONS: dict[str, Any] = {
@@ -23,6 +24,6 @@ def compiled(run: Callable[..., Any], arguments: Sequence[Tensor]) -> Callable[.
         outputs = run(*inputs)
         return [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in outputs]
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), announced("compiling the step with TorchInductor"):
         warnings.simplefilter("ignore")
         return inductor_compile(function, arguments, OPTIONS)  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ from ...compiler.native.contraction import Contraction
 from ...compiler.native.function import Function
 from ...compiler.native.kernel import NativeKernel, Stage
 from ...core.declining import Attempt
+from ...core.notices import announced
 from ...core.trees import tensors
 from ...spec.errors import FailedError, UnsupportedError
 from ..recording.step import RecordedStep, Recording
@@ -30,7 +31,7 @@ class Compiled:
     def require(self, job: str, check: Callable[[], None]) -> None:
         """The first use of each kernel compiles and verifies it. A refusal stands from then on."""
         if job not in self.verdicts:
-            with Attempt() as attempt:
+            with Attempt() as attempt, announced(f"compiling a kernel in C ({job})"):
                 check()
             self.verdicts[job] = attempt
         if (verdict := self.verdicts[job]).failure:
@@ -104,7 +105,7 @@ class NativeStep:
         key = program.key, self.rows, weights, self.real, *options.items()
         known = COMPILED.get(key)
         if not known or not (isinstance(known, str) or known.function.fits(constants)):
-            with Attempt() as attempt:
+            with Attempt() as attempt, announced("translating the recorded step to C"):
                 function = Function(program, self.rows, weights, constants, self.real, **options)
             known = COMPILED[key] = attempt.failure or Compiled(function)
         if isinstance(known, str):
