@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ...adapters.jax_policy import JaxPolicy
+from ...compiler.precision_watch import PrecisionWatch
 from ...core.autograd import has_custom_backward, pull_back
 from ...core.problem import Problem
 from ...core.trees import Tree, choose, floats, tree_map
 from ...spec.errors import UnsupportedError
-from ...tools.precision import PrecisionWatch
 
 
 class TerminalValue:
