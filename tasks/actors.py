@@ -148,8 +148,21 @@ def _through_tensordict(module: Any, inputs: Observation) -> Any:
     data = TensorDict(entries, [len(parts[names[0]])])
     samplers = [part for part in module.modules() if hasattr(part, "distribution_class")]
     if not samplers:
-        return module(data)[module.out_keys[-1]]
+        return module(data)[_output_key(module)]
     return _within_spec(module.get_dist(data), samplers[-1])
+
+
+def _output_key(module: Any) -> Any:
+    """The last entry that it writes, if that is the action or the others only lead up to it."""
+    *earlier, last = module.out_keys
+    read = {key for part in module.modules() for key in getattr(part, "in_keys", ())}
+    if last != "action" and not read.issuperset(earlier):
+        raise ValueError(
+            f"the TorchRL module writes {module.out_keys}, and it is not clear which is its "
+            "output. Give the ProbabilisticActor around it, or the part that writes only the "
+            "action or only the value"
+        )
+    return last
 
 
 def _within_spec(distribution: Any, sampler: Any) -> Any:

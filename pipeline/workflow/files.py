@@ -71,8 +71,11 @@ class Requirements:
 
 
 def file_digest(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    try:
+        with io.BytesIO(_content(Path(path))) if os.path.isdir(path) else open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
 
 
 def _files_in(path: Path) -> list[Path]:
@@ -111,6 +114,7 @@ class Folder:
         # From the factories' signatures, by dotted key.
         self.argument_defaults: dict[str, Any] = {}
         self._modules: dict[str, tuple[str, Requirements]] = {}
+        self._files: dict[str, File] = {}
         self._texts: dict[tuple[str, bool], str | File] = {}
 
     def factory(self, role: str, component: dict[str, Any], needs: Requirements) -> Factory:
@@ -129,11 +133,18 @@ class Folder:
 
     def file(self, text: str) -> File:
         """The file or folder that a setting must name."""
-        found = self._resolve(text, True)
-        if not isinstance(found, File):
-            found = self._travelling(text)
-            self._texts[text, True] = found
-        return found
+        if text not in self._files:
+            path = absolute(text, self.path)
+            if not os.path.isfile(path) and not os.path.isdir(path):
+                raise InputError(f"there is no file {path}")
+            if sum(file.stat().st_size for file in _files_in(path)) > MAX_FILE_BYTES:
+                raise InputError(
+                    f"{path} is larger than 1 GiB, the limit for files sent to workers. Give your "
+                    "factory an absolute path that the workers can read"
+                )
+            self.hashes[text] = digest = file_digest(path)
+            self._files[text] = File(str(path), digest, path.is_dir())
+        return self._files[text]
 
     def watch(self, pattern: str) -> None:
         """Hash the files that an entry of the key `files` stands for."""
@@ -147,7 +158,7 @@ class Folder:
             raise InputError(f"no file in {self.path} matches {pattern!r}")
         self.file_sets[f"files: {pattern}"] = names
         for name in names:
-            self.hashes[name] = self.listed[str(paths[name])] = self._digest(paths[name])
+            self.hashes[name] = self.listed[str(paths[name])] = file_digest(paths[name])
             if name.endswith(".py"):
                 self.code[name] = paths[name].read_bytes()
 
@@ -193,14 +204,12 @@ class Folder:
             return {key: self._argument(item, built_in, needs) for key, item in value.items()}
         if isinstance(value, list):
             return [self._argument(item, built_in, needs) for item in value]
-        if isinstance(value, str) and isinstance(value := self._resolve(value, built_in), File):
-            needs.files.append(value)
+        if isinstance(value, str):
+            if (value, built_in) not in self._texts:
+                self._texts[value, built_in] = self._path_or_text(value, built_in)
+            if isinstance(value := self._texts[value, built_in], File):
+                needs.files.append(value)
         return value
-
-    def _resolve(self, text: str, is_input: bool) -> str | File:
-        if (text, is_input) not in self._texts:
-            self._texts[text, is_input] = self._path_or_text(text, is_input)
-        return self._texts[text, is_input]
 
     def _path_or_text(self, text: str, is_input: bool) -> str | File:
         # Without a dot or a slash, "tanh" stays a word even beside a file of that name.
@@ -208,32 +217,11 @@ class Folder:
             return text
         path = absolute(text, self.path)
         if os.path.isabs(text) and not is_input:
-            self.hashes[text] = self._digest(path) if is_filled(path) else None
+            self.hashes[text] = file_digest(path) if is_filled(path) else None
             return text
         if os.path.isfile(path) or (is_input and os.path.isdir(path)):
-            return self._travelling(text)
+            return self.file(text)
         if os.path.isdir(path):
             return str(path)
         self.hashes[text] = None
         return text
-
-    def _travelling(self, text: str) -> File:
-        path = absolute(text, self.path)
-        if not os.path.isfile(path) and not os.path.isdir(path):
-            raise InputError(f"there is no file {path}")
-        if sum(file.stat().st_size for file in _files_in(path)) > MAX_FILE_BYTES:
-            raise InputError(
-                f"{path} is larger than 1 GiB, the limit for files sent to workers. Give your "
-                "factory an absolute path that the workers can read"
-            )
-        file = File(str(path), self._digest(path), path.is_dir())
-        self.hashes[text] = file.digest
-        return file
-
-    def _digest(self, path: Path) -> str:
-        try:
-            return (
-                hashlib.sha256(_content(path)).hexdigest() if path.is_dir() else file_digest(path)
-            )
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}") from None

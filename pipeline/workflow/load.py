@@ -9,18 +9,18 @@ from typing import Any
 
 from ..errors import InputError, located, suggestion
 from . import imports
-from .axes import Axis, expand, identity, is_pattern, label
+from .axes import Axis, expand, identity, label
 from .files import Folder
 from .grid import Cell, Point, Workflow, with_value
-from .saved_agents import CHECKPOINT_AXES, with_trainers_keys
-from .schema import CellSpec, Header, validated
+from .saved_agents import CHECKPOINT_AXES, with_checkpoints
+from .schema import UNUSED_SIGMA, CellSpec, Header, validated
 from .signatures import check_factories, is_number_as_text
 from .size import check_cell_count, check_memory
 from .text import parse_yaml, plain_data, read_yaml
 
 WorkflowLike = str | os.PathLike[str] | Mapping[str, Any]
 
-_SECTIONS = ("env", "policy", "value", "train")
+_WITH_NOISE = ("categorical", "mineral", "brax")
 _SHIPPED = Path(__file__).parents[2] / "workflows"
 
 
@@ -39,6 +39,7 @@ def load_workflow(
         if not isinstance(data, dict):
             found = "is empty" if data is None else f"holds {label(data)[:60]!r}"
             raise InputError(f"{found}; a workflow is lines of `key: value`, with env and policy")
+        _check_replaced(data)
         for override in overrides:
             with located(f"--set {override}"):
                 data = _overridden(data, override)
@@ -67,16 +68,16 @@ def _overridden(data: dict[str, Any], override: str) -> dict[str, Any]:
     if not isinstance(sweep, dict) or key == "sweep":
         return with_value(data, key, value)
     if key.startswith("sweep."):
-        key = key.removeprefix("sweep.")
-        kept = {k: v for k, v in data.items() if k != key or key not in _SECTIONS}
-        return kept | {"sweep": sweep | {key: value}}
+        return data | {"sweep": sweep | {key.removeprefix("sweep."): value}}
     # An axis would hide the new value. So the value takes its place, or enters each of its values.
     hidden = CHECKPOINT_AXES if key in CHECKPOINT_AXES else (key,)
     sweep = {k: v for k, v in sweep.items() if k not in hidden}
-    head = key.partition(".")[0]
-    if head in _SECTIONS and isinstance(values := sweep.get(head), list):
-        changed = [v and with_value({head: v}, key, value)[head] for v in values]
-        return data | {"sweep": sweep | {head: changed}}
+    for axis in sorted(sweep.keys() - CHECKPOINT_AXES, key=len, reverse=True):
+        if key.startswith(f"{axis}.") and isinstance(sweep[axis], list):
+            last = axis.rpartition(".")[2]
+            inner = last + key.removeprefix(axis)
+            changed = [v and with_value({last: v}, inner, value)[last] for v in sweep[axis]]
+            return data | {"sweep": sweep | {axis: changed}}
     return with_value(data, key, value) | {"sweep": sweep}
 
 
@@ -84,12 +85,7 @@ def _workflow(data: dict[str, Any], path: Path | None) -> Workflow:
     folder = path.parent if path else Path.cwd()
     header = validated(Header, {k: v for k, v in data.items() if k in Header.model_fields})
     base = {key: value for key, value in data.items() if key not in Header.model_fields}
-    _check_replaced(base, header.sweep or {})
-    base, sweep, epochs = with_trainers_keys(base, dict(header.sweep or {}), folder)
-    given = base.get("checkpoint")
-    pattern = given.get("path") if isinstance(given, dict) else given
-    if isinstance(pattern, str) and is_pattern(pattern, folder) and "checkpoint.path" not in sweep:
-        sweep = sweep if "checkpoint" in sweep else {"checkpoint": pattern} | sweep
+    base, sweep, epochs = with_checkpoints(base, header.sweep or {}, folder)
     axes: list[Axis] = []
     for key, values in sweep.items():
         axes.append(_axis(key, values, folder))
@@ -107,10 +103,12 @@ def _workflow(data: dict[str, Any], path: Path | None) -> Workflow:
     return replace(workflow, axes=[_checked(axis, workflow) for axis in axes], epochs=epochs)
 
 
-def _check_replaced(base: dict[str, Any], sweep: dict[str, Any]) -> None:
+def _check_replaced(data: dict[str, Any]) -> None:
     """An axis replaces a whole section, so what only the section says would have no effect."""
-    for key in (*_SECTIONS, "checkpoint"):
-        section, values = base.get(key), sweep.get(key)
+    for key, values in sweep.items() if isinstance(sweep := data.get("sweep"), dict) else ():
+        section: Any = data
+        for part in key.split("."):
+            section = section.get(part) if isinstance(section, dict) else None
         if not isinstance(section, dict) or not isinstance(values, list) or not values:
             continue
         if key == "checkpoint" and any(isinstance(value, str) for value in values):
@@ -165,6 +163,7 @@ def _check_cells(workflow: Workflow, remote: bool) -> None:
     calls: dict[str, Cell] = {}
     for point in _representative_points(workflow.axes):
         cell = workflow.cell_at(point)
+        _check_sigma(workflow.spec(point))
         shape = [
             (factory.target, {key: is_number_as_text(v) for key, v in factory.arguments.items()})
             for factory in cell.factories.values()
@@ -173,6 +172,15 @@ def _check_cells(workflow: Workflow, remote: bool) -> None:
     with imports.temporary():
         for cell in calls.values():
             check_factories(cell, workflow.folder, remote)
+
+
+def _check_sigma(spec: CellSpec) -> None:
+    """Of the built-in policies. What another returns shows only when its cell runs."""
+    name, std = spec.policy["name"], spec.policy.get("std")
+    has_noise = name in _WITH_NOISE or (name == "mlp" and std in ("free", "state"))
+    is_replaceable = spec.checkpoint and (spec.checkpoint.loader or spec.checkpoint.unpickle)
+    if "sigma" in spec.model_fields_set and has_noise and not is_replaceable:
+        raise InputError(UNUSED_SIGMA.format(policy=f"the policy {label(spec.policy)}"))
 
 
 def _representative_points(axes: list[Axis]) -> Iterator[Point]:

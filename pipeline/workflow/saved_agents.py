@@ -1,4 +1,4 @@
-"""`policy: saved` and `policy: brax`, which a checkpoint holds, as ordinary keys of a workflow.
+"""A workflow's checkpoints as an axis, and the policies `saved` and `brax` that they hold.
 
 Torch is imported only by a workflow that has such a policy.
 """
@@ -16,7 +16,7 @@ from ...tasks.spec.catalog import SAVED
 from ..errors import InputError, located, suggestion
 from .axes import expand, is_pattern
 from .files import absolute
-from .schema import CellSpec, Checkpoint
+from .schema import UNUSED_SIGMA, CellSpec, Checkpoint
 
 CHECKPOINT_AXES = ("checkpoint", "checkpoint.path")
 _BRAX = "brax"
@@ -25,29 +25,43 @@ FROM_CHECKPOINT = (SAVED, _BRAX)
 """The policies that read the checkpoint themselves, so that it is not loaded into them."""
 
 
-class Completed(NamedTuple):
-    base: dict[str, Any]
-    sweep: dict[str, Any]
-    epochs: dict[str, int]
-    """By each checkpoint's value on the axis."""
-
-
 class _Found(NamedTuple):
     text: str
-    epoch: int | None
-    keys: dict[str, Any]
+    """Its value on the axis."""
+    epoch: int | None = None
+    keys: Mapping[str, Any] = {}
     """The workflow's keys that this checkpoint can fill."""
 
 
-def with_trainers_keys(base: dict[str, Any], sweep: dict[str, Any], folder: Path) -> Completed:
-    """Folders and patterns become an axis, and keys that are left out come from the checkpoints."""
+Keys = dict[str, Any]
+
+
+def with_checkpoints(base: Keys, sweep: Keys, folder: Path) -> tuple[Keys, Keys, dict[str, int]]:
+    """The keys, the axes, and the epoch of each checkpoint that records one.
+
+    Folders and patterns become an axis, and keys that are left out come from the checkpoints.
+    """
     axis_key = next((key for key in CHECKPOINT_AXES if key in sweep), None)
     given = base.get("checkpoint")
     section = given if isinstance(given, dict) else {"path": given}
     listed = sweep[axis_key] if axis_key else section.get("path")
-    entries: list[Any] = listed if isinstance(listed, list) else [listed]
+    entries: list[Any] = listed if axis_key and isinstance(listed, list) else [listed]
     if not entries or not all(isinstance(entry, str) for entry in entries):
-        return Completed(base, sweep, {})
+        return base, sweep, {}
+    base, found = _found(entries, section, base, sweep, folder)
+    texts = [item.text for item in found]
+    is_itself = [absolute(text, folder) for text in texts] == [absolute(entries[0], folder)]
+    if axis_key:
+        sweep = sweep | {axis_key: texts}
+    elif not is_itself or is_pattern(entries[0], folder):
+        sweep = {"checkpoint": texts} | sweep
+    return base, sweep, {x.text: x.epoch for x in found if x.epoch is not None}
+
+
+def _found(
+    entries: list[str], section: Keys, base: Keys, sweep: Keys, folder: Path
+) -> tuple[Keys, list[_Found]]:
+    """The keys with what the checkpoints fill in, and the checkpoints that `entries` stand for."""
     has_folder = any(os.path.isdir(absolute(entry, folder)) for entry in entries)
     policy = base.get("policy")
     policy = policy if isinstance(policy, dict) else {} if policy is None else {"name": policy}
@@ -57,20 +71,17 @@ def with_trainers_keys(base: dict[str, Any], sweep: dict[str, Any], folder: Path
     may_be_brax = policy.get("name", _BRAX) == _BRAX or section.get("loader")
     if may_be_brax and any(steps := [_brax_steps(entry, folder) for entry in entries]):
         texts = [x for entry, its in zip(entries, steps, strict=True) for x in its or [entry]]
-        base = base if is_named else base | {"policy": policy | {"name": _BRAX}}
-        if axis_key or texts != [Path(entries[0]).as_posix()]:
-            sweep = sweep | {axis_key: texts} if axis_key else {"checkpoint": texts} | sweep
-        epochs = {text: int(name) for text in texts if (name := Path(text).name).isdecimal()}
-        return Completed(base, sweep, epochs)
+        found = [_Found(x, int(n) if (n := Path(x).name).isdecimal() else None) for x in texts]
+        return base if is_named else base | {"policy": policy | {"name": _BRAX}}, found
+    if has_folder and policy.get("name") == _BRAX:
+        raise InputError("checkpoint: the folder holds no checkpoint of Brax's PPO or SAC")
+    if has_folder and is_named and not section.get("loader"):
+        raise InputError(
+            "checkpoint: a run's folder brings its own policy, so leave `policy` out. To load "
+            "its weights into yours, name the files with a pattern such as run/ckpt/*.pth"
+        )
     if is_named or section.get("loader"):
-        if has_folder and policy.get("name") == _BRAX:
-            raise InputError("checkpoint: the folder holds no checkpoint of Brax's PPO or SAC")
-        if has_folder and not section.get("loader"):
-            raise InputError(
-                "checkpoint: a run's folder brings its own policy, so leave `policy` out. To load "
-                "its weights into yours, name the files with a pattern such as run/ckpt/*.pth"
-            )
-        return Completed(base, sweep, {})
+        return base, [_Found(entry) for entry in entries]
 
     options = {key: value for key, value in policy.items() if key != "name"}
     for key, values in sweep.items():
@@ -79,15 +90,12 @@ def with_trainers_keys(base: dict[str, Any], sweep: dict[str, Any], folder: Path
     options = _checked(options, folder) | {"ignore": section.get("ignore")}
     options["unpickle"] = section.get("unpickle") is True
     with located("checkpoint"):
-        found = [item for run in _runs(entries, folder) for item in _read(run, options)]
-    base = _filled(base | {"policy": policy | {"name": SAVED}}, sweep, found)
-    if axis_key or has_folder or is_pattern(entries[0], folder):
-        texts = [item.text for item in found]
-        sweep = sweep | {axis_key: texts} if axis_key else {"checkpoint": texts} | sweep
-    return Completed(base, sweep, {x.text: x.epoch for x in found if x.epoch is not None})
+        has_sigma = "sigma" in base or "sigma" in sweep
+        found = [x for run in _runs(entries, folder) for x in _read(run, options, has_sigma)]
+    return _filled(base | {"policy": policy | {"name": SAVED}}, sweep, found), found
 
 
-def with_checkpoint(component: dict[str, Any], spec: CellSpec, folder: Path) -> dict[str, Any]:
+def with_checkpoint(component: Keys, spec: CellSpec, folder: Path) -> Keys:
     """A `saved` policy or value function, with this cell's checkpoint and the files beside it."""
     if component is spec.policy and component["name"] == _BRAX:
         return _brax_policy(component, spec.checkpoint, folder)
@@ -106,9 +114,7 @@ def with_checkpoint(component: dict[str, Any], spec: CellSpec, folder: Path) -> 
     return files | shared | component | reading
 
 
-def _brax_policy(
-    policy: dict[str, Any], checkpoint: Checkpoint | None, folder: Path
-) -> dict[str, Any]:
+def _brax_policy(policy: Keys, checkpoint: Checkpoint | None, folder: Path) -> Keys:
     if checkpoint and ("path" in policy or checkpoint.loader or checkpoint.ignore):
         raise InputError("`brax` reads its `checkpoint` itself; remove `path`, `loader`, `ignore`")
     if not isinstance(path := checkpoint.path if checkpoint else policy.get("path"), str):
@@ -145,10 +151,11 @@ def in_training_order(texts: Sequence[Any], epochs: Mapping[str, int]) -> list[A
     return sorted(texts, key=place)
 
 
-def _checked(options: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _checked(options: Keys, folder: Path) -> Keys:
     from ...tasks.checkpoints import load_agent
 
-    known = inspect.signature(load_agent).parameters.keys() - {"source", *Checkpoint.model_fields}
+    elsewhere = {"source", "policy", *Checkpoint.model_fields}
+    known = inspect.signature(load_agent).parameters.keys() - elsewhere
     for key in options.keys() - known:
         is_misplaced = key in Checkpoint.model_fields
         hint = "it belongs under `checkpoint`" if is_misplaced else suggestion(key, sorted(known))
@@ -176,17 +183,20 @@ def _runs(entries: list[str], folder: Path) -> Iterable[dict[Path, str]]:
     return runs.values()
 
 
-def _read(run: dict[Path, str], options: dict[str, Any]) -> list[_Found]:
+def _read(run: dict[Path, str], options: Keys, has_sigma: bool) -> list[_Found]:
     """Every checkpoint is loaded here, so that one that is refused costs no cluster."""
     from ...tasks.checkpoints import Agent, load_agent
     from ...tasks.checkpoints.files import companions
     from ...tasks.checkpoints.mineral_config import read_config
+    from ...tasks.checkpoints.networks import has_own_noise
     from ...tasks.checkpoints.saved import by_epoch
 
-    keys: dict[Path, dict[str, Any]] = {}
+    keys: dict[Path, Keys] = {}
 
     def load(path: Path) -> Agent:
         agent = load_agent(path, **options)
+        if has_sigma and has_own_noise(agent.policy):
+            raise InputError(UNUSED_SIGMA.format(policy=f"the actor in {path.name}"))
         keys[path] = {**agent.settings, "value": None if agent.value is None else SAVED}
         return agent
 
@@ -201,7 +211,7 @@ def _read(run: dict[Path, str], options: dict[str, Any]) -> list[_Found]:
     return [_Found(run[path], epoch, keys[path] | {"env": env}) for path, epoch in ordered]
 
 
-def _filled(base: dict[str, Any], sweep: dict[str, Any], found: list[_Found]) -> dict[str, Any]:
+def _filled(base: Keys, sweep: Keys, found: list[_Found]) -> Keys:
     base = dict(base)
     for key in dict.fromkeys(key for item in found for key in item.keys):
         given = base.get(key)

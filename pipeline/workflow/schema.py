@@ -20,6 +20,7 @@ from ...tasks.spec.train_settings import CriticSettings, TrainSettings
 from ..errors import InputError, suggestion
 
 Model = TypeVar("Model", bound=BaseModel)
+UNUSED_SIGMA = "`sigma` would have no effect, since {policy} has its own noise; leave `sigma` out"
 
 
 def _named(component: Any) -> Any:

@@ -32,6 +32,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    policy: Any = None
     config: Path | None = None
     normalizer: Any = None
     activation: str | None = None
@@ -42,10 +43,11 @@ class Options(BaseModel):
     std_range: tuple[float, float] | None = None
     learn_std: bool | None = None
     ignore: _Names = None
+    unpickle: bool = False
 
     def allow(self, kind: str, *names: str) -> None:
         """Refuse any other option, which would have no effect on this `kind` of checkpoint."""
         for name, value in self:
-            if value is not None and name not in (*names, "ignore"):
+            if value is not None and name not in (*names, "ignore", "unpickle"):
                 rest = f"it takes {', '.join(names)}" if names else "it records all that it needs"
                 raise ValueError(f"`{name}` does not apply to {kind}; {rest}")

@@ -152,3 +152,8 @@ class CategoricalActor(nn.Module):
 
     def forward(self, inputs: Tensor) -> Categorical:
         return Categorical(logits=self.logits(self.body(inputs)), validate_args=False)
+
+
+def has_own_noise(policy: nn.Module) -> bool:
+    """Whether it is one of these actors. What a pickled module returns shows only when it runs."""
+    return any(isinstance(part, GaussianActor | CategoricalActor) for part in policy.modules())

@@ -1,4 +1,4 @@
-"""Put the weights that `torch.save` wrote into a policy that the user has built.
+"""Put saved weights into a policy that the user has built.
 
 A checkpoint loads whole or not at all: a policy that ran with some of its weights, or without the
 normaliser it was trained with, would give plausible and wrong numbers.
@@ -11,12 +11,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..actors import Normalized
+from ..adapters.brax_envs import require
 from ..adapters.jax_policy import JaxPolicy
 from ..normalizers import EPSILON, STATISTICS, Normalizer, attach_statistics, normalizers_by_key
 from . import mineral
 from .files import WEIGHT_KEYS, is_state_dict, read_torch, unwrapped, whole_policy
-from .jax_params import holds_pytree, saved_weights
 from .leftovers import refuse_leftovers, without
+from .pickles import read_pickle
+from .trained import is_from_training
+
+_TORCH_SAVE, _PICKLE = b"PK", b"\x80"
 
 
 def load_checkpoint(
@@ -27,8 +31,8 @@ def load_checkpoint(
     The weights are loaded in place. A pickled module, which needs `unpickle`, replaces the policy.
     `ignore` names entries beside the weights on which the actions do not depend.
     """
-    if isinstance(policy, JaxPolicy) and holds_pytree(content):
-        return _load_weights(policy, saved_weights(policy, content))
+    if isinstance(policy, JaxPolicy) and not content.startswith(_TORCH_SAVE):
+        return _load_weights(policy, _pytree_weights(policy, content))
     saved = without(read_torch(content, unpickle), ignore)
     if (module := whole_policy(saved)) is not None:
         like = next(policy.parameters(), None)
@@ -53,9 +57,19 @@ def load_checkpoint(
     )
 
 
-def is_from_training(saved: Any) -> bool:
-    """Whether gradsweep's own training wrote it. All that the actions need is under `policy`."""
-    return isinstance(saved, Mapping) and {"iteration", "failures", "policy"} <= saved.keys()
+def _pytree_weights(policy: JaxPolicy, content: bytes) -> Mapping[str, Any]:
+    """Flax's msgpack, or a pickle of dicts of arrays, by the names that a `JaxPolicy` gives."""
+    if content.startswith(_PICKLE):
+        params = read_pickle(content)
+    else:
+        require("flax", "flax")
+        from flax.serialization import msgpack_restore
+
+        params = msgpack_restore(content)
+    # Flax's users save a module's variables, or their "params" alone.
+    if isinstance(params, Mapping) and "params" in policy.params and "params" not in params:
+        params = {"params": params}
+    return JaxPolicy(policy.network.apply, params).state_dict()
 
 
 def _is_whole_wrapper(weights: Mapping[str, Any]) -> bool:
@@ -89,14 +103,10 @@ def _load_parts(policy: nn.Module, saved: Mapping[str, Any], key: str) -> nn.Mod
     if not statistics:
         return wrapper if "obs_rms" in saved and not saved["obs_rms"] else policy
     # A state dict holds no epsilon and no clamp, so they come from the policy or the trainer.
-    for name, normalizer in statistics.items():
-        if name in wrapper.obs_rms:
-            own = wrapper.obs_rms[name]
-            assert isinstance(own, Normalizer)
-            normalizer.epsilon = (
-                own.epsilon if normalizer.epsilon == EPSILON else normalizer.epsilon
-            )
-            normalizer.bounds = normalizer.bounds or own.bounds
+    for name, own in normalizers_by_key(wrapper.obs_rms, verify=False).items():
+        if new := statistics.get(name):
+            new.epsilon = own.epsilon if new.epsilon == EPSILON else new.epsilon
+            new.bounds = new.bounds or own.bounds
     return _rewrapped(wrapper, wrapper.network, mineral.with_constants(statistics, saved))
 
 

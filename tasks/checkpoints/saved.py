@@ -1,5 +1,6 @@
 """`load_agent`: from the files of a trainer to the agent that it trained."""
 
+import copy
 import hashlib
 import io
 import os
@@ -16,7 +17,7 @@ from .agent import Agent, Options
 from .files import MINERAL_CONFIG, checkpoints_in, companions, read_torch, whole_policy
 from .leftovers import without
 from .mineral_config import parse_config, read_config
-from .own_policy import is_from_training
+from .own_policy import load_checkpoint
 
 PathLike = str | os.PathLike[str]
 Bound = float | Sequence[float]
@@ -38,15 +39,16 @@ def load_agent(
     ignore: Sequence[str] | str | None = None,
     unpickle: bool = False,
 ) -> Agent:
-    """Rebuild an agent of mineral, Stable-Baselines3, rsl_rl, TorchRL or `train`, on the CPU.
+    """Rebuild an agent of mineral, Stable-Baselines3, rsl_rl, TorchRL or `train`.
 
     The trainer need not be installed. The keywords say what a checkpoint does not record, and an
-    error names any that is needed or does not apply.
+    error names any that is needed or does not apply. The agent is on the CPU, or where `policy` is.
 
     Args:
         source: A checkpoint; a run's folder, for its last checkpoint; or a live agent of mineral
             or model of Stable-Baselines3, which is copied as it is now.
-        policy: For a checkpoint of `train`, a policy like the one trained. It is copied.
+        policy: A module like the one trained, for a checkpoint of `train` or of your own loop.
+            The weights are loaded into a copy of it.
         config: mineral's `resolved_config.yaml`, if the checkpoint has left the run's folder.
         normalizer: Stable-Baselines3's VecNormalize or TorchRL's ObservationNorm, or its file.
             False if the observations arrive normalised already.
@@ -67,16 +69,12 @@ def load_agent(
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{first['loc'][0]}: {first['msg']}, found {first['input']!r}") from None
-    if policy is not None:
-        options.allow("a checkpoint of gradsweep")
-        return trained.load(Path(source).expanduser().read_bytes(), policy)
     if not isinstance(source, str | os.PathLike):
         return _of_trainer(source, options)
     path = Path(source).expanduser()
-    if not path.is_dir():
-        return _of_file(path, options, unpickle)
-    last, _ = by_epoch(checkpoints_in(path), lambda p: _of_file(p, options, unpickle))[-1]
-    return _of_file(last, options, unpickle)
+    if path.is_dir():
+        path, _ = by_epoch(checkpoints_in(path), lambda file: _of_file(file, options))[-1]
+    return _of_file(path, options)
 
 
 def by_epoch(paths: Sequence[Path], load: Callable[[Path], Agent]) -> list[tuple[Path, int | None]]:
@@ -98,13 +96,9 @@ def saved_policy(checkpoint: str, **options: Any) -> nn.Module:
 
 def saved_value(checkpoint: str, **options: Any) -> nn.Module:
     """The critic in a checkpoint of mineral or of `train`."""
-    content = Path(checkpoint).read_bytes()
-    saved: Any = None if sb3.wrote(content) else read_torch(content, options.get("unpickle", False))
-    agent = (
-        trained.without_policy(saved)
-        if is_from_training(saved)
-        else load_agent(checkpoint, **options)
-    )
+    content, unpickle = Path(checkpoint).read_bytes(), options.get("unpickle", False)
+    agent = trained.with_critic(nn.Identity(), content, unpickle)
+    agent = agent or load_agent(checkpoint, **options)
     if (value := agent.value) is None:
         raise ValueError(
             "gradsweep loads only the critics of mineral's SHAC, SAPO and PPO, and its own"
@@ -112,19 +106,29 @@ def saved_value(checkpoint: str, **options: Any) -> nn.Module:
     return value
 
 
-def _of_file(path: Path, options: Options, unpickle: bool) -> Agent:
-    found = {k: v for k, v in companions(path.absolute()).items() if getattr(options, k) is None}
+def _of_file(path: Path, options: Options) -> Agent:
     try:
-        return _of_content(path.read_bytes(), path.name, options.model_copy(update=found), unpickle)
+        return (_rebuilt if options.policy is None else _into_policy)(path, options)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error.__cause__
 
 
-def _of_content(content: bytes, name: str, options: Options, unpickle: bool) -> Agent:
+def _into_policy(path: Path, options: Options) -> Agent:
+    options.allow("a checkpoint that is loaded into your own module", "policy")
+    content, unpickle = path.read_bytes(), options.unpickle
+    policy = load_checkpoint(
+        copy.deepcopy(options.policy), content, unpickle=unpickle, ignore=options.ignore or ()
+    )
+    return trained.with_critic(policy, content, unpickle) or Agent(policy)
+
+
+def _rebuilt(path: Path, options: Options) -> Agent:
+    found = {k: v for k, v in companions(path.absolute()).items() if getattr(options, k) is None}
+    content, options = path.read_bytes(), options.model_copy(update=found)
     if sb3.wrote(content):
         return sb3.load(content, options)
-    saved = without(read_torch(content, unpickle), options.ignore or ())
-    if is_from_training(saved):
+    saved = without(read_torch(content, options.unpickle), options.ignore or ())
+    if trained.is_from_training(saved):
         raise ValueError("a checkpoint of gradsweep needs the `policy` that its weights belong to")
     if mineral.wrote(saved):
         options.allow("a checkpoint of mineral", "config")
@@ -133,11 +137,11 @@ def _of_content(content: bytes, name: str, options: Options, unpickle: bool) -> 
                 f"a checkpoint of mineral needs its run's {MINERAL_CONFIG}, which is not beside "
                 "the folder ckpt; give its path as `config`"
             )
-        return mineral.load(saved, read_config(options.config), name)
+        return mineral.load(saved, read_config(options.config), path.name)
     if rsl_rl.wrote(saved):
         return rsl_rl.load(saved, options)
     if torchrl.wrote(saved):
-        return torchrl.load(saved, options, unpickle)
+        return torchrl.load(saved, options)
     if (policy := whole_policy(saved)) is not None:
         options.allow("a pickled or scripted module")
         return Agent(policy)

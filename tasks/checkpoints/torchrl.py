@@ -28,7 +28,7 @@ def wrote(saved: Any) -> bool:
     return _actor_in(saved) is not None
 
 
-def load(saved: Any, options: Options, unpickle: bool) -> Agent:
+def load(saved: Any, options: Options) -> Agent:
     actor = _actor_in(saved)
     beside = {} if actor is saved else {k: v for k, v in saved.items() if v is not actor}
     epoch = next((beside[name] for name in _COUNTERS if isinstance(beside.get(name), int)), None)
@@ -38,7 +38,7 @@ def load(saved: Any, options: Options, unpickle: bool) -> Agent:
         names = ("normalizer", "activation", "keys", "distribution", "bounds")
         options.allow("a state dict of TorchRL", *names, "std_mapping", "std_range")
         actor = _rebuilt(Weights(actor), options)
-    statistics = _statistics(options.normalizer, beside, unpickle)
+    statistics = _statistics(options.normalizer, beside, options.unpickle)
     refuse_leftovers(
         beside, [name + x for name, _ in _transforms(beside) for x in ("", "loc", "scale")]
     )

@@ -1,18 +1,16 @@
 """The checkpoints that gradsweep's own training writes, and the critic in them."""
 
-import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..core.trees import Tree
 from ..normalizers import STATISTICS, as_vector, attach_statistics
 from .agent import Agent
-from .files import read_torch
-from .own_policy import is_from_training, load_checkpoint
+from .files import read_torch, zipped_names
 
 
 class CriticMLP(nn.Module):
@@ -30,26 +28,23 @@ class CriticMLP(nn.Module):
         return value[:, 0]
 
 
-def load(content: bytes, policy: nn.Module) -> Agent:
-    if not is_from_training(saved := read_torch(content, unpickle=False)):
-        raise ValueError("`policy` is for a checkpoint that gradsweep's own training wrote")
-    agent, policy = without_policy(saved), load_checkpoint(copy.deepcopy(policy), content)
-    value = agent.value and agent.value.to(next(policy.parameters()))
-    return replace(agent, policy=policy, value=value)
+def is_from_training(saved: Any) -> bool:
+    """Whether gradsweep's own training wrote it. All that the actions need is under `policy`."""
+    return isinstance(saved, Mapping) and {"iteration", "failures", "policy"} <= saved.keys()
 
 
-def without_policy(saved: Mapping[str, Any]) -> Agent:
-    """The file does not record the policy's architecture."""
-    part = saved.get("critic", {})
-    return Agent(nn.Identity(), _critic(part), part.get("settings", {}), saved["iteration"])
-
-
-def _critic(part: Mapping[str, Any]) -> CriticMLP | None:
-    """None if there was none, or if it was a module of the user's."""
-    if not part.get("widths"):
+def with_critic(policy: nn.Module, content: bytes, unpickle: bool) -> Agent | None:
+    """The policy with what training saved beside its weights. None for any other checkpoint."""
+    is_torchs = any(name.endswith("/data.pkl") for name in zipped_names(content))
+    if not is_torchs or not is_from_training(saved := read_torch(content, unpickle)):
         return None
-    weights, critic = part["target"], CriticMLP(part["widths"])
-    critic.load_state_dict({k: x for k, x in weights.items() if k not in STATISTICS}, assign=True)
-    if STATISTICS[0] in weights:
-        attach_statistics(critic, weights)
-    return critic
+    part, critic = saved.get("critic", {}), None
+    if part.get("widths"):  # A critic that was a module of the user's has none.
+        with torch.device("meta"):  # So that nothing is drawn from the global generator.
+            critic = CriticMLP(part["widths"])
+        weights = {k: x for k, x in part["target"].items() if k not in STATISTICS}
+        critic.load_state_dict(weights, assign=True)
+        if STATISTICS[0] in part["target"]:
+            attach_statistics(critic, part["target"])
+        critic.to(next(policy.parameters(), critic.head.weight))
+    return Agent(policy, critic, part.get("settings", {}), saved["iteration"])

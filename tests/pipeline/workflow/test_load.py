@@ -216,3 +216,28 @@ def test_an_argument_that_an_axis_would_replace_is_refused():
     with pytest.raises(InputError, match=r"policy\.hidden: has no effect"):
         load_workflow(study | {"sweep": {"policy": ["mlp", "linear"]}})
     assert len(load_workflow(study, ["sweep.policy=[mlp, linear]"])) == 2
+
+
+def test_an_axis_over_a_nested_section_loses_no_argument():
+    sweep = {"sweep": {"train.optimizer": ["adam", "sgd"]}}
+    with pytest.raises(InputError, match=r"train\.optimizer\.lr: has no effect"):
+        load_workflow(TINY | sweep | {"train": {"optimizer": {"name": "adam", "lr": 0.5}}})
+    cells = load_workflow(TINY | sweep, ["train.optimizer.lr=0.5"]).cells()
+    assert [cell.train.optimizer for cell in cells] == [
+        {"name": "adam", "lr": 0.5},
+        {"name": "sgd", "lr": 0.5},
+    ]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"policy": {"name": "mlp", "std": "free"}, "sigma": 0.3},
+        {"policy": "categorical", "sweep": {"sigma": [0.1, 0.2]}},
+        {"policy": "mlp", "sigma": 0.1, "sweep": {"policy.std": ["fixed", "state"]}},
+        {"sigma": 0.1, "sweep": {"policy": ["linear", "mineral"]}},
+    ],
+)
+def test_a_sigma_beside_a_built_in_policys_own_noise_is_refused(keys):
+    with pytest.raises(InputError, match="`sigma` would have no effect, since the policy"):
+        load_workflow({"env": "pendulum"} | keys)

@@ -145,6 +145,7 @@ def test_the_policys_arguments_describe_a_checkpoint_of_rsl_rl(tmp_path):
         ({"policy": {"name": "saved", "config": "none.yaml"}}, "none.yaml cannot be read"),
         ({"policy": "saved", "checkpoint": None}, "needs a `checkpoint`"),
         ({"checkpoint": "none.pth"}, "none.pth cannot be read"),
+        ({"sweep": {"sigma": [0.1, 0.2]}}, "`sigma` would have no effect, since the actor in"),
         ({"checkpoint": "."}, "holds no checkpoint"),
         ({"checkpoint": "study.yaml"}, "not written by torch.save"),
         ({"sweep": {"checkpoint": ["run", "other"]}}, "horizon: .* different ones"),

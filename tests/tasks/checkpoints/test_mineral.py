@@ -11,7 +11,6 @@ from torch.nn import functional
 import gradsweep
 from gradsweep.envs import Pendulum
 from gradsweep.policies import MineralActor
-from gradsweep.tasks.checkpoints import load_checkpoint
 from gradsweep.tasks.checkpoints.files import checkpoints_in
 from gradsweep.tasks.checkpoints.mineral_config import read_config
 from gradsweep.tasks.checkpoints.saved import by_epoch
@@ -54,7 +53,7 @@ def test_sapos_gradients_equal_a_plain_loop_and_the_manuals_recipe(tmp_path):
     run.save("final.pth", 1, saved)
     agent = gradsweep.load_agent(tmp_path)
     recipe = MineralActor(4, 2, hidden=[6], std="state", activation="silu", log_std_range=[-5, 2])
-    recipe = load_checkpoint(recipe, (tmp_path / "ckpt/final.pth").read_bytes()).double()
+    recipe = gradsweep.load_agent(tmp_path / "ckpt/final.pth", recipe).policy.double()
     env, value = Swings(), agent.value.double()
     options = RAW | dict(agent.settings, value=value, trajectories=8, curvature=[], check=False)
     result = gradsweep.analyze(env, agent.policy.double(), **options)
@@ -100,7 +99,7 @@ def test_a_users_policy_gets_the_actors_encoder_and_its_entry_z(tmp_path):
     run = Run(tmp_path, encoders=True)
     saved = run.save("final.pth", 1)
     policy = gradsweep.Normalized(MineralActor(6, 1, hidden=[6]), encoder=MultiEncoder())
-    policy = load_checkpoint(policy, (tmp_path / "ckpt/final.pth").read_bytes())
+    policy = gradsweep.load_agent(tmp_path / "ckpt/final.pth", policy).policy
     assert_same(policy(X)[0], run.mean_and_std(saved, X)[0])
 
 
@@ -149,7 +148,7 @@ def test_a_users_policy_gets_the_clamp_of_ppo_and_sac(mark, epsilon, tmp_path):
     saved = {"actor": policy.state_dict(), "obs_rms": rms, "mini_epoch": 0, mark: None}
     torch.save(saved, tmp_path / "a.pth")
     seen = (X - rms["obs.running_mean"]) / (rms["obs.running_var"] + epsilon).sqrt()
-    loaded = load_checkpoint(policy, (tmp_path / "a.pth").read_bytes())
+    loaded = gradsweep.load_agent(tmp_path / "a.pth", policy).policy
     assert_same(loaded(X), policy(seen.clamp(-5, 5).float()))
 
 

@@ -1,4 +1,5 @@
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ from torch import nn
 import gradsweep
 from gradsweep import Normalized
 from gradsweep.policies import MLP
-from gradsweep.tasks.checkpoints import load_checkpoint
 
 X = torch.linspace(-2, 3, 12).reshape(4, 3)
 MEAN, STD = torch.tensor([0.5, -1.0, 2.0]), torch.tensor([2.0, 0.5, 1.0])
@@ -32,6 +32,16 @@ def saved(content, **options):
     return buffer.getvalue()
 
 
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def loaded(policy, content, **options):
+    Path("checkpoint.pt").write_bytes(content)
+    return gradsweep.load_agent("checkpoint.pt", policy, **options).policy
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -51,7 +61,7 @@ def saved(content, **options):
 def test_common_layouts_load(layout, zipped):
     trained = MLP(3, 2, [4])
     content = saved(layout(trained.state_dict()), _use_new_zipfile_serialization=zipped)
-    assert torch.equal(load_checkpoint(MLP(3, 2, [4]), content)(X), trained(X))
+    assert torch.equal(loaded(MLP(3, 2, [4]), content)(X), trained(X))
 
 
 def test_minerals_layout_brings_its_normaliser_and_encoder():
@@ -62,9 +72,9 @@ def test_minerals_layout_brings_its_normaliser_and_encoder():
 
     fresh = Normalized(MineralStyleActor(5, 2), encoder={"obs": nn.Linear(3, 5)})
     expected = actor(encoder["obs"](rms["obs"].normalize(X)))[0]
-    torch.testing.assert_close(load_checkpoint(fresh, content)(X)[0], expected)
+    torch.testing.assert_close(loaded(fresh, content)(X)[0], expected)
     with pytest.raises(ValueError, match="policy has no encoder"):
-        load_checkpoint(MineralStyleActor(5, 2), content)
+        loaded(MineralStyleActor(5, 2), content)
 
 
 def test_a_second_checkpoint_replaces_the_first_ones_normaliser():
@@ -72,15 +82,13 @@ def test_a_second_checkpoint_replaces_the_first_ones_normaliser():
     for _ in range(2):
         actor, rms = MineralStyleActor(3, 2), nn.ModuleDict({"obs": MineralStatistics(3)})
         content = saved({"actor": actor.state_dict(), "obs_rms": rms.state_dict()})
-        policy = load_checkpoint(policy, content)
+        policy = loaded(policy, content)
         torch.testing.assert_close(policy(X)[0], actor(rms["obs"].normalize(X))[0])
 
 
 def test_a_normalized_policy_reloads_its_own_state():
     trained, fresh = (Normalized(MLP(3, 2, [4]), MineralStatistics(3)) for _ in range(2))
-    assert torch.equal(
-        load_checkpoint(fresh, saved({"policy": trained.state_dict()}))(X), trained(X)
-    )
+    assert torch.equal(loaded(fresh, saved({"policy": trained.state_dict()}))(X), trained(X))
 
 
 @pytest.mark.parametrize("algorithm", ["bptt", "shac"])
@@ -89,8 +97,8 @@ def test_diffrls_pickles_load_only_on_request(algorithm):
     shac = [actor, critic, critic, rms, DiffRLStatistics(1)]
     content = saved(shac if algorithm == "shac" else [actor, rms])
     with pytest.raises(ValueError, match=r"DiffRLStyleActor.*unpickle"):
-        load_checkpoint(MLP(3, 2), content)
-    mean, _ = load_checkpoint(MLP(3, 2).double(), content, unpickle=True)(X.double())
+        loaded(MLP(3, 2), content)
+    mean, _ = loaded(MLP(3, 2).double(), content, unpickle=True)(X.double())
     torch.testing.assert_close(mean.float(), actor.mu_net(rms.normalize(X)))
 
 
@@ -100,7 +108,7 @@ def test_a_pickle_is_not_run_by_default(tmp_path):
             return open, (str(tmp_path / "ran"), "w")
 
     with pytest.raises(ValueError, match="unpickle"):
-        load_checkpoint(MLP(3, 2), saved({"actor": Touch()}))
+        loaded(MLP(3, 2), saved({"actor": Touch()}))
     assert not (tmp_path / "ran").exists()
 
 
@@ -135,7 +143,7 @@ def test_a_checkpoint_that_does_not_fit_says_why_and_changes_nothing(content, me
     policy = MLP(3, 2, [4])
     before = policy(X)
     with pytest.raises(ValueError, match=message):
-        load_checkpoint(policy, content)
+        loaded(policy, content)
     assert torch.equal(policy(X), before)
 
 
@@ -144,7 +152,7 @@ def test_new_statistics_keep_the_constants_of_the_policys_normaliser():
     constants = {"eps": 0.5, "with_clamp": True, "clamp_range": (-1, 0.5)}
     network = nn.Linear(3, 2)
     content = saved({"actor": network.state_dict(), "obs_rms": rms.state_dict()})
-    policy = load_checkpoint(Normalized(network, first | constants), content)
+    policy = loaded(Normalized(network, first | constants), content)
     seen = (X - rms.running_mean) / (rms.running_var + 0.5).sqrt()
     torch.testing.assert_close(policy(X), network(seen.clamp(-1, 0.5).float()))
 
@@ -161,7 +169,7 @@ def test_new_statistics_keep_the_constants_of_the_policys_normaliser():
 )
 def test_statistics_beside_the_weights_are_used(beside, clip):
     trained, seen = MLP(3, 2, [4]), (X - MEAN) / STD
-    policy = load_checkpoint(MLP(3, 2, [4]), saved({"actor": trained.state_dict()} | beside))
+    policy = loaded(MLP(3, 2, [4]), saved({"actor": trained.state_dict()} | beside))
     expected = trained(seen.clamp(-clip, clip) if clip else seen)
     torch.testing.assert_close(policy(X), expected, rtol=0, atol=1e-4)
 
@@ -176,20 +184,21 @@ def test_statistics_that_the_policy_holds_itself_are_not_applied_twice():
 
     trained = scaling(MEAN, STD)
     content = saved({"actor": trained.state_dict(), "state_mean": MEAN, "state_std": STD})
-    assert torch.equal(load_checkpoint(scaling(0 * MEAN, STD), content)(X), trained(X))
+    assert torch.equal(loaded(scaling(0 * MEAN, STD), content)(X), trained(X))
 
 
 @pytest.mark.parametrize("layout", [lambda weights: weights, lambda weights: {"actor": weights}])
 def test_an_entry_can_be_set_aside(layout):
     trained = MLP(3, 2, [4])
     content = saved(layout(trained.state_dict()) | {"goal": MEAN})
-    assert torch.equal(load_checkpoint(MLP(3, 2, [4]), content, ignore=["goal"])(X), trained(X))
+    assert torch.equal(loaded(MLP(3, 2, [4]), content, ignore=["goal"])(X), trained(X))
 
 
 def test_plain_weights_load_into_a_wrapped_policy():
     trained, fresh = MLP(3, 2, [4]), MLP(3, 2, [4])
-    load_checkpoint(nn.DataParallel(fresh), saved(trained.state_dict()))
-    assert torch.equal(fresh(X), trained(X))
+    wrapped = loaded(nn.DataParallel(fresh), saved(trained.state_dict()))
+    assert torch.equal(wrapped.module(X), trained(X))
+    assert not torch.equal(fresh(X), trained(X))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
@@ -198,9 +207,9 @@ def test_torchscript_is_named_and_loads_on_request(traced, tmp_path):
     trained, path = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), tmp_path / "a.pt"
     (torch.jit.trace(trained, X) if traced else torch.jit.script(trained)).save(path)
     with pytest.raises(ValueError, match=r"TorchScript.*unpickle: true"):
-        load_checkpoint(MLP(3, 1), path.read_bytes())
+        loaded(MLP(3, 1), path.read_bytes())
     behind = Normalized(MLP(3, 1), {"mean": MEAN, "std": STD})
-    behind = load_checkpoint(behind, path.read_bytes(), unpickle=True)
+    behind = loaded(behind, path.read_bytes(), unpickle=True)
     torch.testing.assert_close(behind(X), trained((X - MEAN) / STD))
 
     settings = {"horizon": 2, "trajectories": 4, "curvature": [], "backend": "eager"}
@@ -214,4 +223,4 @@ def test_torchscript_is_named_and_loads_on_request(traced, tmp_path):
 def test_a_weight_that_equals_a_statistic_is_no_copy_of_it():
     two = torch.tensor([2.0])
     content = saved({"actor": {"weight": two[None], "bias": two}, "obs_mean": two, "obs_std": two})
-    assert load_checkpoint(nn.Linear(1, 1), content)(torch.tensor([[8.0]])).item() == 8
+    assert loaded(nn.Linear(1, 1), content)(torch.tensor([[8.0]])).item() == 8

@@ -9,7 +9,6 @@ from saved_agents import assert_same, sampled, seeded, shaken
 from simulators import Swings
 
 import gradsweep
-from gradsweep.tasks.checkpoints import load_checkpoint
 from gradsweep.tasks.checkpoints.files import checkpoints_in
 from gradsweep.tasks.checkpoints.saved import by_epoch
 
@@ -128,7 +127,7 @@ def test_a_checkpoint_loads_into_minerals_own_classes(tmp_path):
     observation = torch.randn(64, 4)
     expected = agent.get_actions(normalized(agent, observation), dist=True)[1]
     policy = shaken(gradsweep.Normalized(agent.actor, encoder=agent.actor_encoder))
-    policy = load_checkpoint(policy, (tmp_path / "ckpt/final.pth").read_bytes())
+    policy = gradsweep.load_agent(tmp_path / "ckpt/final.pth", policy).policy
     assert_same(policy(observation)[0], expected)
 
 

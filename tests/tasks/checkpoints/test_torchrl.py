@@ -6,7 +6,12 @@ import pytest
 import torch
 from saved_agents import assert_same, sampled, seeded, shaken
 from tensordict import TensorDict
-from tensordict.nn import AddStateIndependentNormalScale, NormalParamExtractor, TensorDictModule
+from tensordict.nn import (
+    AddStateIndependentNormalScale,
+    NormalParamExtractor,
+    TensorDictModule,
+    TensorDictSequential,
+)
 from torch import nn
 from torchrl.data import Bounded
 from torchrl.envs import Compose, ObservationNorm, PendulumEnv, RewardScaling, VecNormV2
@@ -14,7 +19,6 @@ from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, TanhNorm
 
 import gradsweep
 from gradsweep.envs import Pendulum
-from gradsweep.tasks.checkpoints import load_checkpoint
 
 X = 2 * torch.randn(32, 3, generator=torch.Generator().manual_seed(0))
 BOUNDED = {"distribution": "tanh_normal", "bounds": (-0.5, 1.5)}
@@ -92,7 +96,7 @@ def test_a_pickled_or_live_actor_needs_no_description(tmp_path):
 def test_a_state_dict_loads_into_the_users_own_actor(tmp_path):
     torch.save((actor := actor_of(by_state())).state_dict(), tmp_path / "a.pt")
     fresh = gradsweep.Normalized(actor_of(by_state()))
-    policy = load_checkpoint(fresh, (tmp_path / "a.pt").read_bytes())
+    policy = gradsweep.load_agent(tmp_path / "a.pt", fresh).policy
     assert_same(seeded(policy(X).rsample), own_actions(actor))
 
 
@@ -117,6 +121,15 @@ def test_an_actor_that_reads_several_entries_gets_them_by_name():
     torch.testing.assert_close(output, network(X[:, [1, 0]]))
     with pytest.raises(ValueError, match=r"reads \['thdot', 'th'\].*\['th', 'other'\]"):
         gradsweep.Normalized(actor)({"th": X[:, :1], "other": X})
+
+
+def test_a_module_with_several_outputs_is_not_taken_for_its_last():
+    with pytest.raises(ValueError, match=r"writes \['loc', 'scale'\], and it is not clear"):
+        gradsweep.Normalized(TensorDictModule(by_state(), ["observation"], ["loc", "scale"]))(X)
+    trunk = TensorDictModule(nn.Linear(3, 4), ["observation"], ["hidden"])
+    head = TensorDictModule(nn.Linear(4, 1), ["hidden"], ["state_value"])
+    critic = gradsweep.Normalized(TensorDictSequential(trunk, head))
+    assert_same(critic(X), head.module(trunk.module(X)))
 
 
 def running_statistics():

@@ -33,7 +33,9 @@ def test_it_is_refused_for_discrete_actions():
 
 
 def test_a_workflow_counts_it_as_given_only_if_it_names_it():
-    study = {"env": "pendulum", "policy": {"name": "mlp", "hidden": [2], "std": "free"}, **SHAPE}
+    # A built-in's name would be refused when the workflow loads.
+    policy = {"name": "gradsweep.policies:MLP", "hidden": [2], "std": "free"}
+    study = {"env": "pendulum", "policy": policy, **SHAPE}
 
     def first_block(keys):
         env, policy, _, settings = build(load_workflow(study | keys).cell_at({}))
@@ -41,5 +43,5 @@ def test_a_workflow_counts_it_as_given_only_if_it_names_it():
 
     assert first_block({}).count == 4
     for keys in ({"sigma": 0.3}, {"sweep": {"sigma": [0.1, 0.3]}}):
-        with pytest.raises(ValueError, match="would have no effect"):
+        with pytest.raises(ValueError, match="would have no effect, since the policy returns"):
             first_block(keys)
