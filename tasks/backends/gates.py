@@ -30,7 +30,7 @@ class Gates:
         parts = floats(tree)
         if not parts or not (anchored or any(x.requires_grad for x in parts)):
             return tree
-        passed = _Identity.apply((self._changes, place, step), self.anchor, *parts)  # type: ignore[no-untyped-call]
+        passed = _Gate.apply((self._changes, place, step), self.anchor, *parts)  # type: ignore[no-untyped-call]
         self.edges[place, step] = [get_gradient_edge(x) for x in passed if x.requires_grad]
         return with_floats(tree, passed)
 
@@ -43,7 +43,7 @@ class Gates:
             self._changes.clear()
 
 
-class _Identity(torch.autograd.Function):
+class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, where: Any, anchor: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
         ctx.where, ctx.is_identity = where, True

@@ -47,7 +47,7 @@ class Split:
                 [*varying, *fixed],
                 user_code=False,
             )
-        known = list(slots_in([operation.results for operation in half.operations]))
+        known = slots_in([operation.results for operation in half.operations])
         rest = whole.between([*whole.arguments, *known], whole.outputs)
         read = {x for operation in rest.operations for x in operation.reads}
         read &= half.following(half.arguments[: len(varying)])

@@ -6,6 +6,7 @@ classes and modules. An object whose contents cannot be read is a reason to doub
 
 import dis
 import hashlib
+import operator
 import pickle
 import random
 import sys
@@ -14,6 +15,7 @@ import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 from types import (
     BuiltinFunctionType,
@@ -30,8 +32,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.declining import Attempt
 from ..spec.errors import UnsupportedError
+from .sources import defined_at, located
 
 # Their code keeps no state of its own, apart from the random generators.
 _STATELESS = frozenset(
@@ -42,16 +44,46 @@ _STATELESS = frozenset(
 _OURS = __name__.rpartition(".compiler")[0]
 _READS_THE_WORLD = frozenset({"open", "exec", "globals", "__import__"})
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), range})
+_CODE = FunctionType, MethodType, nn.Module
 # Python calls a class's special methods without naming them, but never these during a step.
 _NOT_IN_A_STEP = frozenset({"__init__", "__post_init__", "__repr__", "__str__", "__del__"})
 
 
-def fingerprint(roots: Iterable[Any], methods: Iterable[str], ignored: Iterable[Tensor]) -> bytes:
+@dataclass(frozen=True)
+class Fingerprint:
+    digest: bytes
+    marks: list[Any] = field(compare=False, repr=False)
+    """What was digested, in the order in which it was found."""
+
+
+def fingerprint(
+    roots: Iterable[Any], methods: Iterable[str], ignored: Iterable[Tensor]
+) -> Fingerprint:
     """Equal between two calls if nothing changed that the `methods` of the `roots` could read.
 
     The values of the `ignored` tensors are left out. Raises `UnsupportedError` when in doubt.
     """
-    return _Walk(methods, ignored).digest(list(roots))
+    walk = _Walk(methods, ignored)
+    digest = walk.digest(list(roots))
+    if walk.doubts:
+        problem, name, advice = walk.doubts[0]
+        through = f", through {walk.use_of(name)}" if name else ""
+        raise UnsupportedError(f"the step {problem}{through}. {advice}")
+    return Fingerprint(digest, walk.marks)
+
+
+def first_change(
+    before: Fingerprint, roots: Iterable[Any], methods: Iterable[str], ignored: Iterable[Tensor]
+) -> str:
+    """The name that holds something else by now, with a line that uses it, or "".
+
+    If nothing has changed, that is the name `random`, since only global generators remain.
+    """
+    walk, earlier, name = _Walk(methods, ignored), iter(before.marks), None
+    for mark in walk.found(list(roots)):
+        if name is None and repr(mark) != repr(next(earlier, ...)):
+            name = walk.name
+    return "" if name == "" else walk.use_of(name or "random")
 
 
 class _Walk:
@@ -63,32 +95,73 @@ class _Walk:
         # Holding each object keeps its id from being reused.
         self.seen: dict[int, tuple[int, Any]] = {}
         self.unread: list[dict[str, Any]] = []
+        self.doubts: list[tuple[str, str, str]] = []
+        self.path: list[tuple[Any, list[Any], Iterator[Any]]] = []
+        """The objects that lead to the present one, each with its references and their iterator."""
 
-    def digest(self, pending: list[Any]) -> bytes:
-        while pending:
-            x = pending.pop()
-            if type(x) in _PLAIN:
-                self.marks.append(x)
-            elif id(x) in self.seen:
-                self.marks.append([self.seen[id(x)][0]])
-            else:
-                self.seen[id(x)] = len(self.seen), x
-                pending += self._references(x)
-            if not pending:
-                pending += self._newly_named()
+    def digest(self, roots: list[Any]) -> bytes:
+        self.marks += self.found(roots)
         return hashlib.blake2b(repr(self.marks).encode(errors="backslashreplace")).digest()
 
-    def _newly_named(self) -> Iterator[Any]:
-        for namespace in self.unread:
-            for name in sorted(namespace.keys() & self.names):
-                yield from (name, namespace.pop(name))
+    def found(self, roots: list[Any]) -> Iterator[Any]:
+        """Every plain value that can be reached, depth first."""
+        path, seen = self.path, self.seen
+        while roots:
+            path.append((None, roots, iter(roots)))
+            while path:
+                for x in path[-1][2]:
+                    if type(x) in _PLAIN:
+                        yield x
+                    elif id(x) in seen:
+                        yield [seen[id(x)][0]]
+                    else:
+                        seen[id(x)] = len(seen), x
+                        path.append((x, references := self._references(x), iter(references)))
+                        break
+                else:
+                    path.pop()
+            roots = [
+                {name: namespace.pop(name)}
+                for namespace in self.unread
+                for name in sorted(namespace.keys() & self.names)
+            ]
 
-    def _references(self, x: Any) -> Iterable[Any]:
+    @property
+    def name(self) -> str:
+        """Of the innermost attribute or variable that holds the present object."""
+        for owner, references, rest in reversed(self.path):
+            place = len(references) - operator.length_hint(rest) - 1
+            key = references[place - place % 2] if type(owner) is dict else None
+            if isinstance(key, str) and key.isidentifier():
+                return key
+        return ""
+
+    def use_of(self, name: str) -> str:
+        """With the first line met so far that assigns to it, or else that mentions it."""
+        uses = [
+            (
+                not x.opname.startswith("STORE"),
+                f"{Path(code.co_filename).name}:{x.positions.lineno}",
+            )
+            for _, function in self.seen.values()
+            if type(function) is FunctionType and not _is_stateless(function.__module__ or "")
+            for code in _codes_in(function.__code__)
+            for x in dis.get_instructions(code)
+            if x.argval == name and x.positions and x.positions.lineno
+        ]
+        return located(name, min(uses, key=operator.itemgetter(0), default=(0, ""))[1])
+
+    def _doubt(self, x: Any, problem: str, advice: str) -> list[Any]:
+        """The walk goes on, to meet the code that uses x."""
+        self.doubts.append((problem, self.name, advice))
+        return []
+
+    def _references(self, x: Any) -> list[Any]:
         kind = type(x)
         if kind in (tuple, list, set, frozenset):
             return [len(x), *x]
         if kind in (dict, MappingProxyType):
-            return [len(x), *x, *x.values()]
+            return [*chain.from_iterable(x.items()), len(x)]
         if isinstance(x, Tensor):
             values = None if id(x) in self.ignored else _checksum(x)
             return [str(x.dtype), *x.shape, values, kind, vars(x)]
@@ -104,8 +177,8 @@ class _Walk:
         if kind is FunctionType:
             return self._function(x)
         if kind is BuiltinFunctionType:
-            return _builtin(x)
-        return _contents(x)
+            return self._builtin(x)
+        return self._contents(x)
 
     def _namespaces(self, module: str, namespaces: Iterable[Mapping[str, Any]]) -> list[Any]:
         if not _is_stateless(module):
@@ -123,28 +196,71 @@ class _Walk:
         return found + self._namespaces(kind.__module__, [vars(kind)])
 
     def _function(self, function: FunctionType) -> list[Any]:
-        closure = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
+        closure = _closure(function)
         if _is_stateless(function.__globals__.get("__name__", "")):
             # A decorator's wrapper holds the user's code, beside machinery of its own.
-            inner = [x for x in closure if isinstance(x, FunctionType | MethodType | nn.Module)]
+            inner = [x for x in closure.values() if isinstance(x, _CODE)]
             wrapped = getattr(function, "__wrapped__", None)
             return [function.__qualname__, *(inner if wrapped is None else [wrapped])]
-        names, imported = _names_in(code := function.__code__)
+        names, imported = _names_in(function.__code__)
         self.names.update(names)
         if read := _READS_THE_WORLD.intersection(names) - function.__globals__.keys():
-            raise UnsupportedError(
-                f"`{function.__qualname__}` at {Path(code.co_filename).name}:{code.co_firstlineno} "
-                f"may call `{min(read)}`. Do that once, in the constructor"
-            )
+            problem = f"may call `{min(read)}` in {defined_at(function)}"
+            return self._doubt(function, problem, "Do that once, in the constructor")
         return [
             hash(function.__code__),
-            *(function.__globals__.get(name) for name in names),
+            {name: function.__globals__[name] for name in names if name in function.__globals__},
             *(sys.modules.get(name) for name in imported),
-            *closure,
+            closure,
             function.__defaults__,
             function.__kwdefaults__,
             vars(function),
         ]
+
+    def _contents(self, x: Any) -> list[Any]:
+        """What any other object holds."""
+        if isinstance(x, MethodType):
+            return [x.__func__, x.__self__]
+        if isinstance(x, property):
+            return [x.fget, x.fset]
+        if isinstance(x, staticmethod | classmethod):
+            return [x.__func__]
+        if isinstance(x, cached_property):
+            return [x.func]
+        if isinstance(x, weakref.ReferenceType):
+            return [x()]
+        if x is random.random.__self__:  # type: ignore[attr-defined]
+            # Other threads draw from it too, so its state would not show who did.
+            return self._doubt(x, "may draw from Python's random module", "Draw in `init`")
+        try:
+            reduced = x.__reduce_ex__(4)
+        except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PickleError):
+            reduced = None
+        # A plain name says that pickle would not look inside either.
+        by_name = isinstance(reduced, str) and not hasattr(x, "__wrapped__")
+        if reduced is None or (by_name and not _is_stateless(type(x).__module__)):
+            return self._doubt(
+                x,
+                f"can reach a {type(x).__name__}, in which Python state could hide",
+                "Keep it outside the environment and the policy",
+            )
+        if not isinstance(reduced, str):
+            reduced = [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
+        # A class may leave attributes out of its pickle, so they are read directly too.
+        return [type(x), reduced, object.__getstate__(x)]
+
+    def _builtin(self, function: BuiltinFunctionType) -> list[Any]:
+        owner = function.__self__
+        if owner is not None and not isinstance(owner, ModuleType):
+            return [function.__name__, owner]
+        if not _is_stateless(function.__module__ or "builtins"):
+            name = f"{function.__module__}.{function.__name__}"
+            return self._doubt(
+                function,
+                f"may call `{name}`, an extension in which state could hide",
+                "Use torch instead",
+            )
+        return [function.__name__]
 
 
 @dataclass(frozen=True)
@@ -181,24 +297,25 @@ class _TrustingWalk(_Walk):
         self.libraries = libraries
         self.held: list[Any] = []
 
-    def _references(self, x: Any) -> Iterable[Any]:
+    def _references(self, x: Any) -> list[Any]:
         code = isinstance(x, type | FunctionType | ModuleType)
         module = _module_of(x)
         if module.partition(".")[0] not in self.libraries:
-            with Attempt():
-                return super()._references(x)
-        elif isinstance(x, FunctionType):
-            closure = [cell.cell_contents for cell in x.__closure__ or () if _is_filled(cell)]
-            return [*self._address(x.__code__), *closure, x.__defaults__, x.__kwdefaults__]
-        elif code:
+            return super()._references(x)
+        if isinstance(x, FunctionType):
+            return [*self._address(x.__code__), _closure(x), x.__defaults__, x.__kwdefaults__]
+        if code:
             return self._address(x)
-        elif hasattr(type(x), "__array__") and isinstance(getattr(x, "dtype", None), np.dtype):
+        if hasattr(type(x), "__array__") and isinstance(getattr(x, "dtype", None), np.dtype):
             return [np.asarray(x)] if hasattr(type(x), "devices") else self._address(x)
-        elif attributes := getattr(x, "__dict__", None):
+        if attributes := getattr(x, "__dict__", None):
             # A jitted function is the one that it wraps, and Flax numbers its modules in `_id`.
             own = {name: value for name, value in attributes.items() if name != "_id"}
             if "__wrapped__" in own or not module.startswith("jax"):
                 return [type(x), own.get("__wrapped__", own)]
+        return self._address(x)
+
+    def _doubt(self, x: Any, problem: str, advice: str) -> list[Any]:
         return self._address(x)
 
     def _address(self, x: Any) -> list[Any]:
@@ -206,69 +323,27 @@ class _TrustingWalk(_Walk):
         return [id(x)]
 
 
-def _contents(x: Any) -> list[Any]:
-    """What any other object holds."""
-    if isinstance(x, MethodType):
-        return [x.__func__, x.__self__]
-    if isinstance(x, property):
-        return [x.fget, x.fset]
-    if isinstance(x, staticmethod | classmethod):
-        return [x.__func__]
-    if isinstance(x, cached_property):
-        return [x.func]
-    if isinstance(x, weakref.ReferenceType):
-        return [x()]
-    if x is random.random.__self__:  # type: ignore[attr-defined]
-        # Other threads draw from it too, so its state would not show who did.
-        raise UnsupportedError("the step may draw from Python's random module. Draw in `init`")
-    try:
-        reduced = x.__reduce_ex__(4)
-    except (TypeError, ValueError, AttributeError, RuntimeError, pickle.PickleError):
-        reduced = None
-    # A plain name says that pickle would not look inside either.
-    by_name = isinstance(reduced, str) and not hasattr(x, "__wrapped__")
-    if reduced is None or (by_name and not _is_stateless(type(x).__module__)):
-        raise UnsupportedError(
-            f"the step can reach a {type(x).__name__}, in which Python state could hide. "
-            "Keep it outside the environment and the policy"
-        )
-    if not isinstance(reduced, str):
-        reduced = [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
-    # A class may leave attributes out of its pickle, so they are read directly too.
-    return [type(x), reduced, object.__getstate__(x)]
-
-
-def _builtin(function: BuiltinFunctionType) -> list[Any]:
-    owner = function.__self__
-    if owner is not None and not isinstance(owner, ModuleType):
-        return [function.__name__, owner]
-    if not _is_stateless(function.__module__ or "builtins"):
-        name = f"{function.__module__}.{function.__name__}"
-        raise UnsupportedError(
-            f"the step may call `{name}`, an extension in which state could hide. Use torch instead"
-        )
-    return [function.__name__]
-
-
 @lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _names_in(outer: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names and texts in some code, and the modules that it imports."""
-    names = [*code.co_names, *(x for x in code.co_consts if isinstance(x, str))]
-    imported = [x.argval for x in dis.get_instructions(code) if x.opname == "IMPORT_NAME"]
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            more = _names_in(inner)
-            names += more[0]
-            imported += more[1]
-    return tuple(names), tuple(imported)
+    codes = _codes_in(outer)
+    names = [x for code in codes for x in (*code.co_names, *code.co_consts) if isinstance(x, str)]
+    instructions = chain.from_iterable(map(dis.get_instructions, codes))
+    return tuple(names), tuple(x.argval for x in instructions if x.opname == "IMPORT_NAME")
+
+
+def _codes_in(code: CodeType) -> list[CodeType]:
+    return [code, *(y for x in code.co_consts if isinstance(x, CodeType) for y in _codes_in(x))]
 
 
 def _is_stateless(module: str) -> bool:
     return module.partition(".")[0].lstrip("_") in _STATELESS or module.startswith(_OURS)
 
 
-def _is_filled(cell: Any) -> bool:
-    return bool(cell != CellType())  # It compares contents only if both have some.
+def _closure(function: FunctionType) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    # Cells compare their contents only if both have some.
+    return {name: cell.cell_contents for name, cell in cells if cell != CellType()}
 
 
 def _checksum(x: Tensor) -> int:

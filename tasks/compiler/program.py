@@ -1,15 +1,18 @@
 """A straight line of ATen operations, and the parts that can be cut from it."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from ..core.torch_private import writes_in_place
 from ..spec.errors import UnsupportedError
-from .sources import REPLAY, located
+from .sources import located, replay
 
 aten = torch.ops.aten
 
@@ -22,17 +25,20 @@ _DIRECT = {
     or getattr(torch.Tensor, name)
     for overload, names in {
         "Tensor": "add sub mul div add_ sub_ mul_ div_",
-        "default": "neg sin cos tanh addcmul mm addmm t reshape stack cat unsqueeze "
-        "neg_ tanh_ addcmul_ addmm_",
-        "int": "select",
+        "default": "neg sin cos tanh relu addcmul mm bmm addmm t reshape stack cat unsqueeze "
+        "permute detach split_with_sizes neg_ tanh_ addcmul_ addmm_",
+        "int": "select transpose unbind",
         "self": "where",
     }.items()
     for name in names.split()
 }
+_NESTS = list, tuple
 
 
 class Slot(str):
     """The name of a tensor in a program."""
+
+    __slots__ = ()
 
 
 class TensorType(NamedTuple):
@@ -41,7 +47,7 @@ class TensorType(NamedTuple):
     device: torch.device
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Operation:
     """It unpacks into its first four fields, which say all that it does."""
 
@@ -53,17 +59,15 @@ class Operation:
     """The user's line, such as "robot.py:41"."""
     call: str = ""
     """What that line called, such as "torch.linalg.solve"."""
+    reads: list[Slot] = field(init=False)
+    makes: list[Slot] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reads = slots_in([*self.args, *self.kwargs.values()] if self.kwargs else self.args)
+        self.makes = slots_in(self.results)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.func, self.args, self.kwargs, self.results))
-
-    @cached_property
-    def reads(self) -> list[Slot]:
-        return list(slots_in([*self.args, *self.kwargs.values()]))
-
-    @cached_property
-    def makes(self) -> list[Slot]:
-        return list(slots_in(self.results))
 
     def unsupported(self, problem: str, advice: str = "") -> UnsupportedError:
         """`problem` is a sentence that the call and the user's line complete."""
@@ -83,12 +87,19 @@ class Program:
     @cached_property
     def key(self) -> tuple[str, tuple[TensorType, ...]]:
         """Equal for two programs that do the same to the same shapes."""
-        text = repr((self.arguments, [*map(tuple, self.operations)], self.outputs))
+        operations = [(id(x.func), x.args, x.kwargs, x.results) for x in self.operations]
+        text = repr((self.arguments, operations, self.outputs))
         return text, tuple(self.layouts[x] for x in self.arguments)
 
     @cached_property
+    def outline(self) -> tuple[str, tuple[object, ...]]:
+        """Like `key`, but equal for any shapes and plain arguments, and so for any batch size."""
+        text = repr(([(id(x.func), x.reads) for x in self.operations], self.outputs))
+        return text, tuple(self.layouts[x][1:] for x in self.arguments)
+
+    @cached_property
     def mutates(self) -> bool:
-        return any(writes_in_place(operation.func) for operation in self.operations)
+        return any(map(writes_in_place, {operation.func for operation in self.operations}))
 
     def between(self, arguments: Iterable[Slot], outputs: Iterable[Slot | None]) -> "Program":
         """Only the operations that lead from these arguments to these outputs."""
@@ -114,44 +125,60 @@ class Program:
     @cached_property
     def module(self) -> Callable[..., Any]:
         """The program as a Python function, which drops each tensor after its last use."""
-        scope: dict[str, Any] = {"SOURCES": ["", "", *(x.source for x in self.operations), ""]}
-        names = {slot: f"x{k}" for k, slot in enumerate(self.arguments)}
-
-        def text(x: Any) -> str:
-            if isinstance(x, Slot):
-                return names.setdefault(x, f"y{len(names)}")
-            if isinstance(x, list | tuple):
-                return f"[{', '.join(map(text, x))}]"
-            scope[name := f"c{id(x)}"] = x
-            return name
-
-        last = {x: k for k, op in enumerate(self.operations) for x in op.reads}
-        last |= dict.fromkeys(slots_in(self.outputs), -1)
-        lines = [f"def run({', '.join(f'x{k}' for k in range(len(self.arguments)))}):"]
-        for k, operation in enumerate(self.operations):
-            func, args, kwargs, results = operation
-            given = [*map(text, args), *(f"{key}={text(x)}" for key, x in kwargs.items())]
-            line = f"{text(_DIRECT.get(func, func))}({', '.join(given)})"
-            made = results if isinstance(results, Slot) else [x or Slot("_") for x in results]
-            line = f"{text(made)} = {line}" if made else line
-            spent = "".join(f"{text(x)}," for x in {x for x in operation.reads if last[x] == k})
-            lines.append(f"{line}; del {spent}" if spent else line)
-        lines.append(f"return (*{text(self.outputs)},)")
-        exec(compile("\n ".join(lines), REPLAY, "exec"), scope)
-        return scope.pop("run")  # type: ignore[no-any-return]
+        last = {x: operation for operation in self.operations for x in operation.reads}
+        last |= dict.fromkeys(slots_in(self.outputs))  # type: ignore[arg-type]
+        # Plain arguments lie among the tensors, so that one call fetches all of an operation's.
+        plain: dict[Any, Any] = {}
+        steps = [
+            (*_bound(x, plain), x.results, [y for y in x.reads if last[y] is x], x.source)
+            for x in self.operations
+        ]
+        return partial(replay, steps, plain, self.arguments, self.outputs)
 
 
-def slots_in(nest: Any) -> Iterator[Slot]:
-    if isinstance(nest, Slot):
-        yield nest
-    elif isinstance(nest, list | tuple):
-        for part in nest:
-            yield from slots_in(part)
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A long program is many small objects with no cycles. While they are made, Python would
+    search its whole heap for garbage again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _bound(operation: Operation, plain: dict[Any, Any]) -> tuple[Any, Any]:
+    """What to call, and a function that picks its arguments from all values."""
+    func, args, kwargs, _ = operation
+    call = _DIRECT.get(func, func)
+    if args and len(operation.reads) == sum(type(x) is Slot for x in args):
+        plain.update({id(x): x for x in args if type(x) is not Slot})
+        keys = [x if type(x) is Slot else id(x) for x in args]
+        fetch = itemgetter(*keys) if len(keys) > 1 else lambda values: (values[keys[0]],)
+        return partial(call, **kwargs) if kwargs else call, fetch
+    return (
+        lambda args, kwargs: call(*args, **kwargs),
+        lambda values: renamed((args, kwargs), values.__getitem__),
+    )
+
+
+def slots_in(nest: Any) -> list[Slot]:
+    if not isinstance(nest, _NESTS):
+        return [nest] if type(nest) is Slot else []
+    found = []
+    for part in nest:
+        if type(part) is Slot:
+            found.append(part)
+        elif isinstance(part, _NESTS):
+            found += slots_in(part)
+    return found
 
 
 def renamed(nest: Any, name: Callable[[Slot], Any]) -> Any:
-    if isinstance(nest, Slot):
-        return name(nest)
+    if isinstance(nest, _NESTS):
+        return [name(x) if type(x) is Slot else renamed(x, name) for x in nest]
     if isinstance(nest, dict):
         return {key: renamed(part, name) for key, part in nest.items()}
-    return [renamed(part, name) for part in nest] if isinstance(nest, list | tuple) else nest
+    return name(nest) if type(nest) is Slot else nest

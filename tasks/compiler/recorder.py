@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -16,11 +16,16 @@ from .jets import EagerMode
 from .program import CHECK, Operation, Program, Slot, TensorType, aten
 from .sources import located, users_line
 
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "remainder", "add_", "sub_", "mul_", "div_")
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max")
+_TAKE_NUMBERS = {
+    *("add", "sub", "rsub", "mul", "div", "remainder", "add_", "sub_", "mul_", "div_"),
+    *("lt", "le", "gt", "ge", "eq", "ne", "clamp", "clamp_min", "clamp_max"),
+}
 # Where the value sits among each factory's arguments.
 _FILLS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
 _VIEWS = {aten.view.default, UNSAFE_VIEW.default}
+_INDEX, _NESTS = aten.index.Tensor, (list, tuple)
+# A long step has many tensors but few types, and the garbage collector would visit each copy.
+_type = lru_cache(maxsize=4096)(TensorType)
 
 # Why a call cannot be recorded, and what to change.
 _BY_VALUE = "gives a shape that depends on values. Keep every entry, and mask with `torch.where`"
@@ -87,8 +92,11 @@ class Tracer(EagerMode):
         return UnsupportedError(f"{located(self.call or func, self.source)} {reason}")
 
     def slot(self, x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return [self.slot(part) for part in x] if isinstance(x, (list, tuple)) else x
+        if isinstance(x, _NESTS):
+            # Every tensor that has a name is held, so nothing else can have its id.
+            return [self.slots.get(id(part)) or self.slot(part) for part in x]
+        if type(x) is int or not isinstance(x, Tensor):
+            return x
         if id(x) not in self.slots:
             self.constants.append(x)
             self.versions.append(version(x))
@@ -100,11 +108,12 @@ class Tracer(EagerMode):
     ) -> Any:
         kwargs = kwargs or {}
         if self.user_code:
-            if func is aten.index.Tensor:
+            if func is _INDEX:
                 args = args[0], [y for x in args[1] for y in self._without_mask(x)]
             if reason := _why_not_replayable(func, args):
                 raise self.refusal(func, reason)
-            func, args, kwargs = self._lift(func, args, kwargs)
+            if name := _liftable(func):
+                func, args, kwargs = self._lift(name, func, args, kwargs)
         if kwargs.get("check_errors"):
             output = self._run(func, args, kwargs | {"check_errors": False})
             self._run(CHECK, [output[-1], str(func)], {"is_matrix": args[0].ndim == 2})
@@ -112,7 +121,7 @@ class Tracer(EagerMode):
         return self._run(func, args, kwargs)
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        arguments = self.slot(args), {key: self.slot(value) for key, value in kwargs.items()}
+        arguments = self.slot(args), kwargs and {key: self.slot(x) for key, x in kwargs.items()}
         output = func(*args, **kwargs)
         # A replay may meet other strides, which a view would refuse.
         func = aten.reshape.default if func in _VIEWS else func
@@ -121,7 +130,7 @@ class Tracer(EagerMode):
         return output
 
     def _results(self, func: Any, output: Any) -> Any:
-        if isinstance(output, list | tuple):
+        if isinstance(output, _NESTS):
             return [None if x is None else self._results(func, x) for x in output]
         if not isinstance(output, Tensor):
             raise self.refusal(func, _IN_PYTHON)
@@ -130,7 +139,7 @@ class Tracer(EagerMode):
     def _name(self, x: Tensor, name: str) -> Slot:
         self.held.append(x)
         slot = self.slots[id(x)] = Slot(name)
-        self.layouts[slot] = TensorType(x.shape, x.dtype, x.device)
+        self.layouts[slot] = _type(x.shape, x.dtype, x.device)
         return slot
 
     def _without_mask(self, index: Tensor | None) -> Sequence[Tensor | None]:
@@ -141,10 +150,9 @@ class Tracer(EagerMode):
         return index.nonzero().unbind(1) if constant else [index]
 
     def _lift(
-        self, func: Any, args: Any, kwargs: dict[str, Any]
+        self, name: str, func: Any, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Any, dict[str, Any]]:
         """The same operation, with tensors in place of its numbers."""
-        name = func.overloadpacket.__name__
         # An extension may fill it through its address, which no recording sees.
         if "empty" in name and func(*args, **kwargs).numel():
             raise self.refusal(func, _UNINITIALISED)
@@ -158,19 +166,24 @@ class Tracer(EagerMode):
                 [self._run(aten.expand.default, [value, filled.shape], {})],
                 {},
             )
+        operands = 3 if name == "clamp" else 2
         floats = args and isinstance(args[0], Tensor) and args[0].is_floating_point()
-        if floats and name in _ARITHMETIC + _COMPARISONS and "rounding_mode" not in kwargs:
-            operands = 3 if name == "clamp" else 2
-            lifted = [
-                args[0].new_full((), x) if type(x) in (int, float) else x for x in args[:operands]
-            ]
-            if len(args) <= operands and "out" not in kwargs:
-                return func.overloadpacket.Tensor, lifted, kwargs
+        plain = len(args) <= operands and "rounding_mode" not in kwargs and "out" not in kwargs
+        if floats and plain and name in _TAKE_NUMBERS:
+            lifted = [args[0].new_full((), x) if type(x) in (int, float) else x for x in args]
+            return func.overloadpacket.Tensor, lifted, kwargs
         return func, args, kwargs
 
 
+@cache
+def _liftable(func: Any) -> str:
+    """The operation's name, if `_lift` has anything to do for it."""
+    name: str = func.overloadpacket.__name__
+    return name if name in {*_TAKE_NUMBERS, *_FILLS, "lift_fresh"} or "empty" in name else ""
+
+
 def _why_not_replayable(func: Any, args: Any) -> str:
-    if func is aten.index.Tensor and any(x is not None and x.dtype == torch.bool for x in args[1]):
+    if func is _INDEX and any(x is not None and x.dtype == torch.bool for x in args[1]):
         return _BY_VALUE
     return _why_never(func) or ("" if torch.is_grad_enabled() else _NO_GRAD)
 
@@ -179,7 +192,7 @@ def _why_not_replayable(func: Any, args: Any) -> str:
 def _why_never(func: Any) -> str:
     if torch.Tag.nondeterministic_seeded in func.tags:
         return _RANDOM
-    if torch.Tag.dynamic_output_shape in func.tags and func is not aten.index.Tensor:
+    if torch.Tag.dynamic_output_shape in func.tags and func is not _INDEX:
         return _BY_VALUE
     return _STRIDED if "as_strided" in func.__name__ else ""
 
@@ -189,11 +202,13 @@ class _Calls(TorchFunctionMode):
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
+        self.names: dict[Any, str] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        call = resolve_name(func) or getattr(func, "__name__", "")
+        if (call := self.names.get(func)) is None:
+            call = self.names[func] = resolve_name(func) or getattr(func, "__name__", "")
         if not call.endswith("__get__"):  # Such as `shape`, which is too common to look up.
             self.tracer.call, self.tracer.source = call, users_line(built_in=True)
         if reason := _ESCAPES.get(call.removeprefix("torch.Tensor.")):

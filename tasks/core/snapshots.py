@@ -74,5 +74,7 @@ def _rewrite(tensor: Tensor, storage: Tensor, values: Tensor) -> None:
     """Through `.data`, which leaves the caller's own autograd graphs valid."""
     if not tensor.is_set_to(storage):
         tensor.data = storage
-    if not storage.equal(values) and not storage.isclose(values, 0, 0, equal_nan=True).all():
+    # Comparing would wait for a GPU. On a CPU the memory may be a file's, and read-only.
+    writable = not storage.is_cpu and storage.is_contiguous() and not storage.is_inference()
+    if writable or not (storage.equal(values) or storage.isclose(values, 0, 0, True).all()):
         storage.copy_(values)

@@ -7,6 +7,7 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
+from ..core.autograd import flattened
 from ..policies import Linear, OpenLoop
 from ..spec.settings import Whole
 from .base import CHECKED, NonNegative, Positive, Step, endless
@@ -119,5 +120,4 @@ class LQR:
 
 
 def _flat_gradient(output: Tensor, parameters: list[Tensor]) -> Tensor:
-    gradients = torch.autograd.grad(output, parameters, create_graph=True)
-    return torch.cat([gradient.flatten() for gradient in gradients])
+    return flattened(torch.autograd.grad(output, parameters, create_graph=True), parameters)

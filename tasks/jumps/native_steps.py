@@ -18,7 +18,7 @@ from ..compiler.native.function import Function
 from ..compiler.native.probe import KernelProbe
 from ..compiler.program import Operation, Program, Slot, aten, renamed
 from ..core.declining import Attempt
-from ..tools.switches import can_switch
+from .switches import can_switch
 
 Outcome = tuple[list[Operation], Sequence[Tensor]]
 """The switches, with tensors for arguments, and the recording's outputs."""

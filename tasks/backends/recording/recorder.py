@@ -1,16 +1,19 @@
 """Record a step only if the user's own code shows that the recording can stand in for it."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from cachetools import LRUCache
 
 from ...adapters.jax_policy import JaxPolicy
-from ...compiler.fingerprint import fingerprint
+from ...compiler.fingerprint import Fingerprint, fingerprint, first_change
+from ...compiler.program import collector_paused
 from ...core.declining import Attempt
 from ...core.memory import release_free_memory
+from ...core.notices import announced
 from ...core.randomness import array_state
 from ...core.step import Start
 from ...core.torch_private import next_sequence_number, without_dynamo
@@ -24,11 +27,11 @@ STEP_METHODS = ("transition", "observe", "forward", "differentiable")
 # A robot runs this many in a few steps, and a whole horizon of them takes longer than compiling.
 OPERATIONS_TO_VERIFY = 10_000
 VERIFIED = LRUCache[Hashable, set[Hashable]](256)
-"""By the fingerprint of the user's objects and the horizon: the programs that passed."""
+"""By the fingerprint of the user's objects and the horizon: the outlines that passed."""
 
 
 class PythonState(NamedTuple):
-    objects: bytes
+    objects: Fingerprint
     generators: object
 
 
@@ -38,7 +41,7 @@ class RecordingCache:
     def __init__(self) -> None:
         self.steps = LRUCache[Hashable, RecordedStep](8)
         self.verified: set[tuple[Hashable, int]] = set()
-        """Programs and horizons. A program whose numbers have changed is not verified again."""
+        """Outlines and horizons. Other numbers or another batch size need no new verification."""
 
 
 class Recorder:
@@ -71,7 +74,7 @@ class Recorder:
         layout = repr(tree_map(lambda x: (x.shape, x.dtype, x.device), (carry, memory)))
         numbers = settings.sigma, settings.squash, settings.reward_scale, settings.discount
         key = layout, numbers, len(start.noise), *actor.weights, torch.get_default_dtype()
-        if self.cache.steps and (step := self.cache.steps.get((self._objects(), key))):
+        if self.cache.steps and (step := self.cache.steps.get((fingerprint(*self._reach), key))):
             return step
         # This also lets a policy fill its caches, after which an earlier recording may fit.
         distribution, *_ = actor.forward(carry.observation, memory, len(carry.alive))
@@ -80,26 +83,29 @@ class Recorder:
         state = self._python_state()
         if step := self.cache.steps.get((state.objects, key)):
             return step
-        step, state = self._record(start, state)
+        with announced("recording the simulator's step, and verifying the recording"):
+            step, state = self._record(start, state)
         if not step.copies_weights:
             self.cache.steps[state.objects, key] = step
         return step
 
     def _record(self, start: Start, state: PythonState) -> tuple[RecordedStep, PythonState]:
         horizon, verified = len(start.noise), self.cache.verified
-        known = VERIFIED.setdefault((state.objects, horizon), set())
+        known = VERIFIED.setdefault((state.objects.digest, horizon), set())
         verified.update((key, horizon) for key in known)
         if all(length != horizon for _, length in verified):
             state = self._run_users_code(start)
-        step = RecordedStep(self.problem.stepper, start)
-        _require_unchanged(state, self._python_state())
-        if (step.key, horizon) not in verified:
+        with collector_paused():
+            step = RecordedStep(self.problem.stepper, start)
+        self._require_unchanged(state, self._python_state())
+        if (step.outline, horizon) not in verified:
             if self.eager.spare is None:
-                self._run_users_code(start)
+                self._require_unchanged(self._run_users_code(start), self._python_state())
             assert self.eager.spare is not None
-            verify(step, self.eager.spare)
-            verified.add((step.key, horizon))
-            known.add(step.key)
+            with collector_paused():
+                verify(step, self.eager.spare)
+            verified.add((step.outline, horizon))
+            known.add(step.outline)
         return step, state
 
     def _run_users_code(self, start: Start) -> PythonState:
@@ -108,7 +114,8 @@ class Recorder:
         # The first of several steps is free to fill a cache.
         settled, first = min(1, len(start.noise) - 1), next_sequence_number()
         states: list[PythonState | None] = []
-        given = fingerprint([start.state, start.observation, start.memory], (), ())
+        begun = partial(fingerprint, [start.state, start.observation, start.memory], (), ())
+        given = begun()
 
         def is_last(step: int) -> bool:
             enough = next_sequence_number() - first > OPERATIONS_TO_VERIFY
@@ -117,27 +124,32 @@ class Recorder:
                 with Attempt():  # The rollout must end all the same.
                     states[-1] = self._python_state()
                     # After a cut, another backend must still be able to begin from `start`.
-                    now = fingerprint([start.state, start.observation, start.memory], (), ())
-                    return enough and states[-1] == states[-2] and now == given
+                    return enough and states[-1] == states[-2] and begun() == given
             return False
 
         with without_dynamo():
             self.eager.spare = self.eager.run(start, is_last=is_last)
-        _require_unchanged(states[settled], last := self._python_state())
-        return last
+        now = self._python_state()  # It raises if an earlier one failed for good.
+        before = states[settled]
+        # A draw from a global generator is left to the recording, which can name its line.
+        self._require_unchanged(before, now._replace(generators=before and before.generators))
+        return before or now
+
+    def _require_unchanged(self, before: PythonState | None, after: PythonState) -> None:
+        if before != after:
+            name = first_change(before.objects, *self._reach) if before else ""
+            through = f", through {name}" if name else ""
+            raise UnsupportedError(
+                f"a step changes Python state or draws random numbers{through}. "
+                "Keep what changes in the state that `transition` returns, and draw in `init`"
+            )
 
     def _python_state(self) -> PythonState:
-        return PythonState(self._objects(), array_state(self.problem.actor.device))
+        return PythonState(fingerprint(*self._reach), array_state(self.problem.actor.device))
 
-    def _objects(self) -> bytes:
+    @property
+    def _reach(self) -> tuple[Any, Any, Any]:
+        """The arguments of `fingerprint`."""
         problem = self.problem
         roots = problem.env, problem.policy, problem.value
-        return fingerprint(roots, STEP_METHODS, problem.actor.weights.values())
-
-
-def _require_unchanged(before: PythonState | None, after: PythonState) -> None:
-    if before != after:
-        raise UnsupportedError(
-            "a step changes Python state or draws random numbers. Keep what changes in the state "
-            "that `transition` returns, and draw random numbers in `init`"
-        )
+        return roots, STEP_METHODS, problem.actor.weights.values()

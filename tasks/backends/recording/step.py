@@ -1,21 +1,22 @@
 """The policy's and the simulator's half of a step, recorded from the user's code."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...compiler.jet_rules import CONSTANT
+from ...compiler.program import Operation, Program, Slot
 from ...compiler.recorder import record
 from ...core.autograd import has_custom_backward
 from ...core.distributions import DistParams
 from ...core.precision import Precision, coarsest
 from ...core.step import Carry, Plan, Start, Stepper
-from ...core.torch_private import pytree_leaves
+from ...core.torch_private import pytree_leaves, writes_in_place
 from ...core.trees import Tree, refilled, tensors
 from ...spec.errors import UnsupportedError
-from ...tools.precision import PrecisionWatch
 
 
 class Recording:
@@ -34,9 +35,9 @@ class Recording:
             self.result = function(*refilled(trees, leaves))
             return _flatten(self.result)
 
-        with PrecisionWatch(leaves + weights) as watch:
-            self.program, constants = record(flat, leaves + weights, user_code=True)
-        self.dtypes = watch.dtypes
+        torch.clear_autocast_cache()  # A cast that was made earlier would go unseen.
+        self.program, constants = record(flat, leaves + weights, user_code=True)
+        self.dtypes = _moving_dtypes(self.program, len(leaves + weights))
         self.sources = set(map(id, constants))
         self.learned = tuple(k for k, x in enumerate(constants) if isinstance(x, nn.Parameter))
         """The constants that training is likely to change, such as a critic's weights."""
@@ -44,6 +45,17 @@ class Recording:
         self.constants = [x.detach().clone() for x in constants]
         if has_custom_backward(tensors(self.result)):
             raise UnsupportedError("the step has a hand-written backward")
+        # A long step's graph is large, and nothing more is asked of it.
+        bare = [x.detach().requires_grad_(x.requires_grad) for x in _flatten(self.result)]
+        self.result = refilled(self.result, bare)
+
+    def first_change(self, other: "Recording") -> Operation | None:
+        """The first of the other's operations that differs, or reads a constant that does."""
+        names = other.program.arguments[len(other.program.arguments) - len(other.constants) :]
+        constants = zip(names, self.constants, other.constants, strict=False)
+        changed = {name for name, x, y in constants if not x.equal(y)}
+        pairs = zip(self.program.operations, other.program.operations, strict=False)
+        return next((y for x, y in pairs if [*x] != [*y] or changed.intersection(y.reads)), None)
 
 
 class RecordedStep:
@@ -69,7 +81,9 @@ class RecordedStep:
             self.recordings.append(self.last)
         if not self.last.sources.isdisjoint(map(id, weights)):
             raise UnsupportedError("the simulator reads the policy's weights")
-        self.key: Hashable = tuple(x.program.key for x in (*self.recordings, self.observe))
+        programs = [x.program for x in (*self.recordings, self.observe)]
+        self.key: Hashable = tuple(x.key for x in programs)
+        self.outline: Hashable = tuple(x.outline for x in programs)
         self.copies_weights = not self.last.sources.isdisjoint(map(id, stepper.held.held.values()))
         """Whether the value function shares weights with the policy, which are then constants."""
 
@@ -95,6 +109,26 @@ class RecordedStep:
     ) -> Tree:
         plan = Plan(self.distribution, noisy=True, masked=True, valued=valued)
         return stepper.advance(plan, carry, dist_params, noise)
+
+
+def _moving_dtypes(program: Program, inputs: int) -> set[torch.dtype]:
+    """The floating-point types of the leading arguments, and of all that is computed from them."""
+
+    def floats(slots: Iterable[Slot]) -> list[Slot]:
+        return [
+            x for x in slots if (y := program.layouts[x].dtype).is_floating_point or y.is_complex
+        ]
+
+    moving, bases = set(floats(program.arguments[:inputs])), dict[Slot, Slot]()
+    for step in program.operations:
+        # Values are followed by their memory, which covers views and writes in place.
+        read = [bases.get(x, x) for x in step.reads]
+        if step.func.is_view or writes_in_place(step.func):
+            bases |= dict.fromkeys(step.makes, read[-1 if "out" in step.kwargs else 0])
+        computes = not step.func.is_view and step.func.overloadpacket.__name__ not in CONSTANT
+        if computes and not moving.isdisjoint(read):
+            moving.update([bases.get(x, x) for x in floats(step.makes)])
+    return {program.layouts[x].dtype for x in moving}
 
 
 def _flatten(tree: Tree) -> list[Tensor]:

@@ -4,11 +4,14 @@ Each step starts again from the user's values, so that chaos cannot amplify roun
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
 from ...compiler.kernel import Group
+from ...compiler.sources import defined_at, located
 from ...core.autograd import pull_back
 from ...core.backward import PLAIN
 from ...core.trees import choose, tensors
@@ -19,6 +22,9 @@ from .step import RecordedStep
 # A power of the precision's epsilon. The program runs the very operations that the user's did.
 TOLERANCE = 0.6
 
+Pair = tuple[Tensor, Tensor]
+"""What the recording gives, and what the user's code gave."""
+
 
 def verify(step: RecordedStep, reference: AutogradRollout) -> None:
     """Raises `UnsupportedError` if they differ."""
@@ -26,42 +32,32 @@ def verify(step: RecordedStep, reference: AutogradRollout) -> None:
     for later in inputs[1:]:
         _require_same_types(later, inputs[0])
     weights = torch.where(reference.alive, reference.cost_weights, 0.0)
-    moving, found, carried = _moving(step, reference, inputs), list[Group](), list[Tensor | None]()
+    found, carried, values = list[Group](), list[Tensor | None](), list[list[Pair]]()
     # From the last step back, so that the graph of only one is in memory beside the user's.
     for t in reversed(range(len(inputs))):
-        leaves = _leaves(inputs[t], moving[t])
-        dist_params, reward, following = _replayed(step, reference, t, leaves)
-        following = _forced(following, inputs[t + 1]) if carried else []
+        leaves = [x.detach().contiguous().requires_grad_(x.requires_grad) for x in inputs[t]]
+        decided, dist_params, reward, following = _replayed(step, reference, t, leaves)
+        following, later = (following, inputs[t + 1]) if carried else ([], [])
+        own = [*decided, reward, *following]
+        users = [*reference.dist_params[t], reference.rewards[t], *later]
+        _require_same_types(own, users)
+        values.insert(0, [(x.detach(), y.detach()) for x, y in zip(own, users, strict=True)])
+        if any(x.requires_grad > y.requires_grad for x, y in zip(following, later, strict=True)):
+            raise _other_gradients(reference)
         given = [weights[:, t].to(reward), *carried]
         pulled = list(pull_back([reward, *following], given, [*dist_params, *leaves]))
         found.insert(0, pulled[: len(dist_params)])
         carried = pulled[len(dist_params) :]
+    if (t := _first_wrong_step(values)) is not None:
+        raise _other_values(step, reference, t)
     if reference.problem.differentiable and not _same_cotangents(found, reference):
-        raise UnsupportedError("its recording gives other gradients, so it depends on Python state")
-
-
-def _moving(
-    step: RecordedStep, reference: AutogradRollout, inputs: list[list[Tensor]]
-) -> list[tuple[bool, ...]]:
-    """Which inputs of each step depend on the weights, according to the recording."""
-    moving, after = [tuple(x.requires_grad for x in inputs[0])], {}
-    for t, own in enumerate(inputs[:-1]):
-        if moving[t] not in after:
-            following = _replayed(step, reference, t, _leaves(own, moving[t]))[2]
-            _require_same_types(following, own)
-            after[moving[t]] = tuple(x.requires_grad for x in following)
-        moving.append(after[moving[t]])
-    return moving
-
-
-def _leaves(inputs: list[Tensor], moving: tuple[bool, ...]) -> list[Tensor]:
-    return [x.detach().contiguous().requires_grad_(y) for x, y in zip(inputs, moving, strict=True)]
+        raise _other_gradients(reference)
 
 
 def _replayed(
     step: RecordedStep, reference: AutogradRollout, t: int, inputs: list[Tensor]
-) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-    """From the carry and the memory to the policy's output, the reward and the next inputs."""
+) -> tuple[Sequence[Tensor], list[Tensor], Tensor, list[Tensor]]:
+    """The policy's output, the same with the user's values, the reward and the next inputs."""
     noise, parts = reference.start.noise, len(reference.dist_params[t])
     states, edge = (len(tensors(x)) for x in (reference.carries[t].state, reference.carries[t]))
     carry, memory = inputs[:edge], inputs[edge:]
@@ -72,7 +68,25 @@ def _replayed(
     *moved, _, reward = simulator.program.module(
         *carry, *dist_params, noise[t], *simulator.constants
     )
-    return dist_params, _forced([reward], [reference.rewards[t]])[0], [*moved, *decided[parts:]]
+    return decided[:parts], dist_params, reward, [*moved, *decided[parts:]]
+
+
+def _forced(found: Sequence[Tensor], expected: Sequence[Tensor]) -> list[Tensor]:
+    """The expected values, with the graph of those that were found."""
+    _require_same_types(found, expected)
+    forced = [x.clone() for x in found]
+    for x, y in zip(forced, expected, strict=True):
+        x.data = y.data
+    return forced
+
+
+def _first_wrong_step(values: list[list[Pair]]) -> int | None:
+    """Each tensor is compared at all steps together, so a GPU is waited for only once."""
+    right = torch.ones(len(values), dtype=torch.bool, device=values[0][0][0].device)
+    for pairs in zip_longest(*values):  # The last step has no next inputs.
+        found, expected = map(torch.stack, zip(*filter(None, pairs), strict=True))
+        right[: len(found)] &= _close(found, expected).to(right.device)
+    return next((t for t, same in enumerate(right.tolist()) if not same), None)
 
 
 def _same_cotangents(found: Sequence[Group], reference: AutogradRollout) -> bool:
@@ -82,7 +96,7 @@ def _same_cotangents(found: Sequence[Group], reference: AutogradRollout) -> bool
         return expected is None and not reached
     for parts, whole in zip(zip(*found, strict=True), expected, strict=True):
         own = torch.stack([torch.zeros_like(whole[:, 0]) if x is None else x for x in parts], 1)
-        if not _close(choose(reference.alive, own, 0.0), choose(reference.alive, whole, 0.0)):
+        if not _close(*(choose(reference.alive, x, 0.0)[None] for x in (own, whole))):
             return False
     return True
 
@@ -92,27 +106,44 @@ def _require_same_types(found: Sequence[Tensor], expected: Sequence[Tensor]) -> 
         raise UnsupportedError("the shapes or types of its state change from step to step")
 
 
-def _forced(found: Sequence[Tensor], expected: Sequence[Tensor]) -> list[Tensor]:
-    """The expected values, with the graph of those that were found."""
-    _require_same_types(found, expected)
-    forced = list(found)
-    for k, (a, b) in enumerate(zip(found, expected, strict=True)):
-        if a.equal(b):
-            continue
-        if not a.is_floating_point() or not _close(a.detach(), b.detach()):
-            raise UnsupportedError(
-                "its recording gives other values, so it depends on Python state or computes "
-                "something outside torch"
-            )
-        forced[k] = a.clone()
-        forced[k].data = b.data
-    return forced
-
-
-def _close(found: Tensor, expected: Tensor) -> bool:
-    """On the scale of each trajectory and of a typical one. Non-finite entries must match."""
-    found, expected = (x.reshape(len(x) if x.ndim else 1, -1) for x in (found, expected))
+def _close(found: Tensor, expected: Tensor) -> Tensor:
+    """For each entry of the first dimension. Non-finite entries must match, and the others agree
+    on the scale of their trajectory and of a typical one."""
+    if not expected.is_floating_point() or not expected.numel():
+        return (found == expected)[..., None].flatten(1).all(1)
+    found, expected = (x[..., None, None].flatten(2) for x in (found, expected))
     finite = expected.isfinite()
-    size = torch.where(finite, expected, 0.0).abs().amax(1, keepdim=True)
-    allowed = torch.finfo(expected.dtype).eps ** TOLERANCE * (size + size.median())
-    return bool(torch.where(finite, (found - expected).abs() <= allowed, ~found.isfinite()).all())
+    size = torch.where(finite, expected, 0.0).abs().amax(2, keepdim=True)
+    typical = size.sort(1).values[:, (size.shape[1] - 1) // 2, None]
+    allowed = torch.finfo(expected.dtype).eps ** TOLERANCE * (size + typical)
+    close = torch.where(finite, (found - expected).abs() <= allowed, ~found.isfinite())
+    return close.flatten(1).all(1)
+
+
+def _other_values(step: RecordedStep, reference: AutogradRollout, t: int) -> UnsupportedError:
+    """A recording of step `t` shows where the user's code first does something else."""
+    problem, start, (state, observation, _) = (
+        reference.problem,
+        reference.start,
+        reference.carries[t],
+    )
+    later = replace(start, state=state, observation=observation, memory=reference.memories[t])
+    again = RecordedStep(problem.stepper, replace(later, noise=start.noise[t:]))
+    changed = (x.first_change(y) for x, y in zip(step.recordings, again.recordings, strict=True))
+    operation = next(filter(None, changed), None)
+    place = located(operation.call, operation.source) if operation else defined_at(_code(reference))
+    return UnsupportedError(
+        f"its recording gives other values, from {place} on. That depends on Python state, or "
+        "on something computed outside torch. Keep it in the state"
+    )
+
+
+def _other_gradients(reference: AutogradRollout) -> UnsupportedError:
+    return UnsupportedError(
+        f"the recording of {defined_at(_code(reference))} gives other gradients, so it depends on "
+        "Python state. Keep what changes in the state"
+    )
+
+
+def _code(reference: AutogradRollout) -> object:
+    return reference.problem.adapter.env.transition

@@ -13,7 +13,16 @@ from torch import Tensor
 from ...core.declining import Attempt
 from ...core.torch_private import writes_in_place
 from ...spec.errors import UnsupportedError
-from ..program import Operation, Program, Slot, TensorType, aten, renamed, slots_in
+from ..program import (
+    Operation,
+    Program,
+    Slot,
+    TensorType,
+    aten,
+    collector_paused,
+    renamed,
+    slots_in,
+)
 from . import elementwise, indexing, matrices, reductions
 from .calls import AtenCall, Rule
 from .emitter import TYPES
@@ -63,6 +72,7 @@ MOVES = frozenset(
 """The operations that only move entries, and so run on symbols as they are."""
 
 
+@collector_paused()
 def lower(
     program: Program, rows: int, weights: int, constants: Sequence[Tensor], learned: Collection[int]
 ) -> Lowered:
@@ -112,7 +122,7 @@ class _Lowering:
     def run(self, items: Sequence[Operation | Repeat], learned: Collection[int]) -> Lowered:
         program, space = self.program, self.space
         self._all(items, {*slots_in(program.outputs)})
-        slots = list(slots_in(program.outputs))
+        slots = slots_in(program.outputs)
         outputs = tuple(
             space.output(self.symbols[x], self._batched(x)) if self._size(x) else None
             for x in slots

@@ -57,7 +57,9 @@ def rolled(program: Program, constants: Mapping[Slot, Tensor]) -> tuple[list[Any
             names[x.results] = x.args[0]
     outputs = tuple(renamed(program.outputs, lambda x: names.get(x, x)))
     program = replace(program, outputs=outputs, layouts=dict(program.layouts))
-    return _Search(operations, set(slots_in(outputs)), program.layouts, constants).items(), program
+    return _RepeatFinder(
+        operations, set(slots_in(outputs)), program.layouts, constants
+    ).items(), program
 
 
 def _overwrites(x: Operation) -> bool:
@@ -70,7 +72,7 @@ def _renamed(x: Operation, names: Mapping[Slot, Slot]) -> Operation:
     return replace(x, args=args, kwargs=kwargs)
 
 
-class _Search:
+class _RepeatFinder:
     def __init__(
         self,
         operations: Sequence[Operation],
@@ -186,7 +188,7 @@ class _Search:
         loop.reads = [x for item in body for x in item.reads] + loop.buffers
         loop.reads += slots_in([*loop.carries.values(), *loop.slices.values()])
         outputs = {*loop.results, *(following for _, following in loop.carries.values())}
-        loop.body = _Search(body, outputs, self.layouts, self.constants).items()
+        loop.body = _RepeatFinder(body, outputs, self.layouts, self.constants).items()
         return [*(self.operations[k] for k in lifted), loop]
 
     def _wired(self, loop: Repeat, column: list[Slot], start: int, period: int) -> Slot | None:
@@ -215,7 +217,7 @@ class _Search:
     def _writes_fit(self, loop: Repeat, start: int, period: int) -> bool:
         """Whether no write reaches a tensor of which the loop would hold a copy."""
         stop, written = start + period * loop.count, set()
-        copied = list(slots_in([*loop.carries.values(), *loop.slices.values()]))
+        copied = slots_in([*loop.carries.values(), *loop.slices.values()])
         left = [x for uses in loop.results.values() for x in uses.values()]
         roots = [self._root(x) for x in left]
         handed = self._handed_on(loop, start, period)

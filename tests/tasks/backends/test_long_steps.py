@@ -1,12 +1,20 @@
 """A step with many operations is verified on a few steps, and still gives eager's numbers."""
 
+import math
+import threading
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
 import pytest
+import torch
 from numerics import Springs, analyze, perceptron
 from recordings import SMALL, Wrapped, assert_agree, assert_same
 
 from gradsweep.envs import Ant, PlanarHopper
 from gradsweep.policies import MLP
 from gradsweep.tasks.backends.recording import recorder
+from gradsweep.tasks.backends.recording.step import Recording
 
 pytestmark = pytest.mark.usefixtures("compilations")
 
@@ -63,3 +71,83 @@ def test_the_recorded_backend_takes_a_robot_with_its_curvature(robot, seen):
     )
     assert (found.backend, found.backend_note) == ("recorded", "")
     assert_same(found, plain, 1e-9, "")
+
+
+def test_another_batch_size_is_not_verified_again(monkeypatch):
+    verify = mock.Mock(wraps=recorder.verify)
+    monkeypatch.setattr(recorder, "verify", verify)
+    assert_agree(Springs(limit=1.0), perceptron(), 1e-9, block=11)
+    assert verify.call_count == 1
+
+
+class Counting(Springs):
+    calls = 0
+
+    def transition(self, state, action):
+        self.calls += 1  # Counting
+        return super().transition(state, action)
+
+
+class Locking(Springs):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+    def transition(self, state, action):
+        with self.lock:  # Locking
+            return super().transition(state, action)
+
+
+class Gusty(Springs):
+    def transition(self, state, action):
+        gust = np.random.normal()  # Gusty
+        return super().transition(state, action + gust)
+
+
+class Noisy(Springs):
+    def transition(self, state, action):
+        noise = torch.randn_like(action)  # Noisy
+        return super().transition(state, action + noise)
+
+
+class Outside(Springs):
+    def transition(self, state, action):
+        math.gain = getattr(math, "gain", 1.0) + 0.01  # No fingerprint looks into this module.
+        push = action * math.gain  # Outside
+        return super().transition(state, push)
+
+
+class Hooked(Springs):
+    def transition(self, state, action):  # Hooked
+        if (action := action + 0).grad_fn:
+            action.grad_fn.register_prehook(lambda given: (2 * given[0],))
+        return super().transition(state, action)
+
+
+@pytest.mark.parametrize(
+    ("env", "name"),
+    [
+        (Counting, "calls"),
+        (Locking, "lock"),
+        (Gusty, "random"),
+        (Noisy, "torch.randn_like"),
+        (Outside, "torch.Tensor.mul"),
+        (Hooked, "Hooked.transition"),
+    ],
+)
+def test_a_decline_names_the_users_line(env, name):
+    lines = Path(__file__).read_text().splitlines()
+    line = 1 + next(k for k, x in enumerate(lines) if x.endswith(f"# {env.__name__}"))
+    result = analyze(env(), perceptron(), curvature=[], step_search=False, check=False, **SMALL)
+    assert result.backend == "eager"
+    assert f"`{name}` at test_long_steps.py:{line}" in result.backend_note.item()
+
+
+def test_the_coarsest_type_is_followed_through_a_write_into_a_view():
+    def through_a_buffer(state):
+        buffer, table = torch.zeros_like(state), torch.ones(3, dtype=torch.bfloat16) * 2
+        buffer[:, 0] = state[:, 1]
+        return buffer.float().double() * table
+
+    recording = Recording(through_a_buffer, (torch.ones(2, 3, dtype=torch.float64),), [])
+    assert recording.dtypes == {torch.float64, torch.float32}
