@@ -43,7 +43,9 @@ def _in_place(program: Program) -> Iterator[Operation]:
         func, args, kwargs, result = operation
         if func not in _IN_PLACE or args[0] not in own or last[args[0]] != k or args[0] in args[1:]:
             return operation
-        if program.layouts[args[0]] != program.layouts[result]:
+        # A GPU would gain nothing, and runs the program under `vmap`, which lacks some of these.
+        layout = program.layouts[result]
+        if program.layouts[args[0]] != layout or layout.device.type != "cpu":
             return operation
         return Operation(_IN_PLACE[func], args, kwargs, result)
 

@@ -28,14 +28,26 @@ class Bouncing:
         return state, -cost, torch.zeros(len(state), dtype=torch.bool)
 
 
+class Stairs(Bouncing):
+    """Each substep looks up the step of a staircase."""
+
+    def transition(self, state, action):
+        heights = torch.arange(9.0)
+        for _ in range(8):
+            stair = (10 * state + 4.5).clamp(0.5, 8.5).floor().long()
+            state = state + 0.01 * action
+        return state, state[:, 0] - heights[stair[:, 0]], torch.zeros(len(state), dtype=torch.bool)
+
+
 @pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
-def test_native_code_finds_the_same_jumps(monkeypatch):
+@pytest.mark.parametrize("env", [Bouncing, Stairs])
+def test_native_code_finds_the_same_jumps(monkeypatch, env):
     monkeypatch.setattr(choice, "OPERATIONS_FOR_NATIVE", 0)
     native_steps.FUNCTIONS.clear()
     policy = gradsweep.policies.OpenLoop(1, horizon=8)
     found, expected = (
         gradsweep.analyze(
-            Bouncing(), policy, horizon=8, trajectories=64, curvature=[], backend=backend
+            env(), policy, horizon=8, trajectories=64, curvature=[], backend=backend
         ).verdict.item()
         for backend in ("auto", "eager")
     )
