@@ -7,21 +7,14 @@ python -m benchmarks.diagnosis.accuracy jax [--runs 100]
 """
 
 import argparse
-import sys
 import time
 import warnings
-from pathlib import Path
 
 import pandas as pd
 import torch
 
-sys.path.append(str(Path(__file__).parents[2] / "tests/support"))
-
-import planted
-
 import gradsweep
-from benchmarks.diagnosis import held_out_faults
-from benchmarks.problems import Drone, Problem
+from benchmarks.problems import Drone, Problem, planted, planted_held_out
 from gradsweep import envs
 
 SMALL = {"horizon": 14, "trajectories": 32}
@@ -47,8 +40,8 @@ def scored(kind):
 
 
 def faults(_):
-    development = planted.FAULTY + held_out_faults.USED_IN_DEVELOPMENT
-    for name, kinds in {"development": development, "held out": held_out_faults.FAULTY}.items():
+    development = planted.FAULTY + planted_held_out.USED_IN_DEVELOPMENT
+    for name, kinds in {"development": development, "held out": planted_held_out.FAULTY}.items():
         table = pd.DataFrame(map(scored, kinds))
         print(name, *(f"{key}: {int(x.sum())} of {x.count()}" for key, x in table.items()))
 
@@ -57,7 +50,7 @@ def sound(runs):
     smooth = [envs.LQR(), envs.Pendulum(), envs.CartPole(), Drone()]
     problems = [(env, Problem(env, 14).policy) for env in smooth] + [
         (env, lambda seed, env=env: planted.policy_for(env, seed))
-        for env in (planted.Pure(), planted.Hidden(), *(kind() for kind in held_out_faults.SOUND))
+        for env in (planted.Pure(), planted.Hidden(), *(kind() for kind in planted_held_out.SOUND))
     ]
     alarms = 0
     for seed in range(runs):
@@ -71,7 +64,7 @@ def sound(runs):
 
 def in_jax(runs):
     """The same studies on steps in JAX. An explosion is a true finding under chaos."""
-    import planted_jax
+    from benchmarks.problems import planted_jax
 
     table = pd.DataFrame(map(scored, planted_jax.FAULTY))
     print("JAX", *(f"{key}: {int(x.sum())} of {x.count()}" for key, x in table.items()))

@@ -1,10 +1,10 @@
 """Each planted fault is the one finding, at its own step and line. Sound simulators have none."""
 
-import planted
 import pytest
 import torch
 
 import gradsweep
+from benchmarks.problems import planted
 
 SMALL = {"horizon": 14, "trajectories": 32}
 

@@ -1,16 +1,16 @@
 """`diagnose` and the quick checks on steps that are written in JAX."""
 
 import pytest
-from planted import guilty_lines, policy_for
 
 import gradsweep
+from benchmarks.problems.planted import guilty_lines, policy_for
 from gradsweep.tasks.core import notices
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 pytest.importorskip("jax")
 import jax_twins  # noqa: E402, F401 - makes XLA compile quickly
-import planted_jax as planted  # noqa: E402
 
+from benchmarks.problems import planted_jax as planted  # noqa: E402
 from gradsweep.tasks.adapters.jax import jaxprs  # noqa: E402
 
 SMALL = {"horizon": 14, "trajectories": 32}

@@ -1,12 +1,12 @@
 """The diagnosis's measurements against published values and closed forms."""
 
 import numpy as np
-import planted
 import pytest
 import torch
 from scipy import stats
 
 import gradsweep
+from benchmarks.problems import planted
 from gradsweep.policies import OpenLoop
 from gradsweep.tasks.stats.pareto import pareto_k
 

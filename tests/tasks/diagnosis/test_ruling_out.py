@@ -2,12 +2,12 @@
 
 from collections import namedtuple
 
-import planted
 import pytest
 import torch
-from planted import Hidden, Pure, Rescaled, policy_for
 
 import gradsweep
+from benchmarks.problems import planted
+from benchmarks.problems.planted import Hidden, Pure, Rescaled, policy_for
 from gradsweep.tasks.diagnosis.checks import quick_failures
 from gradsweep.tasks.spec.settings import Settings
 

@@ -4,10 +4,10 @@ from collections import namedtuple
 
 import pytest
 import torch
-from planted import Hidden, Pure, at, guilty_lines, policy_for
 from torch.nn.functional import normalize
 
 import gradsweep
+from benchmarks.problems.planted import Hidden, Pure, at, guilty_lines, policy_for
 
 
 def diagnosed(env, **settings):

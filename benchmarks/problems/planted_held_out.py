@@ -1,11 +1,12 @@
 """Faults that were planted after the methods of `diagnose` were fixed, in three new simulators.
 
-As in tests/support/planted.py, a guilty line ends in `# fault`, and `when` is the fault's step.
+As in planted.py, a guilty line ends in `# fault`, and `when` is the fault's step.
 """
 
 import torch
 import warp as wp
-from planted import Rescaled, at
+
+from .planted import Rescaled, at
 
 DT = 0.1
 
