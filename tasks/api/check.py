@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from ..core.notices import announced
 from ..core.randomness import TURN
 from ..core.value import Value
 from ..diagnosis.checks import Checks, all_checks
@@ -29,5 +30,5 @@ def run_checks(
     def analyse(smaller: Settings) -> object:
         return run_stages(plan_analysis(env, policy, smaller, value=value))
 
-    with TURN:
+    with TURN, announced("running the checks"):
         return all_checks(env, policy, settings, value, analyse)

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from ..core.notices import announced
 from ..core.value import Value
 from ..diagnosis.faults import Diagnosis
 from ..diagnosis.search import diagnosis_of
@@ -29,5 +28,4 @@ def diagnose(
         with the adjoint's norm by step and by entry, each step's share of the variance and of the
         gap to score, `lyapunov_exponent` (per step) and `pareto_k`.
     """
-    with announced("diagnosing, which takes many rollouts"):
-        return diagnosis_of(env, policy, Settings.from_keywords(settings), value)
+    return diagnosis_of(env, policy, Settings.from_keywords(settings), value)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..adapters.jax import JaxOperation
 from ..adapters.jax_watch import JaxWatch
+from ..compiler.precision_watch import floats_in
 from ..compiler.sources import users_line
 from ..core.declining import refusals_as
 from ..core.env_adapters import Wrapped
@@ -19,7 +20,6 @@ from ..core.snapshots import Snapshots
 from ..core.trees import tree_map
 from ..jumps.search import is_engine
 from ..spec.errors import UnsupportedError
-from ..tools.precision import floats_in
 from .experiment import Experiment
 
 ANY_LINE = "?"

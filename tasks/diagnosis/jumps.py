@@ -19,7 +19,7 @@ from ..compiler.jets import EagerMode
 from ..compiler.sources import users_line
 from ..core.torch_private import writes_in_place
 from ..core.trees import tensors, tree_map
-from ..tools.switches import switch_of
+from ..jumps.switches import switch_of
 from .experiment import Context, Experiment, Trial
 from .faults import Fault
 from .signals import finite, first, largest, spread

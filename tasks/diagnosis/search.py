@@ -10,6 +10,7 @@ from torch import nn
 
 from ..adapters import adapt, adapt_value, runs_own_analysis
 from ..core.autograd import with_autograd
+from ..core.notices import announced
 from ..core.problem import Problem
 from ..core.randomness import Purpose
 from ..core.value import Value
@@ -45,7 +46,7 @@ def diagnosis_of(
             (), ("Anything: this environment runs an analysis of its own.",), _UNMEASURED
         )
     problem = Problem(adapt(env, settings), policy, settings, adapt_value(value))
-    with problem.actor.isolated():
+    with problem.actor.isolated(), announced("diagnosing, which takes many rollouts"):
         # The search for the user's line stops at this call, and so never finds the caller's.
         found: Diagnosis = with_autograd(_Examination(problem).run)
     return found

@@ -11,8 +11,8 @@ from ..backends.simulator import Simulator
 from ..compiler.program import Program
 from ..core.randomness import BatchKey
 from ..core.trees import tensors
-from ..tools.switches import Switch
 from .steps import Site, StepCall
+from .switches import Switch
 
 
 @dataclass(frozen=True)

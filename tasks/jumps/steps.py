@@ -20,8 +20,8 @@ from ..core.problem import Problem
 from ..core.step import Start
 from ..core.torch_private import inside_custom_function
 from ..core.trees import Tree, tensors
-from ..tools.switches import WRAPPING, Switch, can_switch, switch_of
 from .native_steps import Outcome, SwitchingStep, switching_step
+from .switches import WRAPPING, Switch, can_switch, switch_of
 
 
 class Site(NamedTuple):
