@@ -167,8 +167,3 @@ def find(target: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"{target} is a {type(found).__name__}; name a function or a class")
     return found  # type: ignore[no-any-return]
-
-
-def location(module: str) -> str | None:
-    path = getattr(sys.modules[module], "__file__", None)
-    return path if path and os.path.isfile(path) else None

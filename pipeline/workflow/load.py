@@ -14,7 +14,7 @@ from .files import Folder
 from .grid import Cell, Point, Workflow, with_value
 from .saved_agents import CHECKPOINT_AXES, with_checkpoints
 from .schema import UNUSED_SIGMA, CellSpec, Header, validated
-from .signatures import check_factories, is_number_as_text
+from .signatures import check_factories
 from .size import check_cell_count, check_memory
 from .text import parse_yaml, plain_data, read_yaml
 
@@ -164,8 +164,9 @@ def _check_cells(workflow: Workflow, remote: bool) -> None:
     for point in _representative_points(workflow.axes):
         cell = workflow.cell_at(point)
         _check_sigma(workflow.spec(point))
+        # Of an argument, only its name and a text can be at fault.
         shape = [
-            (factory.target, {key: is_number_as_text(v) for key, v in factory.arguments.items()})
+            (factory.target, {k: isinstance(v, str) and v for k, v in factory.arguments.items()})
             for factory in cell.factories.values()
         ]
         calls.setdefault(str([shape, [s.path for s in cell.needs.sources.values()]]), cell)

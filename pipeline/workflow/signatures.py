@@ -2,11 +2,13 @@
 
 import ast
 import inspect
+import os
 import re
+import sys
 import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from ..errors import InputError, located, suggestion
 from . import imports
@@ -19,6 +21,7 @@ _FOR_ANY = ("num_envs", "horizon", "device", "dtype")
 _SIZES = ("observation_size", "action_size")
 OFFERED = {"env": _FOR_ANY, "policy": _FOR_ANY + _SIZES, "value": _FOR_ANY + _SIZES}
 _NUMBERS = (int, float, "int", "float")
+_NUMBER = re.compile(r"\s*[-+]?[\d.]+([eE][-+]?\d+)?\s*")
 _PASSED_FIRST = {"checkpoint.loader": 2, "train.optimizer": 1, "backend": 1}
 
 
@@ -79,14 +82,11 @@ def _forwarding_call(function: Any) -> ast.Call | None:
     return calls[0] if len(calls) == len(uses) == 1 else None
 
 
-def is_number_as_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(re.fullmatch(r"\s*[-+]?[\d.]+([eE][-+]?\d+)?\s*", value))
-
-
 def check_factories(cell: Cell, folder: Folder, remote: bool) -> None:
     """With `remote` workers, a factory may need packages that only they have."""
     imports.install(cell.needs)
     for role, factory in cell.factories.items():
+        module = factory.target.rpartition(":")[0]  # An optimizer's plain name has none.
         with located(role):
             try:
                 found = imports.find(factory.target)
@@ -95,10 +95,15 @@ def check_factories(cell: Cell, folder: Folder, remote: bool) -> None:
             except (Exception, SystemExit) as error:
                 if remote:
                     continue
-                module = factory.target.partition(":")[0]
-                raise InputError(f"importing {module} raised {error!r}") from None
+                raise InputError(f"importing {module or factory.target} raised {error!r}") from None
         _check_arguments(role, found, factory.arguments)
-        _hash_installed(factory.target, cell, folder)
+        if not module or module.startswith("gradsweep."):
+            _check_choices(role, found, factory.arguments)
+        elif module not in cell.needs.sources:
+            # A compiled module has no Python file to find, but a change to it must show too.
+            path = getattr(sys.modules[module], "__file__", None)
+            if path and os.path.isfile(path):
+                folder.hashes.setdefault(module, file_digest(path))
         for name, parameter in (named_parameters(found) or {}).items():
             with suppress(InputError):  # No default, or one that is not plain data.
                 if name not in OFFERED.get(role, ()):
@@ -120,15 +125,15 @@ def _check_arguments(role: str, factory: Callable[..., Any], given: Mapping[str,
                 )
     for key, parameter in named.items():
         numeric = type(parameter.default) in (int, float) or parameter.annotation in _NUMBERS
-        if numeric and is_number_as_text(given.get(key)):
+        if numeric and isinstance(given.get(key), str) and _NUMBER.fullmatch(given[key]):
             raise InputError(f"{role}.{key}: {given[key]!r} is text; write it without quotes")
         if parameter.default is parameter.empty and key not in (*given, *OFFERED.get(role, ())):
             raise InputError(f"{role}.{key}: {title} needs this argument; add it")
 
 
-def _hash_installed(target: str, cell: Cell, folder: Folder) -> None:
-    """A compiled module has no Python file to find, but a change to it must show too."""
-    module = target.partition(":")[0]
-    ours = ":" not in target or module.startswith("gradsweep.")
-    if not ours and module not in cell.needs.sources and (path := imports.location(module)):
-        folder.hashes.setdefault(module, file_digest(path))
+def _check_choices(role: str, factory: Callable[..., Any], given: Mapping[str, Any]) -> None:
+    for key, parameter in (named_parameters(factory) or {}).items():
+        is_choice = get_origin(parameter.annotation) is Literal and key in given
+        if is_choice and given[key] not in (choices := get_args(parameter.annotation)):
+            hint = suggestion(str(given[key]), map(str, choices))
+            raise InputError(f"{role}.{key}: {given[key]!r} is not known; {hint}")

@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from operator import getitem
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from natsort import natsorted
 
@@ -17,14 +17,6 @@ from .pickles import read_pickle
 
 AGENTS = ("ppo", "sac", "apg")
 _CONFIG = "*_network_config.json"
-
-
-class _Saved(NamedTuple):
-    agent: str
-    normalizer: dict[str, Any] | None
-    weights: Any
-    network: dict[str, Any]
-    """Arguments of the agent's `make_*_networks`."""
 
 
 def load_brax_policy(
@@ -46,24 +38,21 @@ def load_brax_policy(
     require("brax", "brax")
     is_path = isinstance(path, str | os.PathLike)
     if is_path and (path := Path(path).expanduser()).is_dir():
-        saved = _from_folder(Path(path))
-        normalizes = saved.normalizer is not None
-        recorded = saved.network | {"agent": saved.agent, "normalize_observations": normalizes}
+        params, recorded = _read_folder(Path(path))
         given = network | {"agent": agent, "normalize_observations": normalize_observations}
         for name, value in given.items():
             # As the folder's JSON spells it.
             value = list(value) if isinstance(value, tuple) else getattr(value, "__name__", value)
             if value is not None and value != recorded.get(name, value):
                 raise ValueError(f"{path} was saved with {name}={recorded[name]}; leave it out")
-    elif agent not in AGENTS or normalize_observations is None:
+        return _rebuilt(params, **recorded | network)
+    if agent not in AGENTS or normalize_observations is None:
         raise ValueError(
             "Brax's parameters do not record how they were trained, and a guess would give other "
             f"actions; set `agent` (one of {', '.join(AGENTS)}) and `normalize_observations`"
         )
-    else:
-        params = read_pickle(Path(path).read_bytes()) if is_path else path
-        saved = _from_params(params, str(agent), normalize_observations)
-    return _rebuilt(saved._replace(network=saved.network | network))
+    params = read_pickle(Path(path).read_bytes()) if is_path else path
+    return _rebuilt(params, str(agent), normalize_observations, **network)
 
 
 def brax_steps(folder: Path) -> list[Path]:
@@ -72,7 +61,8 @@ def brax_steps(folder: Path) -> list[Path]:
     return natsorted({config.parent for config in configs}, key=str)
 
 
-def _from_folder(folder: Path) -> _Saved:
+def _read_folder(folder: Path) -> tuple[Any, dict[str, Any]]:
+    """The parameters, and the arguments of `load_brax_policy` that the folder records."""
     from brax.training import checkpoint
 
     config = next(folder.glob(_CONFIG), None)
@@ -81,65 +71,54 @@ def _from_folder(folder: Path) -> _Saved:
         hint = f"; name one of its steps, such as {steps[-1]}" if steps and not config else ""
         raise ValueError(f"{folder} holds no checkpoint of Brax's PPO or SAC{hint}")
     settings = json.loads(config.read_bytes())
-    saved = _from_params(
-        checkpoint.load(folder.absolute()), agent, settings["normalize_observations"]
-    )
     # Initialisers are saved by name, and do not matter to weights that are loaded.
-    given = settings["network_factory_kwargs"]
-    return saved._replace(network={k: x for k, x in given.items() if "_init_" not in k})
+    recorded = {k: x for k, x in settings["network_factory_kwargs"].items() if "_init_" not in k}
+    recorded |= {"agent": agent, "normalize_observations": settings["normalize_observations"]}
+    return checkpoint.load(folder.absolute()), recorded
 
 
-def _from_params(params: Any, agent: str, normalizes: bool) -> _Saved:
+def _rebuilt(params: Any, agent: str, normalize_observations: bool, **network: Any) -> JaxPolicy:
+    import jax
+    from brax.training.distribution import NormalTanhDistribution
+    from brax.training.networks import ACTIVATION
+
     fits = isinstance(params, tuple | list) and len(params) in (2, 3)
     if not fits or not isinstance(params[1], Mapping) or "params" not in params[1]:
         raise ValueError(
             "Brax's parameters are (normaliser, policy) or (normaliser, policy, value); "
             f"found a {type(params).__name__} that is neither"
         )
-    field = getitem if isinstance(params[0], Mapping) else getattr
-    statistics = {name: field(params[0], name) for name in ("mean", "std")} if normalizes else None
-    return _Saved(agent, statistics, params[1], {})
-
-
-def _rebuilt(saved: _Saved) -> JaxPolicy:
-    import jax
-    from brax.training.distribution import NormalTanhDistribution
-    from brax.training.networks import ACTIVATION
-
-    observation_size, action_size, arguments = _architecture(saved)
-    arguments |= saved.network
+    normalizer, weights = params[:2]
+    observation_size, action_size, arguments = _architecture(weights["params"], agent, network)
     if isinstance(name := arguments.get("activation"), str):
         if name not in ACTIVATION:
             raise ValueError(f"activation must be one of {', '.join(ACTIVATION)}, found {name!r}")
         arguments["activation"] = ACTIVATION[name]
-    module = import_module(f"brax.training.agents.{saved.agent}.networks")
-    make = getattr(module, f"make_{saved.agent}_networks")
+    module = import_module(f"brax.training.agents.{agent}.networks")
+    make = getattr(module, f"make_{agent}_networks")
     networks = make(observation_size, action_size, **arguments)
     expected = jax.eval_shape(networks.policy_network.init, jax.ShapeDtypeStruct((2,), "uint32"))
-    shapes = [jax.tree.map(lambda x: x.shape, tree) for tree in (expected, saved.weights)]
+    shapes = [jax.tree.map(lambda x: x.shape, tree) for tree in (expected, weights)]
     if shapes[0] != shapes[1]:
         raise ValueError(
-            f"the parameters do not fit the policy of {saved.agent}: it has {shapes[0]}, "
+            f"the parameters do not fit the policy of {agent}: it has {shapes[0]}, "
             f"and they have {shapes[1]}"
         )
-    distribution, key = (
-        networks.parametric_action_distribution,
-        arguments.get("policy_obs_key", "state"),
-    )
-    params = {"policy": saved.weights}
-    if saved.normalizer is not None:
-        params["normalizer"] = {name: _part(x, key) for name, x in saved.normalizer.items()}
+    distribution = networks.parametric_action_distribution
+    key, own = arguments.get("policy_obs_key", "state"), {"policy": weights}
+    if normalize_observations:
+        field = getitem if isinstance(normalizer, Mapping) else getattr
+        own["normalizer"] = {x: _part(field(normalizer, x), key) for x in ("mean", "std")}
     return JaxPolicy(
         partial(_apply, networks.policy_network.apply, distribution, key),
-        params,
-        frozen=params.keys() - {"policy"},
+        own,
+        frozen=own.keys() - {"policy"},
         tanh=isinstance(distribution, NormalTanhDistribution),
     )
 
 
-def _architecture(saved: _Saved) -> tuple[int, int, dict[str, Any]]:
-    """The observation's and the action's size, and the arguments that the parameters show."""
-    top = saved.weights["params"]
+def _architecture(top: Any, agent: str, given: dict[str, Any]) -> tuple[int, int, dict[str, Any]]:
+    """The observation's and the action's size, and the arguments with what the weights show."""
     layers = top.get("MLP_0", top)
     count = sum(name.startswith("hidden_") for name in layers)
     if not count:
@@ -151,17 +130,17 @@ def _architecture(saved: _Saved) -> tuple[int, int, dict[str, Any]]:
     else:
         actions = top["Dense_0"]["kernel"].shape[1]
         arguments = {"distribution_type": "normal", "state_dependent_std": "Dense_1" in top}
-        if "Dense_1" in top and "noise_std_type" not in saved.network:
+        if "Dense_1" in top and "noise_std_type" not in given:
             raise ValueError(
                 "the std depends on the state, and Brax's parameters do not record whether the "
                 "network gives the std or its log; set `noise_std_type` to scalar or log, as in "
                 "training, where the default is scalar"
             )
         arguments["noise_std_type"] = "log" if "std_logparam" in top else "scalar"
-    arguments["policy_" * (saved.agent == "ppo") + "hidden_layer_sizes"] = widths
-    if norm := {"apg": "layer_norm", "sac": "policy_network_layer_norm"}.get(saved.agent):
+    arguments["policy_" * (agent == "ppo") + "hidden_layer_sizes"] = widths
+    if norm := {"apg": "layer_norm", "sac": "policy_network_layer_norm"}.get(agent):
         arguments[norm] = "LayerNorm_0" in layers
-    return shapes[0][0], actions, arguments
+    return shapes[0][0], actions, arguments | given
 
 
 def _part(observation: Any, key: str) -> Any:

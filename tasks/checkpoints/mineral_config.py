@@ -131,7 +131,7 @@ class RunConfig(BaseModel):
     def simulator(self) -> dict[str, Any] | None:
         """A workflow's `env` for the rewarped environment of this run. None for another suite."""
         arguments = dict(self.task.get("env") or {})
-        suite, name = (str(arguments.pop(key, "")) for key in ("env_suite", "env_name"))
+        suite, name = (str(arguments.pop(key, None) or "") for key in ("env_suite", "env_name"))
         if self.task.get("suite") != "rewarped" or not (
             suite.isidentifier() and name.isidentifier()
         ):
@@ -143,8 +143,10 @@ class RunConfig(BaseModel):
 
 
 def read_config(path: Path) -> RunConfig:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.version = (1, 1)  # OmegaConf's, in which `no` is false.
     try:
-        data = YAML(typ="safe", pure=True).load(path.read_bytes())
+        data = yaml.load(path.read_bytes())
     except YAMLError as error:
         raise ValueError(f"{path} is not plain YAML: {' '.join(str(error).split())}") from None
     return parse_config(data, str(path))

@@ -1,4 +1,4 @@
-"""Reaches the tensors in a user's arguments."""
+"""Reaches the tensors in a user's arguments, and describes a wrong one."""
 
 import copy
 import dataclasses
@@ -32,6 +32,12 @@ def replace_tensors(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
         else:
             object.__setattr__(rebuilt, key, item)  # The dataclass may be frozen.
     return rebuilt
+
+
+def described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {list(value.shape)}"
+    return type(value).__name__
 
 
 def _items(value: Any) -> dict[Any, Any]:

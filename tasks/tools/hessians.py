@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..core.contexts import autograd_on, isolated
 from ..core.snapshots import Snapshots
+from .arguments import described
 from .second_order import SecondOrder
 
 
@@ -37,7 +38,7 @@ def batch_hessian(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         def per_sample() -> Tensor:
             value = fn(leaf.clone())
             if not isinstance(value, Tensor) or value.shape != (n,):
-                raise ValueError(f"fn must return shape [{n}], found {_shape(value)}")
+                raise ValueError(f"fn must return shape [{n}], found {described(value)}")
             return value
 
         second = SecondOrder(per_sample, [leaf], "x")
@@ -90,17 +91,12 @@ def _require_independent(second: SecondOrder, n: int) -> None:
 
 def _leaf(x: Tensor) -> Tensor:
     if not isinstance(x, Tensor) or not x.is_floating_point():
-        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-        raise TypeError(f"x must be a real floating-point tensor, found {found}")
+        raise TypeError(f"x must be a real floating-point tensor, found {described(x)}")
     with autograd_on():
         return x.detach().clone().requires_grad_()
 
 
 def _scalar(value: Any) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
-        raise ValueError(f"fn must return a tensor with one number, found {_shape(value)}")
+        raise ValueError(f"fn must return a tensor with one number, found {described(value)}")
     return value
-
-
-def _shape(value: Any) -> str:
-    return f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import replace_tensors
+from .arguments import described, replace_tensors
 
 
 def select_loss(
@@ -31,7 +31,7 @@ def select_loss(
             "a tensor that is already computed has its non-finite derivatives in its graph"
         )
     if not isinstance(condition, Tensor) or condition.dtype != torch.bool or condition.ndim != 1:
-        raise ValueError(f"condition must be a boolean tensor [n], found {_describe(condition)}")
+        raise ValueError(f"condition must be a boolean tensor [n], found {described(condition)}")
 
     def evaluate(name: str, branch: Callable[..., Tensor], rows: Tensor) -> Tensor:
         taken = replace_tensors((args, kwargs), lambda t: _take(t, rows, len(condition)))
@@ -39,7 +39,7 @@ def select_loss(
         if not isinstance(loss, Tensor) or loss.shape != rows.shape:
             raise ValueError(
                 f"{name} must return one loss for each of the {len(rows)} samples that it is "
-                f"given, found {_describe(loss)}"
+                f"given, found {described(loss)}"
             )
         return loss
 
@@ -61,9 +61,3 @@ def _take(tensor: Tensor, rows: Tensor, samples: int) -> Tensor:
             f"{list(tensor.shape)}; let the branches close over a tensor that is shared"
         )
     return tensor[rows.to(tensor.device)]
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"{value.dtype} of shape {list(value.shape)}"
-    return type(value).__name__

@@ -96,6 +96,10 @@ def test_overrides():
         ({"env": "no_such_package:make"}, "env: importing no_such_package raised ModuleNotFound"),
         ({"env": {"name": "sim.py:Line", "gian": 2}}, "env.gian: Line .*did you mean 'gain'"),
         ({"policy": {"name": "mlp", "hiden": []}}, "policy.hiden: .*did you mean 'hidden'"),
+        (
+            {"policy": "mlp", "sweep": {"policy.activation": ["elu", "TANH"]}},
+            "policy.activation: 'TANH' is not known; did you mean 'tanh'",
+        ),
         ({"checkpoint": "lost.pt"}, "checkpoint: there is no file"),
         ({"checkpoint": {"pth": "x"}}, "checkpoint.pth: unknown key; did you mean 'path'"),
         ({"train": {"iteration": 3}}, "train.iteration: unknown key; did you mean 'iterations'"),

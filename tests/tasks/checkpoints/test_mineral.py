@@ -190,6 +190,9 @@ def test_the_configuration_names_a_rewarped_simulator(tmp_path):
         "no_grad": False,
         "render": False,
     }
+    config = tmp_path / "resolved_config.yaml"
+    config.write_text(config.read_text().replace("randomize: true", "randomize: no"))
+    assert read_config(config).simulator()["randomize"] is False
 
 
 @pytest.mark.parametrize(

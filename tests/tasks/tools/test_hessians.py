@@ -110,7 +110,7 @@ def test_it_works_where_gradients_are_off_and_on_functions_that_write_in_place(m
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: hessian(torch.sin, torch.ones(2)), r"one number, found shape \[2\]"),
+        (lambda: hessian(torch.sin, torch.ones(2)), r"one number, found .* shape \[2\]"),
         (lambda: hessian(torch.sum, torch.arange(2)), "floating-point tensor, found torch.int64"),
         (lambda: batch_hessian(torch.sum, torch.ones(2)), r"must return shape \[2\]"),
         (lambda: hvp(torch.sum, nn.Linear(1, 1), torch.ones(3)), r"shape \[2\] or \[k, 2\]"),
