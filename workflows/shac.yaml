@@ -11,7 +11,7 @@ train:
   schedule: 200
   critic: {hidden: [64, 64]}
   episode_length: 1000
-  analyze_every: 50
+  analyze_every: 200
 sweep:
   env:
     - cheetah

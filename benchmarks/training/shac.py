@@ -1,70 +1,107 @@
-"""The default training against SHAC: two of the four methods in the workflow `shac`.
+"""The default training against SHAC and other rivals. Each run is a cell of the workflow `shac`.
 
-    python -m benchmarks.training.shac STORE [--seeds 6] [--robots cheetah planar_hopper ant]
+    python -m benchmarks.training.shac FOLDER [STAGE ...] [--robots cheetah planar_hopper ant]
 
-It goes on where the store ends, prints the final returns, and draws docs/shac.png.
+It goes on where the stores in FOLDER end. `python -m benchmarks.training.shac_report FOLDER` prints
+the tables and draws docs/shac.png.
 """
 
 import argparse
 import json
-import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from itertools import product
+from multiprocessing import get_context
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
 from distributed import Client
 
 import gradsweep
-from gradsweep.pipeline.analysis.training import with_interval
-from gradsweep.pipeline.report.plots.style import COLORS
 
-METHODS = {"SHAC": ("pathwise", False), "default": ("adaptive", True)}
 STIFF = {"cheetah": 1e6, "planar_hopper": 1e6, "ant": 4e5}
+SEEDS, TUNING_SEEDS = 6, 2
+STEPS_IN_A_ROW = 6400
+HORIZONS, RATES = (16, 32), (0.002, 0.004, 0.008)
+PUBLISHED = {"policy.hidden": [128, 64, 32], "train.critic": {"passes": 16, "rescale": False}}
 
 
-def train(store, robots, seeds):
-    grounds = [x for name in robots for x in (name, {"name": name, "stiffness": STIFF[name]})]
-    with Client(processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None) as one:
-        for env, (method, (estimator, reuse)) in product(grounds, METHODS.items()):
-            axes = {"env": [env], "train.estimator": [estimator], "train.reuse": [reuse]}
-            overrides = [f"sweep.{k}={json.dumps(x)}" for k, x in (axes | {"seed": seeds}).items()]
-            started = time.process_time()
-            gradsweep.run("shac", store, one, overrides=overrides, progress=False)
-            print(env, method, f"{time.process_time() - started:.0f} CPU seconds", flush=True)
+@dataclass(frozen=True)
+class Method:
+    name: str
+    estimator: str
+    reuse: bool = False
+    horizon: int = 32
+    rate: float = 0.002
+    steps_in_a_row: int = STEPS_IN_A_ROW
+    more: dict = field(default_factory=dict)
+
+    @property
+    def overrides(self):
+        updates = self.steps_in_a_row // self.horizon
+        return self.more | {
+            "sweep.train.estimator": [self.estimator],
+            "sweep.train.reuse": [self.reuse],
+            "horizon": self.horizon,
+            "train.optimizer.lr": self.rate,
+            "train.iterations": updates,
+            "train.schedule": updates,
+        }
 
 
-def show(results):
-    count = results.sizes["env"]
-    figure, axes = plt.subplots(
-        2, -(-count // 2), figsize=(1.9 * count, 5), sharex=True, squeeze=False
-    )
-    for env, ax in zip(sorted(results.env.values, key=len), axes.flat, strict=False):
-        for method, (estimator, reuse) in METHODS.items():
-            runs = results.sel(env=env, train_estimator=estimator, train_reuse=reuse)
-            returns = runs.episode_return.where(runs.status == "done").transpose("iteration", ...)
-            final = returns.values[-1]
-            print(env, method, with_interval(final), np.round(final), sep="  ")
-            steps = runs.simulator_steps.max("seed").cumsum() / 1000
-            color = COLORS[estimator]
-            ax.plot(steps, returns, color=color, linewidth=1)[0].set_label(method)
-        robot = next(name for name in STIFF if name in env)
-        ax.set_title(robot if env == robot else f"{robot} on stiff ground", fontsize=10)
-    axes[0, 0].legend(frameon=False)
-    figure.supxlabel("thousands of simulator steps")
-    figure.supylabel("return, for each seed")
-    figure.tight_layout()
-    figure.savefig(Path(__file__).parents[2] / "docs" / "shac.png", dpi=110)
+@dataclass(frozen=True)
+class Runs:
+    """One method on one ground, which has a store of its own."""
 
+    folder: Path
+    robot: str
+    method: Method
+    stiff: bool = False
+    seeds: int = SEEDS
+
+    @property
+    def store(self):
+        return self.folder / (self.robot + "_stiff" * self.stiff) / f"{self.method.name}.zarr"
+
+    def train(self):
+        env = {"name": self.robot, "stiffness": STIFF[self.robot]} if self.stiff else self.robot
+        given = self.method.overrides | {"sweep.env": [env], "sweep.seed": [*range(self.seeds)]}
+        overrides = [f"{key}={json.dumps(x)}" for key, x in given.items()]
+        self.store.parent.mkdir(parents=True, exist_ok=True)
+        with Client(processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None) as client:
+            gradsweep.run("shac", self.store, client, overrides=overrides, progress=False)
+        print(self.robot, "stiff" * self.stiff, self.method.name, self.final().round(), flush=True)
+
+    def results(self):
+        found = gradsweep.open_results(self.store).squeeze(["env", "train_estimator", "train_reuse"])
+        return found.sel(seed=found.seed < self.seeds)
+
+    def final(self):
+        return self.results().episode_return.isel(iteration=-1).values
+
+
+DEFAULT = Method("default", "adaptive", reuse=True)
+GRID = [Method(f"shac_{h}_{x}", "pathwise", False, h, x) for h, x in product(HORIZONS, RATES)]
+
+
+def tuning(folder, robot):
+    return [Runs(folder, robot, method, seeds=TUNING_SEEDS) for method in GRID]
+
+
+def default(folder, robot):
+    return [Runs(folder, robot, DEFAULT)]
+
+
+STAGES = {x.__name__: x for x in (tuning, default)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("store")
-    parser.add_argument("--seeds", type=int, default=6)
-    parser.add_argument("--show", action="store_true", help="only show what the store holds")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("stages", nargs="*", default=list(STAGES), help=", ".join(STAGES))
     parser.add_argument("--robots", nargs="+", choices=STIFF, default=list(STIFF))
+    parser.add_argument("--processes", type=int, default=2)
     arguments = parser.parse_args()
-    seeds = list(range(arguments.seeds))
-    if not arguments.show:
-        train(arguments.store, arguments.robots, seeds)
-    show(gradsweep.open_results(arguments.store).sel(seed=seeds))
+    with ProcessPoolExecutor(arguments.processes, get_context("spawn")) as pool:
+        for stage in arguments.stages:
+            wanted = [x for name in arguments.robots for x in STAGES[stage](arguments.folder, name)]
+            list(pool.map(Runs.train, wanted))

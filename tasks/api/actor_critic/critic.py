@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from ...checkpoints.trained import CriticMLP
 from ...core.trees import Tree, tree_map
 from ...normalizers import EPSILON, STATISTICS
 from ...spec.train_settings import SHAC_BETAS, CriticSettings
@@ -53,7 +54,10 @@ class LearnedValue:
         self.fitted = copy.deepcopy(target).requires_grad_()
         self.weights = list(self.fitted.parameters())
         fused = self.weights[0].device.type == "cpu" or None  # Elsewhere the default is as fast.
-        self.optimizer = torch.optim.Adam(self.weights, settings.lr, SHAC_BETAS, fused=fused)
+        self.rescales = settings.rescale and isinstance(target, CriticMLP)
+        parts = self.fitted.children() if self.rescales else [self.fitted]
+        groups = [{"params": part.parameters()} for part in parts]
+        self.optimizer = torch.optim.Adam(groups, settings.lr, SHAC_BETAS, fused=fused)
 
     @torch.enable_grad()
     def fit(self, observations: Tree, history: History) -> None:
@@ -63,6 +67,8 @@ class LearnedValue:
         samples = tree_map(
             lambda x: x[finite].transpose(0, 1).flatten(0, 1), (observations, returns)
         )
+        if self.rescales:
+            self._rescale(samples[1])
         size = -(-len(samples[1]) // MINIBATCHES)
         starts = range(0, len(samples[1]), size or 1)
         batches = [tree_map(lambda x, k=k: x[k : k + size], samples) for k in starts]
@@ -74,6 +80,13 @@ class LearnedValue:
         with torch.no_grad():
             for old, new in zip(self.target.parameters(), self.weights, strict=True):
                 old.lerp_(new, TARGET_RATE)
+
+    def _rescale(self, returns: Tensor) -> None:
+        """Adam moves a weight by about its rate, so returns in the hundreds would take it thousands
+        of steps to reach. The last layer's rate is taken relative to the weights that they need."""
+        hidden, last = self.optimizer.param_groups
+        needed = (returns.square().mean() / last["params"][0].numel()).sqrt()
+        last["lr"] = hidden["lr"] * max(1.0, needed.item())
 
 
 def _returns(history: History) -> Tensor:

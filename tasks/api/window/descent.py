@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import torch
@@ -38,16 +39,22 @@ class Descent:
         replay, base = Replay(actor, trajectories), trajectories.distribution.base
         with actor.isolated():
             gradient = replay.total(cotangent)
-        self._step(actor, trajectories, gradient)
+        step = partial(self._step, actor, trajectories, float(trajectories.loss.mean()))
+        step(gradient)
         if not isinstance(base, Gaussian):
             return {"update_steps": 1, "update_kl": math.nan}
 
+        # Indices, since each use of a mask would wait for a GPU.
+        alive = trajectories.alive.flatten().nonzero()[:, 0]
+
+        def samples(x: Tensor) -> Tensor:
+            return x.detach().reshape(trajectories.alive.numel(), -1).index_select(0, alive)
+
         def normals(parts: DistParams, std: float | None) -> Normals:
-            mean, *own = (x.detach()[alive].reshape(samples, -1) for x in parts)
+            mean, *own = map(samples, parts)
             return Normals(mean, own[0] if std is None else torch.full_like(mean, std))
 
-        alive, samples = trajectories.alive, int(trajectories.alive.sum())
-        first, noise = normals(trajectories.dist_params, base.sigma), trajectories.noise[alive]
+        first, noise = normals(trajectories.dist_params, base.sigma), samples(trajectories.noise)
         slopes = normals(cotangent, base.sigma and 0.0)
         # AutoAdam would take the steps on one window for proof that its rate is too low.
         reuse = self.reuse and not isinstance(self.optimizer, AutoAdam)
@@ -59,11 +66,11 @@ class Descent:
                     break
                 pairs = zip(outputs, reused(first, now, noise, slopes), strict=False)
                 gradient = pull_back(tuple(_spread(x, alive, like) for like, x in pairs))
-            self._step(actor, trajectories, gradient)
+            step(gradient)
         return {"update_steps": steps, "update_kl": divergence}
 
     @torch.enable_grad()
-    def _step(self, actor: Actor, trajectories: Trajectories, total: Tensor) -> None:
+    def _step(self, actor: Actor, trajectories: Trajectories, loss: float, total: Tensor) -> None:
         weights, parts = list(actor.weights.values()), actor.unflatten(total).values()
         # This runs the weights' own hooks, as a backward pass into `.grad` would.
         hooked = torch.autograd.grad(
@@ -78,9 +85,10 @@ class Descent:
             gradient = gradient * (self.max_norm / (gradient.norm() + 1e-6)).clamp(max=1)
         auto = isinstance(self.optimizer, AutoAdam)
         extra = {"landscape": landscape_of(actor, trajectories)} if auto else {}
-        apply_gradient(self.optimizer, weights, gradient, float(trajectories.loss.mean()), extra)
+        apply_gradient(self.optimizer, weights, gradient, loss, extra)
 
 
 def _spread(samples: Tensor, alive: Tensor, like: Tensor) -> Tensor:
     """Back to [trajectory, step, ...]."""
-    return torch.zeros_like(like).index_put((alive,), samples.reshape(-1, *like.shape[2:]))
+    flat = samples.new_zeros(like.shape[:2].numel(), samples.shape[1])
+    return flat.index_copy(0, alive, samples).view(like.shape)
