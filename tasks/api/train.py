@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
+from ..core.notices import announced
 from ..core.value import Value
 from ..spec.errors import GradsweepWarning
 from ..spec.keywords import shows_settings
@@ -86,8 +87,10 @@ def train(
     )
     results: list[Result] = []
     try:
-        while not training.finished:
-            results.append(training.step())
+        with announced("training") as reached:
+            while not training.finished:
+                reached(f"iteration {training.iteration + 1} of {iterations}")
+                results.append(training.step())
     except NoGradientError as error:
         if not results:
             raise
