@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compiler.precision_watch import PrecisionWatch
+from ..core.contexts import replayer, restored
 from ..core.flags import full_float32
 from ..core.precision import too_coarse
 from ..spec.errors import GradsweepWarning
-from ..tools.contexts import replayer, restored
-from ..tools.precision import PrecisionWatch
 
 _TOLERANCE = 0.02
 # A slope's rounding error, in units of its type's epsilon.

@@ -12,6 +12,7 @@ from torch.distributions import Normal
 
 from ...backends.eager import EagerBackend
 from ...backends.simulator import Simulator
+from ...core.contexts import Rewind, replayer
 from ...core.custom_distributions import log_prob_by_row
 from ...core.env_states import SavedState, pinned
 from ...core.policy_outputs import distribution_in
@@ -22,7 +23,6 @@ from ...core.trees import Tree, choose, tensors
 from ...core.value import Held
 from ...spec.settings import Settings
 from ...spec.usage import Usage
-from ...tools.contexts import Rewind, replayer
 from .audit import SHARED_CRITIC, Audit
 from .recording import WindowSteps, as_tensors
 from .sampling import Draw
