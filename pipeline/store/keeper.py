@@ -44,11 +44,19 @@ _PAGED = (*map(page_array, BULKY), HISTORY)
 class Draft:
     """The work in progress on one cell. `record` says how far it is.
 
-    A log has no successor: it is `appending`, and adds iterations to its result.
+    A log has no successor: it is `appending`, and adds iterations to its result. Once `is_mine` says
+    that another process has taken the work over, nothing more is written.
     """
 
-    def __init__(self, store: Store, position: Position, appending: bool = False) -> None:
-        self.store, self.position, self._appending = store, position, appending
+    def __init__(
+        self,
+        store: Store,
+        position: Position,
+        appending: bool = False,
+        is_mine: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.store, self.position = store, position
+        self._appending, self._is_mine = appending, is_mine
         kept, draft = self._stored()
         # False if the cell is finished, and no run has asked for a successor.
         self.is_wanted = kept is None or draft is not None
@@ -108,7 +116,8 @@ class Draft:
 
     def _is_late(self, kept: CellRecord | None) -> bool:
         """Dask may run a task twice. Once one has finished the draft, the other writes nothing."""
-        return kept is not None and kept.get("second", False) == self.record.get("second", False)
+        finished = kept and kept.get("second", False) == self.record.get("second", False)
+        return finished or not self._is_mine()
 
 
 def write_result(store: Store, position: Position, result: Result) -> None:

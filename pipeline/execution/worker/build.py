@@ -18,6 +18,7 @@ from ....tasks.environments import action_size, observation_size
 from ....tasks.environments.sizes import example_observation
 from ....tasks.spec.settings import Settings
 from ....tasks.spec.train_settings import TrainSettings
+from ...errors import RunError
 from ...workflow import imports
 from ...workflow.files import File
 from ...workflow.grid import Cell
@@ -182,5 +183,5 @@ class Builder:
 
 def _device(name: str) -> str:
     if name == "cuda" and not torch.cuda.is_available():
-        raise RuntimeError("`device` is cuda, and this worker has no GPU")
+        raise RunError("`device` is cuda, but a worker has no GPU that torch can use")
     return name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"

@@ -25,7 +25,7 @@ from ...store.records import check_array_size
 from ...workflow.files import File
 from ...workflow.sources import SourceFile
 from .build import Builder, Components
-from .guard import TaskGuard, describe
+from .guard import TaskGuard, describe, guard_on_worker
 from .job import Job, StageOutput
 from .makeup import Makeup
 from .reaper import start_reaper
@@ -69,7 +69,7 @@ class WorkerCache:
     @contextmanager
     def task(self, job: Job, name: str) -> Iterator[TaskGuard]:
         """Any error that the user's code raises inside becomes a `CellError`."""
-        with self._turn, TaskGuard(job, name) as guard, _clean_torch_state():
+        with self._turn, guard_on_worker(job, name) as guard, _clean_torch_state():
             if get_worker().nanny:
                 start_reaper()
             if self._owner != (owner := (job.run.id, job.cell.needs.sources)):

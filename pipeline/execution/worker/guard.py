@@ -7,6 +7,10 @@ while it runs. A task that finds its own note knows that its last attempt died, 
 Earlier tasks may have leaked a worker's memory, so a lack of memory counts as a death, and the
 last death must be that of a fresh worker, one that has run no other task. A busy cluster may
 never offer one, so `MAX_ATTEMPTS` deaths of any workers are enough too.
+
+A worker that closes in good order, as at the end of its `--lifetime`, has not died. It leaves an
+excuse for the attempt that it was running. That attempt may go on for a while beside the next one,
+and the note says which of them is the latest.
 """
 
 import faulthandler
@@ -16,13 +20,14 @@ import re
 import sys
 import threading
 import traceback
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import count
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from distributed import get_worker
+from distributed import Reschedule, Status, Worker, WorkerPlugin, get_worker
 
 from ...errors import CellError, RunError
 from ...store.chunks import RUN_FOLDER
@@ -55,7 +60,7 @@ class TaskGuard:
         self.run, self.task = job.run, task
         name = ".".join([job.run.id, task.replace(" ", "-"), *map(str, job.position)])
         self._key = f"{RUN_FOLDER}/{name}"
-        self._last = False
+        self._attempt, self._last = uuid.uuid4().hex, False
 
     def __enter__(self) -> "TaskGuard":
         try:
@@ -71,27 +76,45 @@ class TaskGuard:
             raise RunError(
                 f"a worker has {shared_versions(installed_versions())}, not {self.run.versions}"
             )
-        note = json.loads(self.run.store.read(self._key) or "{}")
-        deaths = note.get("deaths", 0)
+        note = self._note()
         if "cause" in note:
             raise CellError(note["cause"])
-        if note.get("last"):
-            hang = (
-                f", or a hang past the timeout of {self.run.timeout:g} s"
-                if self.run.timeout
-                else ""
-            )
+        earlier = note.get("attempts", [])
+        deaths = [name for name in earlier if not self.run.store.exists(f"{self._key}.{name}")]
+        if note.get("last") in deaths:
+            timeout = self.run.timeout
+            hang = f", or a hang past the timeout of {timeout:g} s" if timeout else ""
             raise CellError(
                 f"WorkerDied: {MAX_DEATHS} workers died in {self.task}, or more. Suspect a "
                 f"segmentation fault or other crash, a lack of memory{hang}; see the workers' logs"
             )
+        if len(earlier) - len(deaths) >= MAX_ATTEMPTS:
+            raise RunError(
+                f"{MAX_ATTEMPTS} workers expired or were retired in one task, {self.task}, before "
+                "it could finish. Give the workers a longer --lifetime, and run the workflow again"
+            )
         fresh = next(_tasks_started) == 0
-        self._last = deaths + 1 >= (MAX_DEATHS if fresh else MAX_ATTEMPTS)
-        note = {"deaths": deaths + 1, "last": self._last}
-        self.run.store.write(self._key, json.dumps(note).encode())
+        self._last = len(deaths) + 1 >= (MAX_DEATHS if fresh else MAX_ATTEMPTS)
+        self._write({"attempts": [*earlier, self._attempt], "last": self._last and self._attempt})
 
     def __exit__(self, *_: object) -> None:
-        self.run.store.delete(self._key)
+        if self.is_latest():
+            self.run.store.delete(self._key)
+
+    def is_latest(self) -> bool:
+        """False once another worker has begun this task, and from then on."""
+        return bool(self._note().get("attempts", [])[-1:] == [self._attempt])
+
+    def excuse(self) -> None:
+        """This attempt will not count as a death."""
+        with suppress(RunError):  # Its run may be over.
+            self.run.store.write(f"{self._key}.{self._attempt}", b"")
+
+    def _note(self) -> Any:
+        return json.loads(self.run.store.read(self._key) or "{}")
+
+    def _write(self, note: dict[str, Any]) -> None:
+        self.run.store.write(self._key, json.dumps(note).encode())
 
     def retry_if_exhausted(self, error: BaseException) -> None:
         """End this worker if a leak may have caused `error`. The task then runs again."""
@@ -107,7 +130,7 @@ class TaskGuard:
     def die(self, cause: str) -> NoReturn:
         """End this worker. Its nanny starts another, and the next attempt reports the cause."""
         try:
-            self.run.store.write(self._key, json.dumps({"cause": cause}).encode())
+            self._write({"cause": cause})
         finally:
             os._exit(1)
 
@@ -132,6 +155,29 @@ class TaskGuard:
         finally:
             faulthandler.cancel_dump_traceback_later()
             timer.cancel()
+
+
+class _Farewell(WorkerPlugin):
+    guard: TaskGuard | None = None
+
+    def teardown(self, worker: Worker) -> None:
+        if self.guard:
+            self.guard.excuse()
+
+
+@cache
+def _farewell(worker: Worker) -> _Farewell:
+    worker.loop.add_callback(worker.plugin_add, plugin := _Farewell())
+    return plugin
+
+
+def guard_on_worker(job: Job, task: str) -> TaskGuard:
+    """A guard whose attempt is excused if this worker closes."""
+    worker = get_worker()
+    guard = _farewell(worker).guard = TaskGuard(job, task)
+    if worker.status not in (Status.running, Status.paused):  # It expired while importing torch.
+        raise Reschedule
+    return guard
 
 
 def require_current(run: RunContext) -> None:

@@ -7,6 +7,7 @@ from ....tasks.api.training import Training
 from ....tasks.spec.results import Result
 from ...store.chunks import DamagedChunk
 from ...store.history import PageWriter
+from ...store.keeper import Draft
 from ...store.state import TrainingState, read_training, write_training
 from ...workflow import imports
 from .cache import with_microbatches, worker_cache
@@ -18,7 +19,9 @@ COMMIT_SECONDS = 2.0
 
 
 def train_segment(job: Job, files: Mapping[str, bytes], guard: TaskGuard) -> None:
-    run, block, draft = job.run, job.cell.settings.block, job.draft()
+    run, block = job.run, job.cell.settings.block
+    # An expired worker's thread trains on, and would write short pages over its successor's.
+    draft = Draft(run.store, job.position, is_mine=guard.is_latest)
     if not draft.is_wanted:  # After a worker's death Dask may repeat the last segment.
         return
     with guard.deadline():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from sweeps import SIM, gains, line_study, run
 
-from gradsweep.pipeline.errors import CellError
+from gradsweep.pipeline.errors import CellError, RunError
 from gradsweep.pipeline.execution.worker import guard
 from gradsweep.pipeline.execution.worker.job import RunContext
 from gradsweep.pipeline.store.chunks import Store
@@ -83,6 +83,43 @@ def test_a_kill_is_blamed_on_a_task_once_a_fresh_worker_died(
             guard.TaskGuard(job, "rollout 0").__enter__()
         with pytest.raises(CellError, match="WorkerDied"):
             guard.TaskGuard(job, "rollout 0").__enter__()
+
+
+def test_workers_that_expire_are_not_blamed_on_their_task(tmp_path, monkeypatch):
+    monkeypatch.setattr(guard, "_tasks_started", itertools.repeat(0))
+    store = Store(tmp_path / "store")
+    job = types.SimpleNamespace(
+        run=RunContext("id", store, 1, None, shared_versions(versions())), position=()
+    )
+    with exclusive(store, "id"):
+        for expires in [False, False] + [True] * guard.MAX_ATTEMPTS:
+            attempt = guard.TaskGuard(job, "rollout 0").__enter__()
+            if expires:
+                attempt.excuse()
+        with pytest.raises(RunError, match=r"8 workers expired.*longer --lifetime"):
+            guard.TaskGuard(job, "rollout 0").__enter__()
+
+
+def test_a_training_writes_nothing_once_another_worker_has_begun_it(tmp_path, one_worker):
+    """The other worker then dies, so all the iterations run a second time."""
+    overtaken = f"""
+import pathlib
+class Overtaken(Line):
+    def transition(self, state, action):
+        if not os.path.exists(self.log):
+            (note,) = pathlib.Path({str(tmp_path)!r}).glob("store/cells/run/*.training")
+            note.write_text('{{"attempts": ["another"]}}')
+        return super().transition(state, action)
+"""
+    (tmp_path / "sim.py").write_text(SIM + overtaken)
+    train = {"iterations": 3, "estimator": "pathwise", "optimizer": "sgd"}
+    env = {"name": "sim.py:Overtaken", "log": str(log := tmp_path / "log.txt")}
+    study, steps = line_study(tmp_path, env, train=train, backend="eager"), []
+    for store in ("store", "undisturbed"):
+        assert run(study, tmp_path / store, one_worker).status == "done"
+        steps.append(len(log.read_text().split()))
+        log.write_text("")
+    assert steps[0] == 2 * steps[1]
 
 
 def wrapped():
