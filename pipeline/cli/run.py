@@ -38,6 +38,9 @@ def run(
         bool,
         typer.Option("--accept-changes", help="Keep such cells, and record their code's version."),
     ] = False,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", help="Show no progress, only warnings and the summary.")
+    ] = False,
 ) -> None:
     """Run a workflow. The same command resumes it, retries failed cells and adds new ones."""
     local = {"--workers": workers, "--workers-per-gpu": workers_per_gpu, "--dashboard": dashboard}
@@ -65,13 +68,13 @@ def run(
     from ..store.growth import OnChange
 
     on_change: OnChange = "recompute" if recompute else "accept" if accept_changes else "refuse"
-    display = Display(quiet=False)
+    display, progress = Display(quiet=False), Display(quiet)
     options = LocalOptions(workers, workers_per_gpu or 1, dashboard or LocalOptions.dashboard)
     try:
         cluster = connected(scheduler) if scheduler else nullcontext(options)
         with warnings.catch_warnings(), cluster as target:
             warnings.showwarning = lambda message, *_, **__: display.say(f"warning: {message}")
-            dataset, failed = run_workflow(loaded, Store(store), target, display, on_change)
+            dataset, failed = run_workflow(loaded, Store(store), target, progress, on_change)
     except KeyboardInterrupt:
         display.say(STOPPED)
         raise typer.Exit(STOPPED_STATUS) from None

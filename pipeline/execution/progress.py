@@ -1,5 +1,6 @@
 """What a run shows on the terminal. It goes to stderr, which leaves stdout to the summary."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from ...tasks.core.notices import LOGGER
 from ..errors import plain, plain_lines
 from ..store.chunks import Position
 from ..store.records import CellRecord, trajectories_used
@@ -45,9 +47,17 @@ class Display:
         self._trajectories = 0
         self._unfinished: dict[Position, int] = {}
         self._cell_bars: dict[Position, TaskID] = {}
+        self._noticed: set[str] = set()
 
     def say(self, text: str) -> None:
         self._console.print(plain_lines(text), soft_wrap=True)
+
+    def notice(self, event: tuple[float, str]) -> None:
+        """A worker's line about long work. Other cells and workers will send the same one."""
+        _, line = event
+        if line not in self._noticed and LOGGER.isEnabledFor(logging.WARNING):
+            self._noticed.add(line)
+            self.say(line)
 
     @contextmanager
     def counting(self, done: int, total: int, trajectories: int = 0) -> Iterator[None]:

@@ -185,6 +185,8 @@ def _compute(
             display.say(f"Dashboard: {client.dashboard_link}")
         stack.enter_context(display.counting(done, len(workflow), trajectories))
         stack.enter_context(span("gradsweep", workflow.name or context.id))
+        client.subscribe_topic(context.notice_topic, display.notice)
+        stack.callback(client.unsubscribe_topic, context.notice_topic)
         watcher = Watcher(client, client is not target, display)
 
         def watch() -> int:

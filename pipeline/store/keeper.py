@@ -44,8 +44,8 @@ _PAGED = (*map(page_array, BULKY), HISTORY)
 class Draft:
     """The work in progress on one cell. `record` says how far it is.
 
-    A log has no successor: it is `appending`, and adds iterations to its result. Once `is_mine` says
-    that another process has taken the work over, nothing more is written.
+    A log has no successor: it is `appending`, and adds iterations to its result. Once `is_mine`
+    says that another process has taken the work over, nothing more is written.
     """
 
     def __init__(

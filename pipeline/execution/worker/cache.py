@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from ....tasks.adapters.jax_placement import jax_off_the_gpu
 from ....tasks.api.analysis import plan_analysis
 from ....tasks.backends.recording.recorder import RecordingCache
 from ....tasks.compiler.cuda_graphs import GRAPHS
+from ....tasks.core.notices import notices_sent
 from ....tasks.core.randomness import global_state, gpu_state
 from ....tasks.spec.stages import Analysis
 from ...errors import CellError, RunError
@@ -69,7 +71,8 @@ class WorkerCache:
     @contextmanager
     def task(self, job: Job, name: str) -> Iterator[TaskGuard]:
         """Any error that the user's code raises inside becomes a `CellError`."""
-        with self._turn, guard_on_worker(job, name) as guard, _clean_torch_state():
+        notices = notices_sent(partial(get_worker().log_event, job.run.notice_topic))
+        with self._turn, guard_on_worker(job, name) as guard, _clean_torch_state(), notices:
             if get_worker().nanny:
                 start_reaper()
             if self._owner != (owner := (job.run.id, job.cell.needs.sources)):
@@ -217,9 +220,9 @@ def _local_path(file: File, content: bytes) -> str:
     copy = Path(get_worker().local_directory, "gradsweep", file.digest, Path(file.path).name)
     if not copy.exists():
         copy.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=copy.parent, delete=False) as partial:
-            partial.write(content)
-        Path(partial.name).replace(copy)
+        with tempfile.NamedTemporaryFile(dir=copy.parent, delete=False) as scratch:
+            scratch.write(content)
+        Path(scratch.name).replace(copy)
     return str(copy)
 
 

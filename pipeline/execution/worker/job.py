@@ -24,6 +24,11 @@ class RunContext:
     # How long a cell trains before it saves its state.
     save_seconds: float = 30.0
 
+    @property
+    def notice_topic(self) -> str:
+        """Of the Dask events in which workers say what takes them long."""
+        return f"gradsweep-notices-{self.id}"
+
 
 @dataclass(frozen=True)
 class Job:
