@@ -103,20 +103,19 @@ def local_cluster(gpus: list[str | None], dashboard: str) -> Iterator[Client]:
         "preload": [__name__],
         "silence_logs": logging.CRITICAL,
     }
-    workers = {
-        index: {
-            "cls": Nanny,
-            "options": worker | {"env": {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}},
-        }
-        for index, gpu in enumerate(gpus)
-    }
+
+    def on(gpu: str | None) -> dict[str, Any]:
+        env = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
+        return {"cls": Nanny, "options": worker | {"env": env}}
+
+    workers = dict(enumerate(map(on, gpus)))
     options = {"host": LOOPBACK, "port": 0, "dashboard": True, "dashboard_address": dashboard}
     scheduler = {"cls": Scheduler, "options": options}
     with dask.config.set(_CONFIG), _environment_restored(), _main_hidden():
         with warnings.catch_warnings(), signals.blocked_while_spawning():
             warnings.filterwarnings("ignore", "Port .* is already in use")
             try:
-                cluster = SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL)
+                cluster = SpecCluster(workers, scheduler, on(None), silence_logs=logging.CRITICAL)
             except RuntimeError as error:
                 raise RunError(f"the local cluster did not start: {error}") from error
         with cluster, Client(cluster, set_as_default=False) as client:

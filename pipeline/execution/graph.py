@@ -163,6 +163,12 @@ def train(job: Job, files: Files) -> None:
         train_segment(job, files, guard)
 
 
+def choose_device(job: Job, files: Files) -> str:
+    cache = _worker_cache()
+    with cache.task(job, "choosing the device") as guard, guard.deadline():
+        return cache.device(job, files)
+
+
 def _stage(
     job: Job, files: Files, name: str, work: Callable[[Analysis], Output], *inputs: StageOutput
 ) -> Output:

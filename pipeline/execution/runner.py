@@ -25,7 +25,7 @@ from ..store.manifest import Manifest, shared_versions
 from ..store.origins import Origins
 from ..store.records import RECORD, Status, WriteOptions
 from ..store.resuming import prepare_drafts, stats_stamp, survey
-from ..workflow.grid import Workflow
+from ..workflow.grid import Cell, Point, Workflow
 from ..workflow.load import WorkflowLike, load_workflow
 from . import cluster as clusters
 from .process_state import preserved_process_state
@@ -172,29 +172,41 @@ def _compute(
 ) -> None:
     """`counts` are the cells that are done already, and the trajectories that they used."""
     done, trajectories = counts
+    devices = set(workflow.values("device"))
+    blocks = -(-max(workflow.values("trajectories")) // min(workflow.values("block")))
+    tasks = (len(workflow) - done) * (1 if workflow.spec({}).train else blocks)
     with ExitStack() as stack:
         if isinstance(target, Client):
             client = target
         else:
-            blocks = -(-max(workflow.values("trajectories")) // min(workflow.values("block")))
-            tasks = (len(workflow) - done) * (1 if workflow.spec({}).train else blocks)
-            gpus = clusters.worker_gpus(set(workflow.values("device")), target, tasks)
-            display.say(clusters.describe_devices(gpus))
+            gpus = clusters.worker_gpus(devices, target, tasks)
             client = stack.enter_context(clusters.local_cluster(gpus, target.dashboard))
         if client.dashboard_link:
             display.say(f"Dashboard: {client.dashboard_link}")
-        stack.enter_context(display.counting(done, len(workflow), trajectories))
         stack.enter_context(span("gradsweep", workflow.name or context.id))
         client.subscribe_topic(context.notice_topic, display.notice)
         stack.callback(client.unsubscribe_topic, context.notice_topic)
-        watcher = Watcher(client, client is not target, display)
-
-        def watch() -> int:
-            stop_if_asked()
-            return watcher.workers()
-
-        Submitter(client, display).run(jobs, watch)
+        watcher = Watcher(client, client is not target, display, stop_if_asked)
+        submitter = Submitter(client, display, watcher.workers)
+        if not isinstance(target, Client):
+            samples = (Job(context, (k,), cell) for k, cell in enumerate(_samples(workflow)))
+            if any(gpus) and "cuda" not in devices and submitter.all_choose_the_cpu(samples):
+                gpus = clusters.worker_gpus({"cpu"}, target, tasks)
+                client.cluster.scale(len(gpus))
+                jobs = (replace(job, cell=replace(job.cell, device="cpu")) for job in jobs)
+            display.say(clusters.describe_devices(gpus))
+        with display.counting(done, len(workflow), trajectories):
+            submitter.run(jobs)
         clusters.release_simulators(client, context)
+
+
+def _samples(workflow: Workflow) -> Iterator[Cell]:
+    """The first cell and its neighbours on each axis. Of numbers and checkpoints, only the last."""
+    points: list[Point] = [{}]
+    for axis in workflow.axes:
+        alike = axis.key == "checkpoint" or all(type(x) in (int, float) for x in axis.values)
+        points += ({axis.key: value} for value in axis.values[-1 if alike else 1 :])
+    return (replace(workflow.cell_at(point), device="auto") for point in points)
 
 
 def _jobs(

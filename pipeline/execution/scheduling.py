@@ -5,7 +5,7 @@ from __future__ import annotations  # Older releases of Dask cannot subscript `F
 import queue
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -16,8 +16,7 @@ from distributed import Client, Future, KilledWorker
 from ..errors import CellError, RunError
 from ..store.records import CellRecord, kept_and_draft, read_record, trajectories_used
 from ..store.state import saved_count
-from ..workflow.files import File
-from .graph import cell_graph
+from .graph import cell_graph, choose_device
 from .progress import SHOWN_CELLS, Display
 from .worker.guard import describe
 from .worker.job import Job
@@ -37,24 +36,38 @@ class _Submitted:
 
 
 class Submitter:
-    def __init__(self, client: Client, display: Display) -> None:
-        self.client, self.display = client, display
+    """`watch` is called between events, and returns the number of workers."""
+
+    def __init__(self, client: Client, display: Display, watch: Callable[[], int]) -> None:
+        self.client, self.display, self.watch = client, display, watch
         self._polled = time.monotonic()
         self._running: dict[Future[Any], _Submitted] = {}
         self._ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
         self._files: WeakValueDictionary[str, Future[Any]] = WeakValueDictionary()
         self._kills, self._workers = 0, 1
 
-    def run(self, jobs: Iterator[Job], watch: Callable[[], int]) -> None:
-        """`watch` is called between events, and returns the number of workers."""
+    def all_choose_the_cpu(self, jobs: Iterable[Job]) -> bool:
+        """A cell that cannot be built has no say. It reports its error when it runs."""
+        devices = set()
+        for job in jobs:
+            future = self.client.submit(choose_device, job, self._sent_files(job), pure=False)
+            while not future.done():
+                self.watch()
+                time.sleep(0.02)
+            if future.status == "finished":
+                devices.add(future.result())
+            if "cuda" in devices:
+                break
+        return devices == {"cpu"}
+
+    def run(self, jobs: Iterator[Job]) -> None:
         priorities = count(0, -1)
         try:
             while True:
-                self._workers = max(watch(), 1)
+                self._workers = max(self.watch(), 1)
                 room = CELLS_PER_WORKER * self._workers
                 while len(self._running) < room and (job := next(jobs, None)):
-                    files = {file.digest: self._sent(file) for file in job.cell.needs.files}
-                    self._submit(_Submitted(job, next(priorities), files))
+                    self._submit(_Submitted(job, next(priorities), self._sent_files(job)))
                 if not self._running:
                     return
                 self._show_progress()
@@ -77,14 +90,16 @@ class Submitter:
         self._running[future] = submitted
         future.add_done_callback(self._ended.put)
 
-    def _sent(self, file: File) -> Future[Any]:
-        """A task rather than scattered data, which would be lost with the worker that held it."""
-        if (future := self._files.get(file.digest)) is None:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Sending large graph")
-                future = self.client.submit(bytes, file.read(), key=("file", file.digest))
-            self._files[file.digest] = future
-        return future
+    def _sent_files(self, job: Job) -> dict[str, Future[Any]]:
+        """Tasks rather than scattered data, which would be lost with the worker that held it."""
+        sent = {}
+        for file in job.cell.needs.files:
+            if (future := self._files.get(file.digest)) is None:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Sending large graph")
+                    future = self.client.submit(bytes, file.read(), key=("file", file.digest))
+            sent[file.digest] = self._files[file.digest] = future
+        return sent
 
     def _settle(self, future: Future[Any]) -> None:
         if future.status == "cancelled" or self.client.status != "running":

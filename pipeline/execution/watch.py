@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections.abc import Callable
 
 from distributed import Client
 
@@ -19,14 +20,18 @@ _REMEDY = (
 
 
 class Watcher:
-    def __init__(self, client: Client, local: bool, display: Display) -> None:
+    def __init__(
+        self, client: Client, local: bool, display: Display, stop_if_asked: Callable[[], None]
+    ) -> None:
         self.client, self.local, self.display = client, local, display
+        self.stop_if_asked = stop_if_asked
         self._count, self._asked = -1, 0.0
         self._paused_since: dict[str, float] = {}
         self._reported: set[str] = set()
 
     def workers(self) -> int:
         """How many there are. The scheduler is asked at most once a second."""
+        self.stop_if_asked()
         if time.monotonic() - self._asked > 1:
             if self.local:
                 replace_lost_workers(self.client)

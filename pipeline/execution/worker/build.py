@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,6 +24,7 @@ from ...workflow import imports
 from ...workflow.files import File
 from ...workflow.grid import Cell
 from ...workflow.signatures import OFFERED, forwards, named_parameters
+from .device import Components, chosen_device
 
 Locate = Callable[[File], str]
 
@@ -30,26 +32,25 @@ Locate = Callable[[File], str]
 _dtype_on_import: dict[tuple[str, int], torch.dtype] = {}
 
 
-class Components(NamedTuple):
-    env: Any
-    policy: nn.Module
-    value: Any
-    settings: Settings
-
-
 def build(cell: Cell) -> Components:
     """Build a cell in this process, as a worker would."""
-    builder = Builder(cell, lambda file: file.path)
-    return builder.components(builder.env())
+
+    @cache
+    def on(device: str) -> Components:
+        builder = Builder(cell, lambda file: file.path, device)
+        return builder.components(builder.env())
+
+    return on(chosen_device(cell.device, on))
 
 
 class Builder:
     """`locate` gives a path on this machine at which a file of the workflow can be read."""
 
-    def __init__(self, cell: Cell, locate: Locate) -> None:
-        self.cell = cell
+    def __init__(self, cell: Cell, locate: Locate, device: str = "cpu") -> None:
+        if device == "cuda" and not torch.cuda.is_available():
+            raise RunError("`device` is cuda, but a worker has no GPU that torch can use")
+        self.cell, self.device = cell, device
         self.locate: Locate = lambda file: file.unpacked(locate(file))
-        self.device = _device(cell.device)
         self.torch_device = torch.empty(0, device=self.device).device  # With the GPU's index.
         self.dtype = getattr(torch, cell.dtype) if cell.dtype else None
         self._estimators: dict[str, object] = {}
@@ -179,9 +180,3 @@ class Builder:
             _dtype_on_import[key] = torch.get_default_dtype()
         torch.set_default_dtype(_dtype_on_import.get(key, before))
         return found
-
-
-def _device(name: str) -> str:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise RunError("`device` is cuda, but a worker has no GPU that torch can use")
-    return name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"

@@ -26,7 +26,8 @@ from ...store.chunks import Position
 from ...store.records import check_array_size
 from ...workflow.files import File
 from ...workflow.sources import SourceFile
-from .build import Builder, Components
+from .build import Builder
+from .device import Components, chosen_device
 from .guard import TaskGuard, describe, guard_on_worker
 from .job import Job, StageOutput
 from .makeup import Makeup
@@ -50,7 +51,7 @@ class _Prepared:
 
 
 @dataclass
-class _Simulator:
+class _KeptEnv:
     """An environment never leaves the process that built it."""
 
     env: Any
@@ -66,7 +67,8 @@ class WorkerCache:
         self._turn = threading.Lock()
         self._owner: tuple[str, dict[str, SourceFile]] | None = None
         # By the factory's call, and by the seed if that call drew random numbers.
-        self._simulators: LRUCache[tuple[str, int | None], _Simulator] = LRUCache(KEPT_SIMULATORS)
+        self._simulators: LRUCache[tuple[str, int | None], _KeptEnv] = LRUCache(KEPT_SIMULATORS)
+        self._devices: dict[str, str] = {}
 
     @contextmanager
     def task(self, job: Job, name: str) -> Iterator[TaskGuard]:
@@ -77,7 +79,7 @@ class WorkerCache:
                 start_reaper()
             if self._owner != (owner := (job.run.id, job.cell.needs.sources)):
                 self.forget()
-                self._owner = owner
+                self._owner, self._devices = owner, {}
             try:
                 yield guard
             except (RunError, CellError):
@@ -132,10 +134,20 @@ class WorkerCache:
             output.makeup = prepared.makeup
         return output
 
-    def build(self, job: Job, files: Mapping[str, bytes]) -> tuple[Builder, _Simulator, Components]:
-        builder = Builder(job.cell, lambda file: _local_path(file, files[file.digest]))
-        simulator = self._simulator(builder)
-        built = builder.components(simulator.env)
+    def device(self, job: Job, files: Mapping[str, bytes]) -> str:
+        """Cells that differ only in settings such as the seed share one choice."""
+        cell = job.cell
+        key = repr(
+            (cell.device, cell.factories, cell.checkpoint, cell.dtype, cell.settings.backend)
+        )
+        if key not in self._devices:
+            self._devices[key] = chosen_device(
+                cell.device, lambda x: self._built_on(x, job, files)[2]
+            )
+        return self._devices[key]
+
+    def build(self, job: Job, files: Mapping[str, bytes]) -> tuple[Builder, _KeptEnv, Components]:
+        builder, simulator, built = self._built_on(self.device(job, files), job, files)
         try:
             _check_result_size(job, built)
         except MemoryError as error:  # A fresh worker would not help.
@@ -143,6 +155,14 @@ class WorkerCache:
         for warning in jax_off_the_gpu(builder.torch_device, built.env, built.policy, built.value):
             get_worker().log_event("warn", warning)  # Dask repeats it in the client's process.
         return builder, simulator, built
+
+    def _built_on(
+        self, device: str, job: Job, files: Mapping[str, bytes]
+    ) -> tuple[Builder, _KeptEnv, Components]:
+        torch.set_default_dtype(torch.float32)  # A build for the other device may have changed it.
+        builder = Builder(job.cell, lambda file: _local_path(file, files[file.digest]), device)
+        simulator = self._simulator(builder)
+        return builder, simulator, builder.components(simulator.env)
 
     def _prepared(self, job: Job, files: Mapping[str, bytes]) -> _Prepared:
         for simulator in list(self._simulators.values()):
@@ -160,7 +180,7 @@ class WorkerCache:
         simulator.cells[job.position] = prepared
         return prepared
 
-    def _simulator(self, builder: Builder) -> _Simulator:
+    def _simulator(self, builder: Builder) -> _KeptEnv:
         seed, device = builder.cell.settings.seed, builder.torch_device
         target = builder.cell.factories["env"].target
         call = repr((target, builder.arguments("env"), device, torch.get_default_dtype()))
@@ -171,7 +191,7 @@ class WorkerCache:
         builder.seed_generators(seed)
         before, gpu_before = global_state(device), gpu_state(device)
         env = builder.env()
-        simulator = _Simulator(env, torch.get_default_dtype(), gpu_state(device) != gpu_before)
+        simulator = _KeptEnv(env, torch.get_default_dtype(), gpu_state(device) != gpu_before)
         self._simulators[call, seed if global_state(device) != before else None] = simulator
         return simulator
 
