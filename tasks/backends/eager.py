@@ -14,6 +14,7 @@ from torch import Tensor
 from ..compiler.fingerprint import identity
 from ..compiler.jet_rules import jet_of
 from ..compiler.jets import Taylor, moving
+from ..compiler.precision_watch import PrecisionWatch
 from ..core.actor import Decision
 from ..core.autograd import without_autograd
 from ..core.backend import Derivatives
@@ -29,7 +30,6 @@ from ..core.step import Carry, Plan, Start
 from ..core.trajectories import Trajectories, costs_of, stack_steps
 from ..core.trees import Tree, floats, tensors, with_floats
 from ..spec.errors import UnsupportedError
-from ..tools.precision import PrecisionWatch
 from .gates import Gates
 from .graph import Graph
 

@@ -18,9 +18,9 @@ from ..core.problem import Problem
 from ..core.randomness import BatchKey, Purpose, Stream, global_state, seed_globals
 from ..core.step import Start
 from ..core.trajectories import Trajectories
+from ..core.unfused import unfused
 from ..spec.errors import UnsupportedError
 from ..spec.usage import Usage
-from ..tools.unfused import unfused
 from .choice import was_requested
 from .eager import AutogradRollout, EagerBackend
 from .graph import require_no_state

@@ -13,10 +13,10 @@ from ..backends.simulator import Simulator
 from ..core.declining import Attempt
 from ..core.precision import Precision
 from ..core.randomness import Purpose
+from ..core.unfused import ASYMMETRIC, asymmetric
 from ..spec.errors import UnsupportedError
 from ..stats.covariance import Array
 from ..stats.mean import Mean
-from ..tools.unfused import ASYMMETRIC, asymmetric
 from .pathwise import along, derivative, differentiating_twice, flat
 
 LANCZOS_TOLERANCE = 1e-4

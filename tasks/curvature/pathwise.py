@@ -11,8 +11,8 @@ from ..core.actor import Actor
 from ..core.backend import Derivatives
 from ..core.declining import Attempt
 from ..core.randomness import BatchKey
+from ..core.unfused import ASYMMETRIC, asymmetric
 from ..spec.errors import UnsupportedError
-from ..tools.unfused import ASYMMETRIC, asymmetric
 
 
 def differentiate(
