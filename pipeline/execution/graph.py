@@ -6,7 +6,8 @@ The task `estimate` runs three stages: it finds jumps, estimates and pilots.
 
 Only a worker knows how many blocks there are, because a stateful simulator sets its own size. So
 each task takes its share of them and returns their summaries unmerged. These are then merged left
-to right, as `analyze` does, and the bits do not depend on how the work was divided.
+to right, as `analyze` does, and the bits do not depend on how the work was divided. Likewise the
+task `check` says how many blocks a GPU runs as one bundle, which leaves some tasks with no share.
 
 With `max_trajectories` a graph is one look. It starts from the stats that the last look saved, and
 if the batch must grow again it saves its own in place of a result.
@@ -21,7 +22,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from dask.task_spec import List, Task, TaskRef
 
 from ...tasks.spec.results import Result
-from ...tasks.spec.stages import Analysis, judge, run_stages
+from ...tasks.spec.stages import Analysis, bundles, judge, run_stages
 from ...tasks.spec.stages import merge as merge_summaries
 from ...tasks.stats.stopping import LIMIT
 from ..store.state import read_stats, saved_count, write_stats
@@ -67,14 +68,15 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
     if small and job.run.cells >= MANY_CELLS and not job.grows:
         return graph, add(all_stages, 0)
     new = count * len(job.batches)
-    checked = add(check, 0) if settings.check else StageOutput(())
+    may_bundle = count > 1 and job.cell.device != "cpu"
+    checked = add(check, 0) if settings.check or may_bundle else StageOutput(((), 1))
     parts = [add(saved_stats, 0)] if job.saved else []
     parts = folded(parts + [add(rollout, k, k, new, checked) for k in range(new)])
     if job.grows:
         parts = [add(merge, len(graph), len(graph), *parts)]
     estimated = add(estimate, 0, checked, *parts)
     count = 1 if settings.curvature == () else count
-    curvatures = folded([add(curvature, k, k, count, estimated) for k in range(count)])
+    curvatures = folded([add(curvature, k, k, count, checked, estimated) for k in range(count)])
     if job.grows:
         return graph, add(write_look, 0, parts[0], estimated, *curvatures)
     return graph, add(write, 0, estimated, *curvatures)
@@ -85,14 +87,18 @@ def saved_stats(job: Job, files: Files) -> StageOutput:
 
 
 def check(job: Job, files: Files) -> StageOutput:
-    return _stage(job, files, "check", lambda analysis: StageOutput(analysis.check()))
+    def work(analysis: Analysis) -> StageOutput:
+        return StageOutput((failures := analysis.check(), analysis.bundle_size(failures)))
+
+    return _stage(job, files, "check", work)
 
 
 def rollout(job: Job, files: Files, part: int, parts: int, checked: StageOutput) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
         blocks = range(job.batches.start * analysis.blocks, job.batches.stop * analysis.blocks)
-        share = _share(blocks, part, parts)
-        return StageOutput([analysis.rollout(k, checked.open()) for k in share])
+        failures, size = checked.open()
+        share = _share(bundles(blocks, size), part, parts)
+        return StageOutput([analysis.rollout(bundle, failures) for bundle in share])
 
     return _stage(job, files, f"rollout {part}", work, checked)
 
@@ -103,17 +109,19 @@ def merge(job: Job, files: Files, number: int, *parts: StageOutput) -> StageOutp
 
 def estimate(job: Job, files: Files, checked: StageOutput, *parts: StageOutput) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
-        return StageOutput(judge(analysis, checked.open(), _merged(parts)[0]))
+        return StageOutput(judge(analysis, checked.open()[0], _merged(parts)[0]))
 
     return _stage(job, files, "estimate", work, checked, *parts)
 
 
-def curvature(job: Job, files: Files, part: int, parts: int, estimated: StageOutput) -> StageOutput:
+def curvature(
+    job: Job, files: Files, part: int, parts: int, checked: StageOutput, estimated: StageOutput
+) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
         if analysis.further_blocks(estimated.open()):
             return StageOutput([])
-        blocks = _share(range(analysis.curvature_blocks), part, parts)
-        return StageOutput([analysis.measure(estimated.open(), k) for k in blocks])
+        share = _share(bundles(range(analysis.curvature_blocks), checked.open()[1]), part, parts)
+        return StageOutput([analysis.measure(estimated.open(), bundle) for bundle in share])
 
     return _stage(job, files, f"curvature {part}", work, estimated)
 
@@ -189,8 +197,8 @@ def _write(job: Job, result: Result) -> None:
     job.draft().finish(result, job.run.options)
 
 
-def _share(blocks: range, part: int, parts: int) -> range:
-    return blocks[part * len(blocks) // parts : (part + 1) * len(blocks) // parts]
+def _share(work: list[range], part: int, parts: int) -> list[range]:
+    return work[part * len(work) // parts : (part + 1) * len(work) // parts]
 
 
 def _merged(parts: tuple[StageOutput, ...]) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ..backends.recording.recorder import RecordingCache
+from ..core.notices import announced
 from ..core.randomness import TURN
 from ..core.value import Value
 from ..spec.errors import GradsweepWarning
@@ -76,7 +77,7 @@ class Analyzer:
         if changes:
             given = {name: getattr(settings, name) for name in settings.model_fields_set}
             settings = Settings.from_keywords(given | changes)
-        with TURN:
+        with TURN, announced("analysing") as reached:
             analysis = plan_analysis(
                 self.env,
                 self.policy,
@@ -85,7 +86,7 @@ class Analyzer:
                 recordings=self._recordings,
                 failures=() if self._passed else None,
             )
-            result = run_stages(analysis)
+            result = run_stages(analysis, reached)
         self._passed |= settings.check and not result.values.get("checks")
         for line in str(result.values.get("warnings", "")).splitlines():
             warnings.warn(line, GradsweepWarning, stacklevel=3)

@@ -1,6 +1,9 @@
 """The stages of a gradient analysis, on any source of trajectories."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -8,9 +11,9 @@ from torch import Tensor
 
 from ..backends.graph import ONLY_ONCE
 from ..core.devices import device_name
-from ..curvature.block import Orders, measure_block
+from ..curvature.block import Orders, measure_blocks
 from ..curvature.hessian import hessian_parts
-from ..curvature.pilot import Pilot, run_pilot, takes_differences
+from ..curvature.pilot import Pilot, needs_pilot, run_pilot
 from ..curvature.profile import profile
 from ..curvature.samples import Samples
 from ..curvature.step import measured_falls, measured_step, search_points, with_parabola, yardstick
@@ -22,7 +25,7 @@ from ..spec.findings import Finding
 from ..spec.remedies import Remedy
 from ..spec.results import Result
 from ..spec.settings import METHODS
-from ..spec.stages import Analysis
+from ..spec.stages import Analysis, Summary, merge
 from ..stats.best_step import BestStep
 from ..stats.estimate import Estimate, estimate
 from ..stats.evidence import Evidence
@@ -66,20 +69,27 @@ class Driver(Analysis):
     def check(self) -> tuple[Finding, ...]:
         return self.source.check()
 
-    def rollout(self, block: int, failures: tuple[Finding, ...] = ()) -> GradientStats:
+    def bundle_size(self, failures: tuple[Finding, ...]) -> int:
+        # The rows of a faulty simulator may depend on which others run beside them.
+        return 1 if failures else self._bundle_size
+
+    def rollout(self, blocks: range, failures: tuple[Finding, ...] = ()) -> GradientStats:
         self.source.heed(failures)
+        return reduce(merge, self._in_bundles(self._rollout, blocks))
+
+    def _rollout(self, blocks: range) -> GradientStats:
         settings, selection = self.settings, self.selection
         with_direction = bool(self.curvature_blocks or settings.profile)
         second_order = "pathwise" in self.methods or settings.wants_hessian
         backward = second_order or selection.needs_pathwise(with_direction)
         only = None if second_order else selection.only_pass(with_direction)
         with self.actor.isolated():
-            if settings.remedies and block and not self._ladder:
+            if settings.remedies and blocks != range(1) and not self._ladder:
                 self._ladder = ladder(self.source.block(0, Passes(backward)).batch)
-            passes = Passes(backward, only, block == 0 and backward and self._seeks_jumps)
-            given = self.source.block(block, passes)
+            seeks = 0 in blocks and backward and self._seeks_jumps
+            given = self.source.block(blocks.start, Passes(backward, only, seeks, len(blocks)))
             batch, served = given.batch, given.served
-            if settings.remedies and block == 0 and not served:
+            if settings.remedies and blocks == range(1) and not served:
                 self._ladder = ladder(batch)
             wanted = selection.cotangents(
                 batch.capabilities, with_direction, backward, self._ladder
@@ -130,21 +140,23 @@ class Driver(Analysis):
             if reason and self.methods:
                 samples = self.source.own_samples(estimate, self._direction(estimate))
                 pilot = replace(pilot, samples=samples)
-            elif not reason and (
-                settings.searches or takes_differences(self.methods, capabilities)
-            ):
+            elif not reason and (settings.searches or needs_pilot(self.methods, capabilities)):
                 with self.source.replaying() as simulator:
                     direction = self._direction(estimate)
                     pilot = run_pilot(simulator, direction, self.methods, capabilities)
         return Piloted(**vars(estimate), pilot=pilot, no_rollouts=reason)
 
-    def measure(self, piloted: Piloted, block: int) -> Samples:
+    def measure(self, piloted: Piloted, blocks: range) -> Samples:
         self.source.heed(piloted.evidence.failures)
-        if piloted.no_rollouts or block < piloted.pilot.blocks:
+        if piloted.no_rollouts:
             return Samples({})
+        due = range(max(blocks.start, piloted.pilot.blocks), blocks.stop)
+        return reduce(merge, self._in_bundles(partial(self._measure, piloted), due), Samples({}))
+
+    def _measure(self, piloted: Piloted, blocks: range) -> Samples:
         with self.source.replaying() as simulator:
             direction, orders = self._direction(piloted), piloted.pilot.orders
-            return measure_block(simulator, block, direction, orders, piloted.capabilities)
+            return measure_blocks(simulator, blocks, direction, orders, piloted.capabilities)
 
     def finish(self, piloted: Piloted, others: Samples | None) -> Result:
         self.source.heed(piloted.evidence.failures)
@@ -176,6 +188,24 @@ class Driver(Analysis):
         }
         methods = {"method": list(self.methods)} if self.methods else {}
         return result | Result(values, {"tensor": list(self.actor.weights)} | methods)
+
+    @cached_property
+    def _bundle_size(self) -> int:
+        return self.source.bundle_size()
+
+    def _in_bundles(self, stage: Callable[[range], Summary], blocks: range) -> Iterator[Summary]:
+        """As few as memory allows. A short last block runs alone."""
+        last = self.blocks - 1 if self.settings.trajectories % self.settings.block else None
+        while blocks:
+            size = self._bundle_size if len(blocks) > 1 else 1
+            size = len([*takewhile(lambda k: k % self.blocks != last, blocks[:size])]) or 1
+            try:
+                yield stage(blocks[:size])
+                blocks = blocks[size:]
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+                self._bundle_size = size // 2
 
     @property
     def _seeks_jumps(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.jax_placement import jax_off_the_gpu
+from ..backends.bundles import bundle_size
 from ..backends.simulator import Simulator
 from ..core.backend import Backend, Rollout
 from ..core.backward import PLAIN, Adjoint, BackwardRule
@@ -64,20 +65,22 @@ class SimulatedSource(TrajectorySource):
         if any(failure.check == GRADIENTS_ON for failure in failures):
             self.simulator().eager.changes_with_graph = True
 
+    def bundle_size(self) -> int:
+        return bundle_size(self.simulator())
+
     def block(self, index: int, passes: Passes) -> Block:
         """Each rollout of a stateful simulator costs so much that one must serve every purpose."""
         problem, simulator, only = self.problem, self.simulator(), passes.only
         served = only if problem.stateful and isinstance(only, ByRule) else None
         watching = problem.stateful and passes.find_jumps
         with watched_steps(problem) if watching else nullcontext() as steps:
-            batch = _simulate(simulator, index, passes.backward, served.rule if served else PLAIN)
+            batch = _simulate(simulator, index, passes, served.rule if served else PLAIN)
         jumps = None if steps is None else watched_jumps(steps)
         lengths = batch.trajectories.alive.sum(1)
         misplaced = jax_off_the_gpu(self.actor.device, problem.env, problem.policy, problem.value)
         warnings = () if index else tuple(misplaced)
-        return Block(
-            batch, problem.rows(index), lengths, lambda: simulator.usage, served, jumps, warnings
-        )
+        rows = problem.rows(index, passes.blocks)
+        return Block(batch, rows, lengths, lambda: simulator.usage, served, jumps, warnings)
 
     def find_jumps(self, stats: GradientStats) -> tuple[Jump, ...] | None:
         batches = stats.count // self.settings.trajectories
@@ -100,14 +103,11 @@ class SimulatedSource(TrajectorySource):
         return Simulator(self.problem, self.backends, self.microbatches)
 
 
-def _simulate(simulator: Simulator, block: int, backward: bool, first: BackwardRule) -> Batch:
-    """`backward` says whether any estimator needs a backward pass.
-
-    A stateful simulator's can go to the rule `first`, and there is then no pathwise cotangent.
-    """
-    problem, keys = simulator.problem, simulator.keys(block, Purpose.GRADIENT)
-    count, no_graph = max(problem.counted(block), 2), simulator.eager.why_no_graph
-    backward = backward and problem.differentiable and not no_graph
+def _simulate(simulator: Simulator, block: int, passes: Passes, first: BackwardRule) -> Batch:
+    """A stateful simulator's backward pass can go to the rule `first`, in place of pathwise."""
+    problem, keys = simulator.problem, simulator.keys(block, Purpose.GRADIENT, passes.blocks)
+    count, no_graph = max(len(problem.rows(block, passes.blocks)), 2), simulator.eager.why_no_graph
+    backward = passes.backward and problem.differentiable and not no_graph
     parts: list[Trajectories] = []
     adjoints: list[Adjoint] = []
     kept: Rollout | None = None
@@ -158,6 +158,7 @@ def _simulate(simulator: Simulator, block: int, backward: bool, first: BackwardR
         baseline,
         _critic(problem, trajectories),
         actor=problem.actor,
+        blocks=passes.blocks,
     )
 
 

@@ -30,6 +30,8 @@ class Passes:
     """One that takes a pass of its own, if nothing else needs any."""
     find_jumps: bool = False
     """Whether the search for jumps will follow."""
+    blocks: int = 1
+    """More than 1 asks for a bundle, which only a source with a `bundle_size` above 1 is."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class TrajectorySource(ABC):
     def heed(self, failures: tuple[Finding, ...]) -> None:
         """Simulate from now on as these failures require. Another worker may have found them."""
         return
+
+    def bundle_size(self) -> int:
+        """How many full blocks it can simulate as one batch."""
+        return 1
 
     @abstractmethod
     def block(self, index: int, passes: Passes) -> Block:

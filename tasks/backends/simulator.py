@@ -45,10 +45,10 @@ class Simulator:
         self._earlier_ends = self._episode_ends()
         self._starts: dict[BatchKey, Start] = {}
 
-    def keys(self, block: int, purpose: Purpose) -> list[BatchKey]:
+    def keys(self, block: int, purpose: Purpose, blocks: int = 1) -> list[BatchKey]:
         """The block's microbatches, which hold the same trajectories as the whole block."""
-        key = self.problem.key(block, purpose)
-        if self.microbatches == 1 or not self._divisible:
+        key = self.problem.key(block, purpose, blocks)
+        if self.microbatches == 1 or self.problem.stateful or not self.draws_nothing:
             return [key]
         count = min(self.microbatches, key.size)
         edges = [key.size * k // count for k in range(count + 1)]
@@ -66,6 +66,14 @@ class Simulator:
         start = self._start(key) if noisy else self._start(key).without_noise
         with self.problem.actor.shifted(offset):
             return self._first(start, lambda backend: backend.rollout(start, rule))
+
+    def side_by_side(self, key: BatchKey, offsets: Sequence[Tensor]) -> list[Rollout]:
+        """A rollout for each offset, if the first backend can make them in one pass, or else []."""
+        backend = self.backends[0]
+        with Attempt():
+            found = _optional(backend, "side_by_side")(start := self._start(key), offsets)
+            return [self._done(backend, start, rollout, "") for rollout in found]
+        return []
 
     @torch.no_grad()
     def trajectories(self, keys: Sequence[BatchKey]) -> Trajectories:
@@ -183,10 +191,8 @@ class Simulator:
         return start
 
     @cached_property
-    def _divisible(self) -> bool:
-        """Microbatches would all draw the same numbers from a global generator."""
-        if self.problem.stateful:
-            return False
+    def draws_nothing(self) -> bool:
+        """Whether a rollout leaves the global generators alone, so rows can be regrouped."""
         key = BatchKey(self.problem.settings.seed, 0, Purpose.CHECK, 2)
         device = self.problem.actor.device
         seed_globals(key.integer(Stream.GLOBAL_STEPS), device)

@@ -1,6 +1,5 @@
 """What a backend offers. Any method may decline, by raising `UnsupportedError` with a reason."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from ..spec.errors import UnsupportedError
 from .backward import Adjoint, BackwardRule
-from .precision import Precision
 from .step import Start
 from .trajectories import Trajectories
 
@@ -27,7 +25,15 @@ class Rollout(Protocol):
 
 
 class Backend(Protocol):
-    """A way to simulate. Its constructor takes the `Problem`."""
+    """A way to simulate. Its constructor takes the `Problem`.
+
+    It may also have these methods. Where it lacks one, the next backend runs it.
+
+    - `jet(start, direction)` rolls out with two forward derivatives, and gives `Derivatives`.
+      `direction` has a tensor for each weight.
+    - `precision(start)` gives the `Precision` in which a rollout computes, and the rollout if
+      finding that took one.
+    """
 
     @property
     def name(self) -> str: ...
@@ -54,13 +60,3 @@ class Derivatives:
         if slope is None:
             raise UnsupportedError("no forward derivative reaches the loss")
         return cls(slope, slope.new_zeros(slope.shape) if curvature is None else curvature, rollout)
-
-
-class SecondOrderBackend(Backend, Protocol):
-    """Where a backend lacks one of these methods, the next backend runs it."""
-
-    def jet(self, start: Start, direction: Sequence[Tensor]) -> Derivatives:
-        """Roll out with two forward derivatives. `direction` has a tensor for each weight."""
-
-    def precision(self, start: Start) -> tuple[Precision, Rollout | None]:
-        """The types in which a rollout computes, and the rollout if finding them took one."""

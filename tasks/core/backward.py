@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .distributions import DistParams
-from .trajectories import stack_steps
+from .trajectories import by_block, stack_steps
 from .trees import Tree, choose, floats, tree_map, with_floats
 
 Cotangents = Sequence[Tensor | None]
@@ -43,6 +43,8 @@ class BackwardRule:
     flows on backward in place of the pathwise cotangent. It may cover only the first trajectories.
     Where pathwise is not finite, this cotangent stands alone.
     """
+    blocks: int = 1
+    """The trajectories fall into this many equal blocks, each with its own variances for `mix`."""
 
     @property
     def acts_on_state(self) -> bool:
@@ -73,7 +75,7 @@ class Adjoint:
     cotangent: DistParams | None
     """Of each trajectory's loss in each step's `DistParams`, or None if no gradient gets there."""
     alphas: Tensor | None = None
-    """With `mix`, each step's weight on pathwise."""
+    """With `mix`, the weights on pathwise: [step, block], or [step] for one block."""
     custom_backward: bool = False
     """Whether the pass went through a hand-written backward."""
     states: Tree = ()
@@ -139,25 +141,26 @@ class StepMixer:
 
     def __init__(self, rule: BackwardRule, rows: int) -> None:
         self.count, steps = rule.mix[0].shape[:2]
+        self.blocks = rule.blocks
         self.other = [torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])]) for x in rule.mix]
         self.mixed = tuple(map(torch.zeros_like, self.other))
         # At a step that the loss never reaches, pathwise is 0 and has no variance.
-        self.alphas = rule.mix[0].new_ones(steps, dtype=torch.float64)
+        self.alphas = rule.mix[0].new_ones(steps, rule.blocks, dtype=torch.float64)
 
     def __call__(self, step: int, part: int, pathwise: Tensor) -> Tensor:
         other = self.other[part][:, step]
-        variances = (batch_variance(x[: self.count]).sum() for x in (other, pathwise))
-        alpha = inverse_variance_weight(*variances)
+        counted = (x[: self.count].reshape(self.count, -1) for x in (other, pathwise))
+        alpha = inverse_variance_weight(*(block_variance(x, self.blocks).sum(1) for x in counted))
         if part == 0:
             self.alphas[step] = alpha
-        self.mixed[part][:, step] = onward = mixed(alpha, other, finite_or(pathwise, other))
+        self.mixed[part][:, step] = onward = mixed(alpha, other, pathwise)
         return onward
 
 
-def batch_variance(x: Tensor) -> Tensor:
-    """Over trajectories, up to a factor that cancels in a weight. Non-finite ones count as 0."""
-    x = x.double().nan_to_num(0, 0, 0)
-    return (x - x.mean(0)).square().sum(0)
+def block_variance(x: Tensor, blocks: int) -> Tensor:
+    """[block, ...], up to a factor that cancels in a weight. Non-finite entries count as 0."""
+    x = by_block(x.double().nan_to_num(0, 0, 0), blocks)
+    return (x - x.mean(1, keepdim=True)).square().sum(1)
 
 
 def inverse_variance_weight(other: Tensor, pathwise: Tensor) -> Tensor:
@@ -165,10 +168,10 @@ def inverse_variance_weight(other: Tensor, pathwise: Tensor) -> Tensor:
     return (other / (other + pathwise)).nan_to_num(0)
 
 
-def finite_or(pathwise: Tensor, other: Tensor) -> Tensor:
-    """To leave out the trajectories whose gradient overflows would select against hard contacts."""
-    return pathwise.where(pathwise.isfinite(), other)
-
-
 def mixed(alpha: Tensor, other: Tensor, pathwise: Tensor) -> Tensor:
-    return (alpha * pathwise.double() + (1 - alpha) * other.double()).to(other.dtype)
+    """`alpha` is [block, ...], the weight on pathwise."""
+    # To leave out the trajectories whose gradient overflows would select against hard contacts.
+    pathwise = pathwise.where(pathwise.isfinite(), other)
+    alpha = alpha.reshape(alpha.shape + (1,) * (other.ndim - alpha.ndim))[:, None]
+    first, second = (by_block(x.double(), len(alpha)) for x in (pathwise, other))
+    return (alpha * first + (1 - alpha) * second).flatten(0, 1).to(other.dtype)

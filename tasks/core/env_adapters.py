@@ -12,7 +12,7 @@ from .actor import Actor
 from .autograd import users_grad_mode, with_autograd
 from .env_states import observation_at, pinned
 from .placement import draws_on_host, stray_tensors_named
-from .randomness import BatchKey, Stream
+from .randomness import BatchKey, Stream, seed_globals
 from .trees import Tree, choose, tree_map
 
 TIME_OUT_KEYS = ("truncation", "time_outs", "time_out", "truncated")
@@ -68,14 +68,19 @@ class PureEnv:
         self.env, self.width = env, int(env.action_size)
 
     def start(self, key: BatchKey, actor: Actor) -> tuple[Tree, Tree]:
-        generator = torch.Generator().manual_seed(key.integer(Stream.START))
-        with draws_on_host():
-            state = with_autograd(self.env.init, key.size, generator)
-        state = actor.adopt(
-            tree_map(lambda x: (x[key.rows] if x.ndim else x).detach().clone(), state)
-        )
+        def joined(*xs: Tensor) -> Tensor:
+            return (torch.cat(xs)[key.rows] if xs[0].ndim else xs[0].clone()).detach()
+
+        state = actor.adopt(tree_map(joined, *(self.init(x, actor) for x in key.each_block())))
         with stray_tensors_named(self.env, "simulator", actor.device):
             return state, with_autograd(self.env.observe, state)
+
+    def init(self, key: BatchKey, actor: Actor) -> Tree:
+        """One block's first state, as the environment makes it."""
+        seed_globals(key.integer(Stream.GLOBAL_START), actor.device)
+        generator = torch.Generator().manual_seed(key.integer(Stream.START))
+        with draws_on_host():
+            return with_autograd(self.env.init, key.size, generator)
 
     def step(self, state: Tree, action: Tensor, actor: Actor) -> Transition:
         with stray_tensors_named(self.env, "simulator", actor.device):

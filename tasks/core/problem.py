@@ -56,16 +56,16 @@ class Problem:
         """How many of a block's trajectories count. A batch that grows repeats the first sizes."""
         return min(self.block, self.settings.trajectories - block % self.blocks * self.block)
 
-    def rows(self, block: int) -> range:
-        """The numbers of those trajectories in the whole batch."""
+    def rows(self, block: int, blocks: int = 1) -> range:
+        """The numbers of those trajectories in the whole batch, for one block or several alike."""
         repeats, rest = divmod(block, self.blocks)
         first = repeats * self.settings.trajectories + rest * self.block
-        return range(first, first + self.counted(block))
+        return range(first, first + blocks * self.counted(block))
 
-    def key(self, block: int, purpose: Purpose) -> BatchKey:
+    def key(self, block: int, purpose: Purpose, blocks: int = 1) -> BatchKey:
         # A lone last trajectory gets a companion, which gives it a baseline.
         size = self.adapter.fixed_size or max(self.counted(block), 2)
-        return BatchKey(self.settings.seed, block, purpose, size)
+        return BatchKey(self.settings.seed, block, purpose, size, blocks=blocks)
 
     @torch.no_grad()
     def start(self, key: BatchKey) -> Start:

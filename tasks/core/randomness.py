@@ -59,7 +59,10 @@ class Stream(IntEnum):
 
 @dataclass(frozen=True)
 class BatchKey:
-    """`size` trajectories' random numbers, of which those from `first` to `last` are simulated."""
+    """The random numbers of `blocks` blocks of `size` trajectories, from the block `block` on.
+
+    Only the trajectories from `first` to `last` are simulated.
+    """
 
     seed: int
     block: int
@@ -67,6 +70,7 @@ class BatchKey:
     size: int
     first: int = 0
     last: int | None = None
+    blocks: int = 1
 
     @property
     def rows(self) -> slice:
@@ -78,15 +82,21 @@ class BatchKey:
 
     @property
     def count(self) -> int:
-        return len(range(self.size)[self.rows])
+        return len(range(self.blocks * self.size)[self.rows])
+
+    def each_block(self) -> list["BatchKey"]:
+        return [
+            BatchKey(self.seed, self.block + k, self.purpose, self.size) for k in range(self.blocks)
+        ]
 
     def integer(self, stream: Stream) -> int:
         return int(self._sequence(stream).generate_state(1)[0])
 
     def normal(self, stream: Stream, steps: int, width: int) -> torch.Tensor:
         """Noise [steps, count, width]. A longer horizon starts with the same numbers."""
-        generator = np.random.default_rng(self._sequence(stream))
-        return torch.from_numpy(generator.standard_normal((steps, self.size, width)))[:, self.rows]
+        generators = (np.random.default_rng(x._sequence(stream)) for x in self.each_block())
+        noise = np.hstack([x.standard_normal((steps, self.size, width)) for x in generators])
+        return torch.from_numpy(noise)[:, self.rows]
 
     def _sequence(self, stream: Stream) -> np.random.SeedSequence:
         return np.random.SeedSequence(self.seed, spawn_key=(self.block, self.purpose, stream))

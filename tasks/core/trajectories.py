@@ -136,6 +136,11 @@ def costs_of(rewards: Tensor, alive: Tensor, cost_weights: Tensor) -> Tensor:
     return torch.where(alive, rewards.double() * cost_weights, 0.0)
 
 
+def by_block(x: Tensor, blocks: int) -> Tensor:
+    """From [trajectory, ...] to [block, trajectory, ...]."""
+    return x.unflatten(0, (blocks, -1))
+
+
 def to_go(x: Tensor, steps: int, ends: Tensor | None = None) -> Tensor:
     """The sum from each step to its episode's end, along the dimension `steps`."""
     if ends is None:

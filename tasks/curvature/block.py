@@ -1,10 +1,10 @@
-"""The curvature stage: one block of fresh trajectories, measured along the direction."""
+"""The curvature stage: a block or a bundle of fresh trajectories, measured along the direction."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,9 +17,10 @@ from ..core.trajectories import Trajectories
 from ..estimators.batch import advantages
 from ..spec.capabilities import Capabilities
 from ..stats.covariance import Array
+from .differences import representable
 from .natural_step import natural_step
 from .pathwise import by_autograd, differentiate
-from .samples import Samples
+from .samples import Key, Samples
 from .score import score_derivatives
 
 
@@ -31,17 +32,21 @@ class Orders:
     distances: tuple[float, ...] = ()
     """Against the direction, where the loss is wanted. If there are any, 0 is the first."""
     scale: float = math.nan
-    """The natural step, or NaN if the block is to find it."""
+    """The natural step, or NaN in the pilot's first block, which finds it."""
 
 
-def measure_block(
-    simulator: Simulator, block: int, direction: Tensor, orders: Orders, capabilities: Capabilities
+def measure_blocks(
+    simulator: Simulator,
+    blocks: range,
+    direction: Tensor,
+    orders: Orders,
+    capabilities: Capabilities,
 ) -> Samples:
-    problem, keys = simulator.problem, simulator.keys(block, Purpose.CURVATURE)
-    actor, count = problem.actor, problem.counted(block)
+    problem, keys = simulator.problem, simulator.keys(blocks.start, Purpose.CURVATURE, len(blocks))
+    actor, count = problem.actor, sum(map(problem.counted, blocks))
     with_batch = bool(orders.distances) or "score" in orders.methods
     parts = [
-        _at_zero(simulator, key, direction, orders, capabilities, block == 0 or with_batch)
+        _at_zero(simulator, key, direction, orders, capabilities, 0 in blocks or with_batch)
         for key in keys
     ]
     precision = reduce(Precision.merge, (part.precision for part in parts))
@@ -60,45 +65,49 @@ def measure_block(
             capabilities.no_score or precision.skip_reason("score")
         ):
             baseline = simulator.zero_noise_costs(keys, len(batch))
-            advantage = advantages(batch.costs, baseline, problem.settings)
+            advantage = advantages(batch.costs, baseline, problem.settings, blocks=len(blocks))
             columns |= score_derivatives(actor, batch, advantage, direction, scale)
-        for distance in orders.distances:
-            losses[distance], error = (
-                losses_at(simulator, block, direction, distance, scale)
-                if distance
-                else (_counted(batch.loss, count), "")
+        if orders.distances:
+            losses, step_error = losses_at(
+                simulator, blocks, direction, orders.distances[1:], scale
             )
-            step_error = step_error or error
-    arrays = {name: _counted(x, count) for name, x in columns.items()}
+            losses = _on_host({0.0: batch.loss}, count) | losses
+    arrays = _on_host(columns, count)
     return Samples(arrays, count, failure, simulator.usage, precision, losses, scale, step_error)
 
 
+@torch.no_grad()
 def losses_at(
-    simulator: Simulator, block: int, direction: Tensor, distance: float, scale: float
-) -> tuple[Array, str]:
-    """Each trajectory's loss, `distance` against the direction, and an error if there was one.
+    simulator: Simulator, blocks: range, direction: Tensor, distances: Sequence[float], scale: float
+) -> tuple[dict[float, Array], str]:
+    """Each trajectory's loss at each distance against the direction, and the first error, if any.
 
     Beyond the natural step `scale`, the policy may be one that the user's code cannot run. That
     rules the step out, and must not cost the user the rest of the analysis.
     """
-    offset, _ = simulator.problem.actor.representable(direction, abs(distance))
-    offset = -offset if distance > 0 else offset  # So that both signs round alike.
-    keys, count = simulator.keys(block, Purpose.CURVATURE), simulator.problem.counted(block)
-    if abs(distance) <= scale:
-        return _counted(simulator.costs(keys, offset=offset).sum(1), count), ""
-    try:
-        with torch.no_grad():
-            batches = [simulator.rollout(key, offset=offset).trajectories() for key in keys]
-        for batch in batches:
+    problem, keys = simulator.problem, simulator.keys(blocks.start, Purpose.CURVATURE, len(blocks))
+    count, losses, errors = sum(map(problem.counted, blocks)), {}, []
+    # Both signs round alike.
+    offsets = [
+        math.copysign(1, -x) * representable(problem.actor, abs(x) * direction) for x in distances
+    ]
+    done = simulator.side_by_side(keys[0], offsets) if len(keys) == 1 else []
+    for k, (distance, offset) in enumerate(zip(distances, offsets, strict=True)):
+        rollouts = done[k : k + 1] or (simulator.rollout(key, offset=offset) for key in keys)
+        if abs(distance) <= scale:
+            losses[distance] = torch.cat([x.costs for x in rollouts]).sum(1)
+            continue
+        try:
+            batch = Trajectories.join([x.trajectories() for x in rollouts])
             batch.require_positive_std()
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
-    except Exception as error:
-        line = str(error).strip().partition("\n")[0]
-        return np.full(
-            count, np.nan
-        ), f"a step of {distance:.3g} raised {type(error).__name__}: {line}"
-    return _counted(torch.cat([batch.loss for batch in batches]), count), ""
+            losses[distance] = batch.loss
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            line = str(error).strip().partition("\n")[0]
+            errors.append(f"a step of {distance:.3g} raised {type(error).__name__}: {line}")
+            losses[distance] = direction.new_full((count,), math.nan)
+    return _on_host(losses, count), next(iter(errors), "")
 
 
 @dataclass(frozen=True)
@@ -148,5 +157,7 @@ def _at_zero(
     return replace(found, failure=f"the simulator has no second derivative ({attempt.failure})")
 
 
-def _counted(values: Tensor, count: int) -> Array:
-    return values[:count].detach().double().cpu().numpy()
+def _on_host(columns: dict[Key, Tensor], count: int) -> dict[Key, Array]:
+    """The trajectories that count, after one wait for the device."""
+    counted = [x[:count].detach().double() for x in columns.values()]
+    return dict(zip(columns, torch.stack(counted).cpu().numpy(), strict=True)) if counted else {}

@@ -19,6 +19,12 @@ from .samples import Samples
 WIDTHS, NARROW, WIDE = (0.9, 0.3), 0.1, 2.7
 
 
+def representable(actor: Actor, offset: Tensor) -> Tensor:
+    """The nearest offset that the parameters' precision can hold."""
+    here = actor.flatten(list(actor.weights.values()))
+    return (here + offset.to(here)) - here
+
+
 @dataclass(frozen=True)
 class Stencils:
     """The distances at which the loss was measured on both sides, the widest first."""
@@ -32,9 +38,10 @@ class Stencils:
     @classmethod
     def of(cls, actor: Actor, direction: Tensor, widths: Sequence[float] = ()) -> "Stencils":
         widths = sorted(widths, reverse=True)
-        exact = tuple(actor.representable(direction, width)[1] for width in widths)
-        largest = max(p.detach().abs().max().item() for p in actor.weights.values() if p.numel())
-        return cls(tuple(widths), exact, largest, actor.dtype)
+        lengths = [representable(actor, x * direction).to(direction) @ direction for x in widths]
+        largest = actor.flatten(list(actor.weights.values())).abs().max().to(direction)
+        *exact, weight = torch.stack([*lengths, largest]).tolist()
+        return cls(tuple(widths), tuple(exact), weight, actor.dtype)
 
     def shared_rounding(self, samples: Samples, slope: Array, width: float) -> float:
         """How far a difference may be off if the policy rounds its parameters to a coarser type.

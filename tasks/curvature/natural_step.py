@@ -28,7 +28,7 @@ def natural_step(actor: Actor, trajectories: Trajectories, direction: Tensor) ->
         with actor.shifted(distance * direction):
             return replay.log_probs() - base
 
-    guess = (math.hypot(*(p.detach().norm().item() for p in actor.weights.values())) or 1.0) / 30
+    guess = (actor.flatten(list(actor.weights.values())).double().norm().item() or 1.0) / 30
     step = guess
     for _ in range(TRIALS):
         moved = 10 * _size(change(step / 10))

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..backends.simulator import Simulator
 from ..spec.capabilities import Capabilities
+from ..spec.stages import bundles
 from ..stats.covariance import Array
 from ..stats.line import Line
 from ..stats.line_search import search, shortlist
-from .block import Orders, losses_at, measure_block
+from .block import Orders, losses_at, measure_blocks
 from .differences import NARROW, WIDE, WIDTHS, Stencils, is_smooth, levels
 from .samples import Samples
 from .trust import wrong_double_backward
@@ -38,39 +39,46 @@ def run_pilot(
     simulator: Simulator, direction: Tensor, methods: tuple[str, ...], capabilities: Capabilities
 ) -> Pilot:
     problem, settings = simulator.problem, simulator.problem.settings
-    differences = takes_differences(methods, capabilities)
+    differences = _takes_differences(methods, capabilities)
     count = max(min(-(-ENOUGH_TRAJECTORIES // problem.block), problem.blocks // 3), 1)
     frugal = simulator.is_costly and settings.curvature is None
 
-    errors: list[str] = []
+    def block(index: int, orders: Orders) -> Samples:
+        return measure_blocks(simulator, range(index, index + 1), direction, orders, capabilities)
 
-    def measure(distance: float) -> Array:
-        parts = [losses_at(simulator, k, direction, distance, first.scale) for k in range(count)]
-        errors.extend(error for _, error in parts if error)
-        return np.concatenate([values for values, _ in parts])
+    if not (settings.searches or differences):  # Then the natural step is all there is to find.
+        first = block(0, Orders(methods))
+        return Pilot(Orders(_still_useful(methods, first), (), first.scale), 1, first)
 
-    first = measure_block(simulator, 0, direction, Orders(methods, (0.0,)), capabilities)
+    first = block(0, Orders(methods, (0.0,)))
     orders = Orders(_still_useful(methods, first), (0.0,), first.scale)
-    rest = (measure_block(simulator, k, direction, orders, capabilities) for k in range(1, count))
-    samples = reduce(Samples.merge, rest, first)
-    losses, widths = dict(samples.losses), list[float]()
+    samples = reduce(Samples.merge, (block(k, orders) for k in range(1, count)), first)
+    losses, widths, errors = dict(samples.losses), list[float](), list[str]()
 
-    def add_pair(natural_steps: float) -> None:
-        widths.append(width := natural_steps * samples.scale)
-        losses.update({width: measure(width), -width: measure(-width)})
+    def measure(*distances: float) -> dict[float, Array]:
+        blocks = bundles(range(count), 1)
+        parts = [losses_at(simulator, x, direction, distances, first.scale) for x in blocks]
+        errors.extend(error for _, error in parts if error)
+        return {x: np.concatenate([found[x] for found, _ in parts]) for x in distances}
 
-    add_pair(WIDTHS[0])
+    def add_pairs(*natural_steps: float) -> None:
+        widths.extend(new := [x * first.scale for x in natural_steps])
+        losses.update(measure(*(sign * width for width in new for sign in (1, -1))))
+
     if differences and not frugal and not samples.precision.skip_reason("finite_difference"):
-        add_pair(WIDTHS[1])
+        add_pairs(*WIDTHS)
         rough = "finite_difference" in methods and not is_smooth(losses, *widths)
-        add_pair(WIDE if rough else NARROW)
+        add_pairs(WIDE if rough else NARROW)
+    else:
+        add_pairs(WIDTHS[0])
     shared = list(losses)
 
     if settings.searches:
         # A frugal block takes 6 of its 7 rollouts. The rest go to the quick checks and the pilot.
         left = max(problem.blocks - math.ceil(CHECKED_STEPS / settings.horizon), 0)
         spare = SHARED_STEPS + left // count
-        losses = search(measure, losses, min(spare, MOST_STEPS) if frugal else MOST_STEPS)
+        rollouts = min(spare, MOST_STEPS) if frugal else MOST_STEPS
+        losses = search(lambda x: measure(x)[x], losses, rollouts)
         kept = shortlist(Line(losses), SHARED_STEPS) if count < problem.blocks else list(losses)
         shared = [*dict.fromkeys(shared + kept)]
 
@@ -85,7 +93,12 @@ def run_pilot(
     return Pilot(orders, count, samples, losses, stencils)
 
 
-def takes_differences(methods: tuple[str, ...], capabilities: Capabilities) -> bool:
+def needs_pilot(methods: tuple[str, ...], capabilities: Capabilities) -> bool:
+    """Whether the curvature depends on a distance. A search for the step always does."""
+    return "score" in methods or _takes_differences(methods, capabilities)
+
+
+def _takes_differences(methods: tuple[str, ...], capabilities: Capabilities) -> bool:
     return "finite_difference" in methods or _checks_backward(methods, capabilities)
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from ..core.actor import Actor
 from ..core.trajectories import Trajectories
 from ..per_sample.replay import Replay
+from .differences import representable
 
 # In units of `natural_step`. The truncation error is about a twelfth of its square.
 STEP = 0.05
@@ -18,7 +19,8 @@ def score_derivatives(
     With l the log-probability of the actions so far, a cost is weighed by l'² + l''. The primes are
     central differences at fixed actions, which also see the kinks of a ReLU policy.
     """
-    offset, step = actor.representable(direction, STEP * scale)
+    offset = representable(actor, STEP * scale * direction)
+    step = offset.to(direction) @ direction
     sides = []
     for sign in (1, -1):
         with actor.shifted(sign * offset):

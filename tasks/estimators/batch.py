@@ -1,4 +1,4 @@
-"""What an estimator sees of one block of trajectories."""
+"""What an estimator sees of one block of trajectories, or of a bundle of blocks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.actor import Actor
 from ..core.backward import Adjoint, BackwardRule
 from ..core.distributions import DistParams
-from ..core.trajectories import Trajectories, to_go
+from ..core.trajectories import Trajectories, by_block, to_go
 from ..per_sample.replay import Replay
 from ..spec.capabilities import Capabilities
 from ..spec.settings import Settings
@@ -33,12 +33,14 @@ class Batch:
     critic: Critic | None = None
     """The user's `value`, if there is one."""
     actor: Actor = field(kw_only=True)
+    blocks: int = field(default=1, kw_only=True)
+    """How many equal blocks the trajectories are. Only built-in estimators get more than one."""
 
     @cached_property
     def advantages(self) -> Tensor:
         """[trajectory, step]: the cost that an action is credited with, less its baseline."""
         costs, ends = self.trajectories.costs, self.trajectories.ends
-        return advantages(costs, self.zero_noise_costs, self.settings, ends)
+        return advantages(costs, self.zero_noise_costs, self.settings, ends, self.blocks)
 
     @cached_property
     def score(self) -> DistParams:
@@ -68,7 +70,11 @@ class Batch:
 
 
 def advantages(
-    costs: Tensor, zero_noise_costs: Tensor | None, settings: Settings, ends: Tensor | None = None
+    costs: Tensor,
+    zero_noise_costs: Tensor | None,
+    settings: Settings,
+    ends: Tensor | None = None,
+    blocks: int = 1,
 ) -> Tensor:
     """What multiplies each step's score: a return, less a baseline that its noise cannot move."""
 
@@ -85,11 +91,12 @@ def advantages(
         return own - returns(zero_noise_costs)
     if settings.baseline == "none":
         return own
-    return less_the_others(own, costs.sum(1, keepdim=True).isfinite())
+    return less_the_others(own, costs.sum(1, keepdim=True).isfinite(), blocks)
 
 
-def less_the_others(x: Tensor, finite: Tensor) -> Tensor:
-    """Each row, less the mean of the other rows that are `finite`."""
-    count = finite.sum(0)
-    centred = x - torch.where(finite, x, 0.0).sum(0) / count
-    return torch.where(count > 1, centred * count / (count - 1), x)
+def less_the_others(x: Tensor, finite: Tensor, blocks: int) -> Tensor:
+    """Each row, less the mean of the other rows of its block that are `finite`."""
+    x, finite = by_block(x, blocks), by_block(finite, blocks)
+    count = finite.sum(1, keepdim=True)
+    centred = x - torch.where(finite, x, 0.0).sum(1, keepdim=True) / count
+    return torch.where(count > 1, centred * count / (count - 1), x).flatten(0, 1)

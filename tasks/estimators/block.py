@@ -35,14 +35,16 @@ def summarise_batch(
             # Zeros keep its place, so that all blocks' moments line up.
             found = tuple(map(torch.zeros_like, batch.trajectories.dist_params))
         if isinstance(found, StepwiseMix):
-            alphas[estimator.name] = (found.alpha,)
+            alpha = torch.as_tensor(found.alpha, dtype=torch.float64)
+            alphas[estimator.name] = tuple(alpha.expand(batch.blocks).tolist())
             found = found.cotangent
         cotangents[estimator.name] = completed(estimator.name, found, batch.trajectories)
 
     trajectories, first = batch.trajectories[: len(rows)], rows.start == 0
     if first:
         refuse_moving_critic(actor, batch.critic)
-    moments, kept = summarise(Replay(actor, trajectories, microbatches), cotangents, rows.start)
+    replay = Replay(actor, trajectories, microbatches)
+    moments, kept = summarise(replay, cotangents, rows.start, batch.blocks)
     loss = trajectories.loss.cpu().numpy()
     capabilities = replace(
         batch.capabilities,

@@ -39,11 +39,12 @@ def gae_advantages(batch: Batch, rate: float) -> Tensor:
     if trajectories.ends is not None:
         continues[:, 1:] &= ~trajectories.ends[:, :-1]
     if (values := trajectories.values) is None:
-        values = batch.critic.values if batch.critic else fitted_values(trajectories)
+        values = batch.critic.values if batch.critic else fitted_values(batch)
     returns = lambda_returns(trajectories.costs, values, continues, rate)
     # A window's loop may not have said what an episode's first step is worth.
     unknown = values.isnan() & ~continues
-    return torch.where(unknown, less_the_others(returns, returns.isfinite()), returns - values)
+    centred = less_the_others(returns, returns.isfinite(), batch.blocks)
+    return torch.where(unknown, centred, returns - values)
 
 
 def lambda_returns(costs: Tensor, values: Tensor, continues: Tensor, rate: float) -> Tensor:

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from torch import Tensor
+
 from ..core.distributions import DistParams
 from ..spec.capabilities import Capabilities
 from ..stats.weights import Pair
@@ -15,8 +17,8 @@ class StepwiseMix:
     """A cotangent that mixes score and pathwise step by step."""
 
     cotangent: DistParams
-    alpha: float
-    """The mean weight on pathwise."""
+    alpha: float | Tensor
+    """The mean weight on pathwise: one number, or one for each block."""
 
 
 @runtime_checkable

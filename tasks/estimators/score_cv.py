@@ -4,6 +4,8 @@ A model predicts how each step's noise e moves the loss, as u(observation)·e + 
 The score estimator is applied to what the model leaves unexplained, and the model's own gradient
 is known exactly. Each half of a block uses the model fitted on the other half, so the result is
 unbiased however wrong the model or the pathwise gradient is.
+
+Arrays here are [step, block, feature, trajectory], in float64.
 """
 
 from collections.abc import Callable
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core.distributions import DistParams, Gaussian
-from ..core.trajectories import Trajectories, to_go
+from ..core.trajectories import Trajectories, by_block, to_go
 from ..core.trees import tensors
 from ..spec.capabilities import Capabilities
 from .batch import Batch
@@ -39,6 +41,7 @@ class ScoreCv(Estimator):
 
     def cotangent(self, batch: Batch) -> DistParams:
         trajectories, baseline = batch.trajectories, batch.zero_noise_costs
+        by_step = partial(_by_step, blocks=batch.blocks)
         assert isinstance(trajectories.distribution.base, Gaussian)
         std = trajectories.distribution.base.std(trajectories.dist_params)
         columns = (
@@ -47,34 +50,43 @@ class ScoreCv(Estimator):
             trajectories.costs,
             trajectories.alive,
         )
-        slopes, noise, costs, alive = map(_by_step, columns)
-        seen = _observed(trajectories)
-        ends = None if trajectories.ends is None else _by_step(trajectories.ends) > 0
-        returns = to_go(costs if baseline is None else costs - _by_step(baseline), 0, ends)
+        slopes, noise, costs, alive = map(by_step, columns)
+        seen = by_step(_observed(trajectories))
+        ends = None if trajectories.ends is None else by_step(trajectories.ends) > 0
+        returns = to_go(costs if baseline is None else costs - by_step(baseline), 0, ends)
         # A trajectory with no finite pathwise gradient still serves the baseline.
-        slopes = torch.where(slopes.square().sum((0, 1)).isfinite(), slopes, 0.0)
-        usable = returns.sum(0).isfinite()
+        slopes = torch.where(slopes.square().sum((0, 2), keepdim=True).isfinite(), slopes, 0.0)
 
-        odd = torch.arange(len(trajectories), device=usable.device) % 2 == 1
+        odd, masks = _halves(alive, returns)
         fit = regressions_for(trajectories)
-        halves = [
-            _model(fit, seen, noise, slopes, returns, alive, alive * (usable & other), ends)
-            for other in (~odd, odd)
-        ]
-        merged = [torch.where(odd, a, b).permute(2, 0, 1) for a, b in zip(*halves, strict=True)]
-        advantage, *exact = merged
+        halves = [_model(fit, seen, noise, slopes, returns, alive, x, ends) for x in masks]
+        advantage, *exact = (_by_row(torch.where(odd, *pair)) for pair in zip(*halves, strict=True))
         parts = zip(batch.weighted_score(advantage[..., 0]), exact, strict=False)
         return tuple(x + known.reshape(x.shape).to(x.dtype) / std for x, known in parts)
 
 
-def fitted_values(trajectories: Trajectories) -> Tensor:
-    returns = _by_step(to_go(trajectories.costs, 1, trajectories.ends))
-    seen, alive = _observed(trajectories), _by_step(trajectories.alive)
-    odd = torch.arange(len(trajectories), device=alive.device) % 2 == 1
-    masks = [alive * (returns.sum(0).isfinite() & other) for other in (~odd, odd)]
-    fit = regressions_for(trajectories)
-    left = [_unexplained(fit, fit.standardized(seen, x, REACH), x, returns)[0] for x in masks]
-    return (returns - torch.where(odd, left[0], left[1]))[:, 0].T
+def fitted_values(batch: Batch) -> Tensor:
+    """[trajectory, step]: the cost from there on, as the other half of the block predicts it."""
+    trajectories, fit = batch.trajectories, regressions_for(batch.trajectories)
+    costs = to_go(trajectories.costs, 1, trajectories.ends)
+    columns = costs, _observed(trajectories), trajectories.alive
+    returns, seen, alive = (_by_step(x, batch.blocks) for x in columns)
+
+    def unexplained(seen: Tensor, fitted: Tensor, returns: Tensor) -> tuple[Tensor, ...]:
+        return _unexplained(fit, fit.standardized(seen, fitted, REACH), fitted, returns)
+
+    odd, masks = _halves(alive, returns)
+    left = [_in_spans(unexplained, seen, fitted, returns)[0] for fitted in masks]
+    return _by_row(returns - torch.where(odd, left[0], left[1]))[..., 0]
+
+
+def _halves(alive: Tensor, returns: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Which trajectories are odd, and those to fit on for the odd ones and for the even ones."""
+    odd, usable = (
+        torch.arange(alive.shape[3], device=alive.device) % 2 == 1,
+        returns.sum(0).isfinite(),
+    )
+    return odd, [alive * (usable & other) for other in (~odd, odd)]
 
 
 def _model(
@@ -93,7 +105,8 @@ def _model(
     plain, left = _in_spans(partial(_unexplained, fit), seen, fitted, returns, returns - control)
     explained = plain - left
     # Under chaos the model is noise, and this factor switches it off.
-    top, bottom = (torch.where(fitted > 0, explained * x, 0.0).sum() for x in (plain, explained))
+    products = (torch.where(fitted > 0, explained * x, 0.0) for x in (plain, explained))
+    top, bottom = (x.sum((0, 2, 3), keepdim=True) for x in products)
     factor = (top / bottom).nan_to_num(0).clamp(0, 1)
 
     def scaled(x: Tensor) -> Tensor:
@@ -123,25 +136,32 @@ def _unexplained(
 
 
 def _in_spans(function: Callable[..., tuple[Tensor, ...]], *arrays: Tensor) -> list[Tensor]:
-    """A few steps at a time, which keeps a CPU's work in its cache."""
-    steps, _, trajectories = arrays[0].shape
-    span = max(SPAN_ROWS // trajectories, 1) if arrays[0].is_cpu else steps
-    if span >= steps:
-        return list(function(*arrays))
-    parts = map(function, *(x.split(span) for x in arrays))
-    return [torch.cat(column) for column in zip(*parts, strict=True)]
+    """`function` takes [regression, feature, trajectory], with one for each step of each block.
+
+    It gets a few at a time, which keeps a CPU's work in its cache.
+    """
+    steps, blocks, _, trajectories = arrays[0].shape
+    span = max(SPAN_ROWS // trajectories, 1) if arrays[0].is_cpu else steps * blocks
+    parts = list(map(function, *(x.flatten(0, 1).split(span) for x in arrays)))
+    whole = map(torch.cat, zip(*parts, strict=True)) if len(parts) > 1 else parts[0]
+    return [x.unflatten(0, (steps, blocks)) for x in whole]
 
 
-def _by_step(x: Tensor) -> Tensor:
-    """[step, feature, trajectory], in float64."""
-    x = x.reshape(*x.shape[:2], -1).permute(1, 2, 0)
+def _by_step(x: Tensor, blocks: int) -> Tensor:
+    """From [trajectory, step, ...]."""
+    x = by_block(x.reshape(*x.shape[:2], -1), blocks).permute(2, 0, 3, 1)
     return x.to(torch.float64, memory_format=torch.contiguous_format)
+
+
+def _by_row(x: Tensor) -> Tensor:
+    """Back to [trajectory, step, feature]."""
+    return x.permute(1, 3, 0, 2).flatten(0, 1)
 
 
 def _observed(trajectories: Trajectories) -> Tensor:
     parts = [x for x in tensors(trajectories.observations) if x.numel()] or [trajectories.alive]
     columns = torch.cat([x.reshape(*x.shape[:2], -1) for x in parts], 2)
-    return _by_step(columns[..., :: -(-columns.shape[2] // MOST_FEATURES)])
+    return columns[..., :: -(-columns.shape[2] // MOST_FEATURES)]
 
 
 def _products(x: Tensor) -> Tensor:

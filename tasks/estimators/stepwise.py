@@ -1,9 +1,11 @@
 """Estimators that mix score and pathwise at every step, by their inverse variances."""
 
 import torch
+from torch import Tensor
 
-from ..core.backward import BackwardRule, batch_variance, finite_or, inverse_variance_weight, mixed
+from ..core.backward import BackwardRule, block_variance, inverse_variance_weight, mixed
 from ..core.distributions import DistParams
+from ..core.trajectories import by_block
 from ..spec.capabilities import Capabilities
 from ..spec.errors import UnsupportedError
 from .batch import Batch, less_the_others
@@ -26,14 +28,13 @@ class IvwH(_Stepwise):
     def cotangent(self, batch: Batch) -> StepwiseMix:
         parts, alphas = [], []
         for score, pathwise in zip(batch.score, batch.pathwise, strict=True):
-            variances = [batch_variance(score), batch_variance(pathwise)]
+            variances = [block_variance(x, batch.blocks) for x in (score, pathwise)]
             if not batch.capabilities.gaussian:  # Its entries cannot be mixed one by one.
-                variances = [x.sum(1, keepdim=True) for x in variances]
+                variances = [x.sum(2, keepdim=True) for x in variances]
             alpha = inverse_variance_weight(*variances)
-            parts.append(mixed(alpha, score, finite_or(pathwise, score)))
-            alphas.append(alpha.reshape(len(alpha), -1))
-        reached = batch.trajectories.alive.any(0)
-        return StepwiseMix(tuple(parts), torch.cat(alphas, 1)[reached].mean().item())
+            parts.append(mixed(alpha, score, pathwise))
+            alphas.append(alpha.reshape(*alpha.shape[:2], -1))
+        return StepwiseMix(tuple(parts), _mean_over_steps(batch, torch.cat(alphas, 2).mean(2)))
 
 
 class TotalPropagation(_Stepwise):
@@ -68,21 +69,31 @@ class Adaptive(TotalPropagation):
         advantages = gae_advantages(batch, LAMBDA)
         # An error that the critic makes in all rows would only add variance.
         counts = batch.trajectories.alive & advantages.isfinite()
-        score = batch.weighted_score(less_the_others(advantages, counts))
+        score = batch.weighted_score(less_the_others(advantages, counts, batch.blocks))
         if batch.capabilities.no_pathwise:
             return StepwiseMix(score, 0.0)
         mix = _sent_on(batch, score)
         if not mix.cotangent:
             return StepwiseMix(score, 0.0)
         # Where the loss is flat in every row, pathwise has no variance and has taken all weight.
-        pairs = zip(mix.cotangent, score, strict=True)
-        parts = (x.where(x.any((0, *range(2, x.ndim)), keepdim=True), own) for x, own in pairs)
-        moves = mix.cotangent[0].transpose(0, 1).flatten(1).any(1).sum()
-        share = (moves / batch.trajectories.alive.any(0).sum()).item()
-        return StepwiseMix(tuple(parts), max(mix.alpha - (1 - share), 0.0))
+        parts, moves = [], []
+        for found, own in zip(mix.cotangent, score, strict=True):
+            x = by_block(found, batch.blocks)
+            moves.append(x.any((1, *range(3, x.ndim)), keepdim=True))
+            parts.append(x.where(moves[-1], by_block(own, batch.blocks)).flatten(0, 1))
+        flat = 1 - _mean_over_steps(batch, moves[0].flatten(1).double())
+        return StepwiseMix(tuple(parts), (mix.alpha - flat).clamp(min=0))
 
 
 def _sent_on(batch: Batch, score: DistParams) -> StepwiseMix:
-    adjoint, reached = batch.vjp(BackwardRule(mix=score)), batch.trajectories.alive.any(0)
-    alpha = 1.0 if adjoint.alphas is None else adjoint.alphas[reached].mean().item()
-    return StepwiseMix(adjoint.cotangent or (), alpha)
+    adjoint = batch.vjp(BackwardRule(mix=score, blocks=batch.blocks))
+    if adjoint.alphas is None:
+        return StepwiseMix(adjoint.cotangent or (), 1.0)
+    alphas = adjoint.alphas.reshape(-1, batch.blocks).T
+    return StepwiseMix(adjoint.cotangent or (), _mean_over_steps(batch, alphas))
+
+
+def _mean_over_steps(batch: Batch, x: Tensor) -> Tensor:
+    """From [block, step] to [block], over the steps that some trajectory reached."""
+    reached = by_block(batch.trajectories.alive, batch.blocks).any(1)
+    return x.where(reached, 0.0).sum(1) / reached.sum(1)

@@ -25,11 +25,12 @@ class _Chunk:
 
 
 class Accumulator:
-    """Absorbs one block's gradients, a chunk at a time."""
+    """Absorbs the gradients of `blocks` equal blocks, a chunk at a time."""
 
-    def __init__(self, sizes: list[int], first_index: int) -> None:
+    def __init__(self, sizes: list[int], first_index: int, blocks: int = 1) -> None:
         self.edges = (0, *accumulate(sizes))
-        self.next_index = first_index
+        self.first_index = self.next_index = first_index
+        self.blocks = blocks
         self.totals: dict[FiniteMask, RunningCovariance] = {}
         self.chunks: dict[FiniteMask, list[_Chunk]] = defaultdict(list)
 
@@ -51,7 +52,7 @@ class Accumulator:
             self._absorb(tuple(pattern.tolist()), part, self._products(part), indices[rows])
 
     def moments(self) -> dict[FiniteMask, Moments]:
-        return {key: _finish(self.totals[key], chunks) for key, chunks in self.chunks.items()}
+        return {key: self._finish(self.totals[key], chunks) for key, chunks in self.chunks.items()}
 
     def _absorb(
         self, key: FiniteMask, gradients: Tensor, products: Tensor, indices: Tensor
@@ -76,20 +77,29 @@ class Accumulator:
         parts = (rows[..., a:b] for a, b in pairwise(self.edges))
         return torch.stack([part @ part.mT for part in parts]).double()
 
+    def _finish(self, running: RunningCovariance, chunks: list[_Chunk]) -> Moments:
+        sketches = torch.cat([chunk.sketches for chunk in chunks], 1).double()
+        indices = torch.cat([chunk.indices for chunk in chunks])
+        group_sums = (_members(indices % GROUPS, GROUPS) @ sketches).transpose(0, 1)
+        size = (self.next_index - self.first_index) // self.blocks
+        in_block = _members(
+            (indices - self.first_index).div(size, rounding_mode="floor"), self.blocks
+        )
+        means = in_block @ sketches / in_block.sum(1, keepdim=True).clamp(min=1)
+        centred = sketches.baddbmm_(in_block.T.expand(len(means), -1, -1), means, alpha=-1)
+        centred = centred.transpose(0, 1)
+        return Moments(
+            running,
+            _array(group_sums),
+            indices.cpu().numpy() % GROUPS,
+            _array(torch.cat([chunk.products for chunk in chunks])),
+            _array(centred @ centred.mT),
+        )
 
-def _finish(running: RunningCovariance, chunks: list[_Chunk]) -> Moments:
-    sketches = torch.cat([chunk.sketches for chunk in chunks], 1).double()
-    groups = torch.cat([chunk.indices for chunk in chunks]) % GROUPS
-    members = (groups == torch.arange(GROUPS, device=groups.device)[:, None]).double()
-    group_sums = (members @ sketches).transpose(0, 1)
-    centred = sketches.sub_(sketches.mean(1, keepdim=True)).transpose(0, 1)
-    return Moments(
-        running,
-        _array(group_sums),
-        groups.cpu().numpy(),
-        _array(torch.cat([chunk.products for chunk in chunks])),
-        _array(centred @ centred.mT),
-    )
+
+def _members(labels: Tensor, count: int) -> Tensor:
+    """[label, trajectory], of 0 and 1. A product with it sums in a fixed order, also on a GPU."""
+    return (labels == torch.arange(count, device=labels.device)[:, None]).double()
 
 
 def _squares_fit(products: Tensor) -> bool:

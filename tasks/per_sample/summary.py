@@ -17,19 +17,19 @@ KEPT = ("score", "pathwise")
 
 
 def summarise(
-    replay: Replay, cotangents: Mapping[str, DistParams], first_index: int
+    replay: Replay, cotangents: Mapping[str, DistParams], first_index: int, blocks: int = 1
 ) -> tuple[dict[FiniteMask, Moments], Result]:
     """The moments, and the gradients that `keep_gradients` asks for, whose cotangents come first.
 
-    `first_index` is the number of the block's first trajectory in the whole batch.
+    The trajectories are `blocks` blocks, and `first_index` numbers the first in the whole batch.
     """
     actor, settings, loss = replay.actor, replay.actor.settings, replay.trajectories.loss
     size, dtype = sum(actor.sizes), torch.promote_types(actor.dtype, torch.float32)
     names = [name for name in KEPT if name in cotangents and settings.keep_gradients]
     kept = large_buffer(len(names), len(loss), size * dtype.itemsize).view(dtype)
     direct = names == list(cotangents) and actor.device.type == "cpu"
-    accumulator: Accumulator | NativeAccumulator = Accumulator(actor.sizes, first_index)
-    if replay.trajectories.compiled_policy:
+    accumulator: Accumulator | NativeAccumulator = Accumulator(actor.sizes, first_index, blocks)
+    if replay.trajectories.compiled_policy and actor.device.type == "cpu":
         with Attempt():
             accumulator = NativeAccumulator(actor.sizes, first_index, dtype)
     lost = ~loss.isfinite()

@@ -66,7 +66,8 @@ class RoutingAnalysis(Analysis):
         self.blocks = math.ceil(settings.trajectories / settings.block)
         self.tours = max(2, math.ceil(settings.trajectories / self.blocks / env.graphs.instances))
 
-    def rollout(self, block: int, failures: object = ()) -> TourStats:
+    def rollout(self, blocks: range, failures: object = ()) -> TourStats:
+        (block,) = blocks
         draw = BatchKey(self.settings.seed, block, Purpose.GRADIENT, self.tours)
         start, noise = (
             torch.Generator().manual_seed(draw.integer(stream))

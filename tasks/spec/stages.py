@@ -5,9 +5,12 @@
 With `max_trajectories`, the second to the fourth repeat while the estimate asks for further blocks.
 A block's numbers depend only on the settings and its index. Blocks are merged left to right, so
 any schedule gives the same bits. Everything that passes between stages is small and picklable.
+
+The two stages for blocks take a bundle of them, which is a single block except on a GPU.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import Any, Protocol, Self, TypeVar
 
@@ -36,8 +39,12 @@ class Analysis(ABC):
         """The quick checks that fail."""
         return ()
 
+    def bundle_size(self, failures: tuple[Finding, ...]) -> int:
+        """How many blocks it can simulate as one batch."""
+        return 1
+
     @abstractmethod
-    def rollout(self, block: int, failures: tuple[Finding, ...] = ()) -> Mergeable: ...
+    def rollout(self, blocks: range, failures: tuple[Finding, ...] = ()) -> Mergeable: ...
 
     def find_jumps(self, stats: Any) -> Any:
         return None
@@ -52,7 +59,7 @@ class Analysis(ABC):
         """The estimate, with what the blocks are to measure along its direction."""
         return estimate
 
-    def measure(self, piloted: Any, block: int) -> Mergeable:
+    def measure(self, piloted: Any, blocks: range) -> Mergeable:
         raise IndexError("this analysis has no curvature blocks")
 
     @abstractmethod
@@ -63,18 +70,31 @@ def merge(first: Summary, second: Summary) -> Summary:
     return first.merge(second)
 
 
+def bundles(blocks: range, size: int) -> list[range]:
+    return [blocks[k : k + size] for k in range(0, len(blocks), size)]
+
+
 def judge(analysis: Analysis, failures: tuple[Finding, ...], stats: Any) -> Any:
     """The stages between the blocks of rollouts and those of measurements."""
     estimate = analysis.estimate(stats, failures, analysis.find_jumps(stats))
     return estimate if analysis.further_blocks(estimate) else analysis.pilot(estimate)
 
 
-def run_stages(analysis: Analysis) -> Result:
-    """Run every stage here, one block in memory at a time."""
+def run_stages(analysis: Analysis, reached: Callable[[str], None] = lambda _: None) -> Result:
+    """Run every stage here, one bundle in memory at a time. `reached` is told of the progress."""
+    reached("the quick checks")
     failures = analysis.check()
-    rollout = partial(analysis.rollout, failures=failures)
-    stats = reduce(merge, map(rollout, range(analysis.blocks)))
+    rollout, size = partial(analysis.rollout, failures=failures), analysis.bundle_size(failures)
+
+    def each(what: str, stage: Callable[[range], Mergeable], blocks: range) -> Iterator[Mergeable]:
+        for bundle in bundles(blocks, size):
+            reached(f"{what}, block {bundle.start + 1} of {blocks.stop}")
+            yield stage(bundle)
+        reached(f"what follows from {what}")
+
+    stats = reduce(merge, each("the gradients", rollout, range(analysis.blocks)))
     while blocks := analysis.further_blocks(estimate := judge(analysis, failures, stats)):
-        stats = reduce(merge, map(rollout, blocks), stats)
-    measured = (analysis.measure(estimate, k) for k in range(analysis.curvature_blocks))
-    return analysis.finish(estimate, reduce(merge, measured) if analysis.curvature_blocks else None)
+        stats = reduce(merge, each("the gradients", rollout, blocks), stats)
+    due = range(analysis.curvature_blocks)
+    measured = each("the curvature", partial(analysis.measure, estimate), due)
+    return analysis.finish(estimate, reduce(merge, measured) if due else None)

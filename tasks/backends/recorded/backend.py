@@ -1,5 +1,6 @@
 """Rollouts by a recorded step, which stands in for the user's code."""
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +20,7 @@ from ...core.precision import Precision
 from ...core.problem import Problem
 from ...core.step import Carry, Start
 from ...core.trajectories import Trajectories, costs_of
-from ...core.trees import Tree, refilled, tensors
+from ...core.trees import Tree, refilled, tensors, tree_map
 from ...spec.errors import FailedError, UnsupportedError
 from ..recording.recorder import Recorder
 from ..recording.step import RecordedStep
@@ -51,6 +52,25 @@ class RecordedBackend:
         inputs = self._inputs(step, start, carry, memory)
         history, kept = _run(loops, loops.forward, inputs, rule is not None)
         return RecordedRollout(self.problem, start, step, loops, memory, inputs, history, kept)
+
+    def side_by_side(self, start: Start, offsets: Sequence[Tensor]) -> list["RecordedRollout"]:
+        """A rollout for each offset of the weights, in the launches of one."""
+        actor = self.problem.actor
+        if actor.device.type == "cpu" or self.compiles(start) or len(offsets) < 2:
+            raise UnsupportedError("one rollout after another is as fast")
+        step = self.recorder.step(start)
+        loops, memories, each = _loops_of(step, False), [], []
+        for offset in offsets:
+            with actor.shifted(offset):
+                carry, memory = start.begin(actor)
+                memories.append(memory)
+                each.append(self._inputs(step, start, carry, memory))
+        whole = _run(loops, _mapped, loops, each)
+        histories = (tree_map(lambda x, k=k: x[k], whole) for k in range(len(offsets)))
+        return [
+            RecordedRollout(self.problem, start, step, loops, *own, [])
+            for own in zip(memories, each, histories, strict=True)
+        ]
 
     def jet(self, start: Start, direction: Sequence[Tensor]) -> Derivatives:
         step, actor = self.recorder.step(start), self.problem.actor
@@ -153,6 +173,20 @@ class RecordedRollout:
 def _run(loops: Loops, loop: Callable[..., Any], *arguments: Any) -> Any:
     with refusals_as(FailedError):
         return captured(loop, *arguments) if loops.compile else loop(*arguments)
+
+
+def _mapped(loops: Loops, each: list[Inputs]) -> KeptSteps:
+    """`loops.forward` on inputs that share only the simulator's constants, as [input, ...]."""
+    # A kernel is recorded at its first call, which must be on plain tensors.
+    loops.forward((first := each[0])._replace(noise=first.noise[:2]), keep=False)
+
+    def forward(own: Any) -> KeptSteps:
+        return loops.forward(Inputs._make([*own, *first[4:]]), keep=False)[0]
+
+    stacked = tree_map(lambda *xs: torch.stack(xs), *(x[:4] for x in each))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        return torch.vmap(forward)(stacked)
 
 
 def _by_trajectory(by_step: Sequence[Tensor]) -> tuple[Tensor, ...]:

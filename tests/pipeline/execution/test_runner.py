@@ -170,9 +170,9 @@ class Counting(Analysis):
     def analysis(self, policy, settings):
         return self
 
-    def rollout(self, block, failures):
+    def rollout(self, blocks, failures):
         time.sleep(0.01)
-        return Digits(block % 10)
+        return Digits(blocks.start % 10)
 
     def finish(self, estimate, curvatures):
         return Result({"verdict": str(estimate)})

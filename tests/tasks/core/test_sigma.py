@@ -39,7 +39,7 @@ def test_a_workflow_counts_it_as_given_only_if_it_names_it():
 
     def first_block(keys):
         env, policy, _, settings = build(load_workflow(study | keys).cell_at({}))
-        return plan_analysis(env, policy, settings).rollout(0)
+        return plan_analysis(env, policy, settings).rollout(range(1))
 
     assert first_block({}).count == 4
     for keys in ({"sigma": 0.3}, {"sweep": {"sigma": [0.1, 0.3]}}):

@@ -201,10 +201,10 @@ def test_workers_agree_on_the_ladder_whichever_blocks_they_get():
     policy = perceptron().double()
     settings = Settings(horizon=4, trajectories=34, block=16, remedies=True, check=False)
     together = plan_analysis(Springs(), policy, settings)
-    apart = [plan_analysis(Springs(), policy, settings).rollout(k) for k in range(3)]
+    apart = [plan_analysis(Springs(), policy, settings).rollout(range(k, k + 1)) for k in range(3)]
     first, second = (
         together.estimate(reduce(merge, blocks), (), None)
-        for blocks in (map(together.rollout, range(3)), apart)
+        for blocks in ([together.rollout(range(3))], apart)
     )
     assert first.result.labels == second.result.labels
     assert first.usage == second.usage

@@ -88,7 +88,8 @@ def test_blocks_merge_and_clip_like_one_batch():
     assert result.variance.item() == pytest.approx(gradients.var(0, ddof=1).sum())
     assert result.clipped_variance.item() == pytest.approx(clipped.var(0, ddof=1).sum())
     np.testing.assert_allclose(result.clipped_gradient[0], clipped.mean(0), atol=1e-12)
-    last = pickle.loads(pickle.dumps(env.analysis(policy, Settings(**settings)).rollout(2)))
+    analysis = env.analysis(policy, Settings(**settings))
+    last = pickle.loads(pickle.dumps(analysis.rollout(range(2, 3))))
     assert last.spreads["instance_loss"].mean.item() == pytest.approx(
         result.trajectory_loss[20:].mean().item()
     )
