@@ -149,7 +149,7 @@ class EagerBackend:
             start = self.problem.start(start.key)
         if rule is not None:
             return self.run(start, gated=gated)
-        with self._without_graph():
+        with self.without_graph():
             rollout = self.run(start)
         rollout.graph.spent = True
         return rollout
@@ -186,7 +186,7 @@ class EagerBackend:
             return Derivatives.of_jet(*jet_of(rollout.loss), rollout)
 
     def precision(self, start: Start) -> tuple[Precision, AutogradRollout]:
-        with self._without_graph():
+        with self.without_graph():
             return self.watch(self._unused(start))
 
     def watch(self, start: Start) -> tuple[Precision, AutogradRollout]:
@@ -253,7 +253,7 @@ class EagerBackend:
                 break
         return rollout
 
-    def _without_graph(self) -> AbstractContextManager[Any]:
+    def without_graph(self) -> AbstractContextManager[Any]:
         """Code that takes forces by `autograd.grad` needs gradients on, whatever else it asks."""
         off = self.why_no_graph and "is_grad_enabled" in self._names and "grad" not in self._names
         return without_autograd() if off else torch.no_grad()
