@@ -68,12 +68,16 @@ class Runs:
         given = self.method.overrides | {"sweep.env": [env], "sweep.seed": [*range(self.seeds)]}
         overrides = [f"{key}={json.dumps(x)}" for key, x in given.items()]
         self.store.parent.mkdir(parents=True, exist_ok=True)
-        with Client(processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None) as client:
+        with Client(
+            processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None
+        ) as client:
             gradsweep.run("shac", self.store, client, overrides=overrides, progress=False)
         print(self.robot, "stiff" * self.stiff, self.method.name, self.final().round(), flush=True)
 
     def results(self):
-        found = gradsweep.open_results(self.store).squeeze(["env", "train_estimator", "train_reuse"])
+        found = gradsweep.open_results(self.store).squeeze(
+            ["env", "train_estimator", "train_reuse"]
+        )
         return found.sel(seed=found.seed < self.seeds)
 
     def final(self):

@@ -1,6 +1,7 @@
 """The stages of a gradient analysis, on any source of trajectories."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from itertools import takewhile
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends.graph import ONLY_ONCE
+from ..backends.simulator import Simulator
 from ..core.devices import device_name
 from ..curvature.block import Orders, measure_blocks
 from ..curvature.hessian import hessian_parts
@@ -128,7 +130,6 @@ class Driver(Analysis):
         return range(*(count // self.settings.trajectories * self.blocks for count in counts))
 
     def pilot(self, estimate: Estimate) -> Piloted:
-        self.source.heed(estimate.evidence.failures)
         settings, capabilities = self.settings, estimate.capabilities
         pilot, reason = Pilot(Orders(self.methods)), estimate.evidence.coupled
         if estimate.direction is None:
@@ -141,35 +142,33 @@ class Driver(Analysis):
                 samples = self.source.own_samples(estimate, self._direction(estimate))
                 pilot = replace(pilot, samples=samples)
             elif not reason and (settings.searches or needs_pilot(self.methods, capabilities)):
-                with self.source.replaying() as simulator:
+                with self._replaying(estimate) as simulator:
                     direction = self._direction(estimate)
                     pilot = run_pilot(simulator, direction, self.methods, capabilities)
         return Piloted(**vars(estimate), pilot=pilot, no_rollouts=reason)
 
     def measure(self, piloted: Piloted, blocks: range) -> Samples:
-        self.source.heed(piloted.evidence.failures)
         if piloted.no_rollouts:
             return Samples({})
         due = range(max(blocks.start, piloted.pilot.blocks), blocks.stop)
         return reduce(merge, self._in_bundles(partial(self._measure, piloted), due), Samples({}))
 
     def _measure(self, piloted: Piloted, blocks: range) -> Samples:
-        with self.source.replaying() as simulator:
+        with self._replaying(piloted) as simulator:
             direction, orders = self._direction(piloted), piloted.pilot.orders
             return measure_blocks(simulator, blocks, direction, orders, piloted.capabilities)
 
     def finish(self, piloted: Piloted, others: Samples | None) -> Result:
-        self.source.heed(piloted.evidence.failures)
         settings, samples = self.settings, piloted.pilot.samples.merge(others or Samples({}))
         curvature, step = self._along_the_direction(piloted, samples)
         result, warnings = piloted.result | Result.of(curvature) | step, list(piloted.warnings)
         if settings.wants_hessian and not self.source.why_no_replay():
-            with self.source.replaying() as simulator:
+            with self._replaying(piloted) as simulator:
                 parts, unresolved = hessian_parts(simulator, self._no_hessian(piloted, curvature))
             result, warnings = result | Result.of(parts), warnings + unresolved
         if settings.profile and not piloted.no_rollouts:
             reach = np.nan_to_num(curvature.step_size) or step.values["best_step"]
-            with self.source.replaying() as simulator:
+            with self._replaying(piloted) as simulator:
                 result |= profile(simulator, self._direction(piloted), reach)
         if settings.diagnose:
             result |= self.source.diagnose()
@@ -194,7 +193,7 @@ class Driver(Analysis):
         return self.source.bundle_size()
 
     def _in_bundles(self, stage: Callable[[range], Summary], blocks: range) -> Iterator[Summary]:
-        """As few as memory allows. A short last block runs alone."""
+        """The stage on these blocks, in as few bundles as fit. A short last block runs alone."""
         last = self.blocks - 1 if self.settings.trajectories % self.settings.block else None
         while blocks:
             size = self._bundle_size if len(blocks) > 1 else 1
@@ -212,6 +211,10 @@ class Driver(Analysis):
         settings = self.settings
         most = settings.max_trajectories or settings.trajectories
         return settings.check and most >= FEWEST_TRAJECTORIES
+
+    def _replaying(self, estimate: Estimate) -> AbstractContextManager[Simulator]:
+        self.source.heed(estimate.evidence.failures)
+        return self.source.replaying()
 
     def _direction(self, estimate: Estimate) -> Tensor:
         return torch.tensor(estimate.direction, device=self.actor.device)

@@ -23,7 +23,7 @@ from ..stats.jumps import Jump
 
 @dataclass(frozen=True)
 class Passes:
-    """The backward passes that a block is wanted for."""
+    """What a block is wanted for."""
 
     backward: bool
     only: Estimator | None = None
@@ -31,7 +31,7 @@ class Passes:
     find_jumps: bool = False
     """Whether the search for jumps will follow."""
     blocks: int = 1
-    """More than 1 asks for a bundle, which only a source with a `bundle_size` above 1 is."""
+    """How many blocks to simulate as one batch. It is never above the source's `bundle_size`."""
 
 
 @dataclass(frozen=True)
