@@ -20,6 +20,10 @@ _NAMED_AS_STATISTIC = re.compile(
     rf"\b({_INPUT_OR_OUTPUT} (\w+ )?{_STATISTIC}|{_STATISTIC} {_INPUT_OR_OUTPUT})\b"
     r"|^(log ?|running )?(mean|std|sigma|var)$"
 )
+# Names that begin like this are the policy's, whatever word of training they also hold.
+_OF_THE_POLICY = re.compile(
+    rf"obs |observation |normali[sz]er |ema {_STATISTIC}$|{_INPUT_OR_OUTPUT} .*\b(norm\w*|rms)\b"
+)
 _DEEPEST = 8  # An unpickled object may refer to itself.
 
 
@@ -50,7 +54,7 @@ def refuse_leftovers(saved: Mapping[Any, Any], used: Collection[str]) -> None:
 def _leftovers(value: Any, path: tuple[str, ...], used: Collection[str]) -> Iterator[str]:
     name = ".".join(path)
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).lower().strip()
-    is_for_training = _TRAINING.search(words) and not words.startswith(("obs ", "observation "))
+    is_for_training = _TRAINING.search(words) and not _OF_THE_POLICY.match(words)
     if name in used or is_for_training or len(path) > _DEEPEST:
         return
     if (numbers := _numbers(value)) is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.distributions.transforms import Transform
 
+from .distributions import DistParams
 from .torch_private import has_batch_shape
 
 Path = tuple[Any, ...]
@@ -27,23 +28,18 @@ class ScoreOnly:
     drawn: Tensor
     no_pathwise: str
 
-    def draw(self, dist_params: Sequence[Tensor]) -> Tensor:
-        return self.distribution.sample()  # type: ignore[no-any-return]
-
-    def sample(self, dist_params: Sequence[Tensor], noise: Tensor) -> Tensor:
+    def sample(self, dist_params: DistParams, noise: Tensor) -> Tensor:
         return self.drawn
 
-    def mode(self, dist_params: Sequence[Tensor]) -> Tensor:
+    def mode(self, dist_params: DistParams) -> Tensor:
         return _mode(self.distribution).detach()
 
-    def log_prob(self, dist_params: Sequence[Tensor], sample: Tensor) -> Tensor:
+    def log_prob(self, dist_params: DistParams, sample: Tensor) -> Tensor:
         return (
             dist_params[0] if sample is self.drawn else log_prob_by_row(self.distribution, sample)
         )
 
-    def score(
-        self, dist_params: Sequence[Tensor], sample: Tensor, noise: Tensor
-    ) -> tuple[Tensor, ...]:
+    def score(self, dist_params: DistParams, sample: Tensor, noise: Tensor) -> DistParams:
         return (torch.ones_like(dist_params[0]),)
 
 
@@ -59,37 +55,32 @@ class Reparameterized:
     shapes: Shapes
     no_pathwise = ""
 
-    def draw(self, dist_params: Sequence[Tensor]) -> Tensor:
+    def sample(self, dist_params: DistParams, noise: Tensor) -> Tensor:
         return self.around(dist_params).rsample()  # type: ignore[no-any-return]
 
-    def sample(self, dist_params: Sequence[Tensor], noise: Tensor) -> Tensor:
-        return self.draw(dist_params)
-
-    def mode(self, dist_params: Sequence[Tensor]) -> Tensor:
+    def mode(self, dist_params: DistParams) -> Tensor:
         # Draw all the same, so that a simulator on the global generator sees its usual numbers.
-        self.draw(dist_params)
-        return _mode(self.around(dist_params))
+        (distribution := self.around(dist_params)).rsample()
+        return _mode(distribution)
 
-    def log_prob(self, dist_params: Sequence[Tensor], sample: Tensor) -> Tensor:
+    def log_prob(self, dist_params: DistParams, sample: Tensor) -> Tensor:
         return log_prob_by_row(self.around(dist_params), sample)
 
     @torch.enable_grad()
-    def score(
-        self, dist_params: Sequence[Tensor], sample: Tensor, noise: Tensor
-    ) -> tuple[Tensor, ...]:
+    def score(self, dist_params: DistParams, sample: Tensor, noise: Tensor) -> DistParams:
         leaves = tuple(part.detach().requires_grad_() for part in dist_params)
         total = self.log_prob(leaves, sample.detach()).sum()
         return torch.autograd.grad(total, leaves, materialize_grads=True)
 
-    def around(self, dist_params: Sequence[Tensor]) -> Any:
+    def around(self, dist_params: DistParams) -> Any:
         return _rebuilt(self.distribution, self._by_path(dist_params), (), {})
 
-    def pairs(self, dist_params: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    def pairs(self, dist_params: DistParams) -> list[tuple[Tensor, Tensor]]:
         """Each of the distribution's learned tensors, with the one that takes its place."""
         given = self._by_path(dist_params)
         return [(x, given[path]) for path, x, _ in tensors_in(self.distribution) if path in given]
 
-    def _by_path(self, dist_params: Sequence[Tensor]) -> dict[Path, Tensor]:
+    def _by_path(self, dist_params: DistParams) -> dict[Path, Tensor]:
         columns = dist_params[0].split([math.prod(shape) for shape in self.shapes.values()], 1)
         pairs = zip(self.shapes.items(), columns, strict=True)
         return {path: x.reshape(len(x), *shape) for (path, shape), x in pairs}
@@ -158,7 +149,7 @@ def with_tensors(distribution: Any, pairs: Sequence[tuple[Tensor, Tensor]]) -> A
     return _rebuilt(distribution, given, (), {})
 
 
-def learned_tensors(distribution: Any, shapes: Shapes, rows: int) -> tuple[Tensor, ...]:
+def learned_tensors(distribution: Any, shapes: Shapes, rows: int) -> DistParams:
     found = {path: x for path, x, _ in tensors_in(distribution)}
     return (_side_by_side([found[path].expand(rows, *shape) for path, shape in shapes.items()]),)
 

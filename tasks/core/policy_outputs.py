@@ -137,7 +137,7 @@ def _samples_like(distribution: Any, kind: type) -> bool:
 
 def _is_determined_by(distribution: Any, shapes: Shapes, rows: int) -> bool:
     """Whether a copy with these tensors detached behaves the same, and has lost every weight."""
-    dist_params = [x.detach() for x in learned_tensors(distribution, shapes, rows)]
+    dist_params = tuple(x.detach() for x in learned_tensors(distribution, shapes, rows))
     copy = Reparameterized(distribution, shapes).around(dist_params)
     with torch.random.fork_rng([dist_params[0].device] if dist_params[0].is_cuda else []):
         sample = distribution.rsample().detach()
