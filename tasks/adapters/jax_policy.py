@@ -1,7 +1,7 @@
 """`JaxPolicy`: a JAX function and its parameters as a torch module. JAX loads on first use."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,10 +9,6 @@ from torch import Tensor, nn
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from ..core.trees import Tree
-
-if TYPE_CHECKING:
-    from .jax.network import Network
-    from .jax.pytrees import PytreeSkeleton
 
 
 class JaxPolicy(nn.Module):
@@ -48,7 +44,7 @@ class JaxPolicy(nn.Module):
         self.tanh, self._first_memory = tanh, initial_state
         self._leaves: list[str] = []
         skeleton, given = split(params)
-        self._network = _Shared(network_of(apply, skeleton))
+        self.network = network_of(apply, skeleton)
         paths, leaves = list(given), given.values()
         fixed = {path for x in _listed(frozen) for path in _paths_under(x, paths)}
         values = [torch.from_numpy(_array(leaf)) for leaf in leaves]
@@ -91,8 +87,10 @@ class JaxPolicy(nn.Module):
         return self.network.skeleton.filled(jax.device_put(arrays), constants)
 
     @property
-    def network(self) -> "Network":
-        return self._network.held
+    def is_all_jax(self) -> bool:
+        """Whether a call is just `apply`, with no hook or subclass's `forward` around it."""
+        hooks = self._forward_pre_hooks or self._forward_hooks
+        return type(self).forward is JaxPolicy.forward and not hooks
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -132,25 +130,6 @@ class JaxPolicy(nn.Module):
         with configured(needs_x64(like.dtype)):
             memory = jax.tree.map(lambda x: to_torch(x, like.device), self._first_memory(rows))
         return jax.tree.map(lambda x: x.to(like) if x.is_floating_point() else x, memory)
-
-
-class _Shared:
-    """Copies of a policy share what it has compiled. A pickle holds only the function."""
-
-    def __init__(self, held: "Network") -> None:
-        self.held = held
-
-    def __deepcopy__(self, memo: Any) -> "_Shared":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.held.apply, self.held.skeleton)
-
-
-def _unpickled(apply: Callable[..., Any], skeleton: "PytreeSkeleton") -> _Shared:
-    from .jax.network import network_of
-
-    return _Shared(network_of(apply, skeleton))
 
 
 def _array(leaf: Any) -> np.ndarray[Any, Any]:

@@ -12,18 +12,13 @@ from torch import Tensor
 
 from ...compiler.fingerprint import Identity, identity
 from ...core.actor import Actor
-from ...core.env_adapters import (
-    TIME_OUT_KEYS,
-    PureEnv,
-    Transition,
-    Wrapped,
-    declared_not_differentiable,
-)
+from ...core.env_adapters import PureEnv, Transition, Wrapped, declared_not_differentiable
 from ...core.randomness import BatchKey, Purpose, Stream, preserved_globals
 from ...core.trees import Tree, tree_map
 from .episodes import RepeatsAndLimit
-from .physics import Reset, Shape, Step
+from .physics import Reset, Step
 from .runtime import configured, jax_dtype, needs_x64, torch_dtype
+from .tracing import Shape
 
 Traced = TypeVar("Traced")
 
@@ -56,7 +51,7 @@ class JaxEnv(Wrapped):
     def blank_observation(self) -> Tree:
         known = (x for x in self._traces.values() if isinstance(x, Reset))
         reset = next(known, None) or self.traced_reset(torch.float64 if self.x64 else torch.float32)
-        shapes = reset.observe(dict(zip(reset.names, reset.shapes, strict=True)))
+        shapes = reset.observe(reset.arrays)
         return jax.tree.map(lambda x: torch.zeros(1, *x.shape, dtype=torch_dtype(x.dtype)), shapes)
 
     def traced_reset(self, dtype: torch.dtype) -> Reset:
@@ -161,9 +156,8 @@ class JaxAdapter(PureEnv):
         return super().step(state, action, actor)
 
     def may_restart(self, actor: Actor) -> Any:
-        names = self.physics(actor).reset.names
-        keys = {name.split(".")[1] for name in names if name.startswith("info.")}
-        return None if keys.isdisjoint(TIME_OUT_KEYS) else self.physics(actor).on_arrays
+        physics = self.physics(actor)
+        return physics.on_arrays if physics.may_time_out else None
 
     def _reset(self, key: BatchKey, actor: Actor) -> dict[str, Tensor]:
         reset = self.source.traced_reset(actor.dtype)

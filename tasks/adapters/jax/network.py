@@ -35,6 +35,12 @@ class Network:
         self.traces: dict[Hashable, Any] = {}
         """By the shapes of its arguments."""
 
+    def __deepcopy__(self, memo: Any) -> "Network":
+        return self  # Copies of a policy share what it has compiled.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return network_of, (self.apply, self.skeleton)
+
     def on_arrays(self, params: Sequence[Array], inputs: Tree) -> list[Array]:
         output, memory = self.apply(self.skeleton.filled(params), *inputs), ()
         if len(inputs) == 2:

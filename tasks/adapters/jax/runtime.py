@@ -1,6 +1,6 @@
 """The configuration under which gradsweep calls JAX, and arrays on their way in and out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -52,21 +52,6 @@ class Jitted:
             return self._jitted(*arguments)
 
 
-def why_no_reverse_mode(function: Callable[..., Sequence[Array]], *shapes: Any) -> str:
-    """JAX's own reason why the function has no backward pass, or ""."""
-
-    def backward(*arguments: Array) -> Any:
-        found, back = jax.vjp(lambda *xs: list(filter(is_float, function(*xs))), *arguments)
-        return back(found)
-
-    try:
-        with announced("tracing the simulator's backward pass"):
-            jax.eval_shape(backward, *shapes)
-    except (ValueError, NotImplementedError) as error:
-        return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-    return ""
-
-
 def to_jax(x: Tensor, x64: bool) -> Array:
     """A copy, because JAX may read it later and torch may write it sooner.
 
@@ -97,6 +82,10 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 def is_float(x: Array) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def is_key(x: Array) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key))
 
 
 def per_row(x: Array, like: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from ...adapters.jax_policy import JaxPolicy
@@ -86,7 +87,10 @@ class JaxWindow:
         self._frozen = [frozen] if isinstance(frozen, str) else list(frozen)
         self._updates = Updates(self.settings, False)
         self._shapes: Any = None
+        self._loops: WindowLoops
         self._values_ahead: Tensor | None = None
+        self._before = LRUCache[int, dict[str, Any]](1024)
+        """What had been pooled before each key's first window."""
 
     def grad(
         self,
@@ -100,7 +104,8 @@ class JaxWindow:
         """Take `horizon` steps from `state`, and estimate the gradient of their loss.
 
         Args:
-            key: The actions' noise is `jax.random.normal(key, (horizon, rows, actions))`.
+            key: The actions' noise is `jax.random.normal(key, (horizon, rows, actions))`, in the
+                type of `params`.
             estimator: As in `Window.backward`.
 
         Returns:
@@ -163,24 +168,32 @@ class JaxWindow:
         if self._value is None and value_params is not None:
             raise ValueError("value_params are for a critic; give JaxWindow that as `value`")
         (skeleton, arrays), (leaves, nest) = split(params), jax.tree.flatten(state)
-        types = [getattr(x, "dtype", None) == np.float64 for x in arrays.values()]
-        shapes = skeleton, nest, any(types), [np.shape(x) for x in (*arrays.values(), *leaves)]
-        if shapes != self._shapes:
-            self._policy = JaxPolicy(self._apply, params, frozen=self._frozen)
+        # As JAX itself reads them: NumPy's float64 counts only where 64 bits are turned on.
+        types = [jax.dtypes.canonicalize_dtype(getattr(x, "dtype", "f")) for x in arrays.values()]
+        dtype = torch.float64 if np.float64 in types else torch.float32
+        shapes = skeleton, nest, dtype, [np.shape(x) for x in (*arrays.values(), *leaves)]
+        if shapes != self._shapes or not self._loops.physics.holds(leaves):
+            self._policy = JaxPolicy(self._apply, params, frozen=self._frozen).to(dtype)
             self._loops, self._shapes, self._values_ahead = self._built(state), shapes, None
         for leaf, array in zip(self._policy.leaves, arrays.values(), strict=True):
             leaf.detach().copy_(torch.from_numpy(np.array(array)))
-        return _JaxClosed(WindowRollout(self._loops, state, key, value_params))
+        rollout = WindowRollout(self._loops, state, key, value_params)
+        self._rewind_if_repeated(rollout.noise)
+        return _JaxClosed(rollout)
+
+    def _rewind_if_repeated(self, noise: Tensor) -> None:
+        """Windows on one key are not independent, so a repeat takes the place of the first."""
+        drawn, now = hash(noise[0].numpy().tobytes()), self._updates.state_dict()
+        self._updates.load_state_dict(self._before.setdefault(drawn, now))
 
     def _built(self, state: Any) -> "WindowLoops":
         import jax
 
-        from ...adapters.jax.physics import Layout
+        from ...adapters.jax.tracing import Layout
         from ...backends.jax.window import WindowLoops, on_host
 
         layout = Layout(state)
-        seen = layout.observe(dict(zip(layout.names, layout.shapes, strict=True)))
-        observation = jax.tree.map(on_host, seen)
+        observation = jax.tree.map(on_host, layout.observe(layout.arrays))
         if (rows := np.size(state.reward)) < 2:
             raise ValueError(
                 "a JaxWindow needs the state of a batch of at least 2 environments, and a step "
@@ -188,7 +201,7 @@ class JaxWindow:
             )
         actor = actor_for(self._policy, observation, rows, self.settings)
         with actor.isolated():
-            return WindowLoops(self._step, self._value, actor, actor.adopt(observation), state)
+            return WindowLoops(self._step, self._value, actor, actor.adopt(observation), layout)
 
 
 class _JaxSteps(WindowSteps):
@@ -205,6 +218,14 @@ class _JaxSteps(WindowSteps):
             self.inputs.append((seen, ()))
             self.draws.append(Draw(kind, decided, (), sample, noise, None, None))
             self.record(reward, done, value if loops.value else None)
+        self.may_end = loops.physics.may_fall
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """The step says which ends are time-outs, so no critic has to."""
+        given = self.rollout.transitions
+        fell = torch.from_numpy(np.array(given.done) & ~np.array(given.timed_out))
+        return torch.where(fell.any(0), fell.long().argmax(0) + 1, len(fell))
 
     def vjp(self, rule: BackwardRule) -> Adjoint:
         return self.rollout.vjp(rule, self.alive, self.weights, self.closes)
@@ -212,7 +233,7 @@ class _JaxSteps(WindowSteps):
 
 class _JaxClosed(ClosedWindow):
     def __init__(self, rollout: "WindowRollout") -> None:
-        self.rollout, reason = rollout, rollout.loops.no_reverse_mode
+        self.rollout, reason = rollout, rollout.loops.physics.no_reverse_mode
         reason = reason and f"score only: JAX cannot go back through the step ({reason})"
         known = Audit(Capabilities(gaussian=True, not_differentiable=reason), False, ())
         super().__init__(_JaxSteps(rollout), known)
@@ -235,7 +256,7 @@ class _JaxClosed(ClosedWindow):
     def coupled(self) -> bool:
         """It is a property of the step's code, so one more backward pass settles it for good."""
         loops, steps = self.rollout.loops, self.steps
-        if loops.coupled is None and not loops.no_reverse_mode:
+        if loops.coupled is None and not loops.physics.no_reverse_mode:
             weights = steps.weights * torch.linspace(1, 2, steps.rows)[:, None]
             weights[1::2] = 0
             found = self.rollout.vjp(PLAIN, steps.alive, weights, steps.closes).cotangent or ()

@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...adapters.jax.batch_step import BatchStep
 from ...adapters.jax.bridge import pull_back, replaced
-from ...adapters.jax.physics import Step
+from ...adapters.jax.physics import BatchStep, Step
 from ...adapters.jax.runtime import Array, Jitted, is_float, per_row
 from ...core.backward import BackwardRule
 from .policy import Arrays, Numbers, PolicyCode

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import torch
 
-from ...adapters.jax.runtime import Jitted, configured, needs_x64
+from ...adapters.jax.runtime import Jitted, configured, needs_x64, to_jax
 from ...adapters.jax_policy import JaxPolicy
 
 
@@ -27,8 +27,8 @@ class OptaxSteps(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         leaves, skeleton = self.policy.leaves, self.policy.network.skeleton
         grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
-        trees = (skeleton.filled([x.detach().numpy() for x in xs], False) for xs in (leaves, grads))
-        with configured(needs_x64(*(x.dtype for x in leaves))):
+        with configured(x64 := needs_x64(*(x.dtype for x in leaves))):
+            trees = (skeleton.filled([to_jax(x, x64) for x in xs], False) for xs in (leaves, grads))
             self.opt_state, params = _STEPPED(self.optimizer, self.opt_state, *trees)
         pairs = zip(leaves, jax.tree.leaves(jax.device_get(params)), strict=True)
         for leaf, array in pairs:

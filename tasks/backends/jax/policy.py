@@ -56,8 +56,7 @@ class Policy:
             raise UnsupportedError("a transform of the policy's distribution differs by trajectory")
         self._action_constants, self.custom_backward = action.constants, False
         self.learned = [x.requires_grad for x in dist_params]
-        # A subclass may have a forward of its own.
-        self.in_jax = type(actor.policy).forward is JaxPolicy.forward
+        self.in_jax = isinstance(actor.policy, JaxPolicy) and actor.policy.is_all_jax
         key, decide = (self._own if self.in_jax else self._recorded)(
             observation, memory, dist_params
         )

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...adapters.jax.batch_step import BatchStep, Brought
 from ...adapters.jax.bridge import pull_back
+from ...adapters.jax.physics import BatchStep
 from ...adapters.jax.pytrees import PytreeSkeleton, split
 from ...adapters.jax.runtime import (
     Array,
@@ -24,6 +24,7 @@ from ...adapters.jax.runtime import (
     to_jax,
     to_torch,
 )
+from ...adapters.jax.tracing import Brought, Layout
 from ...core.actor import Actor
 from ...core.backward import Adjoint, BackwardRule
 from ...core.step import HIDDEN_LAST_OBSERVATION
@@ -52,15 +53,13 @@ class WindowLoops:
     """All that is compiled for one shape of state and parameters. `observation` is an example."""
 
     def __init__(
-        self, step: Callable[..., Any], value: Any, actor: Actor, observation: Tree, state: Any
+        self, step: Callable[..., Any], value: Any, actor: Actor, observation: Tree, layout: Layout
     ) -> None:
         self.value, self.actor, self.observation = value, actor, observation
         self.x64, self.settings = needs_x64(actor.dtype), actor.settings
         self.policy = policy = Policy(actor, observation, (), self.x64)
         action = jax.ShapeDtypeStruct((policy.rows, actor.width), jax_dtype(actor.dtype))
-        with configured(self.x64):
-            self.physics = BatchStep(step, state, action)
-            self.no_reverse_mode = self.physics.no_reverse_mode
+        self.physics = BatchStep(step, layout, action, self.x64)
         self.coupled: bool | None = None
         """Whether one row's loss depends on another's actions, once that is known."""
         self.shared = JittedLoops(self.physics, policy.code, tuple(policy.learned))
@@ -73,7 +72,7 @@ class WindowLoops:
         physics, code = self.physics, self.policy.code
 
         def step(state: Arrays, noise: Array) -> tuple[Arrays, Any]:
-            kept = physics.kept(state)
+            kept = physics.kept_of(state)
             dist_params, _ = code.decide(numbers.policy, [kept[k] for k in physics.seen], [])
             sample, (action,) = self.shared.draw(numbers, dist_params, noise)
             state, brought = physics.advance(state, action)
@@ -139,7 +138,7 @@ class WindowRollout:
             last, noise, self._log, self._slopes, self.transitions = loops.forward(
                 critic, list(weights.values()), numbers, physics.arrays_of(state), key
             )
-        self.state = jax.tree.unflatten(physics.layout.structure, last)
+        self.state = physics.layout.filled(last)
         if loops.value and physics.hides_last and on_host(self.transitions.timed_out).any():
             raise ValueError(
                 f"{HIDDEN_LAST_OBSERVATION}, or pass as `step` the very method of Brax's or "

@@ -67,3 +67,11 @@ def test_a_pickled_pytree_loads_whole_or_not_at_all():
     del saved["b"]
     with pytest.raises(ValueError, match="it lacks b"):
         load_checkpoint(jax_policy(), pickle.dumps(saved))
+
+
+def test_a_hook_is_not_skipped():
+    policy = gradsweep.JaxPolicy(lambda gain, obs: obs @ gain, np.ones((1, 1), "f"))
+    policy.register_forward_pre_hook(lambda _, arguments: 3 * arguments[0])
+    env = Point(lambda x, action: (x, -action))
+    found = gradsweep.analyze(env, policy, **SMALL | {"horizon": 1, "sigma": 1e-6, "curvature": []})
+    assert found.loss.item() == pytest.approx(3)

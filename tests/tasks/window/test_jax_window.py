@@ -1,6 +1,8 @@
 """`JaxWindow` against `jax.grad` of its loss, and against `Window` on the same physics in torch."""
 
 import logging
+from collections import OrderedDict
+from dataclasses import make_dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -248,5 +250,79 @@ def test_misuse_names_its_cause():
         jax.jit(lambda x: window.grad(x, small_state(), key).grads)(np.ones((1, 1)))
     with pytest.raises(ValueError, match="at least 2 environments"):
         window.grad(np.ones((1, 1)), State(np.ones(1), np.ones(1), 0.0, False, {}), key)
+    opaque = jax.tree_util.register_dataclass(make_dataclass("Opaque", ["x"]))
+    with pytest.raises(TypeError, match="an observation must be an array, or dictionaries"):
+        window.grad(np.ones((1, 1)), small_state()._replace(obs=opaque(np.ones((4, 1)))), key)
     with pytest.raises(ValueError, match="measures no step_search"):
         gradsweep.JaxWindow(step, apply, step_search=True)
+
+
+def drifting(observe=lambda x: x, reward=lambda state: 0, **info):
+    """A step of points that their actions move, and its first state in float32."""
+
+    def step(state, action):
+        x = state.x + action
+        return state._replace(x=x, obs=observe(x), reward=reward(state) - x[:, 0] ** 2)
+
+    x = np.linspace(1, 2, ROWS, dtype="f")[:, None]
+    return step, State(x, observe(x), np.zeros(ROWS, "f"), np.zeros(ROWS, bool), info)
+
+
+GAIN, KEY = np.full((1, 1), -0.3), np.zeros(2, np.uint32)
+
+
+def test_a_repeated_key_is_pooled_once_and_a_time_out_is_no_fall():
+    drift, state = drifting(age=np.arange(ROWS) % 4, truncation=np.zeros(ROWS, bool))
+
+    def timed(state, action):
+        late = state.info["age"] == 3
+        info = {"age": (state.info["age"] + 1) % 4, "truncation": late}
+        return drift(state, action)._replace(done=late, info=info)
+
+    window = gradsweep.JaxWindow(timed, linear, horizon=3)
+    results = [window.grad(GAIN, state, jax.random.key(k)).result for k in (0, 1, 1, 1, 2)]
+    assert [x.pooled_updates.item() for x in results] == [1, 2, 2, 2, 3]
+    assert results[-1].jump == ""
+
+
+def test_a_fall_outranks_a_time_out_on_the_same_step():
+    rows = np.arange(ROWS)
+    step, state = drifting(truncated=rows < 8, terminated=rows < 4, final_obs=np.ones((ROWS, 1)))
+    window = gradsweep.JaxWindow(step, linear, value=linear, horizon=1)
+    steps = window.grad(GAIN, state, KEY, "score", value_params=np.array([3.0])).trajectories
+    assert steps.next_value[0, :8].tolist() == [0] * 4 + [3] * 4
+
+
+def test_numpys_float64_and_pixels_in_an_ordered_dictionary_are_read_as_jax_reads_them():
+    def observe(x):
+        return OrderedDict(x=x, pixel=jnp.full(x.shape, 200, jnp.uint8))
+
+    with jax.enable_x64(False):
+        step, state = drifting(observe)
+        window = gradsweep.JaxWindow(step, lambda p, obs: obs["pixel"] @ p, horizon=1, sigma=1.0)
+        out = window.grad(GAIN, state, KEY, "score")
+        noise = jax.random.normal(KEY, (1, ROWS, 1))
+        np.testing.assert_allclose(out.trajectories.action, noise - 60, 1e-6)
+    assert out.state.x.dtype == np.float32
+    np.testing.assert_array_equal(out.trajectories.obs["x"][0], state.x)
+
+
+def test_a_float_is_not_rounded_where_the_first_state_had_an_integer():
+    step, state = drifting(reward=lambda state: state.info["bonus"])
+    window = gradsweep.JaxWindow(step, linear, horizon=1, check=False, estimators=["score"])
+    first, second = (
+        window.grad(GAIN, state._replace(info={"bonus": x}), KEY, "score").result for x in (0, 0.5)
+    )
+    assert_close(second.loss.item(), first.loss.item() - 0.5)
+
+
+def test_a_row_that_is_not_finite_is_left_out_and_a_shared_clock_clips_no_row():
+    def reward(state):
+        return 1e6 * state.info["clock"] + 0 * jnp.sqrt(1.99 - state.x[:, 0])
+
+    step, state = drifting(reward=reward, clock=0.0)
+    window = gradsweep.JaxWindow(step, linear, horizon=2, sigma=1e-9)
+    plain, clipped = (window.grad(GAIN, state, KEY, x) for x in ("pathwise", "state_clip(100)"))
+    expected = np.mean(np.float64(state.x[:-1]) ** 2) * (2 * 0.7 + 4 * 0.7**3)
+    np.testing.assert_allclose([plain.grads.item(), clipped.grads.item()], expected, 1e-7)
+    assert plain.result.nonfinite.sel(estimator="pathwise") == 1
