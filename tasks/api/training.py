@@ -129,7 +129,7 @@ class Training:
     @property
     def resumable(self) -> bool:
         """Whether `state` holds all that the next iteration depends on."""
-        return self.learner is None or self.learner.resumable
+        return self.learner is None or self.learner.runner.saved_simulator() is not None
 
     def step(self, microbatches: int = 1) -> Result:
         """Measure the policy as it is, then update it. A failed analysis changes nothing."""

@@ -252,3 +252,39 @@ def test_a_training_with_no_critic_saves_a_checkpoint_too(tmp_path):
 def test_what_cannot_work_is_refused(given, message):
     with pytest.raises(ValueError, match=message):
         trained(**given)
+
+
+@pytest.mark.parametrize(
+    "skips", [lambda action: action.requires_grad, lambda action: torch.is_grad_enabled()]
+)
+def test_a_simulator_that_changes_with_gradients_on_is_trained_on_without_them(skips):
+    class Drags(Tips):
+        def transition(self, state, action):
+            return super().transition(state if skips(action) else 0.5 * state, action)
+
+    class AlwaysDrags(Tips):
+        differentiable = False
+
+        def transition(self, state, action):
+            return super().transition(0.5 * state, action)
+
+    found, wanted = (trained(kind(), check=True) for kind in (Drags, AlwaysDrags))
+    assert "gradients on" in found[2].checks[0].item()
+    torch.testing.assert_close(weights(*found[:2]), weights(*wanted[:2]))
+
+
+def test_a_time_out_with_no_last_observation_is_refused():
+    class Hides(Swings):
+        def step(self, action):
+            *outcome, info = super().step(action)
+            return *outcome, {"truncated": info["truncated"]}
+
+    with pytest.raises(ValueError, match="obs_before_reset"):
+        trained(Hides(ROWS), episode_length=1000)
+
+
+def test_the_critic_soon_reaches_large_returns(tmp_path):
+    own = SETTINGS | {"reward_scale": 100, "iterations": 12, "critic": {"hidden": [16]}}
+    gradsweep.train(Tips(), MLP(3, 2, [4]), save=tmp_path / "agent.pt", **own)
+    agent = gradsweep.load_agent(tmp_path / "agent.pt", MLP(3, 2, [4]))
+    assert agent.value(Tips().observe(torch.zeros(1, 2))) > 100  # Half of one step's reward.

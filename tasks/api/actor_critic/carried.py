@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.env_states import SavedState, has_states
 from ...core.torch_private import pytree_leaves, pytree_map
 from ...core.trees import Tree
 from ...normalizers import as_vector
@@ -24,6 +23,8 @@ class Carried(NamedTuple):
     earned: Tensor
     finished: Tensor
     """The return and the length of the last whole episode, or NaN."""
+    windows: int = 0
+    """How many have been run."""
 
     @classmethod
     def at_reset(cls, state: Tree, seen: Tree, memory: Tree) -> "Carried":
@@ -42,19 +43,8 @@ class Carried(NamedTuple):
                 totals[:, t].where(ended, before),
                 episode.where(ended[:, None], finished),
             )
-        return Carried(last.state, last.seen, memory, last.age, totals[:, -1] - before, finished)
-
-
-def saved_simulator(env: Any) -> list[Any] | None:
-    """A stateful simulator's state, or None if it cannot be saved."""
-    found = as_list(SavedState(env).content) if has_states(env) else [env]
-    return found if all(isinstance(x, Tensor | int | float | str | None) for x in found) else None
-
-
-def restore_simulator(env: Any, leaves: list[Any]) -> None:
-    saved = SavedState(env)
-    saved.content = filled(saved.content, leaves)
-    saved.restore()
+        earned = totals[:, -1] - before
+        return Carried(last.state, last.seen, memory, last.age, earned, finished, self.windows + 1)
 
 
 def as_list(tree: Tree) -> list[Any]:

@@ -1,7 +1,7 @@
 """Episodes that follow one another without end, as a pure simulator whose step can be recorded."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -59,6 +59,8 @@ class Episodes:
     actor: Actor
     length: int | None
     standardizes: bool
+    _unseen: list[Tensor] = field(default_factory=list)
+    """For each step that gave no last observation, the rows that timed out."""
 
     @property
     def action_size(self) -> int:
@@ -86,8 +88,8 @@ class Episodes:
         ended, last_seen = fell | timed_out, now.last_seen
         if step.last_observation is not None:
             last_seen = _by_row(timed_out, step.last_observation, last_seen)
-        elif timed_out.any():
-            raise ValueError(HIDDEN_LAST_OBSERVATION)
+        else:
+            self._unseen.append(timed_out)
         restarts = diverged if self.length is None else ended
         reward = torch.where(diverged, 0.0, step.reward.to(now.weight.dtype))
         reached = Progress(
@@ -99,6 +101,12 @@ class Episodes:
         )
         earned = settings.reward_scale * now.weight * reward
         return (reached, fixed), earned, torch.zeros_like(ended)
+
+    def require_last_observations(self) -> None:
+        """Once a window, since asking at each step would wait for a GPU."""
+        unseen, self._unseen[:] = [*self._unseen], []
+        if unseen and torch.stack(unseen).any():
+            raise ValueError(HIDDEN_LAST_OBSERVATION)
 
 
 def _by_row(mask: Tensor, chosen: Tree, other: Tree) -> Tree:

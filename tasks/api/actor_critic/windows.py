@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends.simulator import Simulator
+from ...core.actor import Actor
 from ...core.autograd import pull_back
 from ...core.backward import PLAIN, Adjoint, BackwardRule
 from ...core.problem import Problem
@@ -197,23 +198,30 @@ class SimulatedWindow:
 
 
 def looped_window(
-    episodes: Episodes, first: tuple[Progress, Fixed], memory: Tree, key: BatchKey, value: Value
+    episodes: Episodes,
+    first: tuple[Progress, Fixed],
+    memory: Tree,
+    key: BatchKey,
+    value: Value,
+    stepping: Callable[[], AbstractContextManager[Any]],
 ) -> tuple[ClosedWindow, History, Progress]:
     """The loop that a user would write around a `Window`, and where it ends. It suits every
-    simulator and policy."""
+    simulator and policy. The simulator runs inside `stepping`."""
     actor, state, visited = episodes.actor, tree_map(Tensor.clone, first), [first[0]]
     steps = WindowSteps(actor, key.count, memory)
-    gaussian = is_gaussian(episodes, first)
+    gaussian = is_gaussian(actor, first[0].seen, key.count)
     detached = episodes.adapter.why_not_differentiable(actor)
     for noise in key.normal(Stream.ACTIONS, actor.settings.horizon, actor.width):
         action = steps.sample(episodes.observe(state)[0], noise if gaussian else None)
-        state, *_ = episodes.transition(state, action.detach() if detached else action)
+        with stepping():
+            state, *_ = episodes.transition(state, action.detach() if detached else action)
         now = state[0]
         reached = tree_map(
             lambda x, y, now=now: choose(now.timed_out, x, y), now.last_seen, now.seen
         )
         steps.record(now.reward, now.fell | now.timed_out, value(reached).where(~now.fell, 0.0))
         visited.append(tree_map(lambda x: x.detach().clone(), now))
+    episodes.require_last_observations()
     progress = stack_steps([x._replace(state=()) for x in visited])
     history = History(progress, value, actor.settings)
     window = ClosedWindow(steps)
@@ -222,9 +230,8 @@ def looped_window(
 
 
 @torch.no_grad()
-def is_gaussian(episodes: Episodes, state: tuple[Progress, Fixed]) -> bool:
-    actor, rows = episodes.actor, len(state[0].age)
-    return actor.forward(episodes.observe(state)[0], actor.initial_memory(rows), rows)[0].gaussian
+def is_gaussian(actor: Actor, seen: Tree, rows: int) -> bool:
+    return actor.forward(tree_map(Tensor.clone, seen), actor.initial_memory(rows), rows)[0].gaussian
 
 
 @dataclass

@@ -96,8 +96,8 @@ def _broken_graph(recording: WindowSteps, paths: Paths, observed: int, rewarded:
         return "sample() was called with gradients turned off"
     if rewarded & SAMPLE and observed & SAMPLE:
         for step, value in recording.closing_values.items():
-            counted = value[recording.closes[:, step]]
-            if not value.requires_grad and len(counted[counted != 0].unique()) > 1:
+            counted = recording.closes[:, step] & (value != 0)
+            if not value.requires_grad and len(value[counted].unique()) > 1:
                 return (
                     f"next_value has no gradient at step {step}, so pathwise would miss the "
                     "critic's slope; call the critic outside torch.no_grad()"

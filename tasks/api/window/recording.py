@@ -25,6 +25,11 @@ def as_tensors(observation: Any) -> Tree:
     return pytree_map(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else x, observation)
 
 
+def _ended_before(ends: Tensor) -> Tensor:
+    """[row, step]: whether an earlier step was an end."""
+    return ends.cumsum(1) > ends
+
+
 class WindowSteps:
     """Each list has one entry a step. The cached properties are for when the window is over."""
 
@@ -71,7 +76,7 @@ class WindowSteps:
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Checked copies, since simulators overwrite their buffers."""
         reward = self._per_row(reward, "reward", torch.float64)
-        done = self._per_row([False] * self.rows if done is None else done, "done", torch.bool)
+        done = self._per_row(torch.zeros_like(reward) if done is None else done, "done", torch.bool)
         if next_value is not None:
             next_value = self._per_row(next_value, "next_value", torch.float64)
         return reward, done, next_value
@@ -105,7 +110,7 @@ class WindowSteps:
     def alive(self) -> Tensor:
         """Whether each step counts. A loop that resets nothing stays `done` and earns nothing after
         an episode's end, and its rows then stop there, as in `analyze`."""
-        later = self.ends.cumsum(1) - self.ends.long() > 0
+        later = _ended_before(self.ends)
         idle = self.ends & (self.costs == 0)
         return ~(later & (idle | ~later).all())
 
@@ -115,7 +120,7 @@ class WindowSteps:
         falls = self.ends.clone()
         for t, value in self.closing_values.items():
             falls[:, t] &= value == 0
-        return (falls.cumsum(1) - falls.long() == 0).sum(1)
+        return (~_ended_before(falls)).sum(1)
 
     @cached_property
     def closes(self) -> Tensor:

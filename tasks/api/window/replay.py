@@ -75,7 +75,9 @@ class Rerun:
     def simulator(self, settings: Settings) -> Iterator[Simulator]:
         own = {"squash": None, "reward_scale": 1.0, "backend": "eager", "seed": self.seed_of_noise}
         with self._running():
-            problem = _Problem(self, self.recording.actor.policy, settings.model_copy(update=own))
+            problem = _RerunProblem(
+                self, self.recording.actor.policy, settings.model_copy(update=own)
+            )
             with problem.actor.isolated():
                 simulator = Simulator(problem, [EagerBackend(problem)])
                 simulator.usage, self._unbilled = self._unbilled, Usage()
@@ -167,7 +169,7 @@ class Rerun:
         return ""
 
 
-class _Problem(Problem):
+class _RerunProblem(Problem):
     def start(self, key: BatchKey) -> Start:
         """A recurrent policy remembers what it did at the window's start."""
         start, recording = super().start(key), self.env.recording
