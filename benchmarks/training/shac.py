@@ -8,10 +8,8 @@ the tables and draws docs/shac.png.
 
 import argparse
 import json
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -63,15 +61,12 @@ class Runs:
     def store(self):
         return self.folder / (self.robot + "_stiff" * self.stiff) / f"{self.method.name}.zarr"
 
-    def train(self):
+    def train(self, client):
         env = {"name": self.robot, "stiffness": STIFF[self.robot]} if self.stiff else self.robot
         given = self.method.overrides | {"sweep.env": [env], "sweep.seed": [*range(self.seeds)]}
         overrides = [f"{key}={json.dumps(x)}" for key, x in given.items()]
         self.store.parent.mkdir(parents=True, exist_ok=True)
-        with Client(
-            processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None
-        ) as client:
-            gradsweep.run("shac", self.store, client, overrides=overrides, progress=False)
+        gradsweep.run("shac", self.store, client, overrides=overrides, progress=False)
         print(self.robot, "stiff" * self.stiff, self.method.name, self.final().round(), flush=True)
 
     def results(self):
@@ -85,6 +80,7 @@ class Runs:
 
 
 DEFAULT = Method("default", "adaptive", reuse=True)
+RIVALS = Method("gae", "gae(0.95)"), Method("ivw_h", "ivw_h")
 GRID = [Method(f"shac_{h}_{x}", "pathwise", False, h, x) for h, x in product(HORIZONS, RATES)]
 
 
@@ -92,20 +88,34 @@ def tuning(folder, robot):
     return [Runs(folder, robot, method, seeds=TUNING_SEEDS) for method in GRID]
 
 
+def best_shac(folder, robot):
+    """A run that diverged ranks its setting last."""
+    return max(
+        tuning(folder, robot), key=lambda x: np.nan_to_num(x.final().mean(), nan=-1e9)
+    ).method
+
+
 def default(folder, robot):
     return [Runs(folder, robot, DEFAULT)]
 
 
-STAGES = {x.__name__: x for x in (tuning, default)}
+def shac(folder, robot):
+    return [Runs(folder, robot, best_shac(folder, robot))]
+
+
+def stiff(folder, robot):
+    return [Runs(folder, robot, method, stiff=True) for method in (DEFAULT, *RIVALS)]
+
+
+STAGES = {x.__name__: x for x in (default, tuning, shac, stiff)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("stages", nargs="*", default=list(STAGES), help=", ".join(STAGES))
     parser.add_argument("--robots", nargs="+", choices=STIFF, default=list(STIFF))
-    parser.add_argument("--processes", type=int, default=2)
     arguments = parser.parse_args()
-    with ProcessPoolExecutor(arguments.processes, get_context("spawn")) as pool:
-        for stage in arguments.stages:
-            wanted = [x for name in arguments.robots for x in STAGES[stage](arguments.folder, name)]
-            list(pool.map(Runs.train, wanted))
+    with Client(processes=False, n_workers=1, threads_per_worker=1, dashboard_address=":0") as one:
+        for stage, robot in product(arguments.stages, arguments.robots):
+            for runs in STAGES[stage](arguments.folder, robot):
+                runs.train(one)
