@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..backends.recording.recorder import RecordingCache
+from ..core.autograd import flattened
 from ..core.randomness import Purpose, iteration_seed, preserved_globals, seed_globals
 from ..curvature.step import Search
 from ..curvature.trust import Curvature
@@ -309,8 +310,9 @@ def _without(result: Result, names: set[str]) -> Result:
     return Result({k: v for k, v in result.values.items() if k not in names}, result.labels)
 
 
+@torch.no_grad()
 def _flat(parameters: list[nn.Parameter]) -> Tensor:
-    return torch.cat([p.detach().to("cpu", torch.float64).flatten() for p in parameters])
+    return flattened(parameters, parameters).double()
 
 
 def _transformed(transform: Transform, gradient: Tensor) -> Tensor:

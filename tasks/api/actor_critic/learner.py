@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...adapters import runs_own_analysis
+from ...adapters.jax_policy import JaxPolicy
 from ...backends.recording.recorder import RecordingCache
 from ...checkpoints.trained import CriticMLP
 from ...core.backward import PLAIN
@@ -62,7 +63,9 @@ class ActorCritic:
         chosen = selection.known[selection.name_of(self.estimator)]
 
         def standardizes(module: nn.Module) -> bool:
-            return train.normalize and not any(isinstance(x, Normalizer) for x in module.modules())
+            # A `JaxPolicy` goes back to JAX as `params`, which could not hold statistics.
+            own = any(isinstance(x, Normalizer | JaxPolicy) for x in module.modules())
+            return train.normalize and not own
 
         runner = EpisodeRunner(env, policy, settings, train.episode_length, standardizes(policy))
         self.runner, actor = runner, runner.actor

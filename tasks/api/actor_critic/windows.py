@@ -211,7 +211,7 @@ def looped_window(
     steps = WindowSteps(actor, key.count, memory)
     gaussian = is_gaussian(actor, first[0].seen, key.count)
     detached = episodes.adapter.why_not_differentiable(actor)
-    for noise in key.normal(Stream.ACTIONS, actor.settings.horizon, actor.width):
+    for noise in key.normal(Stream.ACTIONS, actor.settings.horizon, actor.width).to(actor.device):
         action = steps.sample(episodes.observe(state)[0], noise if gaussian else None)
         with stepping():
             state, *_ = episodes.transition(state, action.detach() if detached else action)

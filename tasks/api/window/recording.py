@@ -93,14 +93,12 @@ class WindowSteps:
 
     def changed(self) -> list[str]:
         """The policy's parameters and buffers that differ from what they were at the first step."""
-        now = self._policy_tensors()
-        return [
-            name
-            for name, first in self._first.items()
-            if name not in now
-            or now[name].shape != first.shape
-            or not (now[name].equal(first) or now[name].isclose(first, 0, 0, True).all())
-        ]
+        first, now = self._first, self._policy_tensors()
+        if gone := [x for x in first if x not in now or now[x].shape != first[x].shape]:
+            return gone
+        same = [now[x].isclose(first[x], 0, 0, True).all().to(self.actor.device) for x in first]
+        # Stacked, so that a GPU is asked once.
+        return [x for x, kept in zip(first, torch.stack(same).tolist(), strict=True) if not kept]
 
     @cached_property
     def ends(self) -> Tensor:

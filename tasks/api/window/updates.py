@@ -124,14 +124,12 @@ class Updates:
         cotangent, trajectories = self._mixed(chosen, parts), window.trajectories
         numbers = trajectories.costs, *cotangent, *trajectories.dist_params
         finite = torch.stack([x.flatten(1).isfinite().all(1) for x in numbers]).all(0)
-        if not finite.any():
-            raise _declined(chosen.name, "its gradient is not finite")
-        if not finite.all():
-            trajectories, cotangent = (
-                trajectories.where(finite),
-                tuple(x[finite] for x in cotangent),
-            )
-            note = f"{int((~finite).sum())} of {len(finite)} rows are not finite, and were left out"
+        if lost := int((~finite).sum()):
+            if lost == len(finite):
+                raise _declined(chosen.name, "its gradient is not finite")
+            trajectories = trajectories.where(finite)
+            cotangent = tuple(x[finite] for x in cotangent)
+            note = f"{lost} of {len(finite)} rows are not finite, and were left out"
             lines = [*filter(None, [result.values["warnings"]]), *[note] * (not due)]
             result |= Result({"warnings": "\n".join(lines)})
         result |= Result(descent(source.actor, trajectories, cotangent))
@@ -160,8 +158,10 @@ class Updates:
     def _mixed(self, chosen: _Chosen, parts: list[DistParams]) -> DistParams:
         if len(parts) == 1:
             return parts[0]
-        alpha = torch.tensor(self._alphas[chosen.name], dtype=torch.float64)
-        return tuple(mixed(alpha, *pair) if alpha else pair[0] for pair in zip(*parts, strict=True))
+        if not (alpha := self._alphas[chosen.name]):
+            return parts[0]
+        weight = parts[0][0].new_full((), alpha, dtype=torch.float64)
+        return tuple(mixed(weight, *pair) for pair in zip(*parts, strict=True))
 
     def _analysed(self, source: TrajectorySource, chosen: _Chosen) -> tuple[Tensor, Result]:
         result, name = run_stages(Driver(source, earlier=self._pool.updates)), chosen.name
