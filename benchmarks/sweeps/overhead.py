@@ -1,95 +1,56 @@
-"""What the pipeline adds to each cell, and how much memory the coordinator needs.
+"""What the pipeline costs for each cell, and what a second worker gains. It prints a table.
 
-    python -m benchmarks.sweeps.overhead 1000 10000
+    python -m benchmarks.sweeps.overhead
 
-Each sweep of tiny cells runs in a new process on one local worker. The same cells are then built
-and analysed in a plain loop. The overhead is the difference, so it holds Dask, the store and the
-aggregation. The cost of starting up is measured with a sweep of two cells and left out.
+Each cluster first runs a small sweep, so that importing torch and compiling are not counted. The
+timed part is all of `gradsweep.run`, aggregation included. One worker and two must give identical
+stores.
 """
 
 import argparse
-import multiprocessing
-import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+
+import xarray
 
 import gradsweep
+from gradsweep.pipeline.execution.cluster import local_cluster
 
-LOOP_CELLS = 1000
-
-
-def workflow(cells):
-    seeds = min(cells, 100)
-    return {
-        "env": "lqr",
-        "policy": "linear",
-        "horizon": 1,
-        "trajectories": 4,
-        "estimators": ["pathwise"],
-        "direction": "pathwise",
-        "curvature": ["pathwise"],
-        "check": False,
-        "sweep": {"sigma": [0.1 + k / 1000 for k in range(cells // seeds)], "seed": range(seeds)},
-    }
+TINY = {"env": "lqr", "policy": "linear", "horizon": 1, "trajectories": 4, "check": False}
+TINY |= {"estimators": ["pathwise"], "direction": "pathwise", "curvature": []}
+CELL = {"env": "cartpole", "policy": "mlp", "horizon": 32, "trajectories": 256, "block": 256}
 
 
-def cpu_seconds():
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
-
-
-def sweep(cells):
-    """Wall seconds, CPU seconds of all processes, and the coordinator's peak memory in MB."""
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        result = gradsweep.run(workflow(cells), f"{folder}/store", workers=1, progress=False)
-        wall, cpu = time.perf_counter() - start, cpu_seconds()
-        assert (result.status == "done").sum() == cells
-    return wall, cpu, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
-def loop_seconds_per_cell(cells):
-    import torch
-
-    from gradsweep.pipeline.execution.worker.build import build
-    from gradsweep.pipeline.workflow.load import load_workflow
-    from gradsweep.tasks.api.analysis import plan_analysis
-    from gradsweep.tasks.spec.stages import run_stages
-
-    torch.set_num_threads(1)
-    first, *rest = load_workflow(workflow(cells) | {"compile": False}).cells()
-    env = build(first).env
-
-    def analyse(cell):
-        _, policy, _, settings = build(cell)
-        run_stages(plan_analysis(env, policy, settings))
-
-    analyse(first)
-    start = time.perf_counter()
-    for cell in rest:
-        analyse(cell)
-    return (time.perf_counter() - start) / len(rest)
-
-
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def measure(workers, studies, folder):
+    """Each study's seconds and results."""
+    found = []
+    with local_cluster([None] * workers, "127.0.0.1:0") as client:
+        for number, study in enumerate([CELL | {"sweep": {"seed": range(4)}}, *studies]):
+            store, start = f"{folder}/{workers}/{number}", time.perf_counter()
+            results = gradsweep.run(study | {"device": "cpu"}, store, client, progress=False)
+            found.append((time.perf_counter() - start, results))
+    return found[1:]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cells", type=int, nargs="*", default=[1000, 10_000])
-    sizes = parser.parse_args().cells
-    loop = in_new_process(loop_seconds_per_cell, min(LOOP_CELLS, *sizes))
-    start_wall, start_cpu, _ = in_new_process(sweep, 2)
-    print(f"A cell in a plain loop: {1e3 * loop:.1f} ms. Starting up: {start_wall:.1f} s")
-    print("  cells  wall s  overhead ms/cell  CPU overhead ms/cell  coordinator MB")
-    for cells in sizes:
-        wall, cpu, memory = in_new_process(sweep, cells)
-        extra_wall = 1e3 * ((wall - start_wall) / cells - loop)
-        extra_cpu = 1e3 * ((cpu - start_cpu) / cells - loop)
-        print(f"{cells:7,} {wall:7.1f} {extra_wall:17.1f} {extra_cpu:21.1f} {memory:15.0f}")
+    parser.add_argument("--tiny", type=int, default=1000, help="cells that do next to nothing")
+    parser.add_argument("--blocks", type=int, default=48, help="in each of the other sweeps")
+    arguments = parser.parse_args()
+    tiny, blocks = arguments.tiny, arguments.blocks
+    studies = {
+        f"{tiny:,} cells that do next to nothing": TINY | {"sweep": {"seed": range(tiny)}},
+        f"{blocks} cart-pole cells of one block": CELL | {"sweep": {"seed": range(blocks)}},
+        f"One cart-pole cell of {blocks} blocks": CELL | {"trajectories": blocks * 256},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        one, two = (measure(workers, studies.values(), folder) for workers in (1, 2))
+        print("| Sweep | One worker | Two workers | Gain |\n|---|--:|--:|--:|")
+        for name, (slow, expected), (fast, found) in zip(studies, one, two, strict=True):
+            assert (found.status == "done").all()
+            xarray.testing.assert_identical(found, expected)
+            print(f"| {name} | {slow:.1f} s | {fast:.1f} s | {slow / fast:.1f} times |")
+    print(f"\nSo the pipeline costs at most {1e3 * one[0][0] / tiny:.0f} ms for a small cell.")
 
 
 if __name__ == "__main__":

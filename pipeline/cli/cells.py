@@ -1,4 +1,4 @@
-"""What `check` and `diagnose` share: their arguments, and the cells that they run here."""
+"""The arguments that name a workflow, and the cells that `check` and `diagnose` run here."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated

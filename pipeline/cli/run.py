@@ -7,19 +7,17 @@ import typer
 
 from ..errors import InputError
 from ..execution.signals import STOPPED, STOPPED_STATUS
+from .cells import Overrides, WorkflowName
 
 
 def run(
-    workflow: Annotated[str, typer.Argument(help="A YAML file, or a shipped workflow's name.")],
+    workflow: WorkflowName,
     store: Annotated[
         str, typer.Option(metavar="PATH", help="The Zarr store: a folder or an s3:// URL.")
     ],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. May be repeated."),
-    ] = None,
+    overrides: Overrides = None,
     workers: Annotated[
-        int | None, typer.Option(min=1, help="Local workers. Default: one per GPU, else per core.")
+        int | None, typer.Option(min=1, help="Local workers. Default: one per core, or GPU.")
     ] = None,
     workers_per_gpu: Annotated[
         int | None, typer.Option(min=1, help="Local workers on each GPU.")

@@ -15,11 +15,13 @@ if the batch must grow again it saves its own in place of a result.
 The scheduler unpickles these functions, so they import torch only when they run.
 """
 
+import sys
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import cache, reduce
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dask.task_spec import List, Task, TaskRef
+from distributed import get_worker
 
 from ...tasks.spec.results import Result
 from ...tasks.spec.stages import Analysis, bundles, judge, run_stages
@@ -28,7 +30,6 @@ from ...tasks.stats.stopping import LIMIT
 from ..store.state import read_stats, saved_count, write_stats
 from .worker.guard import require_current
 from .worker.job import Job, StageOutput
-from .worker.own_random import separate_random_from_dask
 
 if TYPE_CHECKING:
     from .worker.cache import WorkerCache
@@ -172,21 +173,24 @@ def train(job: Job, files: Files) -> None:
 
 
 def choose_device(job: Job, files: Files) -> str:
-    cache = _worker_cache()
-    with cache.task(job, "choosing the device") as guard, guard.deadline():
-        return cache.device(job, files)
+    with _worker_cache().task(job, "choosing the device") as guard, guard.deadline():
+        return _worker_cache().device(job, files)
 
 
 def _stage(
     job: Job, files: Files, name: str, work: Callable[[Analysis], Output], *inputs: StageOutput
 ) -> Output:
-    cache = _worker_cache()
-    with cache.task(job, name) as guard, guard.deadline():
-        return cache.stage(job, files, work, inputs)
+    with _worker_cache().task(job, name) as guard, guard.deadline():
+        return _worker_cache().stage(job, files, work, inputs)
 
 
+@cache
 def _worker_cache() -> "WorkerCache":
-    separate_random_from_dask()
+    # Dask's threads sample messages with `random`, which would shift a running task's numbers. So
+    # Dask keeps the module that it has, and the tasks and the user's code import a new copy. That
+    # is safe only in a process that a nanny started, and before the tasks' code is imported.
+    if get_worker().nanny and "gradsweep.tasks.core.randomness" not in sys.modules:
+        del sys.modules["random"]
     from .worker.cache import worker_cache
 
     return worker_cache

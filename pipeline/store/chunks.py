@@ -10,7 +10,6 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import fsspec
 import numpy as np
@@ -57,13 +56,6 @@ class Store:
 
     def __reduce__(self) -> tuple[type, tuple[str, str | None]]:
         return Store, (self.url, self.writer)
-
-    @property
-    def for_zarr(self) -> dict[str, Any]:
-        """The keywords that make Zarr open this store."""
-        if self.local:
-            return {"store": Path(self.url)}
-        return {"store": self.url, "storage_options": {"use_listings_cache": False}}
 
     def read(self, key: str) -> bytes | None:
         with self.access("read"), contextlib.suppress(FileNotFoundError, NotADirectoryError):

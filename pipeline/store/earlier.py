@@ -72,13 +72,14 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def rows_in_state(arrays: Mapping[str, Any]) -> Result | None:
-    """The first layout kept a training's results beside its state, with `iteration` in front."""
+def rows_in_state(arrays: Mapping[str, Any]) -> list[Result]:
+    """The first layout kept the result of each iteration beside a training's state."""
     if "_labels" not in arrays:
-        return None
+        return []
     values = {name: rows for name, rows in arrays.items() if name in VARIABLES}
-    labels = json.loads(arrays["_labels"].item())
-    return Result(values | _first_versions(values["trajectory_count"]), labels)
+    values |= _first_versions(values["trajectory_count"])
+    labels, count = json.loads(arrays["_labels"].item()), len(values["trajectory_count"])
+    return [Result({name: rows[k] for name, rows in values.items()}, labels) for k in range(count)]
 
 
 def _first_versions(trajectory_count: Any) -> dict[str, Any]:

@@ -20,7 +20,6 @@ from ...tasks.spec.results import Result
 from .chunks import RUN_FOLDER, Position, Store, chunk_key
 from .records import (
     BULKY,
-    DEFAULT_OPTIONS,
     HISTORY,
     RECORD,
     SECOND,
@@ -94,7 +93,7 @@ class Draft:
     def finish(
         self,
         result: Result,
-        options: WriteOptions = DEFAULT_OPTIONS,
+        options: WriteOptions,
         limit: int | None = None,
         keep_state: bool = True,
     ) -> None:
@@ -118,10 +117,6 @@ class Draft:
         """Dask may run a task twice. Once one has finished the draft, the other writes nothing."""
         finished = kept and kept.get("second", False) == self.record.get("second", False)
         return finished or not self._is_mine()
-
-
-def write_result(store: Store, position: Position, result: Result) -> None:
-    Draft(store, position).finish(result)
 
 
 def begin_draft(

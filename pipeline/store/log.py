@@ -4,7 +4,6 @@ import uuid
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import PurePath
-from types import TracebackType
 from typing import Self
 
 import xarray
@@ -89,9 +88,7 @@ class Log:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
 

@@ -2,11 +2,13 @@
 
 import io
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 import xarray
 
+from ...tasks.spec.errors import GradsweepWarning
 from ...tasks.spec.results import VARIABLES
 from ..errors import InputError
 from ..workflow.axes import coordinate
@@ -34,9 +36,10 @@ def open_results(store: Location) -> xarray.Dataset:
 
 def _from_root(store: Store, manifest: Manifest) -> xarray.Dataset | None:
     """The quick way. None if the root is damaged, or a run began to rebuild it meanwhile."""
-    options = store.for_zarr
+    location: Any = Path(store.url) if store.local else store.url
+    options = None if store.local else {"use_listings_cache": False}
     try:
-        root = xarray.open_zarr(options.pop("store"), chunks=None, consolidated=True, **options)
+        root = xarray.open_zarr(location, chunks=None, consolidated=True, storage_options=options)
         if manifest.arrays is not None:
             root = root.drop_vars(set(root.variables) - set(manifest.arrays))
         bulky = [name for name in BULKY if name in root]
@@ -70,6 +73,7 @@ def trained_policy(store: Location, **coordinates: Any) -> dict[str, Any]:
     """The state dict of the policy that one cell has trained, given a value on each dimension.
 
     It is that of the cell's finished training, also while a longer or newer one is in progress.
+    If none has finished, it is the last one that was saved, with a warning.
     """
     import torch
 
@@ -94,8 +98,14 @@ def _training_state(store: Location, coordinates: dict[str, Any]) -> bytes:
         if value not in values:
             raise InputError(f"{axis.dimension} must be one of {values}, found {value!r}")
         position.append(values.index(value))
-    parts = filter(None, kept_and_draft(cells.record(tuple(position))))
-    saved = read_training(opened, tuple(position), next(parts)) if cells.manifest.trains else None
+    record = next(filter(None, kept_and_draft(cells.record(tuple(position)))))
+    saved = read_training(opened, tuple(position), record) if cells.manifest.trains else None
     if saved is None:
         raise InputError(f"{opened.url} holds no training state for this cell")
+    if record["status"] != "done":
+        message = (
+            f"this cell's training is not finished, so this is its policy after {saved.iterations} "
+            "iterations; run the workflow again to finish it"
+        )
+        warnings.warn(message, GradsweepWarning, stacklevel=3)
     return saved.content

@@ -71,9 +71,6 @@ class WriteOptions:
         return Result(versions | kept, result.labels)
 
 
-DEFAULT_OPTIONS = WriteOptions()
-
-
 def page_array(name: str) -> str:
     return f"{HISTORY}/{name}"
 

@@ -1,6 +1,7 @@
 """The saved state from which a training or a growing batch goes on."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ class TrainingState:
     iterations: int
     """That it has made. At most that many, if it does not say."""
     page_rows: int = 0
-    rows: Result | None = None
+    rows: Sequence[Result] = ()
     """The results so far, if it holds them in place of pages."""
 
 
@@ -35,7 +36,7 @@ def read_training(store: Store, position: Position, record: CellRecord) -> Train
         return None
     content = arrays["_state"].tobytes()
     if rows := earlier.rows_in_state(arrays):
-        return TrainingState(content, len(rows.values["code_version"]), rows=rows)
+        return TrainingState(content, len(rows), rows=rows)
     iterations = int(arrays.get("_iterations", record.get("iterations", 0)))
     return TrainingState(content, iterations, int(arrays["_page_rows"]))
 

@@ -51,10 +51,10 @@ class ResultTable:
                 self._columns[name][tuple(map(slice, old.shape))] = old
         return self._columns[name]
 
-    def result(self, rows: int | None = None) -> Result:
-        """The first `rows` rows as one result, with the rows in front."""
+    def result(self) -> Result:
+        """All rows as one result, with the rows in front."""
         names = [name for name in VARIABLES if name in self._columns]
-        return Result({name: self.column(name)[:rows] for name in names}, self.labels)
+        return Result({name: self.column(name) for name in names}, self.labels)
 
 
 def place(dims: Sequence[str], shape: Sequence[int], own: Labels, union: Labels) -> tuple[Any, ...]:

@@ -1,13 +1,13 @@
 """What every task of one cell is told, and what passes from one task to the next."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ....tasks.stats.stopping import Look
 from ...store.chunks import Position, Store
 from ...store.keeper import Draft
-from ...store.records import DEFAULT_OPTIONS, WriteOptions
+from ...store.records import WriteOptions
 from ...workflow.grid import Cell
 
 
@@ -20,7 +20,7 @@ class RunContext:
     cells: int
     timeout: float | None
     versions: dict[str, str]
-    options: WriteOptions = DEFAULT_OPTIONS
+    options: WriteOptions = field(default_factory=WriteOptions)
     # How long a cell trains before it saves its state.
     save_seconds: float = 30.0
 

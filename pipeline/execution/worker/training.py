@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 
 from ....tasks.api.training import Training
-from ....tasks.spec.results import Result
 from ...store.chunks import DamagedChunk
 from ...store.history import PageWriter
 from ...store.keeper import Draft
@@ -43,6 +42,8 @@ def train_segment(job: Job, files: Mapping[str, bytes], guard: TaskGuard) -> Non
         if time.monotonic() - started >= run.save_seconds and training.resumable:
             break
         if time.monotonic() - committed >= COMMIT_SECONDS:
+            if not guard.is_latest():
+                return
             history.commit()
             committed = time.monotonic()
     history.commit()  # First, because the state relies on the iterations before it being stored.
@@ -53,9 +54,8 @@ def train_segment(job: Job, files: Mapping[str, bytes], guard: TaskGuard) -> Non
 
 def _resume(history: PageWriter, saved: TrainingState, iterations: int) -> None:
     if saved.rows:
-        for row in range(iterations):
-            values = {name: rows[row] for name, rows in saved.rows.values.items()}
-            history.append_whole(Result(values, saved.rows.labels))
+        for result in saved.rows[:iterations]:
+            history.append_whole(result)
         return
     try:
         history.resume(iterations, saved.page_rows)

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 import xarray
 from sweeps import SIM, line_study, run
 
 import gradsweep
-from gradsweep.pipeline.execution.worker.build import build
-from gradsweep.pipeline.workflow.load import load_workflow
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 
@@ -61,11 +60,12 @@ def test_a_store_of_fixed_batches_can_be_given_a_limit(limit, tmp_path, two_work
 
 
 def test_a_growing_cell_equals_analyze(tmp_path, two_workers):
-    study = {"env": "pushing", "policy": "linear", "horizon": 4, "trajectories": 12, "block": 8}
-    study |= {"max_trajectories": 192}
-    stored = run(study, tmp_path / "store", two_workers)
-    built = build(load_workflow(study).cell_at({}))
-    direct = gradsweep.analyze(built.env, built.policy, **dict(built.settings) | {"compile": False})
+    settings = {"horizon": 4, "trajectories": 12, "block": 8, "max_trajectories": 192}
+    stored = run({"env": "pushing", "policy": "mlp"} | settings, tmp_path / "store", two_workers)
+    env = gradsweep.envs.Pushing()
+    torch.manual_seed(0)
+    policy = gradsweep.policies.MLP(4, env.action_size)
+    direct = gradsweep.analyze(env, policy, **settings)
     assert stored.trajectory_count == direct.trajectory_count > 12
     for name in ("gradient", "mse", "curvature_by_method", "verdict", "stop_reason"):
         np.testing.assert_array_equal(stored[name], direct[name])

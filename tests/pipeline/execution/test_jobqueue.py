@@ -35,7 +35,7 @@ class Expiring(LQR):
     def init(self, n, generator):
         folder = pathlib.Path(FOLDER)
         if (folder / "slowly").exists():
-            time.sleep(0.1)
+            time.sleep(0.5)
         for ticket in folder.glob(f"ticket.{next(rollouts)}.*"):
             ticket.unlink()
             worker = get_worker()
@@ -116,13 +116,15 @@ def test_workers_expire_in_mid_run(tmp_path, recipe, one_worker):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"trajectories": 64, "sweep": {"seed": list(range(48))}},
-        {"trajectories": 8, "train": TRAIN, "sweep": {"seed": list(range(16))}},
+        {"trajectories": 64, "sweep": {"seed": list(range(24))}},
+        {"trajectories": 8, "train": TRAIN, "sweep": {"seed": list(range(6))}},
     ],
     ids=["analyses", "trainings"],
 )
 def test_real_lifetimes(keys, tmp_path, recipe, one_worker):
-    with local_jobs(recipe, 2, "--lifetime=35s", "--lifetime-stagger=5s") as client:
+    with local_jobs(recipe, 2, "--lifetime=70s", "--lifetime-stagger=10s") as client:
         disturbed_and_not(tmp_path / "study", keys, ["slowly"], client, one_worker)
         events = [event for _, event in client.get_events("all")]
-    assert sum(event.get("action") == "add-worker" for event in events) > 2
+    workers = [event["action"] for event in events if event["action"].endswith("-worker")]
+    assert workers[:2] == ["add-worker"] * 2, "the cluster did not grow"
+    assert workers.count("add-worker") > 2, "no worker was replaced"

@@ -80,6 +80,8 @@ def test_training_resumes_from_its_last_save(tmp_path, one_worker, monkeypatch):
     train = {"iterations": 4, "estimator": "pathwise", "optimizer": {"name": "sgd", "lr": 1}}
     study = line_study(tmp_path, env, sigma=1e-4, train=train)
     assert run(study, tmp_path / "store", one_worker).status == "failed"
+    with pytest.warns(gradsweep.GradsweepWarning, match="not finished.* after 3 iterations"):
+        assert gradsweep.trained_policy(tmp_path / "store")["w"].item() == -3
     steps_of_three = len(log.read_text().split())
     gate.touch()
     result = run(study, tmp_path / "store", one_worker)

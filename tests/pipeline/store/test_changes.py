@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import xarray
-from sweeps import SIM, gains, line_study, run, simulated
+from sweeps import QUICK, SIM, gains, line_study, run, simulated
 
 import gradsweep
 from gradsweep.pipeline.cli.status import status
@@ -13,10 +13,10 @@ from gradsweep.pipeline.errors import InputError
 from gradsweep.pipeline.store.aggregate import aggregate
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.growth import planned_manifest
-from gradsweep.pipeline.store.keeper import write_result
+from gradsweep.pipeline.store.keeper import Draft
 from gradsweep.pipeline.store.layout import initialize_store
 from gradsweep.pipeline.store.lock import exclusive
-from gradsweep.pipeline.store.origins import Origins
+from gradsweep.pipeline.store.records import WriteOptions
 from gradsweep.pipeline.workflow.load import load_workflow
 from gradsweep.tasks.spec.results import VARIABLES, Result, Variable
 
@@ -95,16 +95,18 @@ def test_dropping_a_stored_variable_can_be_undone(sweep):
 )
 def test_wrong_names_in_drop(tmp_path, name, message):
     with pytest.raises(InputError, match=message):
-        load_workflow(line_study(tmp_path, drop=[name]))
+        gradsweep.run(line_study(tmp_path, drop=[name]), tmp_path / "store")
 
 
-def test_mixed_backends_are_reported(tmp_path):
-    origins = Origins(planned_manifest(Store(tmp_path / "s"), load_workflow(line_study(tmp_path))))
-    for backend in ("eager", ["eager", "", "eager"]):
-        origins.add({"backend": backend})
-    assert not list(origins.notes())
-    origins.add({"backend": "native"})
-    assert "different backends: eager (2 cells), native (1 cell)" in next(origins.notes())
+def test_mixed_backends_are_reported(tmp_path, one_worker, capsys):
+    """A training counts once, however many iterations it has."""
+    keys = QUICK | {"horizon": 4, "train": {"iterations": 2, "optimizer": "adam"}}
+    study = keys | {"sweep": {"backend": ["eager"], "seed": [0, 1]}}
+    gradsweep.run(study, tmp_path / "store", one_worker)
+    assert "different backends" not in capsys.readouterr().err
+    study = keys | {"sweep": {"backend": ["recorded"], "seed": [0]}}
+    with pytest.warns(UserWarning, match=r"backends: eager \(2 cells\), recorded \(1 cell\)"):
+        run(study, tmp_path / "store", one_worker)
 
 
 def test_variables_with_new_dimensions_text_and_any_labels(tmp_path, monkeypatch):
@@ -120,7 +122,7 @@ def test_variables_with_new_dimensions_text_and_any_labels(tmp_path, monkeypatch
         workflow = load_workflow(line_study(tmp_path, sweep={"seed": [0, 1]}))
         initialize_store(store, manifest := planned_manifest(store, workflow))
         for number, result in enumerate(results):
-            write_result(store, (number,), result)
+            Draft(store, (number,)).finish(result, WriteOptions())
         aggregate(store, manifest)
     for found in (gradsweep.open_results(store.url), xarray.open_zarr(store.url)):
         assert found.estimator.values.tolist() == names

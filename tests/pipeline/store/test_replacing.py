@@ -23,6 +23,7 @@ from gradsweep.pipeline.store import history
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.keeper import Draft
 from gradsweep.pipeline.store.lock import exclusive
+from gradsweep.pipeline.store.records import WriteOptions
 from gradsweep.tasks.spec.results import Result
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
@@ -72,9 +73,9 @@ def test_only_the_keeper_changes_a_cells_chunks():
 def test_a_task_that_runs_twice_cannot_touch_the_result(store):
     with exclusive(opened := Store(store), "run"):
         first, late = Draft(opened, ()), Draft(opened, ())
-        first.finish(Result({"loss": 1.0, "gradient": [[1.0]]}))
+        first.finish(Result({"loss": 1.0, "gradient": [[1.0]]}), WriteOptions())
         before = snapshot(store)
-        late.finish(Result({"loss": 2.0, "gradient": [[2.0]]}))
+        late.finish(Result({"loss": 2.0, "gradient": [[2.0]]}), WriteOptions())
         late.fail("too late")
         assert snapshot(store) == before
 
