@@ -20,8 +20,14 @@ from .peers import ENVIRONMENT, process, timed
 
 HORIZON, SUBSTEPS, SIGMA, WIDTH = 32, 16, 0.3, 64
 SIZES = (256, 64)
-RECOMPUTES = {"planar_hopper": False, "cheetah": False, "ant": True, "walker": True}
-"""Whether JAX is faster if its backward pass computes each substep again."""
+FASTEST_JAX = {
+    "planar_hopper": (False, True),
+    "cheetah": (False, True),
+    "ant": (True, False),
+    "walker": (True, False),
+    "dog": (True, False),
+}
+"""Whether its backward pass computes each substep again, and whether XLA fuses operations."""
 GRADIENTS = {
     "estimators": ["score", "pathwise"],
     "curvature": [],
@@ -41,10 +47,12 @@ def problem(robot, dtype, substeps=SUBSTEPS):
 
     from gradsweep import envs
 
+    from .robots_dog import Dog
     from .robots_walker import Walker
 
     kinds = {"planar_hopper": envs.PlanarHopper, "cheetah": envs.Cheetah, "ant": envs.Ant}
-    env = kinds.get(robot, Walker)(substeps=substeps)
+    env = (kinds | {"walker": Walker, "dog": Dog})[robot](substeps=substeps)
+    env = env.to(getattr(torch, dtype)) if isinstance(env, torch.nn.Module) else env
     seen = env.observe(env.init(1, torch.Generator())).shape[1]
     torch.manual_seed(0)
     layers = [
@@ -79,6 +87,7 @@ def with_jax(robot, dtype, size):
     from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
 
     from . import robots_jax
+    from .robots_dog import dog
     from .robots_walker import walker
 
     jax.config.update("jax_enable_x64", dtype == "float64")
@@ -86,11 +95,12 @@ def with_jax(robot, dtype, size):
     # The starts and the noise that gradsweep draws.
     key = BatchKey(0, 0, Purpose.GRADIENT, size)
     state = env.init(size, torch.Generator().manual_seed(key.integer(Stream.START)))
-    state = torch.cat([*state.values()], 1) if isinstance(state, dict) else state
+    state = torch.cat([x.flatten(1) for x in jax.tree.leaves(state)], 1)
     tensors = *policy.parameters(), state, key.normal(Stream.ACTIONS, HORIZON, env.action_size)
     *weights, state, noise = (jax.numpy.asarray(x.detach().numpy(), dtype) for x in tensors)
-    functions = getattr(robots_jax, robot, walker)(env, RECOMPUTES[robot])
-    job = robots_jax.pathwise_gradients(functions, SIGMA)
+    recomputes, fuses = FASTEST_JAX[robot]
+    functions = (vars(robots_jax) | {"walker": walker, "dog": dog})[robot](env, recomputes)
+    job = robots_jax.pathwise_gradients(functions, SIGMA, fuses)
     return lambda: np.asarray(job(weights, state, noise))
 
 
@@ -153,7 +163,7 @@ def measure(robot, dtype):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--robots", nargs="+", choices=RECOMPUTES, default=list(RECOMPUTES))
+    parser.add_argument("--robots", nargs="+", choices=FASTEST_JAX, default=list(FASTEST_JAX))
     parser.add_argument("--float64", action="store_true", help="to check the agreement closely")
     options = parser.parse_args()
     os.environ.update(ENVIRONMENT, JAX_PLATFORMS="cpu")

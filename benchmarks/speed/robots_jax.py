@@ -2,10 +2,12 @@
 
 The batch is the last axis, so XLA's loops vectorise over it. Each robot is a pair of functions:
 `observe(state)`, and `step(state, action)`, which gives the next state, the reward and the end.
+A third may turn the first state [entry, batch] into the form that these two take.
 """
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -313,12 +315,14 @@ def ant(env, recompute):
     return observe, step
 
 
-def pathwise_gradients(robot, sigma):
+def pathwise_gradients(robot, sigma, fuses):
     """From a tanh perceptron's weights, the starts and the noise, to each trajectory's gradient.
 
     One backward pass gives the actions' cotangents, and one product over time each gradient.
+    Where XLA `fuses`, it computes a shared value again for each reader, which in a long step takes
+    several times as long as running the operations one by one.
     """
-    observe, step = robot
+    observe, step, unpacked = (*robot, lambda state: state)[:3]
 
     def policy(w, x):
         return jnp.tanh(jnp.tanh(x @ w[0].T + w[1]) @ w[2].T + w[3]) @ w[4].T + w[5]
@@ -330,10 +334,11 @@ def pathwise_gradients(robot, sigma):
             state, reward, done = step(state, jnp.tanh(policy(w, seen) + noise).T)
             return (state, alive & ~done), (jnp.where(alive, reward, 0), seen)
 
-        _, (rewards, seen) = jax.lax.scan(advance, (state, jnp.ones(state.shape[1], bool)), noise)
+        first = unpacked(state), jnp.ones(state.shape[1], bool)
+        _, (rewards, seen) = jax.lax.scan(advance, first, noise)
         return -rewards.sum(), seen
 
-    @jax.jit
+    @partial(jax.jit, compiler_options={} if fuses else {"xla_disable_hlo_passes": "fusion"})
     def job(w, state, noise):
         cotangent, seen = jax.grad(loss, has_aux=True)(sigma * noise, w, state.T)
         pull_back = jax.grad(lambda w, x, g: (policy(w, x) * g).sum())

@@ -1,4 +1,4 @@
-"""A fourth robot, in another style than the built-in ones, and its peer in JAX.
+"""A robot in another style than the built-in ones, and its peer in JAX.
 
 It is a seven-link walker as a textbook has it: Jacobians by `einsum`, a new mass matrix and a
 `torch.linalg.solve` at every substep, a table of terrain heights, and a dict for a state.

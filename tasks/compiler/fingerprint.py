@@ -64,12 +64,7 @@ def fingerprint(
     The values of the `ignored` tensors are left out. Raises `UnsupportedError` when in doubt.
     """
     walk = _Walk(methods, ignored)
-    digest = walk.digest(list(roots))
-    if walk.doubts:
-        problem, name, advice = walk.doubts[0]
-        through = f", through {walk.use_of(name)}" if name else ""
-        raise UnsupportedError(f"the step {problem}{through}. {advice}")
-    return Fingerprint(digest, walk.marks)
+    return Fingerprint(walk.digest(list(roots)), walk.marks)
 
 
 def first_change(
@@ -95,7 +90,6 @@ class _Walk:
         # Holding each object keeps its id from being reused.
         self.seen: dict[int, tuple[int, Any]] = {}
         self.unread: list[dict[str, Any]] = []
-        self.doubts: list[tuple[str, str, str]] = []
         self.path: list[tuple[Any, list[Any], Iterator[Any]]] = []
         """The objects that lead to the present one, each with its references and their iterator."""
 
@@ -138,13 +132,15 @@ class _Walk:
 
     def use_of(self, name: str) -> str:
         """With the first line met so far that assigns to it, or else that mentions it."""
+        met = [x for _, x in self.seen.values()]
+        met += [x for names in self.unread for k, x in names.items() if k not in _NOT_IN_A_STEP]
         uses = [
             (
                 not x.opname.startswith("STORE"),
                 f"{Path(code.co_filename).name}:{x.positions.lineno}",
             )
-            for _, function in self.seen.values()
-            if type(function) is FunctionType and not _is_stateless(function.__module__ or "")
+            for function in met
+            if type(function) is FunctionType and not _is_stateless(_home(function))
             for code in _codes_in(function.__code__)
             for x in dis.get_instructions(code)
             if x.argval == name and x.positions and x.positions.lineno
@@ -152,9 +148,8 @@ class _Walk:
         return located(name, min(uses, key=operator.itemgetter(0), default=(0, ""))[1])
 
     def _doubt(self, x: Any, problem: str, advice: str) -> list[Any]:
-        """The walk goes on, to meet the code that uses x."""
-        self.doubts.append((problem, self.name, advice))
-        return []
+        through = f", through {self.use_of(self.name)}" if self.name else ""
+        raise UnsupportedError(f"the step {problem}{through}. {advice}")
 
     def _references(self, x: Any) -> list[Any]:
         kind = type(x)
@@ -197,7 +192,7 @@ class _Walk:
 
     def _function(self, function: FunctionType) -> list[Any]:
         closure = _closure(function)
-        if _is_stateless(function.__globals__.get("__name__", "")):
+        if _is_stateless(_home(function)):
             # A decorator's wrapper holds the user's code, beside machinery of its own.
             inner = [x for x in closure.values() if isinstance(x, _CODE)]
             wrapped = getattr(function, "__wrapped__", None)
@@ -253,8 +248,10 @@ class _Walk:
         owner = function.__self__
         if owner is not None and not isinstance(owner, ModuleType):
             return [function.__name__, owner]
-        if not _is_stateless(function.__module__ or "builtins"):
-            name = f"{function.__module__}.{function.__name__}"
+        # Some extensions, such as psutil's, give the module itself in place of its name.
+        module = getattr(function.__module__, "__name__", function.__module__) or "builtins"
+        if not _is_stateless(module):
+            name = f"{module}.{function.__name__}"
             return self._doubt(
                 function,
                 f"may call `{name}`, an extension in which state could hide",
@@ -338,6 +335,10 @@ def _codes_in(code: CodeType) -> list[CodeType]:
 
 def _is_stateless(module: str) -> bool:
     return module.partition(".")[0].lstrip("_") in _STATELESS or module.startswith(_OURS)
+
+
+def _home(function: FunctionType) -> str:
+    return str(function.__globals__.get("__name__", ""))
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:
