@@ -4,7 +4,7 @@
 
 The first two are the last cells of shipped workflows. `window` times `JaxWindow`, and `first` a
 first call of `analyze`, both on Brax's reacher. It needs `pip install brax playground`, and takes
-some minutes to compile.
+some minutes to compile. A second run of `window` finds its compilations in the cache.
 """
 
 import os
@@ -12,13 +12,15 @@ import sys
 import tempfile
 import time
 from functools import partial
-from itertools import pairwise
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from brax import envs
+from flax import linen as nn
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.flatten_util import ravel_pytree
 
 import gradsweep
@@ -26,9 +28,10 @@ from gradsweep.pipeline.execution.worker.build import build
 from gradsweep.pipeline.workflow.load import load_workflow
 from gradsweep.tasks.adapters.jax.environment import reset_keys
 from gradsweep.tasks.adapters.jax.runtime import configured
+from gradsweep.tasks.core.machine import cache_folder
 from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
 
-REPEATS = 5
+REPEATS, WINDOWS = 5, 9
 
 
 def by_hand(env, settings):
@@ -87,54 +90,79 @@ def measure(name, *overrides):
     )
 
 
-def network(params, x):
-    for weight, bias in params[:-1]:
-        x = jnp.tanh(x @ weight + bias)
-    return x @ params[-1][0] + params[-1][1]
+def perceptron(outputs, activation):
+    hidden = [layer for _ in range(2) for layer in (nn.Dense(64), activation)]
+    return nn.Sequential([*hidden, nn.Dense(outputs)])
 
 
-def layers(*sizes):
-    normal = np.random.default_rng(0).standard_normal
-    return [(normal((a, b), "f") / a, np.zeros(b, "f")) for a, b in pairwise(sizes)]
+def keep_compilations_in(folder):
+    jax.config.update("jax_compilation_cache_dir", folder)
+    reset_cache()
 
 
-def window(rows=64, horizon=32):
-    env = envs.create("reacher", episode_length=1000, batch_size=rows, backend="spring")
+def window(rows=64, horizon=32, discount=0.9):
+    """The manual's loop. Only warm calls are timed, so both sides may load their compilations."""
+    keep_compilations_in(str(cache_folder() / "jax"))
+    env = envs.create("reacher", episode_length=64, batch_size=rows, backend="spring")
+    actor, critic = perceptron(env.action_size, nn.tanh), perceptron(1, nn.elu)
     state = jax.jit(env.reset)(key := jax.random.PRNGKey(0))
-    params, critic = (layers(state.obs.shape[1], 64, 64, x) for x in (env.action_size, 1))
+    params, value_params = actor.init(key, state.obs), critic.init(key, state.obs)
 
     def loss(params, state, key):
+        """It values only the last step, so it is the window's loss where no episode ends."""
+
         def step(state, noise):
-            state = env.step(state, jnp.tanh(network(params, state.obs) + 0.3 * noise))
+            state = env.step(state, jnp.tanh(actor.apply(params, state.obs) + 0.1 * noise))
             return state, state.reward
 
         noise = jax.random.normal(key, (horizon, rows, env.action_size))
         state, rewards = jax.lax.scan(step, state, noise)
-        return -(rewards.sum(0) + network(critic, state.obs)[:, 0]).mean()
+        value = discount**horizon * critic.apply(value_params, state.obs)[:, 0]
+        return -(discount ** jnp.arange(horizon) @ rewards + value).mean()
 
-    hand = jax.jit(jax.grad(loss))
+    hand, settings = jax.jit(jax.grad(loss)), {"discount": discount, "sigma": 0.1, "squash": 1}
     ours = gradsweep.JaxWindow(
-        env.step, network, value=network, horizon=horizon, sigma=0.3, squash=1
+        env.step, actor.apply, value=critic.apply, horizon=horizon, **settings
     )
-    jobs = {"by hand": lambda: jax.block_until_ready(hand(params, state, key))}
-    for name in ("pathwise", "adaptive"):
-        jobs[name] = partial(ours.grad, params, state, key, name, value_params=critic)
-    print("first calls, CPU s:", {name: round(seconds(job), 1) for name, job in jobs.items()})
-    found, expected = (ravel_pytree(x)[0] for x in (jobs["pathwise"]().grads, jobs["by hand"]()))
-    print(f"relative difference: {np.linalg.norm(found - expected) / np.linalg.norm(expected):.0e}")
-    times = np.median([[seconds(job) for job in jobs.values()] for _ in range(REPEATS)], 0)
-    for name, warm in zip(jobs, times, strict=True):
-        print(f"{name}: {warm:.3f} CPU s, ratio {warm / times[0]:.2f}", flush=True)
+
+    def grad(estimator, state, key):
+        return ours.grad(params, state, key, estimator, value_params=value_params)
+
+    jobs = {
+        "By hand": lambda *given: jax.block_until_ready(hand(params, *given)),
+        "`adaptive`, with its variances": partial(grad, "adaptive"),
+        "`pathwise`, with the analysis of four estimators": partial(grad, "pathwise"),
+    }
+    expected, _, out = (job(state, key) for job in jobs.values())
+    found, expected = (ravel_pytree(x)[0] for x in (out.grads, expected))
+    difference = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+    keys, events, times = list(jax.random.split(key, WINDOWS)), [], []
+    jax.monitoring.register_event_duration_secs_listener(lambda x, *_, **__: events.append(x))
+    for key in keys:
+        times.append([seconds(partial(job, out.state, key)) for job in jobs.values()])
+        out = grad("adaptive", out.state, key)
+    print("| | CPU seconds | Ratio |\n|---|--:|--:|")
+    for name, warm in zip(jobs, medians := np.median(times, 0), strict=True):
+        print(f"| {name} | {warm:.3f} | {warm / medians[0]:.2f} |")
+    compiled = sum("backend_compile" in event for event in events)
+    print(
+        f"\nThe pathwise gradients differed by a relative {difference:.0e}, and {WINDOWS} further "
+        f"windows caused {compiled} compilations.\n",
+        flush=True,
+    )
 
 
 def first(rows=256, horizon=32):
     """Both start with an empty cache. By hand is `jax.grad` of the rollout and its forward pass."""
-    env = envs.get_environment("reacher", backend="spring")
-    params, keys = layers(11, 32, 32, 2), jax.random.split(jax.random.PRNGKey(0), rows)
+    keep_compilations_in(None)
+    env, key = envs.get_environment("reacher", backend="spring"), jax.random.PRNGKey(0)
+    actor, keys = perceptron(2, nn.tanh), jax.random.split(key, rows)
+    params = actor.init(key, jnp.zeros(11))
 
     def loss(params, key):
         def step(state, noise):
-            state = env.step(state, jnp.tanh(network(params, state.obs) + 0.3 * noise))
+            state = env.step(state, jnp.tanh(actor.apply(params, state.obs) + 0.3 * noise))
             return state, state.reward
 
         return -jax.lax.scan(step, env.reset(key), jax.random.normal(key, (horizon, 2)))[1].sum()
@@ -142,17 +170,20 @@ def first(rows=256, horizon=32):
     def mean_loss(params):
         return jax.vmap(loss, (None, 0))(params, keys).mean()
 
-    with tempfile.TemporaryDirectory() as os.environ["GRADSWEEP_CACHE"]:
-        policy, settings = gradsweep.JaxPolicy(network, params), {"sigma": 0.3, "squash": 1}
-        own = seconds(
-            lambda: gradsweep.analyze(env, policy, horizon=horizon, trajectories=rows, **settings)
-        )
-    print(f"first call: {own:.0f} CPU s", flush=True)
+    settings = {"horizon": horizon, "trajectories": rows, "sigma": 0.3, "squash": 1}
+    jax.clear_caches()
+    with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, GRADSWEEP_CACHE=empty):
+        policy = gradsweep.JaxPolicy(actor.apply, params)
+        own = seconds(lambda: gradsweep.analyze(env, policy, **settings))
     jax.clear_caches()
     hand = seconds(
         lambda: [jax.jit(f).lower(params).compile() for f in (mean_loss, jax.grad(mean_loss))]
     )
-    print(f"compiling by hand: {hand:.0f} CPU s, ratio {own / hand:.2f}", flush=True)
+    print(
+        f"A first `analyze` took {own:.0f} CPU seconds, {own / hand:.2f} times the {hand:.0f} of "
+        "compiling `jax.grad` of the rollout and its forward pass.\n",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":

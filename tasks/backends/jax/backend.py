@@ -152,6 +152,7 @@ class JaxRollout:
     def __init__(self, batch: JaxBatch, history: StepLog, ending: Ending) -> None:
         self.batch, self.problem, self.history, self.ending = batch, batch.problem, history, ending
         self.alive = batch.by_step(history.alive)
+        self.weights = self.problem.cost_weights[: batch.horizon]
         self.terminal: TerminalValue | None = None
         if self.problem.value is not None:
             reached = refilled(batch.start.observation, map(batch.by_row, ending.observation))
@@ -166,7 +167,7 @@ class JaxRollout:
         scaled = self.problem.settings.reward_scale * self.batch.by_step(rewards)
         if terminal is not None:
             scaled = scaled.scatter_add(1, self._last_step[:, None], terminal[:, None].to(scaled))
-        return costs_of(scaled, self.alive, self.problem.cost_weights)
+        return costs_of(scaled, self.alive, self.weights)
 
     def trajectories(self) -> Trajectories:
         batch, history = self.batch, self.history
@@ -207,7 +208,7 @@ class JaxRollout:
         return self.alive.sum(1) - 1
 
     def _as_arrays(self, rule: BackwardRule) -> Rule:
-        batch, weights = self.batch, self.problem.cost_weights
+        batch, weights = self.batch, self.weights
         number, seen = jax_dtype(self.problem.actor.dtype), floats(batch.start.observation)
         costs = np.zeros(batch.room, number)
         costs[: batch.horizon] = self.problem.settings.reward_scale * weights.cpu().numpy()
