@@ -93,6 +93,24 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float)
     return [_affine(centred * scale, weight, bias), mean, scale]
 
 
+def _gru_cell(inputs: Tensor, hidden: Tensor, before: Tensor, *biases: Any) -> Tensor:
+    """On a GPU, torch fuses all that follows a recurrent cell's two matrix products."""
+    size = before.shape[1]
+    a, b = (x.split(size, 1) for x in _biased(inputs, hidden, *biases))
+    new = (a[2] + (a[0] + b[0]).sigmoid() * b[2]).tanh()
+    return new + (a[1] + b[1]).sigmoid() * (before - new)
+
+
+def _lstm_cell(inputs: Tensor, hidden: Tensor, before: Tensor, *biases: Any) -> list[Tensor]:
+    admit, keep, new, show = add(*_biased(inputs, hidden, *biases)).split(before.shape[1], 1)
+    cell = keep.sigmoid() * before + admit.sigmoid() * new.tanh()
+    return [show.sigmoid() * cell.tanh(), cell]
+
+
+def _biased(a: Tensor, b: Tensor, on_a: Any = None, on_b: Any = None) -> tuple[Tensor, Tensor]:
+    return _affine(a, None, on_a), _affine(b, None, on_b)
+
+
 def _batch_norm(x: Tensor, *options: Any) -> Any:
     *tensors, training, _, eps = options
     if training:
@@ -173,6 +191,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_log_softmax": _log_softmax,
     "_safe_softmax": _softmax,
     "_softmax": _softmax,
+    "_thnn_fused_gru_cell": _gru_cell,
+    "_thnn_fused_lstm_cell": _lstm_cell,
     "addcdiv": lambda x, a, b, value=1: x + _times(a, value) / b,
     "addcmul": lambda x, a, b, value=1: x + _times(a, value) * b,
     "addmm": _added(torch.mm),
