@@ -1,5 +1,0 @@
-"""Moved."""
-
-from ..core.unfused import ASYMMETRIC, asymmetric, unfused
-
-__all__ = ["ASYMMETRIC", "asymmetric", "unfused"]
