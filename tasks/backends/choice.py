@@ -59,7 +59,9 @@ def is_long(step: Program) -> bool:
 
 
 def may_run_natively(problem: Problem) -> bool:
-    return problem.settings.backend in ("auto", "native") and problem.actor.device.type == "cpu"
+    """The generated CUDA has not been run on a real GPU, so there only its name selects it."""
+    asked = problem.settings.backend
+    return asked == "native" or (asked == "auto" and problem.actor.device.type == "cpu")
 
 
 def why_never_native(problem: Problem) -> str:

@@ -22,7 +22,7 @@ PATIENCE = 3
 LARGEST_SHARE = 1 / 32
 
 
-class _Graph:
+class _Capture:
     def __init__(self) -> None:
         self.calls = 0
         self.graph: torch.cuda.CUDAGraph | None = None
@@ -54,7 +54,7 @@ class _Graph:
             self.arguments, self.results, self.graph = own, results, graph
 
 
-GRAPHS = LRUCache[Hashable, _Graph](6)
+GRAPHS = LRUCache[Hashable, _Capture](6)
 
 
 def captured(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -68,7 +68,7 @@ def captured(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     layout = tuple((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves)
     with torch.cuda.device(first.device):
-        graph = GRAPHS.setdefault((function, layout, threading.get_ident()), _Graph())
+        graph = GRAPHS.setdefault((function, layout, threading.get_ident()), _Capture())
         return graph.run(function, arguments)
 
 

@@ -1,18 +1,52 @@
-"""Run a function of tensors through the native generator, and through autograd."""
+"""Run a function of tensors through the native generator, and through autograd.
+
+With `GRADSWEEP_TEST_DEVICE=cuda` the generated code runs there, and autograd stays on the CPU.
+"""
+
+from dataclasses import replace
 
 import torch
+from numerics import DEVICE
 
 from gradsweep.tasks.compiler.native.function import Function
 from gradsweep.tasks.compiler.native.probe import KernelProbe
 from gradsweep.tasks.compiler.recorder import record
+from gradsweep.tasks.core.trees import tree_map
 
 
 def compiled(function, inputs):
     """`function` maps tensors with rows first to a list of such tensors."""
     leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
     program, constants = record(lambda: function(*leaves), leaves, user_code=True)
+    program, constants = _on_device(program), _moved(constants, DEVICE)
     native = Function(program, len(inputs[0]), 0, constants, inputs[0].dtype)
-    return KernelProbe(native, inputs, [], constants)
+    return _Probe(native, inputs, [], constants)
+
+
+def _on_device(program):
+    """As if it had been recorded there."""
+    device = torch.empty(0, device=DEVICE).device
+    operations = [
+        replace(x, kwargs=x.kwargs | {"device": device}) if "device" in x.kwargs else x
+        for x in program.operations
+    ]
+    layouts = {slot: x._replace(device=device) for slot, x in program.layouts.items()}
+    return replace(program, operations=tuple(operations), layouts=layouts)
+
+
+def _moved(tree, device):
+    return tree_map(lambda x: x.to(device), tree)
+
+
+class _Probe(KernelProbe):
+    """It takes and gives tensors on the CPU."""
+
+    def verify_jet(self):
+        KernelProbe(self.function, _moved(self.inputs, DEVICE), [], self.constants).verify_jet()
+
+    def _run(self, stages, given, wanted, direction=()):
+        given = _moved({"x": self.inputs} | given, DEVICE)
+        return _moved(super()._run(stages, given, wanted, direction), "cpu")
 
 
 def autograd_adjoint(function, inputs, cotangents):

@@ -1,4 +1,4 @@
-"""Rollouts by generated C, which stands in for a recorded step."""
+"""Rollouts by generated C or CUDA, which stands in for a recorded step."""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...compiler.jet_rules import jet_of
 from ...compiler.jets import Taylor, moving
+from ...compiler.native.cuda import bindings
 from ...core.backend import Derivatives
 from ...core.backward import BackwardRule
 from ...core.precision import Precision
@@ -55,8 +56,10 @@ class NativeBackend:
 
     def _step(self, start: Start) -> NativeStep:
         actor = self.problem.actor
-        if {actor.device.type, torch.get_default_device().type} != {"cpu"}:
-            raise UnsupportedError("it runs only on a CPU")
+        if actor.device.type == "cuda" and not torch.version.hip:
+            bindings()
+        elif {actor.device.type, torch.get_default_device().type} != {"cpu"}:
+            raise UnsupportedError("it runs only on a CPU or an NVIDIA GPU")
         recorded = self.recorder.step(start)
         if recorded not in STEPS:
             STEPS[recorded] = NativeStep(recorded, len(actor.weights), actor.dtype)

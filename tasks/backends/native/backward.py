@@ -10,7 +10,7 @@ from ...compiler.native.graph import WEIGHTS
 from ...compiler.native.kernel import Stage, run, run_in_c
 from ...compiler.native.probe import KernelProbe
 from ...compiler.native.toolchain import hand_written
-from ...core.backward import Adjoint, BackwardRule
+from ...core.backward import Adjoint, BackwardRule, StepMixer
 from ...core.trees import Tree, refilled
 from .gate import Gate
 from .ports import carried, flags, named
@@ -44,7 +44,8 @@ def backward(tape: Tape, rule: BackwardRule, cost_weights: Tensor, state: Tree) 
 
     alphas = None
     if rule.mix:
-        alphas = _mixed(tape, rule, [simulators[0], simulators[-1], *rest], found, reached)
+        mixed = _mixed_by_steps if step.target.on_gpu else _mixed
+        alphas = mixed(tape, rule, [simulators[0], simulators[-1], *rest], found, reached)
     else:
         run([simulators[-1], *rest], range(steps - 1, steps), tape.rows)
         run([simulators[0], *rest], range(steps - 2, -1, -1), tape.rows)
@@ -56,6 +57,23 @@ def backward(tape: Tape, rule: BackwardRule, cost_weights: Tensor, state: Tree) 
     )
 
 
+def _mixed_by_steps(
+    tape: Tape, rule: BackwardRule, stages: list[Stage], found: list[Tensor], reached: list[Tensor]
+) -> Tensor:
+    """Run the pass with the rule's `mix`, and give each step's weight on pathwise."""
+    mixer, (simulator, last, *rest) = StepMixer(rule, tape.rows), stages
+    parts = tape.by_trajectory(found, tape.step.policy.function.output_types)
+    for t in reversed(range(tape.steps)):
+        run([last if t == tape.steps - 1 else simulator], range(t, t + 1), tape.rows)
+        for k, x in enumerate(parts):
+            x[:, t] = mixer(t, k, x[:, t])
+        run(rest, range(t, t + 1), tape.rows)
+    # Where the loss never reaches a part, autograd would not have called the mixer.
+    for x, present in zip(found, reached, strict=True):
+        x.masked_fill_(~present, 0)
+    return mixer.alphas.where(reached[0][:, 0, :1], 1.0)
+
+
 def _mixed(
     tape: Tape, rule: BackwardRule, stages: list[Stage], found: list[Tensor], reached: list[Tensor]
 ) -> Tensor:
@@ -63,7 +81,7 @@ def _mixed(
     real, count = tape.step.real, len(rule.mix[0])
     others, parts = list(map(torch.zeros_like, found)), array("q")
     for x, pathwise, other, present in zip(rule.mix, found, others, reached, strict=True):
-        other[..., :count] = by_step(x, real)[..., :count]
+        other[..., :count] = by_step(x, tape.step.target)[..., :count]
         parts.extend([pathwise.data_ptr(), other.data_ptr(), present.data_ptr(), other.shape[1]])
     alphas = torch.ones(tape.steps, dtype=torch.float64)
     run_in_c(

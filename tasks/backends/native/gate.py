@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...compiler.native.contraction import by_step
 from ...compiler.native.graph import Node, apply, literal, load, spread, total, where
-from ...compiler.native.kernel import NativeKernel, run
+from ...compiler.native.kernel import NativeKernel, Target, run
 from ...compiler.native.probe import KernelProbe
 from ...core.backward import BackwardRule
 from ...core.trees import floats
@@ -37,13 +37,13 @@ class Gate:
             whole |= named(prefix, carry[: step.states], carry[step.seen])
 
         self.recorded = list(map(torch.zeros_like, self.histories)) if rule.record_norms else []
-        numbers = [[rule.decay], [math.inf if rule.state_clip is None else rule.state_clip]]
-        cuts = torch.tensor([rule.cuts(t) for t in range(tape.steps)])
         ports = named("g", cotangents) | named("h", present) | named("recorded_", self.recorded)
-        ports["alive"], ports["cuts"] = tape.carry[-1], cuts[:, None, None].repeat(1, 1, width)
-        ports["decay"], ports["clip"] = (
-            torch.tensor(numbers, dtype=torch.float64).repeat(1, width).split(1)
-        )
+        ports["alive"], ports["cuts"] = tape.carry[-1], torch.zeros_like(tape.carry[-1])
+        if rule.truncate is not None:
+            ports["cuts"][:: rule.truncate] = True
+        clip = math.inf if rule.state_clip is None else rule.state_clip
+        for name, number in ("decay", rule.decay), ("clip", clip):
+            ports[name] = tape.reward.new_full((1, width), number, dtype=torch.float64)
 
         types = step.simulators[0].function.input_types
         entries = [
@@ -52,7 +52,7 @@ class Gate:
             if x.is_floating_point() and x.shape[1] and types[k].shape[:1] == (tape.rows,)
         ]
         states = tuple(x for x in entries if x[0] < step.states)
-        kernel = _kernel(states, tuple(entries[len(states) :]), step.real)
+        kernel = _kernel(states, tuple(entries[len(states) :]), step.target)
         gate = kernel.bind(ports | self._closing(rule))
         self.stages = [self.observe.stage("adjoint", whole), gate]
 
@@ -69,7 +69,7 @@ class Gate:
         given = list(map(torch.zeros_like, seen))
         for x in filter(Tensor.is_floating_point, given):
             part = next(closing)
-            x[:-1, :, : len(part)] = by_step(part, step.real)[..., : len(part)]
+            x[:-1, :, : len(part)] = by_step(part, step.target)[..., : len(part)]
         found = list(map(torch.zeros_like, self.histories))
         present = [torch.zeros_like(tape.carry[-1]) for _ in found]
         ports = named("", self.histories) | named("g", found, given)
@@ -80,7 +80,7 @@ class Gate:
 
 
 @lru_cache(maxsize=64)
-def _kernel(states: Entries, observations: Entries, real: torch.dtype) -> NativeKernel:
+def _kernel(states: Entries, observations: Entries, target: Target) -> NativeKernel:
     alive, cuts = load("alive", torch.bool), load("cuts", torch.bool)
     decay, clip = load("decay", torch.float64), load("clip", torch.float64)
     cotangents = {k: load(f"gx{k}", dtype, size) for k, dtype, size in states}
@@ -99,4 +99,4 @@ def _kernel(states: Entries, observations: Entries, real: torch.dtype) -> Native
     for k, dtype, size in observations:
         stores[f"gx{k}"] = spread(literal(0, dtype), size)
         stores[f"hx{k}"] = literal(False, torch.bool)
-    return NativeKernel(stores, real)
+    return NativeKernel(stores, target)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ...compiler.native.contraction import Contraction, by_step
+from ...compiler.native.function import flat
 from ...compiler.native.graph import WEIGHTS
-from ...compiler.native.kernel import in_lanes, lanes, run
-from ...compiler.native.probe import KernelProbe, flat
+from ...compiler.native.kernel import Target, run
+from ...compiler.native.probe import KernelProbe
 from ...core.distributions import DistParams
 from .ports import Ports, by_trajectory, history, named
 from .step import Piece
@@ -25,7 +26,7 @@ class Activations(NamedTuple):
 
     def fitting(self, weights: Tensor, count: int) -> Ports:
         """The tiles of `count` rows, or nothing if they must be computed again."""
-        tile, lane = divmod(self.rows.start, lanes(weights.dtype))
+        tile, lane = divmod(self.rows.start, Target(weights.dtype, weights.device).lanes)
         fits = (lane, self.rows.step, len(self.rows)) == (0, 1, count) and self.weights.equal(
             weights
         )
@@ -47,11 +48,11 @@ class NativePolicy:
     def outputs(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> DistParams:
         function, (rows, steps) = self.piece.function, inputs[0].shape[:2]
         function.require_fit(inputs, function.input_types, weights, (rows, steps))
-        ports, edge = [by_step(x, function.real) for x in inputs], len(inputs) - self.memories
-        ports[edge:] = memory = [in_lanes(x[0], function.real) for x in ports[edge:]]
+        ports, edge = [by_step(x, function.target) for x in inputs], len(inputs) - self.memories
+        ports[edge:] = memory = [function.target.in_lanes(x[0]) for x in ports[edge:]]
         types = function.output_types[: len(function.output_types) - self.memories]
         types = [x._replace(shape=torch.Size([rows, *x.shape[1:]])) for x in types]
-        found = [history(x, steps, function.real) for x in types]
+        found = [history(x, steps, function.target) for x in types]
         bound = named("", ports, found + memory) | {WEIGHTS: flat(weights)}
         with function.watching_faults(steps, rows) as faults:
             run([self.piece.stage("values", bound | faults)], range(steps), rows)

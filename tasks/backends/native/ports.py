@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...compiler.kernel import Group
-from ...compiler.native.kernel import padded
+from ...compiler.native.kernel import Target
 from ...compiler.native.probe import by_entry
 from ...compiler.program import TensorType
 
@@ -23,15 +23,15 @@ def named(prefix: str, inputs: Group, outputs: Group = ()) -> Ports:
     return {f"{name}{k}": x for name, group in groups for k, x in enumerate(group) if x is not None}
 
 
-def history(like: TensorType, steps: int, real: torch.dtype) -> Tensor:
+def history(like: TensorType, steps: int, target: Target) -> Tensor:
     rows, size = like.shape[0], like.shape[1:].numel()
-    return torch.empty(steps, size, padded(rows, real), dtype=like.dtype)
+    return torch.empty(steps, size, target.padded(rows), dtype=like.dtype, device=target.device)
 
 
-def history_from(first: Tensor, rows: int, steps: int, real: torch.dtype) -> Tensor:
+def history_from(first: Tensor, rows: int, steps: int, target: Target) -> Tensor:
     """With room for the value after the last step."""
-    entries, width = by_entry(first.detach(), rows), padded(rows, real)
-    found = torch.empty(steps + 1, len(entries), width, dtype=first.dtype)
+    entries, width = by_entry(first.detach(), rows), target.padded(rows)
+    found = first.new_empty(steps + 1, len(entries), width)
     found[0, :, :rows] = entries
     if width > rows:
         found[0, :, rows:] = entries[:, -1:]
@@ -50,4 +50,4 @@ def carried(histories: Sequence[Tensor]) -> list[Tensor]:
 
 def flags(histories: Sequence[Tensor]) -> list[Tensor]:
     """For each, whether it has a cotangent."""
-    return [torch.zeros(1, x.shape[2], dtype=torch.bool) for x in histories]
+    return [x.new_zeros(1, x.shape[2], dtype=torch.bool) for x in histories]

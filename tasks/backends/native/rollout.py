@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ...compiler.kernel import Group
+from ...compiler.native.function import flat
 from ...compiler.native.graph import DIRECTION, WEIGHTS
 from ...compiler.native.kernel import Stage, run
-from ...compiler.native.probe import KernelProbe, by_entry, flat
+from ...compiler.native.probe import KernelProbe, by_entry
 from ...core.backward import Adjoint, BackwardRule
 from ...core.problem import Problem
 from ...core.step import Carry, Start
@@ -58,7 +59,7 @@ class NativeRollout:
         inputs = tape.by_trajectory(tape.policy_inputs, policy.input_types)
         learned_memory = any(x.requires_grad for x in tensors(self.first_memory))
         # A learned first memory is outside the recorded policy, and columns fit no other rows.
-        replays = not learned_memory and not policy.lowered.columns
+        replays = not (learned_memory or policy.lowered.columns or step.target.on_gpu)
         kept = Activations(tape.activations, tape.flat_weights, range(tape.rows))
         sample = step.simulators[0].function.output_types[-2]
         return Trajectories(

@@ -31,7 +31,7 @@ class Compiled:
     def require(self, job: str, check: Callable[[], None]) -> None:
         """The first use of each kernel compiles and verifies it. A refusal stands from then on."""
         if job not in self.verdicts:
-            with Attempt() as attempt, announced(f"compiling a kernel in C ({job})"):
+            with Attempt() as attempt, announced(f"compiling and verifying a kernel ({job})"):
                 check()
             self.verdicts[job] = attempt
         if (verdict := self.verdicts[job]).failure:
@@ -77,6 +77,7 @@ class NativeStep:
 
         fixed = [k for k, x in enumerate(dist_params) if not x.requires_grad]
         self.policy = self._piece(step.policy, weights, summed=range(seen))
+        self.target = self.policy.function.target
         # No derivative is taken in the noise, and none of the sample.
         still = tuple(self.carried + k for k in (*fixed, self.parts))
         self.simulators = [

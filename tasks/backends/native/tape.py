@@ -6,8 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...compiler.native.kernel import in_lanes, lanes, records
-from ...compiler.native.probe import KernelProbe, flat
+from ...compiler.native.function import flat
+from ...compiler.native.kernel import records
+from ...compiler.native.probe import KernelProbe
 from ...compiler.program import TensorType
 from ...core.step import Carry, Start
 from ...core.trees import Tree, tensors
@@ -27,15 +28,15 @@ class Tape:
         self.step, self.rows, self.steps = step, step.rows, len(start.noise)
         self.weights = [x.detach() for x in weights]
         self.flat_weights = flat(self.weights)
-        self.noise = in_lanes(start.noise.mT, step.real)
+        self.noise = step.target.in_lanes(start.noise.mT)
         self.carry, self.memory = (
-            [history_from(x, self.rows, self.steps, step.real) for x in tensors(tree)]
+            [history_from(x, self.rows, self.steps, step.target) for x in tensors(tree)]
             for tree in (carry, memory)
         )
         made = step.policy.function.output_types[: step.parts]
         made += step.simulators[0].function.output_types[-2:]
         *self.dist_params, self.sample, self.reward = (
-            history(x, self.steps, step.real) for x in made
+            history(x, self.steps, step.target) for x in made
         )
         self.policy_inputs = [*self.carry[step.seen], *self.memory]
         self.simulator_inputs = [*self.carry, *self.dist_params, self.noise]
@@ -44,10 +45,10 @@ class Tape:
 
     def keep_activations(self) -> None:
         """Call it before the forward pass."""
-        nodes, real = self.step.policy.function.activations, self.step.real
+        nodes, target = self.step.policy.function.activations, self.step.target
         width, size = self.reward.shape[2], sum(x.size * x.dtype.itemsize for x in nodes if x.args)
-        if self.steps * width * size <= MOST_ACTIVATIONS:
-            self.activations = records(nodes, real, width // lanes(real), self.steps)
+        if nodes and self.steps * width * size <= MOST_ACTIVATIONS:
+            self.activations = records(nodes, target.real, width // target.lanes, self.steps)
 
     @cached_property
     def alive(self) -> Tensor:
@@ -80,7 +81,7 @@ class Tape:
 
     def _example(self, x: Tensor, like: TensorType) -> Tensor:
         """A batch to which each trajectory lends a different step."""
-        rows = torch.arange(self.rows)
+        rows = torch.arange(self.rows, device=x.device)
         steps = rows * max(self.steps // self.rows, 1) % self.steps
         picked = x[steps, :, rows] if like.shape[:1] == (self.rows,) else x[0, :, 0]
         return picked.reshape(like.shape).clone(memory_format=torch.contiguous_format)

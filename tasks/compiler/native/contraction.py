@@ -1,7 +1,8 @@
 """Each row's own gradient in the weights, for a function that is applied at every step.
 
 For one tile of rows at a time, each cotangent goes back through the activations, and the products
-of each layer's inputs and cotangents are summed over time while they are cached.
+of each layer's inputs and cotangents are summed over time while they are cached. Only a CPU
+runs this, since on a GPU torch's batched products do the same.
 """
 
 from array import array
@@ -14,11 +15,11 @@ from torch import Tensor
 from ...core.autograd import pull_back
 from ...spec.errors import FailedError
 from .derivatives import adjoint
-from .function import Function
+from .function import Function, flat
 from .graph import WEIGHTS, Node, literal, reads_weights
 from .jacobian import Jacobian
-from .kernel import in_lanes, lanes, padded, port_of, records, run_in_c
-from .probe import TOLERANCE, KernelProbe, flat
+from .kernel import Target, port_of, records, run_in_c
+from .probe import TOLERANCE, KernelProbe
 from .toolchain import hand_written
 
 
@@ -87,9 +88,9 @@ class Contraction:
         given = [x for parts in cotangents for x in parts]
         self.function.require_fit(given, outputs * channels, (), (rows, steps))
         assert (len(inputs[0]), size, out.dtype, out.stride(2)) == (rows, self.size, real, 1)
-        count, width = lanes(real), padded(rows, real)
-        kept = self.function.activations
-        ports = {**shared, **{f"x{k}": by_step(x, real) for k, x in enumerate(inputs)}}
+        target, kept = self.function.target, self.function.activations
+        count, width = target.lanes, target.padded(rows)
+        ports = {**shared, **{f"x{k}": by_step(x, target) for k, x in enumerate(inputs)}}
         ports |= activations or records(kept, real, steps)
         ports |= records(self.lefts, real, steps)
         present = torch.ones(1, count, dtype=torch.bool)
@@ -99,7 +100,7 @@ class Contraction:
             stages += self.jacobian.stages(ports, steps)
             kernel = self.jacobian.combination
         for parts in cotangents:
-            ports |= {f"gy{k}": by_step(x, real) for k, x in enumerate(parts)}
+            ports |= {f"gy{k}": by_step(x, target) for k, x in enumerate(parts)}
             for k, j in self.carried.items():
                 node = self.function.inputs[k]
                 ports[f"gx{k}"] = ports[f"gy{j}"] = torch.zeros(node.size, width, dtype=node.dtype)
@@ -108,14 +109,14 @@ class Contraction:
         terms, ones = array("q"), torch.ones(1, count, dtype=real)
         for left, right, *place in self.terms:
             factors = ports[self.lefts[left]], ports[kept[right]] if right in kept else ones
-            terms.extend([k for x in factors for k in port_of(x, real)])
+            terms.extend([k for x in factors for k in port_of(x, target)])
             terms.extend([left.size, right.size, *place])
         run_in_c(
             hand_written(__package__, "contraction.c", real).contract,
             *(stages, len(stages) - channels, channels),
             *(terms, len(self.terms), int(self.disjoint), steps),
             *(out, out.stride(0), out.stride(1), rows, size),
-            torch.empty(padded(size, real), count, dtype=real),
+            torch.empty(target.padded(size), count, dtype=real),
         )
 
     def verify(self, probe: KernelProbe) -> None:
@@ -136,10 +137,10 @@ class Contraction:
             raise FailedError("its compiled policy gives other gradients than the recording")
 
 
-def by_step(x: Tensor, real: torch.dtype) -> Tensor:
+def by_step(x: Tensor, target: Target) -> Tensor:
     """From [row, step, ...] to a port that is only read, with no copy if it came from one."""
     x = x.reshape(*x.shape[:2], x.shape[2:].numel()).permute(1, 2, 0)
-    return x if x.stride(2) == 1 and x.shape[2] % lanes(real) == 0 else in_lanes(x, real)
+    return x if x.stride(2) == 1 and x.shape[2] % target.lanes == 0 else target.in_lanes(x)
 
 
 def _term(node: Node, cotangent: Node, one: Node) -> _Term:

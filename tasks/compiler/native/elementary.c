@@ -1,25 +1,16 @@
-/* The functions that kernels call, for floats of FLOAT_BYTES bytes.
+/* The functions that kernels call, for the float that `naming` in toolchain.py sets.
 
    The common ones reduce their argument and sum a Taylor series, to within a few units in the last
    place. The rare ones, and rare arguments, go to the C library one lane at a time. */
 
-#if FLOAT_BYTES == 4
-#define V f32
-#define NAME(f) f##_f32
-#define LIBRARY(name) __builtin_##name##f
-#define BY_WIDTH(single, twice) single
-#else
-#define V f64
-#define NAME(f) f##_f64
-#define LIBRARY(f) __builtin_##f
-#define BY_WIDTH(single, twice) twice
-#endif
+#define LIBRARY(name) BY_WIDTH(__builtin_##name##f, __builtin_##name)
+typedef BY_WIDTH(f32, f64) V, *Entries;
 typedef BY_WIDTH(float, double) S;
 typedef BY_WIDTH(i32, i64) Bits;
 
 #define DIGITS BY_WIDTH(23, 52)
 #define BIAS BY_WIDTH(127, 1023)
-#define INFINITE ((S)__builtin_inf())
+#define INFINITE ((S)UNBOUNDED)
 #define PI 3.14159265358979323846
 
 INLINE V all(S x) { return x - (V){0}; }
@@ -27,6 +18,7 @@ INLINE V pick(Bits m, V a, V b) { return (V)((m & (Bits)a) | (~m & (Bits)b)); }
 INLINE V size_of(V x) { return (V)((Bits)x & ~(Bits)all(-0.0)); }
 INLINE V signed_as(V size, V x) { return (V)((Bits)size | ((Bits)x & (Bits)all(-0.0))); }
 INLINE V within(V x, S low, S high) { return pick(x < low, all(low), pick(x > high, all(high), x)); }
+INLINE S first_lane(V x) { return x[0]; }
 INLINE int any(Bits m) {
     union { Bits whole; long long words[sizeof m / 8]; } parts = {m};
     long long found = 0;
@@ -109,7 +101,7 @@ V NAME(log)(V x) {
     V f = (V)(bits - (k << DIGITS)) - 1, s = f / (f + 2);
     V n = (V)(k - (tiny & 60) + (Bits)all(SHIFT)) - SHIFT;
     V y = n * LN2_HIGH + (f - s * (f - 2 * s * s * odd_series(s * s, BY_WIDTH(4, 10))) + n * LN2_LOW);
-    y = pick(x == 0, all(-INFINITE), pick(x < 0, all(__builtin_nan("")), y));
+    y = pick(x == 0, all(-INFINITE), pick(x < 0, all(NOT_A_NUMBER), y));
     return pick(x < INFINITE, y, x);
 }
 

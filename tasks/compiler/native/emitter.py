@@ -1,5 +1,6 @@
 """Write a graph as a C function that does one step for one tile of rows.
 
+Its macros make it SIMD code after lanes.h, and CUDA after threads.h.
 Only numbers and the fixed texts of this package enter the source.
 """
 
@@ -23,7 +24,8 @@ TYPES = {
 }
 PARAMETERS = "const Port *restrict port, long t, long tile, char *restrict work"
 FALLBACK = "fallback"
-"""The port that holds the function to call in place of the stores, if any row is in doubt."""
+"""The port that holds the function that a CPU calls in place of the stores, if any row is in doubt.
+The step then returns 1."""
 # Fewer moves than this are written out, and more go into a table.
 FEWEST_IN_A_TABLE = 5
 # A compiler's time grows faster than a function's length, so a long step is cut into parts.
@@ -108,11 +110,15 @@ class _Emitter:
             main.append(f"FALL_BACK_IF({self._entry(doubt)}, {self._port(FALLBACK)});")
         read = frozenset(self.ports)
         for port, x in stores.items():
-            store = f"STORE_{TYPES[x.dtype]}({self._port(port)}, i, {self._entry(x)});"
-            main.append(f"if ({self._port(port)}.data) EACH({x.size}) {store}")
+            place, value = f"{self._port(port)}, i", self._entry(x)
+            store = f"AT({TYPES[x.dtype]}, {place}) = {value}"
+            store = f"STORE_MASK({place}, {value})" if x.dtype == torch.bool else store
+            main.append(f"if ({self._port(port)}.data) EACH({x.size}) {store};")
         fetched = f"AHEAD({self._port(ahead.port)}, {ahead.steps})" if ahead else "{0}"
         main.insert(0, f"Ahead ahead[] = {{{fetched}}};")
-        text = "".join([*functions, _function(f"EXPORT void step({PARAMETERS})", main)])
+        text = "".join(
+            [*functions, _function(f"EXPORT int step({PARAMETERS})", [*main, "return 0;"])]
+        )
         types = {x.dtype for item in self.items for x in made_by(item)}
         floats = frozenset(x for x in types if x.is_floating_point)
         straight = bool(functions) and 50 * sum(isinstance(x, Pass) for x in self.items) < len(
@@ -164,7 +170,8 @@ class _Emitter:
         if x.op == "literal":
             return f"SPLAT({kind}, {_number(x.detail)})"
         if x.op == "load":
-            return f"LOAD_{kind}({self._port(x.detail)}, {i})"
+            place = f"{self._port(x.detail)}, {i}"
+            return f"LOAD_MASK({place})" if x.dtype == torch.bool else f"AT({kind}, {place})"
         if x.op in ("shared", "lookup"):
             buffer, start = self._port(x.detail.buffer), x.detail.start
             sign = "-" if x.dtype == torch.bool else ""
@@ -175,6 +182,8 @@ class _Emitter:
             return self._entry(x.args[0], f"k * {x.size} + {i}")
         if x.op in ("carry", "final"):
             return args[0]
+        if x.op in ("add", "sum", "sub", "mul", "neg") and kind in ("i32", "i64"):
+            args = [f"WRAPPING({y})" for y in args]
         return OPERATIONS[x.op].code.format(*args, t=kind)
 
     def _pass(self, fused: Pass) -> None:
@@ -230,7 +239,7 @@ class _Emitter:
         adds = len(targets) > len(set(targets))
         if adds or len(targets) < x.size:
             clear = f"clear_{kind}({self._address(x)}, {x.size});"
-            self.lines.append(clear if x.size > 1 else f"{self._entry(x)} = ({kind}){{0}};")
+            self.lines.append(clear if x.size > 1 else f"{self._entry(x)} = SPLAT({kind}, 0);")
         sign, routine = ("+=", "add") if adds else ("=", "copy")
         for y, moves in zip(x.args, x.detail, strict=True):
             if len(moves) < FEWEST_IN_A_TABLE:
@@ -252,4 +261,4 @@ def _number(value: float) -> str:
         return f"{value % 2**64}ULL"
     if math.isfinite(value):
         return repr(value)
-    return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
+    return "NOT_A_NUMBER" if math.isnan(value) else "-" * (value < 0) + "UNBOUNDED"

@@ -10,12 +10,14 @@ Ports are named by a prefix and the position of an input or an output:
 | `dx{k}`    | `dy{k}`     | The first derivative along the direction                 |
 | `ddx{k}`   | `ddy{k}`    | The second                                               |
 
-A function with weights also has the ports `a{k}`, in which `values` leaves its activations for
-`adjoint`. Any other adjoint computes the values again, which costs less than keeping them.
+On a CPU, a function with weights also has the ports `a{k}`, in which `values` leaves its
+activations for `adjoint`. Any other adjoint computes the values again, which costs less than
+keeping them.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -37,7 +39,7 @@ from .graph import (
     substituted,
     zeros,
 )
-from .kernel import NativeKernel, Stage, in_lanes, padded, records
+from .kernel import NativeKernel, Stage, Target, records
 from .lowered import Lowered
 from .lowering import RULES, lower
 from .scalars import scalarized
@@ -70,9 +72,14 @@ class Function:
         learned: Collection[int] = (),
     ) -> None:
         self.program, self.rows, self.real, self.summed = program, rows, real, summed
+        arguments = program.arguments[: len(program.arguments) - len(constants)]
+        if len(devices := {program.layouts[x].device for x in arguments}) > 1:
+            raise UnsupportedError("its state lies on several devices")
+        self.target, constants = Target(real, *devices), _on_host(constants)
         self.expanded = decomposed(program, RULES)
         """Autograd has a second derivative of this, which it lacks for `cdist`, say."""
-        self.lowered = lower(self.expanded, rows, weights, constants, learned)
+        with torch.device("cpu"):
+            self.lowered = lower(_for_host(self.expanded), rows, weights, constants, learned)
         self.inputs = _differentiable(self.lowered.inputs, still)
         self.outputs = _differentiable(self.lowered.outputs, unread)
         self.input_types = [
@@ -86,14 +93,18 @@ class Function:
 
     def fits(self, constants: Sequence[Tensor]) -> bool:
         """Whether the kernels serve these constants too."""
+        constants = _on_host(constants)
         return self.lowered.fits(constants) and (
             self.known is None or self.known == self.lowered.simple_entries(constants)
         )
 
     def tables(self, constants: Sequence[Tensor]) -> dict[str, Tensor]:
         """The ports that hold the constants."""
-        tables = self.lowered.tables(constants)
-        return {name: x if x.ndim == 1 else in_lanes(x, self.real) for name, x in tables.items()}
+        tables, target = self.lowered.tables(_on_host(constants)), self.target
+        return {
+            name: (x if x.ndim == 1 else target.in_lanes(x)).to(target.device)
+            for name, x in tables.items()
+        }
 
     def require_fit(
         self,
@@ -115,7 +126,8 @@ class Function:
         if self.lowered.fault is None:
             yield {}
             return
-        faults = torch.zeros(steps, 1, padded(rows, self.real), dtype=torch.int32)
+        shape = steps, 1, self.target.padded(rows)
+        faults = torch.zeros(shape, dtype=torch.int32, device=self.target.device)
         yield {"fault": faults}
         if found := int(faults[..., :rows].max()):
             raise UnsupportedError(self.lowered.errors[found - 1])
@@ -123,7 +135,7 @@ class Function:
     @cached_property
     def activations(self) -> dict[Node, str]:
         """The port of each value that a backward pass reads, to the inputs or to the weights."""
-        if not self.weight_types:
+        if not self.weight_types or self.target.on_gpu:
             return {}
         found = adjoint(self.seeds(), self.inputs.values(), weights=True)
         layers = list(filter(reads_weights, found))
@@ -137,7 +149,7 @@ class Function:
     @cached_property
     def values(self) -> NativeKernel:
         stores = self._values() | {port: x for x, port in self.activations.items()}
-        return NativeKernel(stores, self.real, self._ahead(1), self.known, exact=True)
+        return NativeKernel(stores, self.target, self._ahead(1), self.known, exact=True)
 
     @cached_property
     def adjoint(self) -> NativeKernel:
@@ -157,7 +169,7 @@ class Function:
         loads = {x: load(port, x.dtype, x.size) for x, port in self.activations.items()}
         nodes = substituted(list(stores.values()), loads)
         stores = dict(zip(stores, nodes, strict=True))
-        return NativeKernel(stores, self.real, self._ahead(-1), self.known)
+        return NativeKernel(stores, self.target, self._ahead(-1), self.known)
 
     @cached_property
     def jet(self) -> NativeKernel:
@@ -169,7 +181,7 @@ class Function:
         for k, y in self.outputs.items():
             stores[f"dy{k}"] = jets.first[y] or zeros(y)
             stores[f"ddy{k}"] = jets.second[y] or zeros(y)
-        return NativeKernel(stores, self.real, known=self.known)
+        return NativeKernel(stores, self.target, known=self.known)
 
     def seeds(self) -> list[Seed]:
         bystanders = self.lowered.bystanders
@@ -194,10 +206,36 @@ class Function:
         return outputs | {"fault": self.lowered.fault}
 
 
+def flat(tensors: Sequence[Tensor]) -> Tensor:
+    """As a shared buffer."""
+    with torch.no_grad():
+        return torch.cat([x.flatten() for x in tensors])
+
+
 def given(side: str, k: int, like: Node) -> Cotangent:
     """The cotangent that the ports of an input or an output hold."""
     present = load(f"h{side}{k}", torch.bool)
     return Cotangent(load(f"g{side}{k}", like.dtype, like.size), frozenset([present]))
+
+
+def _for_host(program: Program) -> Program:
+    """Lowering reads the constants, so all that follows from them alone is computed on the CPU."""
+    operations = [
+        replace(x, kwargs=x.kwargs | {"device": torch.device("cpu")}) if "device" in x.kwargs else x
+        for x in program.operations
+    ]
+    return replace(program, operations=tuple(operations))
+
+
+def _on_host(constants: Sequence[Tensor]) -> list[Tensor]:
+    """With one copy for each type, since each copy waits for the GPU."""
+    found = list(constants)
+    for dtype in {x.dtype for x in constants if x.is_cuda}:
+        own = {k: x for k, x in enumerate(constants) if x.is_cuda and x.dtype == dtype}
+        parts = flat([*own.values()]).cpu().split([x.numel() for x in own.values()])
+        for (k, x), part in zip(own.items(), parts, strict=True):
+            found[k] = part.view(x.shape)
+    return found
 
 
 def _known_if_scalarized(

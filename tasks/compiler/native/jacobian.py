@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .function import Function
 from .graph import Node, load, route
-from .kernel import NativeKernel, Stage, lanes, records
+from .kernel import NativeKernel, Stage, records
 
 # A product in an elementwise loop takes as long as this many in a matrix product.
 ELEMENTWISE_COST = 4
@@ -35,7 +35,7 @@ class Jacobian:
         real, stages = self.function.real, []
         for k, i in self.entries:
             units = {
-                f"gy{j}": torch.zeros(y.size, lanes(real), dtype=real)
+                f"gy{j}": torch.zeros(y.size, self.function.target.lanes, dtype=real)
                 for j, y in self.function.outputs.items()
             }
             units[f"gy{k}"][i] = 1
@@ -53,4 +53,4 @@ class Jacobian:
         for x, port in self.lefts.items():
             terms = [g * load(f"{port}_of_{k}_{i}", real, x.size) for (k, i), g in factors.items()]
             stores[port] = reduce(operator.add, terms)
-        return NativeKernel(stores, real)
+        return NativeKernel(stores, self.function.target)

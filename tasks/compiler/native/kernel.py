@@ -5,13 +5,14 @@ from array import array
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...core.memory import CACHE_LINE, large_buffer
 from ...spec.errors import UnsupportedError
+from . import cuda
 from .emitter import FALLBACK, Ahead, CSource, emit
 from .graph import Address, Node
 from .scalars import scalarized
@@ -21,22 +22,49 @@ from .toolchain import hand_written, library
 MOST_LINES = 200_000
 
 
-class NativeKernel:
-    """Stores each node in the port of that name. `real` sets the number of lanes.
+class Target(NamedTuple):
+    """What kernels are compiled for. A tile is a vector of `real` on a CPU, and a warp on a GPU."""
 
-    With `known`, it runs the graph's `scalarized` form, and compiles the graph itself only if a
-    tile needs that.
+    real: torch.dtype
+    device: torch.device
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def lanes(self) -> int:
+        return cuda.LANES if self.on_gpu else _lanes(self.real)
+
+    def padded(self, rows: int) -> int:
+        """The number of rows that fills whole tiles."""
+        return -(-rows // self.lanes) * self.lanes
+
+    def in_lanes(self, x: Tensor) -> Tensor:
+        """A copy of [..., row] for a kernel, with the last row repeated to fill a tile."""
+        rows = x.shape[-1]
+        if rows % self.lanes == 0:
+            return x.clone(memory_format=torch.contiguous_format)
+        spare = x[..., -1:].expand(*x.shape[:-1], self.padded(rows) - rows)
+        return torch.cat([x, spare], -1).contiguous()
+
+
+class NativeKernel:
+    """Stores each node in the port of that name.
+
+    With `known`, it runs the graph's `scalarized` form. A CPU compiles the graph itself only if a
+    tile needs that. A GPU cannot stop to ask, so it compiles both.
     """
 
     def __init__(
         self,
         stores: Mapping[str, Node | None],
-        real: torch.dtype,
+        target: Target,
         ahead: Ahead | None = None,
         known: Mapping[Address, float] | None = None,
         exact: bool = False,
     ) -> None:
-        self.stores, self.real = {port: x for port, x in stores.items() if x is not None}, real
+        self.stores, self.target = {port: x for port, x in stores.items() if x is not None}, target
         nodes, doubt = (
             (self.stores, None) if known is None else scalarized(self.stores, known, exact)
         )
@@ -49,12 +77,18 @@ class NativeKernel:
             )
         self.ports, self.workspace = source.ports, source.workspace
         self.optional = frozenset(stores) - source.read
-        self.function = _function(source, real)
-        self.address = ctypes.cast(self.function, ctypes.c_void_p).value or 0
+        if target.on_gpu:
+            fallback = emit(self.stores if doubt else {})
+            self.ports += fallback.ports
+            self.optional = self.optional - fallback.read | {FALLBACK}
+            self.step = cuda.compiled(source, fallback, target.device)
+        else:
+            self.function = _function(source, target.real)
+            self.address = ctypes.cast(self.function, ctypes.c_void_p).value or 0
 
     @cached_property
     def fallback(self) -> "NativeKernel":
-        return NativeKernel(self.stores, self.real)
+        return NativeKernel(self.stores, self.target)
 
     def bind(self, tensors: Mapping[str, Tensor]) -> "Stage":
         """A tensor is [step, entry, row], or [entry, row] if all steps use the same, or a shared
@@ -68,12 +102,12 @@ class Stage:
 
     def __init__(self, kernel: NativeKernel, tensors: dict[str, Tensor]) -> None:
         self.kernel, self.tensors, self.errors = kernel, tensors, list[BaseException]()
-        if FALLBACK in kernel.ports:
+        if FALLBACK in kernel.ports and not kernel.target.on_gpu:
             self.callback = _fallback(kernel, dict(tensors), self.errors)
             address = ctypes.cast(self.callback, ctypes.c_void_p).value
             tensors[FALLBACK] = torch.tensor([address], device="cpu")
         bound = [tensors.get(x) if x in kernel.optional else tensors[x] for x in kernel.ports]
-        self.ports = array("q", [k for x in bound for k in port_of(x, kernel.real)])
+        self.ports = array("q", [k for x in bound for k in port_of(x, kernel.target)])
 
 
 def _fallback(kernel: NativeKernel, tensors: dict[str, Tensor], errors: list[BaseException]) -> Any:
@@ -92,19 +126,24 @@ def _fallback(kernel: NativeKernel, tensors: dict[str, Tensor], errors: list[Bas
     return ctypes.CFUNCTYPE(None, ctypes.c_long, ctypes.c_long)(step)
 
 
-def port_of(x: Tensor | None, real: torch.dtype) -> tuple[int, int, int, int]:
-    """A `Port` of lanes.h."""
+def port_of(x: Tensor | None, target: Target) -> tuple[int, int, int, int]:
+    """A `Port` of lanes.h and threads.h."""
     if x is None:
         return 0, 0, 0, 0
+    assert x.device == target.device
     size, (tile, step, entry, _) = x.element_size(), (0, 0, 0, *x.stride())[-4:]
-    tile = lanes(real) if x.shape[-1] > lanes(real) else tile
+    tile = lanes if x.shape[-1] > (lanes := target.lanes) else tile
     return x.data_ptr(), step * size, entry * size, tile * size
 
 
 def run(stages: Sequence[Stage], steps: range, rows: int) -> None:
-    real = stages[0].kernel.real
-    span = steps.start, len(steps), steps.step, -(-rows // lanes(real))
-    run_in_c(_loops(real).loop, stages, len(stages), *span)
+    target, span = stages[0].kernel.target, (steps.start, len(steps), steps.step)
+    tiles = -(-rows // target.lanes)
+    if target.on_gpu:
+        arguments = [*span, *(k for x in stages for k in x.ports)]
+        cuda.launch(tuple(x.kernel.step for x in stages), arguments, tiles, target.device)
+    else:
+        run_in_c(_loops(target.real).loop, stages, len(stages), *span, tiles)
 
 
 def run_in_c(loop: Any, stages: Sequence[Stage], *arguments: "int | Tensor | array[int]") -> None:
@@ -117,7 +156,7 @@ def run_in_c(loop: Any, stages: Sequence[Stage], *arguments: "int | Tensor | arr
 
 
 def workspace(stages: Sequence[Stage]) -> Tensor:
-    size = max(x.kernel.workspace * lanes(x.kernel.real) for x in stages)
+    size = max(x.kernel.workspace * x.kernel.target.lanes for x in stages)
     return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
@@ -130,22 +169,13 @@ def call(function: Any, *arguments: "int | Tensor | array[int]") -> None:
     function(*map(ctypes.c_long, numbers))
 
 
-@cache
-def lanes(real: torch.dtype) -> int:
-    return int(_loops(real).lanes())
-
-
-def padded(rows: int, real: torch.dtype) -> int:
-    """The number of rows that fills whole tiles."""
-    return -(-rows // lanes(real)) * lanes(real)
-
-
 def records(ports: Mapping[Node, str], real: torch.dtype, *leading: int) -> dict[str, Tensor]:
     """Arrays [*leading, entry, lane] that lie side by side, so that a step reads one stretch.
 
-    Without a dimension for tiles, they are scratch memory that every tile uses in turn.
+    Without a dimension for tiles, they are scratch memory that every tile uses in turn. That
+    holds only on a CPU, since a GPU's tiles run at once.
     """
-    count = lanes(real)
+    count = _lanes(real)
     lines = [-(-x.size * count * x.dtype.itemsize // CACHE_LINE) for x in ports]
     # Steps that lie a power of 2 apart would all compete for the same sets of the cache.
     whole, found = large_buffer(*leading, (sum(lines) | 1) * CACHE_LINE), {}
@@ -156,13 +186,9 @@ def records(ports: Mapping[Node, str], real: torch.dtype, *leading: int) -> dict
     return found
 
 
-def in_lanes(x: Tensor, real: torch.dtype) -> Tensor:
-    """A copy of [..., row] that a kernel can read, with the last row repeated to fill its tile."""
-    rows = x.shape[-1]
-    if rows % lanes(real) == 0:
-        return x.clone(memory_format=torch.contiguous_format)
-    spare = x[..., -1:].expand(*x.shape[:-1], padded(rows, real) - rows)
-    return torch.cat([x, spare], -1).contiguous()
+@cache
+def _lanes(real: torch.dtype) -> int:
+    return int(_loops(real).lanes())
 
 
 def _loops(real: torch.dtype) -> ctypes.CDLL:

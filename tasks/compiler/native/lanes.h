@@ -40,6 +40,8 @@ typedef mask mask_bits, real_bits;
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif
 
+#define UNBOUNDED __builtin_inf()
+#define NOT_A_NUMBER __builtin_nan("")
 #define CAST __builtin_convertvector
 #define MASK(test) CAST(test, mask)
 #define SPLAT(type, x) ((type##_lane)(x) - (type){0})
@@ -49,6 +51,8 @@ typedef mask mask_bits, real_bits;
 #define MAXIMUM(type, a, b) ({ type p = a, q = b; WHERE(type, (p > q) | (p != p), p, q); })
 #define MINIMUM(type, a, b) ({ type r = a, s = b; WHERE(type, (r < s) | (r != r), r, s); })
 #define ABS(type, x) WHERE(type, x <= 0, 0 - x, x)
+/* Signed integers wrap, by the compiler's options. */
+#define WRAPPING(x) (x)
 
 /* a b + c, in one instruction where gcc offers that for the main float. */
 #define UNFUSED(a, b, c) ((a) * (b) + (c))
@@ -69,19 +73,11 @@ typedef mask mask_bits, real_bits;
 
 /* An array [step, entry, row], with its strides in bytes. A null port is not written. */
 typedef struct { char *data; long step, entry, tile; } Port;
-typedef struct { void (*step)(const Port *, long t, long tile, char *work); const Port *port; } Stage;
+typedef struct { int (*step)(const Port *, long t, long tile, char *work); const Port *port; } Stage;
 
 #define AT(type, p, i) (*(type *)((p).data + t * (p).step + tile * (p).tile + (i) * (p).entry))
-#define LOAD_f32(p, i) AT(f32, p, i)
-#define LOAD_f64(p, i) AT(f64, p, i)
-#define LOAD_i32(p, i) AT(i32, p, i)
-#define LOAD_i64(p, i) AT(i64, p, i)
-#define LOAD_mask(p, i) (-CAST(AT(i8, p, i), mask))
-#define STORE_f32(p, i, x) AT(f32, p, i) = x
-#define STORE_f64(p, i, x) AT(f64, p, i) = x
-#define STORE_i32(p, i, x) AT(i32, p, i) = x
-#define STORE_i64(p, i, x) AT(i64, p, i) = x
-#define STORE_mask(p, i, x) AT(i8, p, i) = CAST(-x, i8)
+#define LOAD_MASK(p, i) (-CAST(AT(i8, p, i), mask))
+#define STORE_MASK(p, i, x) AT(i8, p, i) = CAST(-x, i8)
 #define SHARED(type, p) ((const type##_stored *)(p).data)
 #define ARRAY(type, offset) ((type *)(work + (offset) * LANES))
 
@@ -110,7 +106,7 @@ typedef struct { const char *next, *end; } Ahead;
 
 /* Hands the step to the function in a port, if the mask is true in any lane. */
 #define FALL_BACK_IF(m, p) \
-    EACH(LANES) if ((m)[i]) return (*(void (**)(long, long))(p).data)(t, tile)
+    EACH(LANES) if ((m)[i]) return (*(void (**)(long, long))(p).data)(t, tile), 1
 
 /* What elementary.c, dense.c and matrices.c define, once for each float. */
 #define DECLARE(T) \
@@ -120,8 +116,7 @@ typedef struct { const char *next, *end; } Ahead;
         tanh_##T(T), trunc_##T(T), atan2_##T(T, T), fmod_##T(T, T), hypot_##T(T, T), \
         pow_##T(T, T), softplus_##T(T, T); \
     void dense_##T(const T##_lane *, long, long, long, long, const T *, T *, Ahead *), \
-        sincos_##T(T, T *), factor_##T(long, const T *, T *), solve_lu_##T(long, int, const T *, const T *, T *), \
-        solve_cholesky_##T(long, int, const T *, const T *, T *), \
-        solve_lower_##T(long, int, const T *, const T *, T *);
+        sincos_##T(T, T *), factor_##T(long, T *, T *), solve_lu_##T(long, int, T *, T *, T *), \
+        solve_cholesky_##T(long, int, T *, T *, T *), solve_lower_##T(long, int, T *, T *, T *);
 DECLARE(f32)
 DECLARE(f64)

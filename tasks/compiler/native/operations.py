@@ -28,7 +28,7 @@ def _code(code: str, *rules: Rule | None) -> Elementwise:
 
 
 def _call(name: str, *rules: Rule | None, steep: bool = False) -> Elementwise:
-    """A function of `elementary.c`."""
+    """A function of `elementary.c` and `threads.c`."""
     arguments = ", ".join(f"{{{k}}}" for k in range(len(rules)))
     return Elementwise(f"{name}_{{t}}({arguments})", rules, steep)
 
@@ -89,8 +89,8 @@ OPERATIONS = {
     "detach": _code("{0}"),
     "copy": _code("{0}", _same),
     # A cotangent that counts only under a mask. Elsewhere it is 0 already, unless it is not finite.
-    "counted": _code("WHERE({t}, {0}, {1}, ({t}){{0}})"),
-    "displacement": _code("({t}){{0}}", _same),
+    "counted": _code("WHERE({t}, {0}, {1}, SPLAT({t}, 0))"),
+    "displacement": _code("SPLAT({t}, 0)", _same),
     "lt": _code("MASK({0} < {1})"),
     "le": _code("MASK({0} <= {1})"),
     "eq": _code("MASK({0} == {1})"),
@@ -108,7 +108,7 @@ OPERATIONS = {
     "abs": _code("ABS({t}, {0})", lambda g, y, x: g * apply("sign", x)),
     "sign": _code("CAST(MASK({0} < 0) - MASK({0} > 0), {t})", _flat),
     "relu": _code(
-        "WHERE({t}, MASK({0} < 0), ({t}){{0}}, {0})", lambda g, y, x: where(y <= 0, 0, g)
+        "WHERE({t}, MASK({0} < 0), SPLAT({t}, 0), {0})", lambda g, y, x: where(y <= 0, 0, g)
     ),
     "maximum": _code(
         "MAXIMUM({t}, {0}, {1})",

@@ -9,20 +9,14 @@ from torch import Tensor
 from ...core.autograd import pull_back
 from ...spec.errors import FailedError
 from ..kernel import Group
-from .function import Function
+from .function import Function, flat
 from .graph import DIRECTION, WEIGHTS
-from .kernel import Stage, in_lanes, padded, run
+from .kernel import Stage, run
 
 # A power of the precision's epsilon. Sums run in another order here, and stiffness amplifies that.
 TOLERANCE = 0.4
 # Rounding can also put a row on the other side of a kink.
 SHARE_OF_OUTLIERS = 0.1
-
-
-def flat(tensors: Sequence[Tensor]) -> Tensor:
-    """As a shared buffer."""
-    with torch.no_grad():
-        return torch.cat([x.flatten() for x in tensors])
 
 
 def by_entry(x: Tensor, rows: int) -> Tensor:
@@ -41,7 +35,7 @@ class KernelProbe:
         self.function, self.inputs = function, inputs
         self.weights, self.constants = [x.detach() for x in weights], constants
         self.tables = function.tables(constants)
-        self.generator = torch.Generator().manual_seed(0)
+        self.device, self.generator = function.target.device, torch.Generator().manual_seed(0)
 
     def values(self) -> list[Tensor]:
         function, wanted = self.function, {"y": self.function.output_types}
@@ -51,11 +45,12 @@ class KernelProbe:
     def adjoint(self, cotangents: Group) -> list[Tensor]:
         function = self.function
         pairs = zip(cotangents, function.output_types, strict=True)
-        given = {
-            "gy": [torch.zeros(y.shape, dtype=y.dtype) if x is None else x for x, y in pairs],
-            "hy": [torch.tensor(x is not None) for x in cotangents],
-            "hx": [torch.tensor(False)] * len(self.inputs),
-        }
+        with self.device:
+            given = {
+                "gy": [torch.zeros(y.shape, dtype=y.dtype) if x is None else x for x, y in pairs],
+                "hy": [torch.full((), x is not None) for x in cotangents],
+                "hx": [torch.full((), False)] * len(self.inputs),
+            }
         return self._run(function.adjoint_stages, given, {"gx": function.input_types})[0]
 
     def jet(
@@ -78,7 +73,8 @@ class KernelProbe:
 
     def verify_jet(self) -> None:
         """By the two derivatives of each row's share in a random sum of the outputs."""
-        function, t = self.function, torch.zeros((), dtype=torch.float64, requires_grad=True)
+        function = self.function
+        t = torch.zeros((), dtype=torch.float64, device=self.device, requires_grad=True)
         rates = [
             self.random(x) * (k in function.inputs and x.shape[:1] == (function.rows,))
             for k, x in enumerate(self.inputs)
@@ -116,14 +112,14 @@ class KernelProbe:
         ]
 
     def random(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=self.generator).to(like.dtype)
+        return torch.randn(like.shape, generator=self.generator, device="cpu").to(like)
 
     def require_close(
         self, found: Sequence[Tensor], expected: Group, what: str, only_finite: bool = False
     ) -> None:
         """On the scale of each row and of a typical one."""
         rows = self.function.rows
-        wrong = torch.zeros(rows, dtype=torch.bool)
+        wrong = torch.zeros(rows, dtype=torch.bool, device=self.device)
         for x, y in zip(found, expected, strict=True):
             if not x.numel() or (what != "values" and x.shape[:1] != (rows,)):
                 continue
@@ -148,20 +144,21 @@ class KernelProbe:
         wanted: dict[str, Any],
         direction: Sequence[Tensor] = (),
     ) -> list[list[Tensor]]:
-        rows, real = self.function.rows, self.function.real
+        rows, target = self.function.rows, self.function.target
         ports = self.tables | {
             name: flat(x) for name, x in ((WEIGHTS, self.weights), (DIRECTION, direction)) if x
         }
         for prefix, group in {"x": self.inputs, **given}.items():
             ports |= {
-                f"{prefix}{k}": in_lanes(by_entry(x, rows), real) for k, x in enumerate(group)
+                f"{prefix}{k}": target.in_lanes(by_entry(x, rows)) for k, x in enumerate(group)
             }
         found = []
         for prefix, types in wanted.items():
             views = []
             for k, (shape, dtype, _) in enumerate(types):
                 batched = shape[:1] == (rows,)
-                port = torch.zeros(shape[batched:].numel(), padded(rows, real), dtype=dtype)
+                size = shape[batched:].numel(), target.padded(rows)
+                port = torch.zeros(size, dtype=dtype, device=self.device)
                 ports[f"{prefix}{k}"] = port
                 views.append((port.T[:rows] if batched else port[:, 0]).view(shape))
             found.append(views)

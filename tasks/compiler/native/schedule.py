@@ -185,17 +185,18 @@ def allocated(
     last |= dict.fromkeys(outputs, len(items))
 
     offsets, workspace = dict[Node, int](), 0
-    free, ending = defaultdict[int, list[int]](list), defaultdict[int, list[Node]](list)
+    free, ending = defaultdict[object, list[int]](list), defaultdict[int, list[Node]](list)
     for k, item in enumerate(items):
         for x in made_by(item):
             if last.get(x, k) > k and (x.size > 1 or parts[last[x]] != parts[k]):
-                if free[size := _bytes(x)]:
-                    offsets[x] = free[size].pop()
+                # A place keeps its type, or on a GPU one thread's entries would cover another's.
+                if spare := free[x.dtype, x.size]:
+                    offsets[x] = spare.pop()
                 else:
-                    offsets[x], workspace = workspace, workspace + size
+                    offsets[x], workspace = workspace, workspace + _bytes(x)
                 ending[last[x]].append(x)
         for x in ending.pop(k, ()):
-            free[_bytes(x)].append(offsets[x])
+            free[x.dtype, x.size].append(offsets[x])
     return offsets, workspace
 
 

@@ -12,7 +12,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -49,14 +49,9 @@ def library(
     source: str, real: torch.dtype, floats: Sequence[torch.dtype] = (), straight: bool = False
 ) -> ctypes.CDLL:
     """Load generated code, which calls the elementary functions for these `floats`."""
-    objects = [
-        _built(
-            "".join([f"#define FLOAT_BYTES {x.itemsize}\n", *map(text_of, ROUTINES)]),
-            real,
-            (*HAND_WRITTEN, "-c"),
-        )
-        for x in sorted(floats, key=str)
-    ]
+    routines = "".join(map(text_of, ROUTINES))
+    options = *HAND_WRITTEN, "-c"
+    objects = [_built(naming(x) + routines, real, options) for x in sorted(floats, key=str)]
     own = STRAIGHT_IN_GCC if straight else SKIPPED_BY_GCC
     skipped = () if "__clang__" in _identity(compiler()) else own
     return _loaded(_built(source, real, (*GENERATED, *skipped, "-shared"), objects))
@@ -72,6 +67,16 @@ def hand_written(package: str, name: str, real: torch.dtype) -> ctypes.CDLL:
 @cache
 def text_of(name: str, package: str = __package__) -> str:
     return files(package).joinpath(name).read_text("utf-8")
+
+
+def naming(dtype: torch.dtype) -> str:
+    """The macros by which routines that are written once become those of one float."""
+    size, chosen = dtype.itemsize, "single" if dtype == torch.float32 else "twice"
+    return (
+        "#undef FLOAT_BYTES\n#undef NAME\n#undef BY_WIDTH\n"
+        f"#define FLOAT_BYTES {size}\n#define NAME(f) f##_f{8 * size}\n"
+        f"#define BY_WIDTH(single, twice) {chosen}\n"
+    )
 
 
 def compiler() -> tuple[str, ...]:
@@ -101,23 +106,31 @@ def _built(
 ) -> Path:
     source = f"#define REAL_BYTES {real.itemsize}\n{text_of('lanes.h')}\n{source}"
     command = compiler()
-    key = repr((source, command, OPTIONS, options, [x.name for x in objects], _identity(command)))
     suffix = ".o" if "-c" in options else ".so"
+
+    def build(output: Path) -> None:
+        linked = [*map(str, objects), "-lm"] if suffix == ".so" else []
+        inputs = ["-x", "c", "-", "-x", "none", *linked]
+        _run([*command, *OPTIONS, *options, *inputs, "-o", str(output)], source)
+
+    key = source, command, OPTIONS, options, [x.name for x in objects], _identity(command)
+    return cached(key, suffix, build)
+
+
+def cached(key: object, suffix: str, build: Callable[[Path], None]) -> Path:
+    """The file that `build` writes. The key's `repr` must hold all that its content depends on."""
     try:
-        entry = cache_folder() / _digest(key.encode())
+        entry = cache_folder() / digest(repr(key).encode())
         for path in sorted(entry.glob(f"*{suffix}")):
             # Another process may be removing the same damaged file.
             with suppress(FileNotFoundError):
-                if _digest(path.read_bytes()) == path.stem:
+                if digest(path.read_bytes()) == path.stem:
                     return path
                 path.unlink()
         entry.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=entry) as scratch:
-            output = Path(scratch, "output")
-            linked = [*map(str, objects), "-lm"] if suffix == ".so" else []
-            inputs = ["-x", "c", "-", "-x", "none", *linked]
-            _run([*command, *OPTIONS, *options, *inputs, "-o", str(output)], source)
-            return output.replace(entry / f"{_digest(output.read_bytes())}{suffix}")
+            build(output := Path(scratch, "output"))
+            return output.replace(entry / f"{digest(output.read_bytes())}{suffix}")
     except OSError as error:
         raise FailedError(f"the cache of kernels cannot be used: {error}") from error
 
@@ -130,10 +143,14 @@ def _run(command: list[str], source: str) -> str:
     except OSError as error:
         raise FailedError(f"the C compiler does not start: {error}") from error
     if done.returncode:
-        lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
-        line = next((x for x in lines if "error" in x), lines[-1])
-        raise FailedError(f"the C compiler failed: {line.strip()}")
+        reason = first_error(done.stderr) or f"exit status {done.returncode}"
+        raise FailedError(f"the C compiler failed: {reason}")
     return done.stdout
+
+
+def first_error(log: str) -> str:
+    lines = log.strip().splitlines() or [""]
+    return next((x for x in lines if "error" in x), lines[-1]).strip()
 
 
 def _loaded(path: Path) -> ctypes.CDLL:
@@ -143,5 +160,5 @@ def _loaded(path: Path) -> ctypes.CDLL:
         raise FailedError(f"a kernel does not load: {error}") from error
 
 
-def _digest(content: bytes) -> str:
+def digest(content: bytes) -> str:
     return sha256(content).hexdigest()[:32]
