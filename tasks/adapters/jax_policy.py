@@ -77,14 +77,17 @@ class JaxPolicy(nn.Module):
     @property
     def params(self) -> Any:
         """The parameters as they are now, in the pytree that was given, as NumPy arrays."""
-        return self.network.skeleton.filled([x.detach().cpu().numpy().copy() for x in self.leaves])
+        return self.network.skeleton.filled(_copied(self.leaves))
 
-    def as_pytree(self, tensors: Mapping[str, Tensor], constants: bool = True) -> Any:
-        """JAX arrays in the form of `params`, from a tensor for each name in `state_dict`."""
-        import jax
+    def as_gradient(self, parts: Mapping[str, Tensor]) -> Any:
+        """NumPy arrays in the form of `params`, from a tensor for each parameter's name.
 
-        arrays = [tensors[name].detach().cpu().numpy().copy() for name in self._leaves]
-        return self.network.skeleton.filled(jax.device_put(arrays), constants)
+        Frozen leaves get zeros, which are floats even for an integer, since optax needs that.
+        """
+        like = next(self.parameters())
+        pairs = zip(self._leaves, self.leaves, strict=True)
+        tensors = [parts.get(name, like.new_zeros(x.shape)) for name, x in pairs]
+        return self.network.skeleton.filled(_copied(tensors), constants=False)
 
     @property
     def is_all_jax(self) -> bool:
@@ -130,6 +133,10 @@ class JaxPolicy(nn.Module):
         with configured(needs_x64(like.dtype)):
             memory = jax.tree.map(lambda x: to_torch(x, like.device), self._first_memory(rows))
         return jax.tree.map(lambda x: x.to(like) if x.is_floating_point() else x, memory)
+
+
+def _copied(tensors: Iterable[Tensor]) -> list[np.ndarray[Any, Any]]:
+    return [x.detach().cpu().numpy().copy() for x in tensors]
 
 
 def _array(leaf: Any) -> np.ndarray[Any, Any]:

@@ -118,9 +118,7 @@ class JaxWindow:
             gradient, result = self._updates.gradient(
                 window.finished(), estimator, self._every or 1
             )
-        parts = window.actor.unflatten(gradient)
-        zeros = {name: torch.zeros_like(x) for name, x in self._policy.named_buffers()}
-        grads = self._policy.as_pytree(parts | zeros, constants=False)
+        grads = _in_jax(self._policy.as_gradient(window.actor.unflatten(gradient)))
         return window.output(reported(result, 3), grads=grads)
 
     def update(
@@ -154,7 +152,7 @@ class JaxWindow:
             descent, every = Descent(stepper, max_norm, reuse), self._every or ANALYZE_EVERY
             result = self._updates.update(window.finished(), estimator, every, descent)
         self._values_ahead = window.steps.values_ahead
-        params = self._policy.as_pytree(self._policy.state_dict())
+        params = _in_jax(self._policy.params)
         return window.output(reported(result, 3), params=params, opt_state=stepper.opt_state)
 
     def _rolled_out(self, params: Any, state: Any, key: Any, value_params: Any) -> "_JaxClosed":
@@ -202,6 +200,12 @@ class JaxWindow:
         actor = actor_for(self._policy, observation, rows, self.settings)
         with actor.isolated():
             return WindowLoops(self._step, self._value, actor, actor.adopt(observation), layout)
+
+
+def _in_jax(tree: Any) -> Any:
+    import jax
+
+    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, tree)
 
 
 class _JaxSteps(WindowSteps):

@@ -26,10 +26,11 @@ class OptaxSteps(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         leaves, skeleton = self.policy.leaves, self.policy.network.skeleton
-        grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+        named = self.policy.named_parameters()
+        grads = self.policy.as_gradient({name: x.grad for name, x in named if x.grad is not None})
         with configured(x64 := needs_x64(*(x.dtype for x in leaves))):
-            trees = (skeleton.filled([to_jax(x, x64) for x in xs], False) for xs in (leaves, grads))
-            self.opt_state, params = _STEPPED(self.optimizer, self.opt_state, *trees)
+            params = skeleton.filled([to_jax(x, x64) for x in leaves], constants=False)
+            self.opt_state, params = _STEPPED(self.optimizer, self.opt_state, params, grads)
         pairs = zip(leaves, jax.tree.leaves(jax.device_get(params)), strict=True)
         for leaf, array in pairs:
             if leaf.requires_grad:  # Weight decay would move the frozen ones too.

@@ -10,7 +10,15 @@ from gradsweep.tasks.checkpoints import load_checkpoint
 
 jax = pytest.importorskip("jax")
 import jax.numpy as jnp  # noqa: E402
-from jax_twins import Point, TorchPolicy, TorchTwin, assert_same, jax_policy, weights  # noqa: E402
+from jax_twins import (  # noqa: E402
+    Point,
+    TorchPolicy,
+    TorchTwin,
+    assert_same,
+    jax_policy,
+    network,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 
@@ -67,6 +75,14 @@ def test_a_pickled_pytree_loads_whole_or_not_at_all():
     del saved["b"]
     with pytest.raises(ValueError, match="it lacks b"):
         load_checkpoint(jax_policy(), pickle.dumps(saved))
+
+
+def test_training_with_a_critic_leaves_all_of_the_policy_in_its_params():
+    policy, shape = jax_policy(), {"horizon": 2, "trajectories": 8, "discount": 0.9}
+    gradsweep.train(TorchTwin(), policy, critic={"hidden": [2]}, iterations=2, check=False, **shape)
+    seen = TorchTwin().observe(TorchTwin().init(1, None))
+    in_jax = network(np, policy.params, {name: x.numpy() for name, x in seen.items()})
+    np.testing.assert_allclose(policy(seen)[0].detach(), in_jax[0], 1e-12)
 
 
 def test_a_hook_is_not_skipped():

@@ -307,6 +307,18 @@ def test_numpys_float64_and_pixels_in_an_ordered_dictionary_are_read_as_jax_read
     np.testing.assert_array_equal(out.trajectories.obs["x"][0], state.x)
 
 
+def test_a_frozen_normaliser_with_an_integer_count_passes_through_optax():
+    def normalised(params, obs):
+        return (obs - params["statistics"]["mean"]) @ params["gain"]
+
+    step, state = drifting()
+    params = {"gain": GAIN, "statistics": {"mean": np.ones(1), "count": np.uint32(2**31 + 1)}}
+    optimizer = optax.chain(optax.clip_by_global_norm(1e-3), optax.sgd(1.0))
+    window = gradsweep.JaxWindow(step, normalised, frozen="statistics", horizon=1)
+    out = window.update(params, state, KEY, optimizer, optimizer.init(params), reuse=False)
+    assert_close(out.params, params | {"gain": GAIN - 1e-3})
+
+
 def test_a_float_is_not_rounded_where_the_first_state_had_an_integer():
     step, state = drifting(reward=lambda state: state.info["bonus"])
     window = gradsweep.JaxWindow(step, linear, horizon=1, check=False, estimators=["score"])
