@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from itertools import takewhile
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ from ..spec.findings import Finding
 from ..spec.remedies import Remedy
 from ..spec.results import Result
 from ..spec.settings import METHODS
-from ..spec.stages import Analysis, Summary, merge
+from ..spec.stages import Analysis, merge
 from ..stats.best_step import BestStep
 from ..stats.estimate import Estimate, estimate
 from ..stats.evidence import Evidence
@@ -37,6 +38,8 @@ from ..stats.pool import Update
 from ..stats.recipes import Question
 from ..stats.verdict import FEWEST_TRAJECTORIES
 from .source import Passes, TrajectorySource
+
+Output = TypeVar("Output")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,10 +145,14 @@ class Driver(Analysis):
                 samples = self.source.own_samples(estimate, self._direction(estimate))
                 pilot = replace(pilot, samples=samples)
             elif not reason and (settings.searches or needs_pilot(self.methods, capabilities)):
-                with self._replaying(estimate) as simulator:
-                    direction = self._direction(estimate)
-                    pilot = run_pilot(simulator, direction, self.methods, capabilities)
+                first = range(min(self.bundle_size(estimate.evidence.failures), self.blocks))
+                pilot = next(self._in_bundles(partial(self._pilot, estimate), first))
         return Piloted(**vars(estimate), pilot=pilot, no_rollouts=reason)
+
+    def _pilot(self, estimate: Estimate, bundle: range) -> Pilot:
+        with self._replaying(estimate) as simulator:
+            direction = self._direction(estimate)
+            return run_pilot(simulator, bundle, direction, self.methods, estimate.capabilities)
 
     def measure(self, piloted: Piloted, blocks: range) -> Samples:
         if piloted.no_rollouts:
@@ -192,7 +199,7 @@ class Driver(Analysis):
     def _bundle_size(self) -> int:
         return self.source.bundle_size()
 
-    def _in_bundles(self, stage: Callable[[range], Summary], blocks: range) -> Iterator[Summary]:
+    def _in_bundles(self, stage: Callable[[range], Output], blocks: range) -> Iterator[Output]:
         """The stage on these blocks, in as few bundles as fit. A short last block runs alone."""
         last = self.blocks - 1 if self.settings.trajectories % self.settings.block else None
         while blocks:

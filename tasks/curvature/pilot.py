@@ -1,6 +1,7 @@
 """The first blocks of the curvature stage, which find the distances that all the others use."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -31,39 +32,46 @@ class Pilot:
     samples: Samples = field(default_factory=lambda: Samples({}))
     """With the losses at the distances of `orders` only."""
     losses: dict[float, Array] = field(default_factory=dict)
-    """At every distance that the pilot tried."""
+    """Of the trajectories that chose the distances, at every distance that they tried."""
     stencils: Stencils = field(default_factory=Stencils)
 
 
 def run_pilot(
-    simulator: Simulator, direction: Tensor, methods: tuple[str, ...], capabilities: Capabilities
+    simulator: Simulator,
+    bundle: range,
+    direction: Tensor,
+    methods: tuple[str, ...],
+    capabilities: Capabilities,
 ) -> Pilot:
+    """It measures all of the first `bundle`, but only its first few blocks choose the distances."""
     problem, settings = simulator.problem, simulator.problem.settings
     differences = _takes_differences(methods, capabilities)
     count = max(min(-(-ENOUGH_TRAJECTORIES // problem.block), problem.blocks // 3), 1)
     frugal = simulator.is_costly and settings.curvature is None
 
-    def block(index: int, orders: Orders) -> Samples:
-        return measure_blocks(simulator, range(index, index + 1), direction, orders, capabilities)
+    def at_zero(blocks: range, orders: Orders) -> Samples:
+        return measure_blocks(simulator, blocks, direction, orders, capabilities)
 
     if not (settings.searches or differences):  # Then the natural step is all there is to find.
-        first = block(0, Orders(methods))
-        return Pilot(Orders(_still_useful(methods, first), (), first.scale), 1, first)
+        first = at_zero(bundle, Orders(methods))
+        return Pilot(Orders(_still_useful(methods, first), (), first.scale), len(bundle), first)
 
-    first = block(0, Orders(methods, (0.0,)))
+    first = at_zero(bundle, Orders(methods, (0.0,)))
     orders = Orders(_still_useful(methods, first), (0.0,), first.scale)
-    samples = reduce(Samples.merge, (block(k, orders) for k in range(1, count)), first)
-    losses, widths, errors = dict(samples.losses), list[float](), list[str]()
+    rest = bundles(range(len(bundle), count), len(bundle))
+    samples = reduce(Samples.merge, (at_zero(blocks, orders) for blocks in rest), first)
+    losses = {0.0: samples.losses[0.0][: count * problem.block]}
+    widths, errors = list[float](), list[str]()
 
-    def measure(*distances: float) -> dict[float, Array]:
-        blocks = bundles(range(count), 1)
-        parts = [losses_at(simulator, x, direction, distances, first.scale) for x in blocks]
+    def measure(distances: Sequence[float], blocks: range = range(count)) -> dict[float, Array]:
+        each = bundles(blocks, len(bundle))
+        parts = [losses_at(simulator, x, direction, distances, first.scale) for x in each]
         errors.extend(error for _, error in parts if error)
-        return {x: np.concatenate([found[x] for found, _ in parts]) for x in distances}
+        return {x: np.concatenate([[], *(found[x] for found, _ in parts)]) for x in distances}
 
     def add_pairs(*natural_steps: float) -> None:
         widths.extend(new := [x * first.scale for x in natural_steps])
-        losses.update(measure(*(sign * width for width in new for sign in (1, -1))))
+        losses.update(measure([sign * width for width in new for sign in (1, -1)]))
 
     if differences and not frugal and not samples.precision.skip_reason("finite_difference"):
         add_pairs(*WIDTHS)
@@ -76,21 +84,22 @@ def run_pilot(
     if settings.searches:
         # A frugal block takes 6 of its 7 rollouts. The rest go to the quick checks and the pilot.
         left = max(problem.blocks - math.ceil(CHECKED_STEPS / settings.horizon), 0)
-        spare = SHARED_STEPS + left // count
-        rollouts = min(spare, MOST_STEPS) if frugal else MOST_STEPS
-        losses = search(lambda x: measure(x)[x], losses, rollouts)
+        rollouts = min(SHARED_STEPS + left // count, MOST_STEPS) if frugal else MOST_STEPS
+        losses = search(lambda x: measure([x])[x], losses, rollouts)
         kept = shortlist(Line(losses), SHARED_STEPS) if count < problem.blocks else list(losses)
         shared = [*dict.fromkeys(shared + kept)]
 
-    stencils = Stencils.of(problem.actor, direction, widths)
-    samples = replace(samples, losses={x: losses[x] for x in shared}, usage=simulator.usage)
+    others = measure(shared[1:], bundle[count:])
+    whole = samples.losses | {x: np.concatenate([losses[x], others[x]]) for x in others}
+    samples = replace(samples, losses=whole, usage=simulator.usage)
     samples = replace(samples, step_error=next(iter(errors), ""))
+    stencils = Stencils.of(problem.actor, direction, widths)
     if _checks_backward(methods, capabilities) and not samples.failure:
         samples = replace(
             samples, failure=wrong_double_backward(samples, levels(samples, stencils))
         )
     orders = Orders(_still_useful(methods, samples), tuple(shared), samples.scale)
-    return Pilot(orders, count, samples, losses, stencils)
+    return Pilot(orders, max(count, len(bundle)), samples, losses, stencils)
 
 
 def needs_pilot(methods: tuple[str, ...], capabilities: Capabilities) -> bool:

@@ -48,7 +48,7 @@ def search_points(falls: dict[float, Mean]) -> Search:
 
 
 def measured_step(pilot: Pilot, samples: Samples) -> BestStep:
-    found = best_step(list(samples.losses), list(samples.losses.values()), pilot.samples.count)
+    found = best_step(list(samples.losses), list(samples.losses.values()), len(pilot.losses[0.0]))
     longest = "this is the longest step that was tried, and a longer one may gain more"
     notes = [longest if found.best_step == max(pilot.losses) else found.step_note]
     return replace(found, step_note="; ".join(filter(None, [*notes, samples.step_error])))

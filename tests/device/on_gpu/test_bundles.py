@@ -50,7 +50,9 @@ def test_the_numbers_are_those_of_single_blocks(case, capsys):
     found = analyzed("cuda")
     assert max(batch_sizes(capsys)) == 64
     assert_same_numbers(found, expected)
-    assert found.simulator_steps == expected.simulator_steps
+    # The pilot warms its bundle up once more, in two parts.
+    again = 64 * CASES[case].get("warmup", 0)
+    assert found.simulator_steps == expected.simulator_steps + again
     assert found.verdict == expected.verdict
 
 
