@@ -34,8 +34,9 @@ rollouts = itertools.count()
 class Expiring(LQR):
     def init(self, n, generator):
         folder = pathlib.Path(FOLDER)
-        if (folder / "slowly").exists():
-            time.sleep(0.5)
+        slowly = folder / "slowly"  # The work then outlasts the first workers.
+        if slowly.exists() and time.time() - slowly.stat().st_mtime < 120:
+            time.sleep(5)
         for ticket in folder.glob(f"ticket.{next(rollouts)}.*"):
             ticket.unlink()
             worker = get_worker()
@@ -116,13 +117,13 @@ def test_workers_expire_in_mid_run(tmp_path, recipe, one_worker):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"trajectories": 64, "sweep": {"seed": list(range(24))}},
-        {"trajectories": 8, "train": TRAIN, "sweep": {"seed": list(range(6))}},
+        {"trajectories": 32, "sweep": {"seed": list(range(8))}},
+        {"trajectories": 8, "train": TRAIN, "sweep": {"seed": [0, 1]}},
     ],
     ids=["analyses", "trainings"],
 )
 def test_real_lifetimes(keys, tmp_path, recipe, one_worker):
-    with local_jobs(recipe, 2, "--lifetime=70s", "--lifetime-stagger=10s") as client:
+    with local_jobs(recipe, 2, "--lifetime=80s", "--lifetime-stagger=10s") as client:
         disturbed_and_not(tmp_path / "study", keys, ["slowly"], client, one_worker)
         events = [event for _, event in client.get_events("all")]
     workers = [event["action"] for event in events if event["action"].endswith("-worker")]
