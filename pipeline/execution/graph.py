@@ -9,8 +9,8 @@ each task takes its share of them and returns their summaries unmerged. These ar
 to right, as `analyze` does, and the bits do not depend on how the work was divided. Likewise the
 task `check` says how many blocks a GPU runs as one bundle, which leaves some tasks with no share.
 
-With `max_trajectories` a graph is one look. It starts from the stats that the last look saved, and
-if the batch must grow again it saves its own in place of a result.
+With `max_trajectories` a graph is one look. It starts from the failed checks and the stats that the
+last look saved, and if the batch must grow again it saves its own in place of a result.
 
 The scheduler unpickles these functions, so they import torch only when they run.
 """
@@ -79,17 +79,19 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
     count = 1 if settings.curvature == () else count
     curvatures = folded([add(curvature, k, k, count, checked, estimated) for k in range(count)])
     if job.grows:
-        return graph, add(write_look, 0, parts[0], estimated, *curvatures)
+        return graph, add(write_look, 0, checked, parts[0], estimated, *curvatures)
     return graph, add(write, 0, estimated, *curvatures)
 
 
 def saved_stats(job: Job, files: Files) -> StageOutput:
-    return StageOutput(read_stats(job.draft(), job.stamp, job.saved))
+    return StageOutput([stats for _, stats in read_stats(job.draft(), job.stamp, job.saved)])
 
 
 def check(job: Job, files: Files) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
-        return StageOutput((failures := analysis.check(), analysis.bundle_size(failures)))
+        saved = read_stats(job.draft(), job.stamp, job.saved) if job.saved else []
+        failures = saved[0][0] if saved else analysis.check()
+        return StageOutput((failures, analysis.bundle_size(failures)))
 
     return _stage(job, files, "check", work)
 
@@ -135,7 +137,12 @@ def write(job: Job, files: Files, estimated: StageOutput, *parts: StageOutput) -
 
 
 def write_look(
-    job: Job, files: Files, stats: StageOutput, estimated: StageOutput, *parts: StageOutput
+    job: Job,
+    files: Files,
+    checked: StageOutput,
+    stats: StageOutput,
+    estimated: StageOutput,
+    *parts: StageOutput,
 ) -> None:
     count = job.batches.stop * job.cell.settings.trajectories
 
@@ -150,7 +157,7 @@ def write_look(
             result = analysis.finish(estimated.open(), next(iter(_merged(parts)), None))
         require_current(job.run)
         if undecided := result is None or result.values.get("stop_reason") == LIMIT:
-            write_stats(draft, job.stamp, count, stats.open()[0])
+            write_stats(draft, job.stamp, count, (checked.open()[0], stats.open()[0]))
         if result is None:
             draft.save({"status": "pending", "trajectories": count})
         else:

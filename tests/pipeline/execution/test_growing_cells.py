@@ -46,6 +46,21 @@ def test_a_higher_limit_continues_undecided_cells_and_simulates_nothing_twice(
     assert no_calls == [0, 0]
 
 
+def test_a_growing_cell_runs_its_checks_once(tmp_path, one_worker):
+    """A new run builds the cell again, as another worker would."""
+    log, found, calls = tmp_path / "log", {}, {}
+    for store, limits in (("whole", [16]), ("grown", [8, 16])):
+        log.write_text("")
+        for limit in limits:
+            keys = {"estimators": STUDY["estimators"], "max_trajectories": limit, "check": True}
+            study = line_study(tmp_path, {"log": str(log), "gain": 0}, backend="eager", **keys)
+            found[store] = run(study, tmp_path / store, one_worker)
+        calls[store] = len(log.read_text().split())
+    assert found["grown"].trajectory_count == 16
+    xarray.testing.assert_equal(found["grown"], found["whole"])
+    assert calls["grown"] == calls["whole"]
+
+
 @pytest.mark.parametrize("limit", [None, 8])
 def test_a_store_of_fixed_batches_can_be_given_a_limit(limit, tmp_path, two_workers):
     def run_to(limit, store):

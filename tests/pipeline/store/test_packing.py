@@ -8,6 +8,7 @@ from sweeps import line_study, run
 
 from gradsweep.pipeline.store.chunks import Store
 from gradsweep.pipeline.store.packing import packed, unpacked
+from gradsweep.tasks.spec.findings import Finding
 from gradsweep.tasks.spec.results import Result
 
 
@@ -31,6 +32,7 @@ def test_records_come_back_with_their_types_and_bits():
     values = {
         (True, False): [np.float32(0.1), np.float64("inf"), 0.1, float("nan"), None, 2**70],
         "arrays": (np.arange(6).reshape(2, 3).T, np.zeros((0, 2)), np.array(["é", ""], object)),
+        "failed": (Finding("cut gradient", "failed", "it is 0", rules_out="pathwise"),),
         "record": ["record", "os", "system", {}],
     }
     value = Result(values, {"estimator": ("a",), "set": frozenset([1])})
