@@ -181,6 +181,18 @@ def _sinc(x: Tensor) -> Tensor:
     return torch.where(x == 0, 1 - (math.pi * math.pi / 6) * x * x, angle.sin() / angle)
 
 
+def _huber(x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1) -> Tensor:
+    size = (gap := x - target).abs()
+    near = torch.where(size <= delta, gap, 0.0)
+    return _reduced(
+        torch.where(size <= delta, near * near / 2, delta * (size - delta / 2)), reduction
+    )
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses.mean() if reduction == 1 else losses.sum() if reduction else losses
+
+
 def _times(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
 
@@ -208,12 +220,14 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "gelu": _gelu,
     "grid_sampler_2d": _sampled,
     "hardtanh": _hardtanh,
+    "huber_loss": _huber,
     "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
     "lerp": _lerp,
     "log10": lambda x: x.log() / math.log(10),
     "log2": lambda x: x.log() / math.log(2),
     "logsumexp": _logsumexp,
     "mish": lambda x: x * aten.softplus(x, 1, 40).tanh(),
+    "mse_loss": lambda x, target, reduction=1: _reduced((gap := x - target) * gap, reduction),
     "mv": lambda a, b: a.mm(b.unsqueeze(1)).squeeze(1),
     "native_batch_norm": _batch_norm,
     "native_layer_norm": _layer_norm,

@@ -1,14 +1,21 @@
 """How each ATen operation maps jets. None stands for a derivative that is known to be zero.
 
 A rule takes the operation, its output and its arguments. At a kink it takes autograd's side.
+Elementwise functions have their derivatives from the table in `native/operations.py`.
 """
 
-import math
+import operator
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .native.derivatives import Jets
+from .native.graph import Node, ancestors, apply, literal, load
+from .native.operations import power
+from .native.schedule import distinct
 
 Part = Tensor | None
 Jet = tuple[Part, Part]
@@ -174,23 +181,6 @@ def _relu(func: Any, out: Tensor, x: Tensor) -> Any:
     return _each(lambda part: torch.ops.aten.threshold_backward(part, out, 0), jet_of(x))
 
 
-@rule("clamp", "clamp_min", "clamp_max")
-def _clamp(func: Any, out: Tensor, x: Tensor, *bounds: Any) -> Any:
-    if any(jet_of(bound)[0] is not None for bound in bounds):
-        return NotImplemented
-    return _selected(out == x, jet_of(x))
-
-
-@rule("maximum", "minimum")
-def _extreme(func: Any, out: Tensor, a: Tensor, b: Tensor) -> Any:
-    """A tie takes the mean of both sides."""
-    one, other = (
-        _selected(out == a, jet_of(a), jet_of(b)),
-        _selected(out == b, jet_of(b), jet_of(a)),
-    )
-    return tuple(None if x is None else (x + y) / 2 for x, y in zip(one, other, strict=True))
-
-
 @rule("linalg_vector_norm")
 def _norm(
     func: Any,
@@ -285,57 +275,57 @@ def _tanh(func: Any, out: Tensor, x: Tensor) -> Any:
     return first, torch.addcmul(torch.ops.aten.tanh_backward(x2, out), out * first, x1, value=-2)
 
 
-def _elementwise(derivatives: Callable[..., Any], steep: bool) -> Rule:
-    """From a function of (x, f(x), options) that gives f' and f''.
+@rule(
+    "abs", "acos", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erf", "exp", "expm1"
+)
+@rule("clamp", "clamp_max", "clamp_min", "hypot", "log", "log1p", "maximum", "minimum", "pow")
+@rule("reciprocal", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan")
+def _elementwise(func: Any, out: Tensor, *args: Any) -> Any:
+    name = func.overloadpacket.__name__
+    if name == "clamp" and (len(args) < 3 or args[1] is None or args[2] is None):
+        name = "clamp_max" if args[1] is None else "clamp_min"
+    elif name == "reciprocal":
+        name, args = "div", (1, *args)
+    operands = [x for x in args if x is not None]
+    known = {
+        f"{order} of {k}": part.to(out.dtype)
+        for k, x in enumerate(operands)
+        for order, part in enumerate((x, *jet_of(x)))
+        if isinstance(part, Tensor)
+    }
+    numbers = tuple(None if isinstance(x, Tensor) else x for x in operands)
+    nodes, (result, *jet) = _formulas(name, numbers, frozenset(known))
+    values: dict[Node | None, Any] = {result: out, None: None}
+    for x in (x for x in nodes if x not in values):
+        given = [values[y] for y in x.args]
+        if not given:
+            values[x] = known[x.detail] if x.op == "load" else x.detail
+        else:
+            if not any(isinstance(y, Tensor) for y in given):
+                given[0] = out.new_full((), given[0])
+            values[x] = (_OPERATORS.get(x.op) or getattr(torch, x.op))(*given)
+    return tuple(values[x] for x in jet)
 
-    A `steep` function has an infinite slope at 0, which must not spoil an input that stands still
-    there, as in sqrt(relu(x)).
-    """
 
-    def times(factor: Any, part: Tensor) -> Tensor:
-        return torch.where(part == 0, 0.0, factor * part) if steep else factor * part
+@lru_cache(maxsize=1024)
+def _formulas(
+    name: str, numbers: tuple[float | None, ...], known: frozenset[str]
+) -> tuple[list[Node], list[Node | None]]:
+    """The nodes in their order, and those of the result and its jet. `known` names the loads."""
 
-    def apply(func: Any, out: Tensor, x: Any, *rest: Any, **options: Any) -> Any:
-        if any(isinstance(option, Tensor) for option in rest):
-            return NotImplemented
-        found = derivatives(x, out, *rest, **options)
-        if found is NotImplemented:
-            return found
-        (slope, bend), (x1, x2) = found, jet_of(x)
-        assert x1 is not None
-        second = None if bend is None else times(bend * x1, x1)
-        return times(slope, x1), plus(second, None if x2 is None else times(slope, x2))
+    def part(order: int, k: int) -> Any:
+        return load(port, torch.float64) if (port := f"{order} of {k}") in known else None
 
-    return apply
+    args = [part(0, k) if x is None else literal(x, torch.float64) for k, x in enumerate(numbers)]
+    result = power(*args) if name == "pow" else apply(name, *args)
+    jets = Jets({x: (part(1, k), part(2, k)) for k, x in enumerate(args)}, [result])
+    roots = distinct([x for x in (result, jets.first[result], jets.second[result]) if x])
+    found = [None if x.op == "literal" else x for x in roots]  # Such a derivative is 0.
+    return ancestors(roots), [*found, None, None][:3]
 
 
-def _power(x: Tensor, y: Tensor, p: float) -> Any:
-    return (p, None) if p in (0, 1) else (p * x ** (p - 1), p * (p - 1) * x ** (p - 2))
-
-
-_DERIVATIVES: dict[str, Callable[..., Any]] = {
-    "abs": lambda x, y: (x.sign(), None),
-    "atan": lambda x, y: (1 / (1 + x * x), -2 * x / (1 + x * x) ** 2),
-    "cos": lambda x, y: (-x.sin(), -y),
-    "erf": lambda x, y: (slope := (-x * x).exp() * (2 / math.sqrt(math.pi)), -2 * x * slope),
-    "exp": lambda x, y: (y, y),
-    "expm1": lambda x, y: (y + 1, y + 1),
-    "log": lambda x, y: (1 / x, -1 / (x * x)),
-    "log1p": lambda x, y: (1 / (1 + x), -1 / (1 + x) ** 2),
-    "reciprocal": lambda x, y: (-y * y, 2 * y**3),
-    "rsqrt": lambda x, y: (-0.5 * y**3, 0.75 * y**5),
-    "sigmoid": lambda x, y: (y * (1 - y), y * (1 - y) * (1 - 2 * y)),
-    "sin": lambda x, y: (x.cos(), -y),
-    "tan": lambda x, y: (1 + y * y, 2 * y * (1 + y * y)),
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow", "lt", "le", "eq")},
+    **{"sum": operator.add, "div": operator.truediv, "and": operator.and_, "or": operator.or_},
 }
-RULES |= {name: _elementwise(derivatives, False) for name, derivatives in _DERIVATIVES.items()}
-RULES["sqrt"] = _elementwise(lambda x, y: (0.5 / y, -0.25 / y**3), True)
-
-
-@rule("pow")
-def _pow(func: Any, out: Tensor, x: Any, p: Any) -> Any:
-    if isinstance(p, Tensor):
-        return NotImplemented
-    if p != 2:
-        return _elementwise(_power, p < 2)(func, out, x, p)
-    return _product(torch.mul, out, x, x)
+"""Any other node is the function of torch that has its name."""

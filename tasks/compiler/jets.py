@@ -6,40 +6,19 @@ Nested `torch.func.jvp` does the same several times slower, since it multiplies 
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core.torch_private import (
-    DispatchMode,
-    is_view,
-    overload_name,
-    without_dynamo,
-    writes_in_place,
-)
+from ..core.torch_private import is_view, overload_name, writes_in_place
 from ..spec.errors import UnsupportedError
 from .decompositions import DECOMPOSITIONS
 from .jet_rules import CONSTANT, RULES, Jet, jet_of, set_jet
+from .modes import EagerMode
 from .sources import located, users_line
-
-
-class EagerMode(DispatchMode):
-    """A mode that Dynamo leaves alone."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._undo = ExitStack()
-
-    def __enter__(self) -> Any:
-        self._undo.enter_context(without_dynamo())
-        return super().__enter__()  # type: ignore[no-untyped-call]
-
-    def __exit__(self, *error: Any) -> None:
-        with self._undo:
-            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
 
 class Taylor(EagerMode):

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.precision import coarsest
 from ..core.torch_private import writes_in_place
 from .jet_rules import CONSTANT
-from .jets import EagerMode
+from .modes import EagerMode
 
 # Each has a kink where its value is 0, which a later square can smooth unbeknown to autograd.
 _MAGNITUDES = frozenset({"abs", "norm", "linalg_vector_norm", "hypot", "std", "dist"})

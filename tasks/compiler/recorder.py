@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from ..core.torch_private import UNSAFE_VIEW, version, writes_in_place
 from ..spec.errors import UnsupportedError
-from .jets import EagerMode
+from .modes import EagerMode
 from .program import CHECK, Operation, Program, Slot, TensorType, aten
 from .sources import located, users_line
 

@@ -37,6 +37,11 @@ FUNCTIONS = {
     "bases": lambda x: (x * x + 1).log2() + (x * x + 1).log10() + x.sin().exp2() + x.frac(),
     "angles": lambda x: x.deg2rad().sin() + x.rad2deg() + (x + 0.1).sinc(),
     "tables": lambda x: x.take(torch.searchsorted(MEAN, x) + torch.bucketize(x, MEAN, right=True)),
+    "losses": lambda x: (
+        functional.huber_loss(x, x.T, reduction="none", delta=0.8)
+        + functional.mse_loss(x, x.sin())
+        + functional.mse_loss(x, X.T, reduction="sum")
+    ),
     "pairs": lambda x: functional.pairwise_distance(x, x.T),
 }
 # Autograd has no second derivative of these.
@@ -46,6 +51,7 @@ ONCE = {
         X.sin()[None, None], x[None, None, :, :2] + 0.1, align_corners=False
     ),
 }
+CELLS = {"_thnn_fused_gru_cell": torch.nn.GRUCell, "_thnn_fused_lstm_cell": torch.nn.LSTMCell}
 
 
 def along_a_line(function):
@@ -93,7 +99,16 @@ def test_a_jet_that_autograd_lacks_agrees_with_differences(function):
 
 def test_every_decomposition_is_tested():
     used = set().union(*(names(program_of(f)[0]) for f in (FUNCTIONS | ONCE).values()))
-    assert used >= DECOMPOSITIONS.keys()
+    assert used | CELLS.keys() >= DECOMPOSITIONS.keys()
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_the_fused_cells_of_a_gpu_are_those_of_a_cpu(name):
+    cell, (hidden, before) = CELLS[name](3, 3).double(), (X.sin(), X.cos())
+    lstm = isinstance(cell, torch.nn.LSTMCell)
+    products = X.tanh() @ cell.weight_ih.T, hidden @ cell.weight_hh.T
+    found = DECOMPOSITIONS[name](*products, before if lstm else hidden, cell.bias_ih, cell.bias_hh)
+    torch.testing.assert_close(found, cell(X.tanh(), (hidden, before) if lstm else hidden))
 
 
 def test_an_operation_that_has_a_rule_stays():
