@@ -9,7 +9,7 @@ import numpy as np
 from ..spec.remedies import is_label
 from ..spec.results import Result
 from .bias import SquaredMean, pooled_mean
-from .errors import Errors, Interval, Z, errors_of
+from .errors import Errors, Interval, Z, errors_of, variances_of
 from .evidence import Evidence
 from .jumps import FEWEST_CROSSINGS
 from .pool import Series, Update
@@ -31,6 +31,8 @@ class Answer:
     """Why nothing that a jump could change has an upper bound, or ""."""
     few_crossed: bool
     """Whether that is so for the latest batch alone."""
+    outweighed: bool
+    """Whether one unseen jump would outweigh all the differences that were seen."""
 
 
 @np.errstate(all="ignore")
@@ -44,9 +46,9 @@ def answer(
     jump = next(filter(None, (row["jump"] for row in reversed(series.rows))), "")
     crossings = float(np.nansum(series("jump_crossings")))
     biased = bool(jump) or evidence.suspects_pathwise
-    names = [name for name, variance in latest["variance"].items() if math.isfinite(variance)]
-    errors = {name: errors_of(series, name, batch_size, biased, z) for name in names}
-    unbounded = _unbounded(evidence, jump, crossings, count)
+    errors = errors_of(series, batch_size, biased, z)
+    fall_weight = latest["unseen_weight"] if evidence.may_fall else 0.0
+    unbounded = _unbounded(fall_weight, jump, crossings, count)
     # What one batch alone reports needs crossings of its own.
     few = bool(unbounded) or (crossings > 0 and not latest["jump_crossings"] >= FEWEST_CROSSINGS)
 
@@ -61,9 +63,10 @@ def answer(
     values |= {"bias_pvalue": bias.pvalue if bias else math.nan, "pooled_updates": contest.updates}
 
     passes = bool(bias and bias.pvalue >= ALARM and contest.updates >= SETTLED)
-    signal, own = _signal(errors, passes and not contest.pathwise_is_mute, z), errors
+    signal = _signal(errors, passes and not contest.pathwise_is_mute, z)
+    own = {name: x.variance for name, x in errors.items()}
     if contest.updates > 1 or z != Z:
-        own = {name: errors_of(Series([latest]), name, batch_size, biased) for name in names}
+        own = variances_of(Series([latest]))
     rows = [
         _reported(name, x, own[name], signal, unbounded, few)
         if (x := errors.get(name))
@@ -71,13 +74,14 @@ def answer(
         for name in latest["variance"]
     ]
     values |= {key: np.array([row[key] for row in rows]) for key in rows[0]}
-    return Answer(Result(values), errors, unbounded, few)
+    outweighed = count < min(NO_FALLS, latest["unseen_weight"])
+    return Answer(Result(values), errors, unbounded, few, outweighed)
 
 
-def _unbounded(evidence: Evidence, jump: str, crossings: float, count: int) -> str:
+def _unbounded(fall_weight: float, jump: str, crossings: float, count: int) -> str:
     if jump and crossings < FEWEST_CROSSINGS and (crossings or count < OUT_OF_REACH):
         return f"too few trajectories crossed the jump at {jump}"
-    if not jump and count < min(NO_FALLS, evidence.fall_weight):
+    if not jump and count < min(NO_FALLS, fall_weight):
         return (
             f"none of the {count} trajectories fell, and a rare fall would outweigh all their "
             "other differences"
@@ -114,9 +118,9 @@ def _signal(errors: Mapping[str, Errors], pathwise_passes: bool, z: float) -> In
 
 
 def _reported(
-    name: str, pooled: Errors, own: Errors, signal: Interval, unbounded: str, few: bool
+    name: str, pooled: Errors, variance: Interval, signal: Interval, unbounded: str, few: bool
 ) -> dict[str, object]:
-    mse, variance, scale = pooled.mse, own.variance, pooled.variance.over(signal)
+    mse, scale = pooled.mse, pooled.variance.over(signal)
     note = unbounded
     if pooled.heavy and not note:
         note = f"{HEAVY_TAILS} the {name} variance, so it may be far larger"

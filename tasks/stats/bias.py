@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import gammaincc, ndtr
 
 from .covariance import Array
-from .moments import GROUPS, Moments
+from .moments import Moments
 
 LEVEL = 0.05
 # (z(0.975) + z(0.8))²: a squared mean of this many squared standard errors is found 4 times in 5.
@@ -34,19 +34,22 @@ class SquaredMean:
         return max(self.squared, 0.0) + z * self.se + z**2 * self.detectable / DETECTABLE
 
 
+UNMEASURED = SquaredMean(math.nan, math.nan, math.nan, math.nan)
+
+
 def pooled_mean(squares: Array, detectable: Array) -> SquaredMean:
     """From those of independent batches. The test takes each to be as skewed as it can be."""
     known = np.isfinite(squares)
     if not known.any():
-        return SquaredMean(math.nan, math.nan, math.nan, math.nan)
-    count, mean = int(known.sum()), float(squares[known].mean())
-    unit = float(detectable[known].max()) / DETECTABLE
+        return UNMEASURED
+    squares, noises = squares[known], detectable[known] / DETECTABLE
+    count, mean, unit = len(squares), float(squares.sum()) / len(squares), float(noises.max())
     if not 0 < unit < math.inf:
         return SquaredMean(mean, unit, 1.0, unit)
-    noises = detectable[known] / DETECTABLE / unit / count
-    second, third = np.square(noises).sum(), np.power(noises, 3).sum()
-    null = math.sqrt(2 * second + (COUPLING * noises.sum()) ** 2)
-    se = math.sqrt(null**2 + 4 * max(mean / unit, 0.0) * noises.sum() / count)
+    noises = noises / unit / count
+    first, second, third = (noises[:, None] ** [1, 2, 3]).sum(0).tolist()
+    null = math.sqrt(2 * second + (COUPLING * first) ** 2)
+    se = math.sqrt(null**2 + 4 * max(mean / unit, 0.0) * first / count)
     pvalue = _tail(mean / unit / null, 8 * third / null**3)
     return SquaredMean(mean, unit * se, pvalue, DETECTABLE * unit * math.sqrt(second))
 
@@ -61,34 +64,48 @@ def measure_bias(moments: Moments, estimator: int, reference: int, precision: fl
 
 def measure_contrast(moments: Moments, contrast: Array, rounding: float) -> SquaredMean:
     """The mean of the estimators' sum with these weights. A square below `rounding` is no bias."""
-    running, n = moments.running, moments.running.count
+    running = moments.running
     gap = float(np.square(contrast @ running.mean).sum())
-    variance = max(float(contrast @ running.covariance @ contrast), 0.0)
-
-    counts = np.bincount(moments.groups, minlength=GROUPS)
-    sums, counts = (contrast @ moments.group_sums)[counts > 0], counts[counts > 0]
-    # Fourth and sixth powers follow, so work in units of the largest sum.
-    unit = float(np.abs(sums).max()) or 1.0
-    sums = sums / unit
-    between = _off_diagonal(sums - np.outer(counts, sums.sum(0) / n))
-    pairs = n**2 - np.square(counts).sum()
-    # sqrt(trace Σ²) bounds the variance in any one direction, and sets the noise of the gap.
-    root = unit**2 * math.sqrt(np.square(between).sum() / pairs) if pairs else variance
-    noise = min(max(root, variance / math.sqrt(running.mean.shape[1])), variance) / n
-
-    squared = gap - variance / n
+    variance = np.maximum(contrast @ running.covariance @ contrast, 0.0)
+    sums = contrast @ moments.group_sums[moments.group_sizes > 0]
+    noise = float(noise_of_square(moments, sums, variance))
+    squared = float(gap - variance / running.count)
     return SquaredMean(
         squared,
         math.sqrt(noise) * math.sqrt(2 * noise + 4 * max(squared, 0.0)),
         _sign_flip_pvalue(sums) if gap > rounding else 1.0,
-        max(DETECTABLE * noise, rounding) if 2.0 ** (1 - len(sums)) < LEVEL else math.inf,
+        max(DETECTABLE * noise, rounding) if can_test(moments) else math.inf,
     )
 
 
+def can_test(moments: Moments) -> bool:
+    """Whether there are so many groups that their signs could show a mean at all."""
+    return bool(2.0 ** (1 - np.count_nonzero(moments.group_sizes)) < LEVEL)
+
+
+def noise_of_square(moments: Moments, sums: Array, variance: Array) -> Array:
+    """sqrt(trace Σ²) / n, which bounds a mean's variance in any one direction.
+
+    `sums` are [..., group, sketch], for the groups that are not empty, and `variance` is [...].
+    """
+    running, counts = moments.running, moments.group_sizes[moments.group_sizes > 0]
+    sums, unit = _scaled(sums)
+    between = _off_diagonal(sums - counts[:, None] / running.count * sums.sum(-2, keepdims=True))
+    pairs = running.count**2 - counts @ counts
+    root = unit**2 * np.sqrt(np.square(between).sum((-2, -1)) / pairs) if pairs else variance
+    noise: Array = np.clip(root, variance / math.sqrt(running.mean.shape[1]), variance)
+    return noise / running.count
+
+
+def _scaled(sums: Array) -> tuple[Array, Array]:
+    """Fourth and sixth powers follow, so work in units of the largest sum."""
+    largest = np.abs(sums).max((-2, -1))
+    unit = np.where(largest > 0, largest, 1.0)
+    return sums / unit[..., None, None], unit
+
+
 def _off_diagonal(rows: Array) -> Array:
-    products = rows @ rows.T
-    np.fill_diagonal(products, 0.0)
-    return products
+    return rows @ rows.swapaxes(-2, -1) * (1 - np.eye(rows.shape[-2]))
 
 
 def _sign_flip_pvalue(sums: Array) -> float:
@@ -96,7 +113,7 @@ def _sign_flip_pvalue(sums: Array) -> float:
 
     The statistic's first three cumulants under the signs are exact; a gamma law gives its tail.
     """
-    products = _off_diagonal(sums)
+    products = _off_diagonal(_scaled(sums)[0])
     deviation = math.sqrt(2 * np.square(products).sum())
     if deviation == 0:
         return 1.0

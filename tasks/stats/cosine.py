@@ -1,7 +1,6 @@
 """The cosine between an estimate and the true gradient, of which only a noisy copy is known."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import hadamard
@@ -10,56 +9,55 @@ from .covariance import Array
 from .moments import GROUPS, Moments
 
 # Balanced signs for the groups. Each row gives an error that the batch could as well have had.
-_SIGNS = np.vstack([hadamard(GROUPS)[1:], -hadamard(GROUPS)[1:]]).astype(float)
+_SIGNS = np.vstack([hadamard(GROUPS)[1:], -hadamard(GROUPS)[1:]])
+_MEAN_AND_SIGNS = np.hstack([np.ones((len(_SIGNS), 1)), _SIGNS])
 FEWEST_GROUPS = 8
 # The flips leave out the error of the variances, and near 1 the errors are skewed.
 WIDENING = 1.35
 
 
-@dataclass(frozen=True)
-class Cosine:
-    value: float = math.nan
-    se: float = math.nan
+def true_cosines(moments: Moments, mixes: Array, reference: int) -> Array:
+    """[mix, 2]: the cosine and its standard error, for the weights [mix, estimator].
 
-
-def true_cosine(moments: Moments, mix: Array, reference: int) -> Cosine:
-    """Of the mean g of the estimators' sum with weights `mix`, given the unbiased mean r:
+    For the mean g of such a sum of the estimators, and the unbiased mean r, it is
 
     (g·r - Cov(g, r) / n) / (‖g‖ sqrt(‖r‖² - Var(r) / n))
 
     The corrections take out the noise that the two share, and that which lengthens r. It is held
     within ±sqrt(1 - Var(g) / (n ‖g‖²)), the share of g's length that is not noise.
     """
-    running, n = moments.running, moments.running.count
-    weights = np.array([mix, np.arange(len(mix)) == reference])
-    used = weights.any(0)
-    weights = weights[:, used]
-    pair = weights @ running.mean[used]
-    noise = weights @ running.covariance[used][:, used] @ weights.T / n
-    products, counts = pair @ pair.T, np.bincount(moments.groups, minlength=GROUPS)
-    if not products.diagonal().all() or np.count_nonzero(counts) < FEWEST_GROUPS:
-        return Cosine()
-    signals = 1 - noise.diagonal() / products.diagonal()
-    if signals[1] <= 0:
-        return Cosine()
-    value = float(_estimate(products, noise))
+    running, n, counts = moments.running, moments.running.count, moments.group_sizes
+    weights = np.stack([mixes, np.zeros_like(mixes)], 1)  # [mix, g or r, estimator]
+    weights[:, 1, reference] = 1
+    products = weights @ (running.mean @ running.mean.T) @ weights.swapaxes(1, 2)
+    noise = weights @ running.covariance @ weights.swapaxes(1, 2) / n
+    signals = 1 - (noise / products).diagonal(0, 1, 2)
 
     # Repeat that where the truth is known: take r for it, and flip the groups' deviations.
-    sums = (weights @ moments.group_sums[:, used]).swapaxes(0, 1)
-    means = sums.sum(1, keepdims=True) / n
+    sums = np.tensordot(weights, moments.group_sums, (2, 1))
+    means = sums.sum(2, keepdims=True) / n
     deviations = (sums - counts[:, None] * means) / math.sqrt(n**2 - counts @ counts)
-    means *= np.sqrt(signals.clip(0))[:, None, None]
-    pairs, flat = (means + _SIGNS @ deviations).swapaxes(0, 1), deviations.reshape(2, -1)
-    found = _estimate(pairs @ pairs.swapaxes(1, 2), flat @ flat.T)
-    owns, truth = pairs[:, 0], means[1, 0]
-    errors = found - owns @ truth / np.linalg.norm(owns, axis=1) / np.linalg.norm(truth)
-    return Cosine(value, WIDENING * math.sqrt(np.mean(np.square(errors))))
+    terms = np.concatenate([means * np.sqrt(signals.clip(0))[..., None, None], deviations], 2)
+    gram = terms[:, :, None] @ terms[:, None].swapaxes(3, 4)  # [mix, 2, 2, term, term]
+    flipped = (_MEAN_AND_SIGNS @ gram * _MEAN_AND_SIGNS).sum(4).transpose(3, 0, 1, 2)
+    lengths = np.sqrt(flipped[..., 0, 0]) * np.sqrt(gram[:, 1, 1, 0, 0])
+    exact = _MEAN_AND_SIGNS @ gram[:, 0, 1, :, 0].T / lengths
+    errors = _estimate(flipped, gram[..., 1:, 1:].trace(0, 3, 4))[0] - exact
+
+    # The flips cannot show what the bound cut off, nor that r may be all noise.
+    value, unbounded = _estimate(products, noise)
+    doubts = np.hypot(unbounded.clip(-1, 1) - value, value * (1 - signals[:, 1]) / 2)
+    found = [value, np.hypot(WIDENING * np.sqrt(np.square(errors).mean(0)), doubts)]
+    known = (products[:, 0, 0] > 0) & (signals[:, 1] > 0)
+    return np.where(known & (np.count_nonzero(counts) >= FEWEST_GROUPS), found, np.nan).T
 
 
-def _estimate(products: Array, noise: Array) -> Array:
-    """From the inner products [..., 2, 2] of g and r, and the part of them that is noise."""
+def _estimate(products: Array, noise: Array) -> tuple[Array, Array]:
+    """From the inner products [..., 2, 2] of g and r, and the part of them that is noise.
+
+    With the bound, and without it.
+    """
     true, length = products - noise, np.sqrt(products[..., 0, 0])
     own = np.sqrt(true[..., 0, 0].clip(0))
     along = true[..., 0, 1] / np.sqrt(true[..., 1, 1].clip(1e-12 * products[..., 1, 1]))
-    bounded: Array = along.clip(-own, own) / length
-    return bounded
+    return along.clip(-own, own) / length, along / length

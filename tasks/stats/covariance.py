@@ -1,6 +1,7 @@
 """Means and centred second moments that merge without losing precision."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Self
 
@@ -40,7 +41,7 @@ class RunningCovariance:
         delta += self.mean
         return type(self)(count, delta, comoment, self.edges)
 
-    @property
+    @cached_property
     def covariance(self) -> Array:
         """[K, K], with ddof 1."""
         total: Array = self.comoment.sum(0)

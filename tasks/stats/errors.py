@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from .bias import SquaredMean, pooled_mean
+from .bias import DETECTABLE, SquaredMean, pooled_mean
+from .jumps import FEWEST_CROSSINGS
 from .pool import Series
 
 Z = 1.96
@@ -18,6 +20,10 @@ BELOW, ABOVE, UNSEEN_TAIL, UNSEEN_CHAOS = 1.3, 1.1, 1.8, 5.0
 WILD_PATHWISE, WILD_SCORE = 0.6, 1.1
 # The same, where it is noisier than score too, which the gradient of a gentle function never is.
 WILD_IF_LOUD = 0.12
+# A mix has the tail of score where its pathwise part has less than this share of its variance.
+MOSTLY_SCORE = 0.05
+# A batch misses an event 1 time in 20, if it would meet this many on average.
+MISSED = 3.0
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,10 @@ class Interval:
 
     def over(self, other: Self) -> "Interval":
         """The ratio of two independent quantities."""
+        tops = [[self.value, self.high], [other.high, other.value]]
+        logs = np.log(np.divide(tops, [[self.low, self.value], [other.value, other.low]]))
+        down, up = np.hypot(*np.where(np.isnan(logs), 0.0, logs))
         value = np.divide(self.value, other.value)
-        below = np.log([np.divide(self.value, self.low), np.divide(other.high, other.value)])
-        above = np.log([np.divide(self.high, self.value), np.divide(other.value, other.low)])
-        down, up = (math.hypot(*np.where(np.isnan(x), 0.0, x)) for x in (below, above))
         return Interval(value, value * np.exp(-down), value * np.exp(up))
 
 
@@ -55,7 +61,7 @@ class Errors:
     nonfinite: int
     batch_size: float
 
-    @property
+    @cached_property
     def mse(self) -> Interval:
         parts = zip(vars(self.variance).values(), vars(self.bias).values(), strict=True)
         return Interval(*(variance / self.batch_size + bias for variance, bias in parts))
@@ -65,49 +71,89 @@ class Errors:
         return self.variance.high == math.inf
 
 
-def errors_of(series: Series, name: str, batch_size: int, biased: bool, z: float = Z) -> Errors:
-    """`biased` says whether pathwise is known to be. Else only a bias that stands out counts."""
-    chaos = "pathwise" in series.rows[-1]["variance"] and is_wild(series, "pathwise")
-    series = series.measuring(name)
-    variance, scatter, index, counts = _pooled(series, name)
-    unseen = (UNSEEN_TAIL * index + UNSEEN_CHAOS * chaos) / math.sqrt(counts.sum())
-    high = variance * np.exp(z * (ABOVE * scatter + unseen))
-    high = math.inf if is_wild(series, name) or math.isnan(high) else high
+def errors_of(series: Series, batch_size: int, biased: bool, z: float = Z) -> dict[str, Errors]:
+    """Of each estimator that the latest update measured.
 
-    bias = pooled_mean(
-        series("bias_squared_by_estimator", name), series("bias_detectable_by_estimator", name)
-    )
-    alpha = series("alpha", name)[-1]
-    counted = biased or math.isnan(alpha) or bias.low(z) > 0 or math.isnan(bias.squared)
-    squares = series("gradient_norm", name) ** 2 - series("variance", name) / counts
-    return Errors(
-        Interval(variance, variance * np.exp(-z * BELOW * scatter), high),
-        Interval(max(bias.squared, 0.0) if counted else 0.0, bias.low(z), bias.high(z)),
-        pooled_mean(squares, series("gradient_detectable", name)),
-        alpha,
-        int(series("nonfinite", name).sum()),
-        batch_size * counts.sum() / series("trajectory_count").sum(),
-    )
-
-
-def is_wild(series: Series, name: str) -> bool:
-    """Whether so few trajectories carry the variance that it may be far larger."""
-    if not (series := series.measuring(name)).rows:
-        return False
-    variance, scatter, index, _ = _pooled(series, name)
-    if series("alpha", name)[-1] == 0:
-        return scatter * index > WILD_SCORE
-    loud = variance > 1.5 * series("variance", "score").mean()
-    return scatter * index > (WILD_IF_LOUD if loud else WILD_PATHWISE)
+    `biased` says whether pathwise is known to be. Else only a bias that stands out counts.
+    """
+    found, unseen = {}, unseen_bias(series)
+    for name, variance in variances_of(series, z).items():
+        own = series.measuring(name)
+        counts, lost = own("trajectory_count"), own("nonfinite", name)
+        squares = own("gradient_norm", name) ** 2 - own("variance", name) / (counts - lost)
+        bias = pooled_mean(
+            own("bias_squared_by_estimator", name), own("bias_detectable_by_estimator", name)
+        )
+        alpha = own.rows[-1]["alpha"][name]
+        counted = biased or math.isnan(alpha) or bias.low(z) > 0 or math.isnan(bias.squared)
+        most = bias.high(z) + (unseen if math.isnan(alpha) else alpha and alpha**2 * unseen)
+        found[name] = Errors(
+            variance,
+            Interval(max(bias.squared, 0.0) if counted else 0.0, bias.low(z), most),
+            pooled_mean(squares, own("gradient_detectable", name)),
+            alpha,
+            int(lost.sum()),
+            batch_size * (1 - lost.sum() / counts.sum()),
+        )
+    return found
 
 
-def _pooled(series: Series, name: str) -> tuple[float, float, float, np.ndarray]:
-    """The variance, its plain relative standard error, its tail index, and each batch's rows."""
+def variances_of(series: Series, z: float = Z) -> dict[str, Interval]:
+    """Of each estimator that the latest update measured."""
+    latest = series.rows[-1]
+    names = [name for name, variance in latest["variance"].items() if math.isfinite(variance)]
+    pooled = {name: _pooled(series.measuring(name), name) for name in names}
+    score, pathwise = (pooled[x][0] if x in pooled else math.nan for x in ("score", "pathwise"))
+    wild = {}
+    for name, (variance, scatter, index, _) in pooled.items():
+        alpha = latest["alpha"][name]
+        like_score = alpha == 0 or alpha**2 * pathwise < MOSTLY_SCORE * variance
+        wild[name] = is_wild(scatter * index, like_score, np.divide(variance, score))
+
+    # A batch that has just enough crossings for an interval often has more than is usual.
+    crossings = np.nansum(series("jump_crossings"))
+    lucky = 1 + (FEWEST_CROSSINGS / max(crossings, FEWEST_CROSSINGS)) ** 2 * (crossings > 0)
+    found, chaos, unseen = {}, UNSEEN_CHAOS * wild.get("pathwise", False), unseen_factor(series)
+    for name, (variance, scatter, index, count) in pooled.items():
+        reach = ABOVE * scatter + (UNSEEN_TAIL * index + chaos) / math.sqrt(count)
+        low = variance * np.exp(-z * BELOW * scatter) / lucky
+        high = variance * np.exp(z * reach) * unseen
+        found[name] = Interval(variance, low, math.inf if wild[name] or math.isnan(high) else high)
+    return found
+
+
+def unseen_factor(series: Series) -> float:
+    """By how much a jump that every trajectory missed could raise a variance."""
+    weights, count = series("unseen_weight"), series("trajectory_count").sum()
+    return float(1 + MISSED * weights.mean() / count) if weights.all() else 1.0
+
+
+def unseen_bias(series: Series) -> float:
+    """The squared length of the gradient of such a jump. It shifts score by up to this much."""
+    if (factor := unseen_factor(series)) == 1 or not (own := series.measuring("score")).rows:
+        return 0.0
+    noise = own("gradient_detectable", "score").mean() / DETECTABLE / len(own.rows)
+    return float(MISSED * (factor - 1) * noise)
+
+
+def is_wild(heaviness: float, like_score: bool, loudness: float) -> bool:
+    """Whether so few trajectories carry a variance that it may be far larger.
+
+    `heaviness` is its relative scatter times its tail index, and `loudness` its ratio to score's.
+    """
+    if like_score:
+        return heaviness > WILD_SCORE
+    return heaviness > (WILD_IF_LOUD if loudness > 1.5 else WILD_PATHWISE)
+
+
+def _pooled(series: Series, name: str) -> tuple[float, float, float, float]:
+    """The variance, its plain relative standard error, its tail index, and the rows behind it."""
     counts = series("trajectory_count") - series("nonfinite", name)
-    shares, variances = counts / counts.sum(), series("variance", name)
+    count, variances = float(counts.sum()), series("variance", name)
+    shares = counts / count
     variance = float(shares @ variances)
     parts = shares * variances / (variance or 1.0)
     within = np.square(parts * series("variance_scatter", name)).sum()
     between = np.square(parts - shares).sum() if variance else 0.0
-    scatter = math.sqrt(max(within + between / counts.mean(), between))
-    return variance, scatter, float(series("tail_index", name).mean()), counts
+    scatter = math.sqrt(max(within + between * len(counts) / count, between))
+    return variance, scatter, float(shares @ series("tail_index", name)), count

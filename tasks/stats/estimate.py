@@ -11,13 +11,13 @@ from ..spec.results import VARIABLES, Result
 from ..spec.settings import Settings
 from ..spec.usage import Usage
 from .answer import HEAVY_TAILS, Answer, answer
-from .covariance import Array
-from .errors import Z
+from .covariance import Array, RunningCovariance
+from .errors import Z, unseen_bias, unseen_factor
 from .estimator_stats import EstimatorStats
 from .evaluation import Evaluation
 from .evidence import Evidence
 from .gradient_stats import GradientStats
-from .jumps import early_ends
+from .jumps import Jump, early_ends
 from .pool import Series, update_of
 from .recipes import Question
 from .stopping import Look, stop_reason
@@ -56,7 +56,7 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
     lost = evaluation.lost_by_pathwise()
     evidence = replace(evidence, no_pathwise=capabilities.no_pathwise, lost_by_pathwise=lost)
     names = question.recipes.reported(stats.capabilities, stats.estimators)
-    estimators = {name: evaluation.of(name) for name in names}
+    estimators = evaluation.of(names)
     if evidence.coupled:
         estimators = {name: x.only_the_mean(evidence.coupled) for name, x in estimators.items()}
     bias, jump = look.adjusted(bias) if look and bias else bias, evidence.jump
@@ -68,6 +68,7 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
         "bias_detectable": bias.detectable if bias else math.nan,
         "jump": jump.place if jump else "",
         "jump_crossings": jump.crossings(loss.count) if jump else math.nan,
+        "unseen_weight": _unseen_weight(evidence, loss),
         "trajectory_count": stats.count,
     }
     result = Result(overall, {"estimator": names, "other_estimator": names})
@@ -77,12 +78,7 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
     found = answer(series, evidence, bias, size, z)
     result |= found.result | _kept(stats, capabilities, names)
 
-    loss_se = overall["loss_std"] / np.sqrt(loss.count)
-    if found.few_crossed:  # A few crossings give only a rough idea of the size of a jump.
-        loss_se *= 1 + 2 / jump.crossed if jump and jump.crossed > 1 else math.nan
-    further = {"loss_se": loss_se}
-    if found.few_crossed:
-        further |= dict.fromkeys(["true_cosine", "true_cosine_se"], np.full(len(names), np.nan))
+    further = _allowing_for_jumps(result, series, loss.count, jump, found)
     next_count = 0
     if look:
         reason = stop_reason(look, found)
@@ -92,7 +88,7 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
 
     vector, shares = np.array(settings.direction), {}
     if (name := question.recipes.direction) is not None:
-        own = estimators.get(name) or evaluation.of(name)
+        own = estimators.get(name) or evaluation.of([name])[name]
         vector, shares = np.asarray(own.gradient), evaluation.shares(name, own)
     warnings = _warnings(estimators, stats, found, question.advice)
     rest = capabilities, evidence, warnings, stats.usage, next_count
@@ -103,15 +99,41 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
 def _completed(evidence: Evidence, stats: GradientStats, settings: Settings) -> Evidence:
     """With what the batch itself shows of falls and resets."""
     read = evidence.code_is_read and not stats.capabilities.custom_backward
-    jumps, loss, fall_weight = evidence.jumps, stats.loss, 0.0
+    jumps = evidence.jumps
     if stats.compares_pathwise and (jumps or not read) and not any(x.crossed for x in jumps):
         jumps += early_ends(stats.lengths)
     judged = (settings.max_trajectories or settings.trajectories) >= FEWEST_TRAJECTORIES
-    may_fall = settings.check and judged and evidence.may_end and settings.horizon > 1
-    if may_fall and stats.compares_pathwise and not read and loss.count > 1:
-        fall_weight = loss.mean[0, 0] ** 2 / max(loss.covariance[0, 0], 1e-30)
-    evidence = replace(evidence, jumps=jumps, code_is_read=read, fall_weight=fall_weight)
+    sought = settings.check and judged and stats.compares_pathwise
+    may_fall = evidence.may_fall and sought and settings.horizon > 1
+    evidence = replace(evidence, jumps=jumps, code_is_read=read, may_fall=may_fall)
     return evidence if stats.usage.episode_ended else evidence.without_resets()
+
+
+def _unseen_weight(evidence: Evidence, loss: RunningCovariance) -> float:
+    """An unseen jump is taken to be at most as large as the mean loss, all of which a fall costs.
+
+    It is 0 where the code has no jump, or where trajectories crossed one and so show its size.
+    """
+    jump = evidence.jump
+    if (jump.crossed if jump else evidence.code_is_read) or loss.count < 2:
+        return 0.0
+    return float(loss.mean[0, 0] ** 2 / max(loss.covariance[0, 0], 1e-30))
+
+
+def _allowing_for_jumps(
+    result: Result, series: Series, count: int, jump: Jump | None, found: Answer
+) -> dict[str, object]:
+    """The standard errors of the loss and of the cosines. `count` losses are finite."""
+    loss_se, cosine_se = result.values["loss_std"] / np.sqrt(count), result.values["true_cosine_se"]
+    if found.few_crossed:  # A few crossings give only a rough idea of the size of a jump.
+        loss_se *= 1 + 2 / jump.crossed if jump and jump.crossed > 1 else math.nan
+        unknown = np.full_like(cosine_se, np.nan)
+        return {"loss_se": loss_se, "true_cosine": unknown, "true_cosine_se": unknown}
+    if found.outweighed:
+        turn = np.sqrt(unseen_bias(series)) / np.nanmin([*result.values["gradient_norm"], math.inf])
+        loss_se *= math.sqrt(unseen_factor(series))
+        cosine_se = np.hypot(cosine_se, min(turn, 2.0) / Z)
+    return {"loss_se": loss_se, "true_cosine_se": cosine_se}
 
 
 def _by_estimator(rows: Sequence[EstimatorStats], sizes: list[int], settings: Settings) -> Result:

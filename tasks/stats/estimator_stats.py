@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .bias import measure_contrast
+from .bias import DETECTABLE, can_test, measure_contrast, noise_of_square
 from .covariance import Array
 from .moments import Moments
 
 # Ties and zeros make the ratios between the largest values meaningless beyond this.
 STEEPEST_TAIL = 3.0
+_NORMS = {"norm_median": 0.5, "norm_p90": 0.9, "norm_p99": 0.99, "norm_max": 1.0}
 
 
 @dataclass(frozen=True)
@@ -59,37 +60,39 @@ class EstimatorStats:
         )
 
 
-def describe(moments: Moments, mix: Array) -> EstimatorStats:
-    """The mean, variance and tails of the estimators' sum with the weights `mix`."""
+def describe(moments: Moments, mixes: Array) -> list[EstimatorStats]:
+    """The mean, variance and tails of the estimators' sums with the weights [mix, estimator]."""
     running, n = moments.running, moments.running.count
-    gradient = mix @ running.mean
-    by_tensor = _quadratic(running.comoment, mix) / (n - 1)
-    variance = float(by_tensor.sum())
-    deviations = np.sort(_quadratic(moments.deviations, mix))
-    shares = deviations / deviations.sum() if deviations.any() else deviations
-    top = math.ceil(n / 100)
-    norms = np.quantile(np.sqrt(_quadratic(moments.products, mix)), [0.5, 0.9, 0.99, 1.0])
-    return EstimatorStats(
-        gradient=gradient,
-        gradient_norm=float(np.linalg.norm(gradient)),
-        gradient_detectable=measure_contrast(moments, mix, 0.0).detectable,
-        variance=variance,
-        variance_scatter=float(shares.std(ddof=1)) * math.sqrt(n),
-        variance_by_tensor=by_tensor,
-        norm_median=norms[0],
-        norm_p90=norms[1],
-        norm_p99=norms[2],
-        norm_max=norms[3],
-        tail_share=float(shares[-top:].sum()),
-        tail_index=_tail_index(deviations),
-    )
+    gradients = mixes @ running.mean
+    by_tensor = _quadratic(running.comoment, mixes) / (n - 1)
+    variances = by_tensor.sum(1)
+    deviations = np.sort(_quadratic(moments.deviations, mixes))
+    totals = deviations.sum(1, keepdims=True)
+    shares = deviations / np.where(totals > 0, totals, 1.0)
+    sums = (mixes @ moments.group_sums[moments.group_sizes > 0]).swapaxes(0, 1)
+    noises = noise_of_square(moments, sums, variances) + (0 if can_test(moments) else math.inf)
+    norms = np.quantile(np.sqrt(_quadratic(moments.products, mixes)), list(_NORMS.values()), 1)
+    columns = {
+        "gradient": gradients,
+        "gradient_norm": np.linalg.norm(gradients, axis=1),
+        "gradient_detectable": DETECTABLE * noises,
+        "variance": variances,
+        "variance_scatter": shares.std(1, ddof=1) * math.sqrt(n),
+        "variance_by_tensor": by_tensor,
+        "tail_share": shares[:, -math.ceil(n / 100) :].sum(1),
+        "tail_index": _tail_index(deviations),
+        **dict(zip(_NORMS, norms, strict=True)),
+    }
+    return [EstimatorStats(**{key: x[k] for key, x in columns.items()}) for k in range(len(mixes))]
 
 
-def _tail_index(ordered: Array) -> float:
-    """Hill's: the mean log ratio of the largest values to the next."""
-    top = max(int(min(len(ordered) / 3, 2 * math.sqrt(len(ordered)))), 1)
-    ratios = ordered[-top:] / ordered[-top - 1]
-    return min(float(np.log(np.where(np.isnan(ratios), 1.0, ratios)).mean()), STEEPEST_TAIL)
+def _tail_index(ordered: Array) -> Array:
+    """Hill's, for each row: the mean log ratio of the largest values to the next."""
+    n = ordered.shape[1]
+    top = max(int(min(n / 3, 2 * math.sqrt(n))), 1)
+    ratios = ordered[:, -top:] / ordered[:, -top - 1, None]
+    index: Array = np.log(np.where(np.isnan(ratios), 1.0, ratios)).mean(1)
+    return np.minimum(index, STEEPEST_TAIL)
 
 
 def describe_clipping(
@@ -103,7 +106,7 @@ def describe_clipping(
     clipped = np.roll(mix, len(mix) // 2)
 
     def variance(weights: Array) -> float:
-        return float(_quadratic(running.covariance[None], weights)[0])
+        return max(float(weights @ running.covariance @ weights), 0.0)
 
     contrast = min((clipped - x for x in unbiased), key=variance, default=None)
     bias = None if contrast is None else measure_contrast(moments, contrast, 0.0)
@@ -116,8 +119,7 @@ def describe_clipping(
     )
 
 
-def _quadratic(forms: Array, mix: Array) -> Array:
-    """mix' F mix for each form F. Only the estimators in the mix take part."""
-    used = np.flatnonzero(mix)
-    values: Array = np.maximum(forms[:, used[:, None], used] @ mix[used] @ mix[used], 0.0)
-    return values
+def _quadratic(forms: Array, mixes: Array) -> Array:
+    """[mix, form]: mix' F mix for each form F."""
+    squares = (mixes[:, :, None] * mixes[:, None]).reshape(len(mixes), -1)
+    return np.maximum(squares @ forms.reshape(len(forms), -1).T, 0.0)

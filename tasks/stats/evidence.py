@@ -19,13 +19,11 @@ class Evidence:
     code_is_read: bool = False
     """Whether the search for jumps saw all of the simulator's code."""
     earlier: tuple[Update, ...] = ()
-    may_end: bool = False
-    """Whether an episode could end early, as far as the source can tell without its code."""
+    may_fall: bool = False
+    """Whether an episode could end early, as far as is known."""
     no_pathwise: str = ""
     lost_by_pathwise: int = 0
     """Trajectories on which score is finite and pathwise is not."""
-    fall_weight: float = 0.0
-    """Where falls could go unseen: the square of the mean loss, over its variance."""
 
     @property
     def smooth(self) -> bool:

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .covariance import Array
 from .gradient_stats import GradientStats
-from .moments import GROUPS, Moments
+from .moments import Moments
 from .weights import Pair
+
+# A small batch's variance is skewed: one batch in twenty may show this many times another's.
+NOISIER = 4.0
 
 
 class Jackknife:
@@ -21,50 +25,44 @@ class Jackknife:
     ) -> None:
         self.moments, self.gamma, self.stats, self.bias = moments, gamma, stats, bias
         self.both = [base, stats.estimators.index("pathwise")]
-        counts = np.bincount(moments.groups, minlength=GROUPS)
-        self.present = np.flatnonzero(counts)
-        self.counts = counts[self.present]
-        self.n = moments.running.count
         self.reach = math.sqrt(moments.deviations[:, base, base].max())
-        self.loss_variance = float(stats.loss.covariance[0, 0])
+        running = moments.running
+        covariance, mean = running.covariance[self.both][:, self.both], running.mean[self.both]
+        [self.whole] = self._pairs(np.array([running.count]), covariance[None], mean[None])
 
     def weight(self, rule: Callable[[Pair], float]) -> tuple[float, float]:
         """And its standard error. Sketches give that, but the weight itself is exact."""
-        running, groups = self.moments.running, len(self.present)
-        value = rule(self._pair(self.n, running.covariance, running.mean))
-        if groups < 3:
-            return value, math.nan
-        return value, math.sqrt((groups - 1) * np.var(list(map(rule, self._left_out))))
+        if (groups := len(self._left_out)) < 3:
+            return rule(self.whole), math.nan
+        return rule(self.whole), math.sqrt((groups - 1) * np.var(list(map(rule, self._left_out))))
 
     def boldest(self, rule: Callable[[Pair], float]) -> float:
-        """The weight in a batch that shows no bias."""
-        running = self.moments.running
-        return rule(replace(self._pair(self.n, running.covariance, running.mean), bias=0.0))
+        """The weight in a batch that shows no bias, and whose unbiased part is unusually noisy."""
+        return rule(replace(self.whole, bias=0.0, v0=NOISIER * self.whole.v0))
 
     @cached_property
     def _left_out(self) -> list[Pair]:
         """The batch without each group."""
-        moments, sums = self.moments, self.moments.group_sums[self.present]
-        included, sizes = moments.groups != self.present[:, None], self.n - self.counts
-        covariances = np.tensordot(included / sizes[:, None], moments.deviations, 1)
+        moments, present = self.moments, np.flatnonzero(self.moments.group_sizes)
+        sizes = moments.running.count - moments.group_sizes[present]
+        shares = (moments.groups != present[:, None]) / sizes[:, None]
+        covariances = np.tensordot(shares, moments.deviations[:, self.both][:, :, self.both], 1)
+        sums = moments.group_sums[present[:, None], self.both]
         means = np.tensordot((1 - np.eye(len(sums))) / sizes[:, None], sums, 1)
-        return [self._pair(*x) for x in zip(sizes, covariances, means, strict=True)]
+        return self._pairs(sizes, covariances, means)
 
-    def _pair(self, n: int, covariance: Array, mean: Array) -> Pair:
-        i, j = self.both
-        gap = mean[j] - mean[i]
-        return Pair(
-            n=int(n),
-            v0=max(float(covariance[i, i]), 0.0),
-            v1=max(float(covariance[j, j]), 0.0),
-            covariance=float(covariance[i, j]),
-            square0=float(mean[i] @ mean[i]),
-            square1=float(mean[j] @ mean[j]),
-            gap=float(gap @ gap),
+    def _pairs(self, sizes: NDArray[np.int64], covariances: Array, means: Array) -> list[Pair]:
+        """From [pair], [pair, 2, 2] and [pair, 2, parameter]."""
+        variances = covariances.diagonal(0, 1, 2).clip(0)
+        squares, gaps = np.square(means).sum(2), np.square(means[:, 1] - means[:, 0]).sum(1)
+        columns = sizes, *variances.T, covariances[:, 0, 1], *squares.T, gaps
+        pair = partial(
+            Pair,
             reach=self.reach,
             parameters=self.moments.running.mean.shape[1],
-            loss_variance=self.loss_variance,
+            loss_variance=float(self.stats.loss.covariance[0, 0]),
             sigma=self.stats.capabilities.parameter_noise,
             gamma=self.gamma,
             bias=self.bias,
         )
+        return list(map(pair, *(column.tolist() for column in columns)))

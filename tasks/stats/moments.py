@@ -7,7 +7,7 @@ each group's sum is kept, folded into `SKETCH` numbers with random signs if it i
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Self
 
 import numpy as np
@@ -34,6 +34,10 @@ class Moments:
     """[trajectory, estimator, estimator]: inner products of a trajectory's gradients."""
     deviations: Array
     """The same for its sketch's deviations from the block's mean."""
+
+    @cached_property
+    def group_sizes(self) -> NDArray[np.int64]:
+        return np.bincount(self.groups, minlength=GROUPS)
 
     def merge(self, other: Self) -> Self:
         return type(self)(

@@ -19,7 +19,7 @@ Update = Mapping[str, Any]
 
 OVERALL = (
     *("trajectory_count", "bias_squared", "bias_detectable", "jump", "jump_crossings"),
-    *("recommended", "recommended_for", "recommended_before"),
+    *("recommended", "recommended_for", "recommended_before", "unseen_weight"),
 )
 BY_ESTIMATOR = (
     *("variance", "variance_scatter", "tail_index", "nonfinite", "alpha"),
@@ -49,8 +49,7 @@ class Series:
         return np.array([x.get(estimator, math.nan) for x in found] if estimator else found, float)
 
     def measuring(self, estimator: str) -> "Series":
-        variances = self("variance", estimator)
-        return Series([x for x, v in zip(self.rows, variances, strict=True) if math.isfinite(v)])
+        return Series([x for x in self.rows if math.isfinite(x["variance"].get(estimator, np.nan))])
 
 
 class Pool:
@@ -79,8 +78,8 @@ def _last_shift(logs: Array) -> int:
     count = len(logs)
     for k in range(count - SHORTEST_STRETCH, SHORTEST_STRETCH - 1, -1):
         before, after = logs[:k], logs[k:]
-        scatter = (k * before.var() + len(after) * after.var()) / (count - 2)
-        se = math.sqrt(scatter * count / (k * len(after)))
-        if abs(after.mean() - before.mean()) > max(math.log(SHIFT), SURE_SHIFT * se):
-            return k
+        if (shift := abs(after.sum() / len(after) - before.sum() / k)) > math.log(SHIFT):
+            scatter = (k * before.var() + len(after) * after.var()) / (count - 2)
+            if shift > SURE_SHIFT * math.sqrt(scatter * count / (k * len(after))):
+                return k
     return 0

@@ -15,7 +15,9 @@ ALARM = 0.01
 """The p-value below which pathwise is called biased. A run asks at every update."""
 # A plainer estimator is named unless another's error is lower by this factor. The last update's
 # answer has the wider margin, so that noise does not change it.
-MARGIN, STANDING_MARGIN = 1.15, 1.35
+MARGIN, STANDING_MARGIN = 1.15, 1.25
+# Any but pathwise and the safe ones must lead by this factor.
+RIVALS_LEAD = 1.35
 MUTE = 2e-4
 SAFE = ("score", "hybrid", "score_cv")
 """Those that no jump can lead far astray, the plainest first."""
@@ -82,7 +84,7 @@ def _choose(contest: Contest, evidence: Evidence) -> tuple[str, str]:
     hidden = contest.unbounded or evidence.suspects_pathwise
     worst = {k: _with_most_bias(judged[k]) for k in sound if not hidden or k in unbiased}
     if (rival := min(worst, key=worst.__getitem__, default=name)) != name:
-        lead = 1.0 if rival == contest.previous else STANDING_MARGIN
+        lead = 1.0 if rival == contest.previous else RIVALS_LEAD
         name = rival if lead * worst[rival] < judged[name].mse.value else name
     least = min(x.mse.value for x in judged.values())
     could_lose = "hybrid" not in judged and judged[name].mse.value > 1.5 * least

@@ -101,9 +101,7 @@ def test_reported_errors_match_the_scatter_between_batches():
 
     true_error = np.square(column("gradient") - truth).mean(0)
     misses = (column("mse_low") > true_error) | (column("mse_high") < true_error)
-    assert (misses.mean(0)[:3] < 0.12).all()
-    # The bias is as large as the noise that hides it, where the interval of hybrid is too short.
-    assert misses.mean(0)[3] < 0.35
+    assert (misses.mean(0) < 0.12).all()
     assert np.isfinite(column("mse")).mean() > 0.9
     plain = column("variance") * column("variance_scatter")
     np.testing.assert_allclose(plain.mean(0)[:2], column("variance").std(0)[:2], rtol=0.3)

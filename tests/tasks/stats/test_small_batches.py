@@ -109,6 +109,45 @@ def test_a_loop_that_reports_no_ends_fears_no_falls():
     assert np.isfinite([of(result, "mse", "score"), result.loss_se]).all()
 
 
+class Pit(Ledge):
+    """As the ledge, but the episode goes on, and so a window is told of no jump."""
+
+    def transition(self, state, action):
+        state, reward, fell = super().transition(state, action)
+        return state, reward - 2.0 * fell, fell & False
+
+
+@pytest.mark.parametrize("way", ["unchecked", "window"])
+def test_intervals_allow_for_a_jump_that_no_row_met_in_code_that_was_not_read(way):
+    env, settings = Ledge() if way == "unchecked" else Pit(), {"horizon": 4} | USUAL
+    large = analyze(env, at_zero(1), trajectories=2**13, block=2**13, **settings)
+    torch.manual_seed(0)
+    if way == "unchecked":
+        results = [analyze(env, at_zero(1), trajectories=32, seed=k, **settings) for k in range(6)]
+    else:
+        window = gradsweep.Window(at_zero(1), pool=1, curvature=[])
+        results = [update(window, env, steps=4, ends=False) for _ in range(6)]
+    calm = [x for x in results if x.loss_std < 0.02]
+    assert calm
+    truth = of(large, "variance", "score")
+    for result in calm:
+        assert 100 * of(result, "variance", "score") < truth < of(result, "variance_high", "score")
+        assert truth / 32 < of(result, "mse_high", "score")
+        assert abs(result.loss - large.loss) < 1.96 * result.loss_se
+
+
+def test_hybrid_is_near_score_where_a_few_falls_in_each_batch_pull_one_way():
+    class Brink(Ledge):
+        def transition(self, state, action):
+            return 0 * state, 1 + 0.01 * action[:, 0], action[:, 0] > 0.36
+
+    prepared = gradsweep.prepare(Brink(), at_zero(1), horizon=2, trajectories=32, **USUAL)
+    # A fall at the first step loses the second step's reward of 1.
+    truth = [0, norm.pdf(0.36, scale=0.3) - 0.01 * (1 + norm.cdf(0.36, scale=0.3))]
+    errors = np.square([prepared(seed=k).gradient - truth for k in range(40)]).sum(2).mean(0)
+    assert errors[3] < 1.75 * errors[:2].min()  # The bias is at its worst, 2.5 times the noise.
+
+
 def test_pooled_updates_bound_the_error_of_rare_falls():
     torch.manual_seed(0)
     window = gradsweep.Window(at_zero(1), curvature=[])

@@ -1,0 +1,66 @@
+"""How much of the measured bias of pathwise `hybrid` believes."""
+
+import math
+
+import numpy as np
+
+from .bias import DETECTABLE, SquaredMean, pooled_mean
+from .evidence import Evidence
+from .moments import Moments
+from .pool import Series
+
+# A bias is half believed at the p-value BELIEF * V1 / V0, since believing a false one costs
+# V0 / V1 times the error of pathwise.
+BELIEF = 0.004
+# Score's noise comes from the loss's slopes and jumps. A jump is likely where the mean square of
+# pathwise is only this share of that noise. The share depends on what the code has shown.
+SUSPICIOUS = {"smooth": 1e-6, "unread": 4e-5, "jumps": 5e-3}
+# One step's noise causes a crossing, and score credits every step with it. So the bias outweighs
+# score's noise only once the crossings are several times the steps.
+STEP_NOISE = 3.0
+# Trajectories that stand out this much more in score than in pathwise crossed a jump.
+CROSSERS = {"smooth": math.inf, "unread": 200.0, "jumps": 50.0}
+# Their bias is half believed once it is this many times the variance of the gap. That gives the
+# least worst error, from falls that all pull one way to falls that nearly cancel.
+HALF_BELIEVED = 10.0
+
+
+def believed_bias(
+    own: SquaredMean, moments: Moments, pair: tuple[int, int], evidence: Evidence, horizon: int
+) -> float:
+    """The squared bias that this batch shows, alone or with the earlier ones.
+
+    `own` is what it measured, and `pair` are the places of pathwise and of the reference.
+    """
+    (k, r), n, earlier = pair, moments.running.count, Series(evidence.earlier)
+    jumps = not evidence.smooth and any(row["jump"] for row in earlier.rows)
+    jumps = jumps or bool(evidence.jumps) or evidence.suspects_pathwise
+    case = "jumps" if jumps else "smooth" if evidence.smooth else "unread"
+    noise, variances = n * own.detectable / DETECTABLE, moments.running.covariance.diagonal()
+    slopes, jump = moments.products[:, k, k], evidence.jump
+    odds = SUSPICIOUS[case] * noise / slopes.mean()
+    crossed = jump.crossings(n) if jump else 1 if jumps and earlier.rows else n / 4
+    suspicion = np.fmin(odds, crossed / (STEP_NOISE * horizon)) ** 2
+    level = float(np.fmin(BELIEF * variances[k] / variances[r] + suspicion, 0.5))
+
+    gaps = moments.deviations[:, [k, r, k], [k, r, r]] @ [1.0, 1.0, -2.0]
+    gap_lead, slope_lead = (gaps / gaps.sum() @ x / np.median(x) for x in (gaps, slopes))
+    believed = _by_pvalue(own, level)
+    if gap_lead / slope_lead > CROSSERS[case]:
+        believed = _by_size(max(own.squared, 0.0), gaps.sum() / (n * (n - 1)))
+    if not earlier.rows:
+        return believed
+    squares = np.append(earlier("bias_squared"), own.squared)
+    pooled = pooled_mean(squares, np.append(earlier("bias_detectable"), own.detectable))
+    # Its noise is smaller, and so a false alarm costs less.
+    return max(believed, _by_pvalue(pooled, level * len(squares)))
+
+
+def _by_pvalue(bias: SquaredMean, level: float) -> float:
+    return max(bias.squared, 0.0) * level / (level + bias.pvalue + 1e-300)
+
+
+def _by_size(squared: float, variance: float) -> float:
+    """A few crossings surely bias pathwise, and can give no small p-value. A rule that waits for
+    one swings between the two estimators, and that costs more than either's error."""
+    return squared * ((squared + variance) / (squared + (2 + HALF_BELIEVED) * variance))
