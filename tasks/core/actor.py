@@ -1,6 +1,5 @@
 """A user's policy, called in one way whatever it returns, and handed back as it was."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -123,12 +122,6 @@ class Actor(nn.Module):
     def unflatten(self, vector: Tensor) -> dict[str, Tensor]:
         parts = zip(self.weights.items(), vector.split(self.sizes), strict=True)
         return {name: part.to(p).view(p.shape) for (name, p), part in parts}
-
-    def representable(self, direction: Tensor, distance: float) -> tuple[Tensor, float]:
-        """The nearest offset that the parameters' precision can hold, and its true distance."""
-        here = self.flatten(list(self.weights.values()))
-        offset = (here + (distance * direction).to(here)) - here
-        return offset, (offset.to(direction) @ direction).item() or math.nan
 
     @contextmanager
     def shifted(self, offset: Tensor | None) -> Iterator[None]:
