@@ -7,15 +7,15 @@ import os
 import resource
 import warnings
 
-from .peers import ENVIRONMENT, process, timed
+from .peers import ENVIRONMENT, print_table, process, timed
 
 # Trajectories, horizon, width and settings. The last policy has a million parameters.
 SIZES = [
     (1024, 32, 64, {}),
     (10240, 32, 64, {}),
     (1024, 320, 64, {}),
-    (4096, 32, 1000, {"estimators": ["score", "pathwise"], "curvature": []}),
-    (512, 32, 1000, {}),
+    (1024, 32, 1000, {"estimators": ["score", "pathwise"], "curvature": []}),
+    (256, 32, 1000, {}),
 ]
 
 
@@ -36,13 +36,15 @@ def measure(trajectories, horizon, width, settings):
 def main():
     os.environ.update(ENVIRONMENT)
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    print("| Parameters | Trajectories | Horizon | Analysis | Seconds | Peak MB |")
-    print("|--:|--:|--:|---|--:|--:|")
+    rows = []
     for size in SIZES:
         with process() as call:
             parameters, seconds, peak = call(measure, *size)
         kind = "score and pathwise" if size[3] else "default"
-        print(f"| {parameters:,} | {size[0]:,} | {size[1]} | {kind} | {seconds:.1f} | {peak:.0f} |")
+        rows.append(
+            [f"{parameters:,}", f"{size[0]:,}", size[1], kind, f"{seconds:.1f}", f"{peak:.0f}"]
+        )
+    print_table(["Parameters", "Trajectories", "Horizon", "Analysis", "Seconds", "Peak MB"], rows)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""Time gradsweep beside Opacus, torch.func and JAX, and check that they agree.
+"""Time gradsweep beside JAX, or Opacus and torch.func if asked, and check that they agree.
 
     python -m benchmarks.speed.peers [--device cuda] [--cases small long] [--contenders JAX Opacus]
 
 Each contender runs in its own process, with an empty compiler cache and the allocator settings
 that gradsweep gives its workers. Times are CPU seconds on one pinned core, or wall seconds with a
 GPU, until the results are on the host. After its cold call, each takes turns with the others, so
-that a slow segment of the machine meets them all. Warm is the best of those calls.
+that a slow spell of the machine meets them all. Warm is the best of those calls.
 """
 
 import argparse
@@ -30,7 +30,9 @@ ENVIRONMENT = {
     "JAX_DEFAULT_MATMUL_PRECISION": "highest",
 }
 AGREEMENT = 1e-3
-TURN_SECONDS = 0.5
+TURN_SECONDS = 0.4
+PUBLISHED = ["prepare", "analyze", "recorded", "JAX", "JAX, contracted", "default analysis"]
+RATIOS = [("prepare", "JAX"), ("analyze", "JAX"), ("prepare", "JAX, contracted")]
 
 
 def clock(device):
@@ -62,17 +64,6 @@ def turn(device):
     return min(warm), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def product_limit(case, device):
-    """The time of 20 · trajectories · horizon · parameters operations at the best rate."""
-    import torch
-
-    size = 1024 if device == "cpu" else 8192
-    square = torch.randn(size, size, device=device)
-    best = min(timed(lambda: (square @ square)[0, 0].item(), device)[0] for _ in range(10))
-    trajectories, horizon, width = CASES[case]
-    return 20 * trajectories * horizon * (width * width + 8 * width + 1) * best / (2 * size**3)
-
-
 @contextmanager
 def process():
     """Gives a function that calls others in a new process."""
@@ -90,20 +81,26 @@ def difference(outputs, reference):
 
 
 def race(case, contenders, device, turns):
+    """Each contender's warm seconds, cold seconds, peak MB, and difference from the first."""
     with ExitStack() as stack:
         calls = {name: stack.enter_context(process()) for name in contenders}
         firsts = {name: call(first_call, case, name, device) for name, call in calls.items()}
         rounds = [{name: call(turn, device) for name, call in calls.items()} for _ in range(turns)]
-    with process() as call:
-        limit = call(product_limit, case, device)
     reference = next((outputs for _, outputs in firsts.values() if outputs), None)
+    found = {}
     for name, (cold, outputs) in firsts.items():
         error = difference(outputs, reference) if outputs else 0
         if not error < AGREEMENT:
             raise SystemExit(f"{name} differs by {error:.1e} on {case}")
-        warm, peak = min(each[name][0] for each in rounds), rounds[-1][name][1]
-        row = f"{cold:.2f} | {warm:.3g} | {warm / limit:.1f} | {peak:.0f}"
-        print(f"| {case} | {name} | {row} | {f'{error:.0e}' if outputs else ''} |", flush=True)
+        found[name] = min(each[name][0] for each in rounds), cold, rounds[-1][name][1], error
+    return found
+
+
+def print_table(header, rows):
+    """In Markdown, with all columns but the first aligned as numbers."""
+    for row in header, ["---", *["--:"] * (len(header) - 1)], *rows:
+        print(f"| {' | '.join(map(str, row))} |")
+    print(flush=True)
 
 
 def main():
@@ -112,18 +109,34 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--turns", type=int, default=8)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=PUBLISHED)
+    parser.add_argument("--turns", type=int, default=4)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     device = options.device
     if device == "cpu":
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
-    print("| Case | Contender | Cold s | Warm s | Warm over product limit | Peak MB | Differs by |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    for case in options.cases:
-        race(case, options.contenders, device, options.turns)
+    cases, names = options.cases, options.contenders
+    races = [race(case, names, device, options.turns) for case in cases]
+    found = {name: np.array([x[name] for x in races]).T for name in names}
+    times = [f"{kind}: {case}" for kind in ("Warm", "Cold") for case in cases]
+    print_table(
+        ["Contender", *times, "Largest peak, MB"],
+        [
+            [name, *(f"{x:.3g}" for x in warm), *(f"{x:.1f}" for x in cold), f"{peak.max():.0f}"]
+            for name, (warm, cold, peak, _) in found.items()
+        ],
+    )
+    print_table(
+        ["Speed, warm", *cases],
+        [
+            [f"{ours} over {peer}", *(f"{x:.2f}" for x in found[peer][0] / found[ours][0])]
+            for ours, peer in RATIOS
+            if found.keys() >= {ours, peer}
+        ],
+    )
+    print(f"They agree to {max(x[3].max() for x in found.values()):.0e}.")
 
 
 if __name__ == "__main__":

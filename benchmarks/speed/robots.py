@@ -1,4 +1,4 @@
-"""Time gradsweep on four robots beside JAX, and check that they agree.
+"""Time gradsweep on five robots beside JAX, and check that they agree.
 
     python -m benchmarks.speed.robots [--robots cheetah ant] [--float64]
 
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .peers import ENVIRONMENT, process, timed
+from .peers import ENVIRONMENT, print_table, process, timed
 
 HORIZON, SUBSTEPS, SIGMA, WIDTH = 32, 16, 0.3, 64
 SIZES = (256, 64)
@@ -38,6 +38,10 @@ GRADIENTS = {
 # Contact amplifies rounding, so the typical trajectory counts.
 AGREEMENT = {"float32": 1e-2, "float64": 1e-9}
 TURNS = 3
+SPEEDS = ["Robot", "Trajectories", "Warm", "JAX, warm", "JAX over warm", "First", "JAX, first"]
+SPEEDS += ["Differ by"]
+COSTS = ["Robot", "Default analysis", "Over its gradients", "First result: 16, 160 substeps"]
+COSTS += ["C compiler: 16, 160", "MB: as above, 320 steps, 160 substeps"]
 JOBS = {}
 """Those of this process, which has called each once."""
 
@@ -134,7 +138,7 @@ def megabytes(name):
 
 
 def measure(robot, dtype):
-    """One row for each of the two tables."""
+    """Its rows of the first table, and its row of the second."""
     ours, speeds, costs = partial(with_gradsweep, robot, dtype), [], []
     with process() as gradsweep, process() as jax:
         for size in SIZES:
@@ -144,11 +148,11 @@ def measure(robot, dtype):
             if not (error := np.median(errors)) < AGREEMENT[dtype]:
                 raise SystemExit(f"gradsweep and JAX differ by {error:.1e} on {robot}")
             times = np.min([[x(warm, size) for x in (gradsweep, jax)] for _ in range(TURNS)], 0)
-            row = f"{robot} | {size} | {times[0]:.3f} | {times[1]:.2f} | {times[1] / times[0]:.1f}"
-            if size == SIZES[0]:
-                firsts, gradients = cold, times[0]
-                row += f" | {cold[0]:.1f} | {theirs:.1f}"
-            speeds.append(f"| {row}{' | |' * (size != SIZES[0])} | {error:.0e} |")
+            warms = f"{times[0]:.3f}", f"{times[1]:.3f}", f"{times[1] / times[0]:.1f}"
+            colds = "", ""
+            if size == SIZES[0]:  # A later size finds its kernels compiled.
+                firsts, gradients, colds = cold, times[0], (f"{cold[0]:.1f}", f"{theirs:.1f}")
+            speeds.append([robot, size, *warms, *colds, f"{error:.0e}"])
         gradsweep(first, "default", partial(ours, SIZES[0], settings={}))
         default = min(gradsweep(warm, "default") for _ in range(2))
         gradsweep(first, "long", partial(ours, SIZES[0], horizon=10 * HORIZON))
@@ -158,7 +162,7 @@ def measure(robot, dtype):
         memory.append(gradsweep(megabytes, "fine"))
     costs += [f"{default:.2f}", f"{default / gradients:.1f}"]
     costs += [f"{a:.1f}, {b:.1f}" for a, b in zip(firsts, fine, strict=True)]
-    return speeds, f"| {robot} | {' | '.join(costs)} | {', '.join(f'{x:.0f}' for x in memory)} |"
+    return speeds, [robot, *costs, ", ".join(f"{x:.0f}" for x in memory)]
 
 
 def main():
@@ -170,20 +174,9 @@ def main():
     os.environ["XLA_FLAGS"] = f"--xla_cpu_prefer_vector_width=512 {ENVIRONMENT['XLA_FLAGS']}"
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
-    print(
-        "| Robot | Trajectories | Warm | JAX, warm | JAX over warm | First | JAX, first "
-        "| Differ by |\n|---|--:|--:|--:|--:|--:|--:|--:|"
-    )
-    later = []
-    for robot in options.robots:
-        speeds, costs = measure(robot, "float64" if options.float64 else "float32")
-        print(*speeds, sep="\n", flush=True)
-        later.append(costs)
-    print(
-        "\n| Robot | Default analysis | Over its gradients | First result: 16, 160 substeps "
-        "| C compiler: 16, 160 | MB: as above, 320 steps, 160 substeps |\n|---|--:|--:|--:|--:|--:|"
-    )
-    print(*later, sep="\n")
+    found = [measure(x, "float64" if options.float64 else "float32") for x in options.robots]
+    print_table(SPEEDS, [row for speeds, _ in found for row in speeds])
+    print_table(COSTS, [costs for _, costs in found])
 
 
 if __name__ == "__main__":
