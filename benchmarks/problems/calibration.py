@@ -11,8 +11,18 @@ from gradsweep.tasks.environments import observation_size
 
 from .feedback import PROBLEMS, Problem
 from .held_out import Drone
-from .small_batches import Chain, Ledge, Paddle, Tentacle, Walker
-from .small_batches_held_out import Beads, Pucks, Sprinter
+from .small_batches import Beads, Chain, Ledge, Paddle, Sprinter, Stair, Tentacle, Walker
+from .small_batches_held_out import (
+    Boats,
+    Bowl,
+    Glider,
+    Hammers,
+    Oven,
+    Pucks,
+    SpeedTrap,
+    Tightrope,
+    Tray,
+)
 
 TRAINING = {"iterations": 100, "trajectories": 32, "critic": {"passes": 4}, "analyze_every": 1000}
 
@@ -37,39 +47,63 @@ def toy(problem, falls=None, **facts):
     return Case(problem.env, problem.policy(), settings, **facts)
 
 
+class Underway:
+    """A robot that starts from where its policy has taken it in 32 steps, without a fall."""
+
+    @torch.no_grad()
+    def __init__(self, env, policy):
+        self.observe, self.transition = env.observe, env.transition
+        self.action_size, state = env.action_size, env.init(1024, torch.default_generator)
+        for _ in range(32):
+            mean = policy(env.observe(state))
+            state, _, fell = env.transition(state, (mean + 0.3 * torch.randn_like(mean)).tanh())
+            state = state[~fell]
+        self.states = state
+
+    def init(self, n, generator):
+        return self.states[torch.randint(len(self.states), (n,), generator=generator)]
+
+
 def robot(env, trained):
-    """A trained one is analysed with its critic, once it has been running for a while."""
+    """A trained one is analysed with its critic."""
     torch.manual_seed(0)
     size, settings = observation_size(env), {"horizon": 32, "discount": 0.99, "squash": 1}
     policy, value = gradsweep.policies.MLP(size, env.action_size), None
+    continuous = isinstance(env, envs.Cheetah)
     if trained:
         value = torch.nn.Sequential(gradsweep.policies.MLP(size, 1), torch.nn.Flatten(0))
         gradsweep.train(env, policy, value=value, check=False, **settings, **TRAINING)
-        settings["warmup"] = 32
-    return Case(env, policy, settings, value, isinstance(env, envs.Cheetah), robot=True)
+        env = Underway(env, policy)
+    return Case(env, policy, settings, value, continuous, robot=True)
 
 
 CASES = {
     "smooth drone, 2 actions": partial(toy, Problem(Drone(), 24, width=64, depth=2)),
     "smooth chain, 8": partial(toy, Problem(Chain(), 16, width=16)),
-    "walker, 3% fall, 6": partial(toy, Problem(Walker(6), 24, width=16), falls=0.03),
-    "bonus pendulum, 1": partial(toy, PROBLEMS["bonus pendulum"].with_jump(2.0), continuous=False),
-    "stiff paddle, 1": partial(toy, Problem(Paddle(), 48, width=16), soft=Paddle(300.0)),
-    "stiff hopper, 1": partial(toy, PROBLEMS["stiff hopper"], soft=envs.Hopper(300.0)),
     "smooth tentacle, 16": partial(toy, Problem(Tentacle(), 12, width=32)),
-    "ledge, 3% fall, 1": partial(toy, Problem(Ledge(), 16, width=32), falls=0.03),
+    "smooth boats, 4 *": partial(toy, Problem(Boats(), 16, width=32)),
+    "smooth oven, 12 *": partial(toy, Problem(Oven(), 12, width=32)),
     "smooth pucks, 16 *": partial(toy, Problem(Pucks(), 12, width=32)),
+    "walker, 3% fall, 6": partial(toy, Problem(Walker(6), 24, width=16), falls=0.03),
+    "ledge, 3% fall, 1": partial(toy, Problem(Ledge(), 16, width=32), falls=0.03),
     "sprinter, 3% fall, 4": partial(toy, Problem(Sprinter(), 16, width=32), falls=0.03),
-    "sprinter, 10% fall, 1 *": partial(toy, Problem(Sprinter(1), 16, width=32), falls=0.1),
-    "firm beads, 8 *": partial(toy, Problem(Beads(300.0, 8), 16, width=32)),
-    "stiff beads, 4 *": partial(toy, Problem(Beads(), 32, width=32), soft=Beads(30.0)),
-}
-CASES |= {
-    f"{name}, {state} *": partial(robot, kind(), state == "trained")
-    for name, kind in {
-        "hopper": envs.PlanarHopper,
-        "cheetah": envs.Cheetah,
-        "ant": envs.Ant,
-    }.items()
-    for state in ("untrained", "trained")
+    "sprinter, 10% fall, 1": partial(toy, Problem(Sprinter(1), 16, width=32), falls=0.1),
+    "tray, 2% fall, 8 *": partial(toy, Problem(Tray(), 12, width=32), falls=0.02),
+    "tightrope, 5% fall, 2 *": partial(toy, Problem(Tightrope(), 16, width=32), falls=0.05),
+    "glider, 20% fall, 3 *": partial(toy, Problem(Glider(), 16, width=32), falls=0.2),
+    "speed trap, 4% fined, 2 *": partial(toy, Problem(SpeedTrap(), 12, width=32), falls=0.04),
+    "stair, 1": partial(toy, Problem(Stair(), 1, sigma=1.0), continuous=False),
+    "bonus pendulum, 1": partial(toy, PROBLEMS["bonus pendulum"].with_jump(2.0), continuous=False),
+    "firm beads, 8": partial(toy, Problem(Beads(300.0, 8), 16, width=32)),
+    "stiff paddle, 1": partial(toy, Problem(Paddle(), 48, width=16), soft=Paddle(300.0)),
+    "stiff pogo, 1": partial(toy, PROBLEMS["stiff hopper"], soft=envs.Hopper(300.0)),
+    "stiff beads, 4": partial(toy, Problem(Beads(), 32, width=32), soft=Beads(30.0)),
+    "stiff bowl, 2 *": partial(toy, Problem(Bowl(), 32, width=32), soft=Bowl(30.0)),
+    "stiff hammers, 16 *": partial(toy, Problem(Hammers(), 32, width=32), soft=Hammers(100.0)),
+    "hopper, untrained *": partial(robot, envs.PlanarHopper(), False),
+    "hopper, trained": partial(robot, envs.PlanarHopper(), True),
+    "cheetah, untrained *": partial(robot, envs.Cheetah(), False),
+    "cheetah, trained *": partial(robot, envs.Cheetah(), True),
+    "ant, untrained *": partial(robot, envs.Ant(), False),
+    "ant, trained *": partial(robot, envs.Ant(), True),
 }

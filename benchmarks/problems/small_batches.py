@@ -106,3 +106,54 @@ class Ledge(FullyObserved):
     def transition(self, state, action):
         state = 0.5 * state + 0.5 * action
         return state, 1 - 0.1 * state.square().mean(-1), self.lean(state) > self.limit
+
+
+@dataclass(frozen=True)
+class Sprinter(FullyObserved):
+    """It earns 1 a step and its speed, but pushing tips it forward, and past `limit` it falls."""
+
+    action_size: int = 4
+    limit: float = 1.0
+
+    def init(self, n, generator):
+        return 0.1 * uniform(n, 2, generator)
+
+    def lean(self, state):
+        return state[:, 1]
+
+    def transition(self, state, action):
+        speed = 0.9 * state[:, 0] + 0.3 * action.tanh().mean(-1)
+        tilt = 0.7 * state[:, 1] + 0.3 * action[:, 0] + 0.2 * speed
+        return torch.stack([speed, tilt], -1), 1 + 0.3 * speed, tilt > self.limit
+
+
+@dataclass(frozen=True)
+class Beads(FullyObserved):
+    """Beads on a wire, between two walls, knock each other through springs. They are to rest."""
+
+    stiffness: float = 3e3
+    action_size: int = 4
+
+    def init(self, n, generator):
+        places = torch.arange(self.action_size) - (self.action_size - 1) / 2
+        return torch.cat([places.expand(n, -1), 3 * uniform(n, self.action_size, generator)], -1)
+
+    def transition(self, state, action):
+        x, v = state.chunk(2, -1)
+        wall = torch.ones_like(x[:, :1]) * (self.action_size + 1) / 2
+        for _ in range(2):
+            gaps = torch.cat([x, wall], -1) - torch.cat([-wall, x], -1)
+            push = self.stiffness * torch.relu(0.7 - gaps)
+            v = v + 0.015 * (push[:, :-1] - push[:, 1:] + 5 * action)
+            x = x + 0.015 * v
+        return endless(torch.cat([x, v], -1), 0.1 * v.square().mean(-1))
+
+
+class Stair(FullyObserved):
+    """One action, whose loss is a sine with a step of 0.3 at -0.5."""
+
+    def init(self, n, generator):
+        return torch.zeros(n, 1)
+
+    def transition(self, state, action):
+        return endless(state, action[:, 0].sin() + 0.3 * (action[:, 0] >= -0.5))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gradsweep.tasks.environments.base import endless, uniform
+from gradsweep.tasks.environments.base import GRAVITY, endless, uniform
 
 from .feedback import FullyObserved
 
@@ -23,42 +23,151 @@ class Pucks(FullyObserved):
         return endless(state, (1 + (state - 1).square()).sqrt().sum(-1))
 
 
-@dataclass(frozen=True)
-class Sprinter(FullyObserved):
-    """It earns 1 a step and its speed, but pushing tips it forward, and past `limit` it falls."""
+class Boats(FullyObserved):
+    """Two boats, each with a throttle and a rudder, are to meet at the origin."""
 
-    action_size: int = 4
-    limit: float = 1.0
+    action_size = 4
 
     def init(self, n, generator):
-        return 0.1 * uniform(n, 2, generator)
+        return 1.5 * uniform(n, 6, generator)
+
+    def transition(self, state, action):
+        (x, y, heading), (throttle, rudder) = state.chunk(3, -1), action.tanh().chunk(2, -1)
+        heading = heading + 0.3 * rudder
+        x, y = x + 0.2 * throttle * heading.cos(), y + 0.2 * throttle * heading.sin()
+        cost = (x.square() + y.square()).sum(-1) + (x[:, 0] - x[:, 1]) ** 2
+        return endless(torch.cat([x, y, heading], -1), cost)
+
+
+class Oven(FullyObserved):
+    """Twelve heaters on a ring, which conducts and radiates, are to hold a temperature of 1."""
+
+    action_size = 12
+
+    def init(self, n, generator):
+        return 0.7 + 0.7 * uniform(n, 12, generator)
+
+    def transition(self, state, action):
+        flow = state.roll(1, -1) + state.roll(-1, -1) - 2 * state
+        state = state + 0.2 * (flow + action.sigmoid() - 0.3 * state**4)
+        return endless(state, (state - 1).square().sum(-1))
+
+
+@dataclass(frozen=True)
+class Tightrope(FullyObserved):
+    """A walker with a pole earns 1 a step, and falls to either side once it leans past `limit`."""
+
+    limit: float = 1.0
+    action_size = 2
+
+    def init(self, n, generator):
+        return 0.05 * uniform(n, 3, generator)
 
     def lean(self, state):
-        return state[:, 1]
+        return state[:, 0].abs()
 
     def transition(self, state, action):
-        speed = 0.9 * state[:, 0] + 0.3 * action.tanh().mean(-1)
-        tilt = 0.7 * state[:, 1] + 0.3 * action[:, 0] + 0.2 * speed
-        return torch.stack([speed, tilt], -1), 1 + 0.3 * speed, tilt > self.limit
+        tilt, spin, pole = state.unbind(-1)
+        pole = 0.6 * pole + 0.4 * action[:, 1]
+        spin = 0.6 * spin + 0.3 * (action[:, 0] - pole) - 0.4 * tilt.sin()
+        state = torch.stack([tilt + 0.5 * spin, spin, pole], -1)
+        return state, 1 - 0.2 * pole**2, self.lean(state) > self.limit
 
 
 @dataclass(frozen=True)
-class Beads(FullyObserved):
-    """Beads on a wire, between two walls, knock each other through springs. They are to rest."""
+class Tray(FullyObserved):
+    """Eight glasses on a tray earn their height, until one of them is raised past `limit`."""
 
-    stiffness: float = 3e3
-    action_size: int = 4
+    limit: float = 1.0
+    action_size = 8
 
     def init(self, n, generator):
-        places = torch.arange(self.action_size) - (self.action_size - 1) / 2
-        return torch.cat([places.expand(n, -1), 3 * uniform(n, self.action_size, generator)], -1)
+        return 0.2 * uniform(n, 8, generator)
+
+    def lean(self, state):
+        return state.amax(-1)
 
     def transition(self, state, action):
-        x, v = state.chunk(2, -1)
-        wall = torch.ones_like(x[:, :1]) * (self.action_size + 1) / 2
-        for _ in range(2):
-            gaps = torch.cat([x, wall], -1) - torch.cat([-wall, x], -1)
-            push = self.stiffness * torch.relu(0.7 - gaps)
-            v = v + 0.015 * (push[:, :-1] - push[:, 1:] + 5 * action)
-            x = x + 0.015 * v
-        return endless(torch.cat([x, v], -1), 0.1 * v.square().mean(-1))
+        state = 0.4 * state + 0.1 * state.roll(1, -1) + 0.5 * action
+        return state, 1 + 0.5 * state.tanh().mean(-1), self.lean(state) > self.limit
+
+
+@dataclass(frozen=True)
+class Glider(FullyObserved):
+    """It earns its speed, and stalls once its angle of attack passes `limit`."""
+
+    limit: float = 1.0
+    action_size = 3
+
+    def init(self, n, generator):
+        return 0.1 * uniform(n, 3, generator) + torch.tensor([1.0, 0.0, 0.0])
+
+    def lean(self, state):
+        return state[:, 1] - state[:, 2]
+
+    def transition(self, state, action):
+        (speed, pitch, climb), (stick, flap, brake) = state.unbind(-1), action.tanh().unbind(-1)
+        pitch = 0.5 * pitch + 0.4 * stick
+        climb = climb + 0.2 * (speed * (pitch - climb + 0.3 * flap) - climb)
+        speed = speed + 0.1 * (1 - speed**2 * (1 + 0.3 * brake) - climb.sin())
+        state = torch.stack([speed, pitch, climb], -1)
+        return state, speed, self.lean(state) > self.limit
+
+
+@dataclass(frozen=True)
+class SpeedTrap(FullyObserved):
+    """A car pays a fine at each step above `limit`, and drives on. No episode ends."""
+
+    limit: float = 1.0
+    action_size = 2
+
+    def init(self, n, generator):
+        return 0.2 * uniform(n, 2, generator)
+
+    def lean(self, state):
+        return state[:, 0]
+
+    def transition(self, state, action):
+        state = 0.6 * state + 0.4 * action
+        fine = 6 * (self.lean(state) > self.limit).to(state.dtype)
+        return endless(state, (state[:, 0] - 1) ** 2 + state[:, 1] ** 2 + fine)
+
+
+@dataclass(frozen=True)
+class Bowl(FullyObserved):
+    """Calm a marble that bounces about a round dish with a stiff rim, by tilting the dish."""
+
+    stiffness: float = 1e4
+    action_size = 2
+
+    def init(self, n, generator):
+        return uniform(n, 4, generator) * torch.tensor([0.1, 0.1, 2.0, 2.0])
+
+    def transition(self, state, action):
+        place, velocity = state.chunk(2, -1)
+        for _ in range(3):
+            radius = (place.square().sum(-1, keepdim=True) + 1e-9).sqrt()
+            rim = self.stiffness * torch.relu(radius - 0.2) * place / radius
+            velocity = velocity + 0.01 * (3 * action.tanh() - rim)
+            place = place + 0.01 * velocity
+        return endless(torch.cat([place, velocity], -1), 0.1 * velocity.square().sum(-1))
+
+
+@dataclass(frozen=True)
+class Hammers(FullyObserved):
+    """Sixteen linked hammers bounce on a stiff anvil, and are to stay at a height of 0.1."""
+
+    stiffness: float = 1e4
+    action_size = 16
+
+    def init(self, n, generator):
+        return torch.cat([0.06 + 0.05 * uniform(n, 16, generator), uniform(n, 16, generator)], -1)
+
+    def transition(self, state, action):
+        height, speed = state.chunk(2, -1)
+        for _ in range(3):
+            link = 40 * (height.roll(1, -1) - height)
+            push = self.stiffness * torch.relu(-height) + link + 4 * action - GRAVITY
+            speed = speed + 0.01 * push
+            height = height + 0.01 * speed
+        return endless(torch.cat([height, speed], -1), 30 * (height - 0.1).square().mean(-1))

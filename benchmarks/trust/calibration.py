@@ -1,40 +1,53 @@
 """Whether intervals, bounds, `hybrid` and verdicts hold at the batch sizes that people train with.
 
-    python -m benchmarks.trust.calibration [--batches 40] [--only WORD ...] [--results FILE]
+    python -m benchmarks.trust.calibration [--batches 128] [--only WORD ...] [--results FILE]
 
 Each case is held against a large independent batch. Its rows are added to FILE, and the tables are
 made from all that FILE holds, so that cases can be measured in separate runs.
+
+A batch is simulated once, and judged with the evidence that each entry point would have.
 """
 
 import argparse
 import re
+import sys
+import time
 import warnings
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
+from scipy.stats import binom
 
 import gradsweep
 from benchmarks.problems import TRUTH_SEED
 from benchmarks.problems.calibration import CASES
+from gradsweep.tasks.api.analysis import plan_analysis
+from gradsweep.tasks.api.source import Passes
+from gradsweep.tasks.backends.recording.recorder import RecordingCache
+from gradsweep.tasks.spec.settings import Settings
 
 NAMES = ["score", "pathwise", "score_cv", "hybrid"]
 SIZES = {32: 1.0, 64: 0.75, 256: 0.5}  # With each one's share of the batches.
-LARGE, POOL, Z = 16384, 20, 1.96
+LARGE, POOL, Z = 32768, 20, 1.96
 OWN = {"estimators": NAMES, "curvature": [], "backend": "native"}
 QUANTITIES = ["loss", "variance", "mse", "noise_scale", "true_cosine"]
+RECORDINGS = RecordingCache()
 
 
-def analyzer(case, **settings):
-    return gradsweep.prepare(
-        case.env, case.policy, value=case.value, **case.settings | OWN | settings
-    )
+def planned(case, n, seed, check=True):
+    """The stages of `analyze`. The quick checks are taken to have passed."""
+    settings = Settings(**case.settings | OWN, trajectories=n, block=n, seed=seed, check=check)
+    known = {"value": case.value, "recordings": RECORDINGS, "failures": ()}
+    return plan_analysis(case.env, case.policy, settings, **known)
 
 
 def truth_of(case):
     large = {"trajectories": LARGE // (4 if case.robot else 1), "block": 1024, "check": False}
-    result = analyzer(case, **large)(seed=TRUTH_SEED)
+    settings = case.settings | OWN | large | {"seed": TRUTH_SEED}
+    result = gradsweep.analyze(case.env, case.policy, value=case.value, **settings)
     variance, means = result.variance.to_series(), result.gradient.values
     best = variance[NAMES[: 3 if case.continuous else 0] or ["score", "score_cv"]].idxmin()
     gradient, noise = means[NAMES.index(best)], variance[best] / large["trajectories"]
@@ -47,52 +60,65 @@ def truth_of(case):
     return {"gradient": gradient, "signal": signal, "bias": bias, "result": result}
 
 
-def updates(case, window, env, n, count):
-    """Every window starts afresh, so that the large batch is its truth too."""
-    for _ in range(count):
-        state, over = env.init(n, torch.default_generator).double(), torch.zeros(n, dtype=bool)
-        for _ in range(case.settings["horizon"]):
-            state, reward, done = env.transition(state, window.sample(env.observe(state)))
-            reward, over = reward * ~over, over | done
-            window.record(reward, over)
-        yield window.backward("hybrid")
+def single_batches(case, n, count):
+    """The results of each entry point. A `Window` has all but the search of the code for jumps."""
+    found = defaultdict(list)
+    for seed in range(count):
+        analysis = planned(case, n, seed)
+        stats = analysis.rollout(range(1))
+        if not case.robot or seed < count / 3:  # There the search costs far more than the batch.
+            found["analyze"].append(analysis.estimate(stats, (), analysis.find_jumps(stats)))
+        found["Window"].append(analysis.estimate(stats, (), None))
+        if n == 64:
+            found["unchecked"].append(planned(case, n, seed, False).estimate(stats, (), None))
+    return {entry: [x.result.values for x in estimates] for entry, estimates in found.items()}
 
 
-def single_windows(case, n, count):
-    if case.robot:  # Eager robots are too slow. Unchecked, `analyze` knows what a window does.
-        analyze = analyzer(case, trajectories=n, check=False)
-        return (analyze(seed=k) for k in range(count))
-    window = gradsweep.Window(case.policy, pool=1, curvature=[], **case.settings)
-    return updates(case, window, case.env, n, count)
+def update(window, case, seed):
+    """Lead a `Window` through the trajectories of an analysis.
+
+    Its rewards have the simulator's values and derivatives, at a fraction of the cost of its code.
+    """
+    source = planned(case, 32, seed).source
+    with source.actor.isolated():
+        batch = source.block(0, Passes(backward=True)).batch
+    steps, slopes = batch.trajectories, batch.pathwise[0]
+    for t in range(steps.horizon):
+        action = window.sample(steps.observations[:, t].nan_to_num(), noise=steps.noise[:, t])
+        cost = steps.costs[:, t] + ((action - action.detach()) * slopes[:, t]).sum(1)
+        window.record(-cost, ~steps.alive[:, min(t + 1, steps.horizon - 1)])
+    return {name: x.values for name, x in window.backward("hybrid").items()}
 
 
-def pooled_windows(case, count):
-    """Where the case has a soft twin, that runs first."""
-    if case.robot:
-        still = torch.optim.SGD(case.policy.parameters(), lr=0.0)
-        settings = case.settings | OWN | {"trajectories": 32}
-        history = gradsweep.train(
-            case.env, case.policy, value=case.value, optimizer=still, iterations=count, **settings
-        )
-        return [history.isel(iteration=k, drop=True) for k in range(count)]
-    window = gradsweep.Window(case.policy, curvature=[], **case.settings)
-    list(updates(case, window, case.soft, 32, POOL * bool(case.soft)))
-    return list(updates(case, window, case.env, 32, count))
+def pooled_run(case, count, alone):
+    """Where the case has a soft twin, that runs first. `alone` is what seed 0 gave by itself."""
+
+    def window():
+        return gradsweep.Window(case.policy, curvature=[], sigma=case.settings.get("sigma", 0.3))
+
+    first, own = update(window(), case, 0), window()
+    for name in ("mse", "mse_high", "variance_high", "alpha", "loss_se"):
+        np.testing.assert_allclose(first[name], alone[name], rtol=0.01, atol=1e-9, err_msg=name)
+    for seed in range(POOL if case.soft else 0):
+        update(own, replace(case, env=case.soft), TRUTH_SEED + 1 + seed)
+    return [update(own, case, seed) for seed in range(count)]
 
 
 def stacked(results):
-    results = list(results)
-    names = [name for name in results[0] if all(name in x for x in results)]
-    return {name: np.array([x[name].values for x in results]) for name in names}
+    return {name: np.array([x[name] for x in results]) for name in results[0]}
 
 
 def true_errors(found, truth, n):
-    """Those of score and pathwise are exact. The others' are scaled as the better one's must be."""
-    measured = np.square(found["gradient"] - truth["gradient"]).sum(2).mean(0)
+    """Those of score and pathwise are exact, and that of score_cv is its mean variance.
+
+    That of hybrid is measured, with the one of them that follows it best as a control variate.
+    """
+    squares = np.square(found["gradient"] - truth["gradient"]).sum(2).T
     exact = truth["result"].variance.values[:2] / n + [0.0, truth["bias"]]
-    better = exact.argmin()
-    mix = measured[3] * exact[better] / measured[better]
-    return np.array([*exact, found["variance"][:, 2].mean() / n, mix])
+    exact = np.append(exact, found["variance"][:, 2].mean() / n)
+    k = np.nanargmax(np.corrcoef(squares)[3, :3])
+    slope = np.cov(squares[3], squares[k])[0, 1] / squares[k].var(ddof=1)
+    return np.append(exact, squares[3].mean() - slope * (squares[k].mean() - exact[k]))
 
 
 def judge(found, truth, n, errors):
@@ -131,24 +157,22 @@ def judge(found, truth, n, errors):
 
 
 def measure(name, batches):
+    """A case without a jump needs fewer batches, since its errors have no rare extremes."""
     case = CASES[name]()
-    truth, rows = truth_of(case), []
-    torch.manual_seed(1)
+    truth, rows, alone = truth_of(case), [], {}
     for n, share in SIZES.items():
-        count, analyze = round(share * batches), analyzer(case, trajectories=n)
-        entries = {
-            "analyze": (analyze(seed=k) for k in range(count)),
-            "Window": single_windows(case, n, count),
-        }
+        count = round(share * batches / (2 if case.continuous or case.robot else 1))
+        entries = single_batches(case, n, count)
+        alone[n], windows = entries["Window"][0], stacked(entries["Window"])
         for entry, results in entries.items():
             found = stacked(results)
-            rows.append(
-                {"entry": entry, "n": n} | judge(found, truth, n, true_errors(found, truth, n))
-            )
+            errors = true_errors(found if len(results) == count else windows, truth, n)
+            rows.append({"entry": entry, "n": n} | judge(found, truth, n, errors))
+            rows[-1] |= {} if len(results) == count else {"hybrid": np.nan}
 
-    run = pooled_windows(case, POOL + batches)
+    run = pooled_run(case, POOL + batches // 2, alone[32])
     errors, found = true_errors(stacked(run), truth, 32), stacked(run[POOL:])
-    answers = (x.recommended.item() for x in run)
+    answers = (x["recommended"].item() for x in run)
     good = [x in NAMES and errors[NAMES.index(x)] <= 1.5 * errors.min() for x in answers]
     lag = np.argmax(good) + 1 if case.soft else np.nan
     answer = pd.Series(found["recommended"]).mode()[0]
@@ -180,7 +204,8 @@ def report(rows):
     show(rows.groupby("case").apply(shares).loc[order])
     show(rows.groupby("batch").apply(shares).loc[rows.batch.unique()])
     ratios = rows.pivot(index="case", columns="batch", values="hybrid")
-    show(ratios.loc[order, sorted(rows.batch.unique(), key=lambda x: x[0] == "p")].round(2))
+    batches = [x for x in rows.batch.unique() if not x.startswith("unchecked")]
+    show(ratios.loc[order, batches].map("{:.2f}".format).replace("nan", ""))
     pooled = rows[rows.entry == "pooled"].set_index("case").loc[order]
     good = (pooled.good / pooled.batches).map("{:.0%}".format)
     lag = pooled.lag.map(lambda x: f"{x:.0f}" if x > 0 else "")
@@ -190,12 +215,13 @@ def report(rows):
     for name in QUANTITIES:
         known, holds = rows[f"{name} known"], rows[f"{name} holds"]
         for k in rows.index[(known >= 10) & (holds < 0.88 * known)]:
-            print(f"Under 88%: {name}, {rows.case[k]}, {rows.batch[k]}: {holds[k]} of {known[k]}")
+            counts, chance = f"{holds[k]} of {known[k]}", binom.cdf(holds[k], known[k], 0.88)
+            print(f"Under 88%: {name}, {rows.case[k]}, {rows.batch[k]}: {counts}, p = {chance:.2f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batches", type=int, default=40)
+    parser.add_argument("--batches", type=int, default=128)
     parser.add_argument(
         "--only", nargs="*", help="words in the cases' names; none measures nothing"
     )
@@ -205,7 +231,8 @@ def main():
     args.results.parent.mkdir(parents=True, exist_ok=True)
     for name in CASES:
         if args.only is None or any(word in name for word in args.only):
-            rows = measure(name, args.batches)
+            started, rows = time.process_time(), measure(name, args.batches)
+            print(f"{name}: {time.process_time() - started:.0f} s", file=sys.stderr)
             rows.to_json(args.results, orient="records", lines=True, mode="a")
     report(pd.read_json(args.results, lines=True))
 
