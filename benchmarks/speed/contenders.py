@@ -97,11 +97,13 @@ def with_gradsweep(case, prepared=True, everything=False, backend="auto"):
         analyze = gradsweep.prepare(env, policy, sigma=SIGMA, **settings)
 
     def run():
-        result = analyze()
-        if note := result.backend_note.item():
+        result = analyze().variables
+        if note := result["backend_note"].values.item():
             raise RuntimeError(note)
         if not everything:
-            return result.score_gradients.values, result.pathwise_gradients.values, result.curvature
+            return [
+                result[x].values for x in ("score_gradients", "pathwise_gradients", "curvature")
+            ]
         return None
 
     return run

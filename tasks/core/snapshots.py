@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from .torch_private import MODULE_TABLES, outside_dispatch_modes
+
+# Most of a module's attributes are these, and asking whether one is a tensor takes longer.
+_CONTAINERS = {dict, OrderedDict, set}
 
 
 class Snapshots(ExitStack):
@@ -26,8 +30,7 @@ class Snapshots(ExitStack):
             if module not in self._taken:
                 self._taken.add(module)
                 self.callback(self._taken.remove, module)
-                for table in (vars(module), *(getattr(module, name) for name in MODULE_TABLES)):
-                    self._take_table(table)
+                self._take_table(vars(module), *(getattr(module, name) for name in MODULE_TABLES))
 
     @contextmanager
     def watching(self, function: Callable[..., Any] | None = None) -> Iterator[None]:
@@ -45,11 +48,10 @@ class Snapshots(ExitStack):
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
             yield
 
-    def _take_table(self, table: Any) -> None:
-        entries = dict(table.items())
-        if isinstance(table, dict):  # TorchScript's tables are fixed.
-            self.callback(_refill, table, entries)
-        for x in entries.values():
+    def _take_table(self, *tables: Any) -> None:
+        copies = [dict(table.items()) for table in tables]
+        self.callback(_refill, tables, copies)
+        for x in (x for entries in copies for x in entries.values() if type(x) not in _CONTAINERS):
             if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_meta:
                 self.callback(_rewrite, x, data := x.data, data.clone())
             elif isinstance(x, np.ndarray) and x.flags.writeable:
@@ -64,10 +66,12 @@ def preserved_modules(*modules: nn.Module) -> Iterator[None]:
         yield
 
 
-def _refill(table: dict[str, Any], entries: dict[str, Any]) -> None:
-    for name in table.keys() - entries.keys():
-        del table[name]
-    table.update(entries)
+def _refill(tables: Sequence[Any], copies: Sequence[dict[str, Any]]) -> None:
+    for table, entries in zip(tables, copies, strict=True):
+        if isinstance(table, dict):  # TorchScript's tables are fixed.
+            for name in table.keys() - entries.keys():
+                del table[name]
+            table.update(entries)
 
 
 def _rewrite(tensor: Tensor, storage: Tensor, values: Tensor) -> None:
