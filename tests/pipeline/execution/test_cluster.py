@@ -111,8 +111,12 @@ def test_each_worker_process_keeps_its_gpu_through_restarts():
         addresses = set(client.nthreads())
         psutil.Process(client.cluster.workers[0].pid).kill()
         client.cluster.sync(client.cluster.workers[1].close)
-        replace_lost_workers(client)
-        wait_for(lambda: len(set(client.nthreads()) - addresses) == 2)
+
+        def replaced():
+            replace_lost_workers(client)  # As in a run, since a slow start ends a nanny too.
+            return len(set(client.nthreads()) - addresses) == 2
+
+        wait_for(replaced)
         second = pinned()
     assert sorted(second.values()) == ["3", "5"]
     assert not first.keys() & second.keys()
