@@ -58,14 +58,6 @@ class Snapshots(ExitStack):
                 self.callback(np.copyto, x, x.copy())
 
 
-@contextmanager
-def preserved_modules(*modules: nn.Module) -> Iterator[None]:
-    with Snapshots() as snapshots:
-        for module in modules:
-            snapshots.take(module)
-        yield
-
-
 def _refill(tables: Sequence[Any], copies: Sequence[dict[str, Any]]) -> None:
     for table, entries in zip(tables, copies, strict=True):
         if isinstance(table, dict):  # TorchScript's tables are fixed.

@@ -133,7 +133,7 @@ def _cholesky_inverse(call: AtenCall, root: Symbols, upper: bool = False) -> Sym
 
 
 @RULES.of("linalg_cholesky_ex")
-def _cholesky(call: AtenCall, a: Symbols, upper: bool = False, check_errors: bool = False) -> Any:
+def _cholesky(call: AtenCall, a: Symbols, upper: bool = False, **_: Any) -> Any:
     """As in torch, the value comes from one triangle, and the derivative from both."""
     size, given = a.ids.shape[-1], _transposed(a, upper)
     below = torch.ones(size, size, dtype=torch.bool).tril()
@@ -169,8 +169,6 @@ def _cholesky(call: AtenCall, a: Symbols, upper: bool = False, check_errors: boo
             lambda x, y, k=k: where(x.equals(0) & ~(y > 0), k + 1, x), info, corner
         )
     call.space.factored.append((root.ids.clone(), a))
-    if check_errors:
-        _check(call, info)
     return [_transposed(root, upper), info]
 
 

@@ -180,6 +180,21 @@ def test_a_folded_zero_still_passes_on_a_nan(function):
     agree(probe.adjoint(cotangents), autograd_adjoint(function, inputs, cotangents), "gradients")
 
 
+def test_a_cotangent_that_overflows_only_into_a_folded_zero_leaves_the_true_gradient():
+    """Autograd multiplies the infinity by the zero, though the mask cuts that path."""
+    mask = NEIGHBOURS[0].abs()
+
+    def function(x, u, scale=1e200):
+        for _ in range(5):
+            x = x + 0.1 * force(x, x)
+        return [x + scale * (scale * ((1 - mask) * (mask * u)))]
+
+    cotangents = [torch.ones_like(X)]
+    assert autograd_adjoint(function, [X, U], cotangents)[1].isnan().any()
+    expected = autograd_adjoint(partial(function, scale=1), [X, U], cotangents)
+    agree(compiled(function, [X, U]).adjoint(cotangents), expected, "gradients")
+
+
 def test_the_jets_of_a_loop_that_is_not_scalarized(monkeypatch):
     monkeypatch.setattr(functions, "MOST_SCALARS", 0)
     assert check_all(nested, [X, U]).function.known is None
