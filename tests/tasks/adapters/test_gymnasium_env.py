@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import gradsweep
+from gradsweep.policies import MLP, CategoricalMLP, Linear
 from gradsweep.tasks.adapters.gymnasium_env import GymnasiumEnv, make
 from gradsweep.tasks.environments import action_size, observation_size
-from gradsweep.tasks.policies import MLP, CategoricalMLP, Linear
 
 gymnasium = pytest.importorskip("gymnasium")
 from gymnasium import spaces  # noqa: E402

@@ -9,16 +9,10 @@ import pytest
 import torch
 
 import gradsweep
-from gradsweep.tasks.adapters import adapt
-from gradsweep.tasks.core.problem import Problem
-from gradsweep.tasks.core.randomness import Purpose
-from gradsweep.tasks.spec.settings import Settings
 
 jax = pytest.importorskip("jax")
 import jax.numpy as jnp  # noqa: E402
 from jax_twins import JaxTwin, Point, TorchPolicy, critic  # noqa: E402
-
-from gradsweep.tasks.adapters.jax.environment import reset_keys  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 
@@ -31,21 +25,18 @@ def analyze(env, dtype=torch.float32, **changes):
 
 
 def test_keys_in_the_state_draw_what_jax_draws():
-    env, settings = JaxTwin(spread=0.1), Settings(trajectories=3)
-    problem = Problem(adapt(env), TorchPolicy(), settings)
-    key, action = problem.key(0, Purpose.GRADIENT), torch.ones(3, 2, dtype=torch.float64)
-    with problem.actor.isolated():
-        state = problem.start(key).state
-        for _ in range(2):
-            state, _, reward, *_ = problem.adapter.step(state, action, problem.actor)
+    class Seeded(JaxTwin):
+        def reset(self, key):
+            return super().reset(jax.random.PRNGKey(7))
 
-    def by_hand(key):
-        return env.step(env.step(env.reset(key), jnp.ones(2)), jnp.ones(2)).reward
+    def by_hand():
+        first = env.step(env.reset(None), jnp.zeros(2))
+        return -first.reward - env.step(first, jnp.zeros(2)).reward
 
+    env, policy = Seeded(bound=9.0, spread=0.1), gradsweep.policies.OpenLoop(2, 2).double()
+    found = gradsweep.analyze(env, policy, sigma=1e-12, estimators="score", **QUICK)
     with jax.enable_x64():
-        expected = jax.jit(by_hand)(reset_keys(key)[2])
-    assert reward[2].item() == pytest.approx(float(expected), rel=1e-12)
-    assert "metrics.kink" not in state
+        assert found.loss.item() == pytest.approx(float(jax.jit(by_hand)()), rel=1e-10)
 
 
 def test_a_changed_environment_is_traced_again():

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import gradsweep
+from gradsweep.policies import MLP
 from gradsweep.tasks.environments import action_size, observation_size
-from gradsweep.tasks.policies import MLP
 
 pytest.importorskip("torchrl")
 from torchrl.data import Composite, Unbounded

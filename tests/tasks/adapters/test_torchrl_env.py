@@ -3,8 +3,8 @@ import torch
 from simulators import RAW, assert_matches_loops
 
 import gradsweep
+from gradsweep.policies import MLP, CategoricalMLP
 from gradsweep.tasks.environments import action_size, observation_size
-from gradsweep.tasks.policies import MLP, CategoricalMLP
 
 pytest.importorskip("torchrl")
 from tensordict import TensorDict

@@ -96,7 +96,11 @@ def assert_close(found, expected):
 
 @pytest.fixture(scope="module")
 def shared():
-    return gradsweep.JaxWindow(step, apply, value=critic, **SETTINGS)
+    """Its first key is 1, so a later call with that key knows of no other window."""
+    window = gradsweep.JaxWindow(step, apply, value=critic, **SETTINGS)
+    with jax.enable_x64(True):
+        window.grad(weights(), first_state(), jax.random.key(1), "score", value_params=CRITIC)
+    return window
 
 
 def test_windows_with_resets_and_a_critic_equal_jax_grad(shared):
@@ -127,10 +131,7 @@ def test_it_equals_window_on_the_same_physics(shared, estimator):
     twin = gradsweep.Window(policy, curvature=[], **SETTINGS)
     record(twin, first_state(), key)
     expected = twin.backward(estimator)
-    window = gradsweep.JaxWindow(step, apply, value=critic, **SETTINGS)
-    shared.grad(weights(), first_state(), key, "score", value_params=CRITIC)
-    vars(window).update({x: vars(shared)[x] for x in ("_shapes", "_policy", "_loops")})  # Compiled.
-    out = window.grad(weights(), first_state(), key, estimator, value_params=CRITIC)
+    out = shared.grad(weights(), first_state(), key, estimator, value_params=CRITIC)
     assert_close(out.grads, {name: x.grad.numpy() for name, x in policy.named_parameters()})
     for name in ("variance", "alpha"):
         assert_close(*(x[name].sel(estimator=estimator).item() for x in (out.result, expected)))
