@@ -89,8 +89,8 @@ class JaxWindow:
         self._shapes: Any = None
         self._loops: WindowLoops
         self._values_ahead: Tensor | None = None
-        self._before = LRUCache[int, dict[str, Any]](1024)
-        """What had been pooled before each key's first window."""
+        self._before = LRUCache[int, tuple[dict[str, Any], Tensor | None]](1024)
+        """What earlier windows had left, at each key's first one."""
 
     def grad(
         self,
@@ -171,8 +171,9 @@ class JaxWindow:
         dtype = torch.float64 if np.float64 in types else torch.float32
         shapes = skeleton, nest, dtype, [np.shape(x) for x in (*arrays.values(), *leaves)]
         if shapes != self._shapes or not self._loops.physics.holds(leaves):
-            self._policy = JaxPolicy(self._apply, params, frozen=self._frozen).to(dtype)
-            self._loops, self._shapes, self._values_ahead = self._built(state), shapes, None
+            policy = JaxPolicy(self._apply, params, frozen=self._frozen).to(dtype)
+            self._loops = self._built(policy, state)  # First, so that an error changes nothing.
+            self._policy, self._shapes, self._values_ahead = policy, shapes, None
         for leaf, array in zip(self._policy.leaves, arrays.values(), strict=True):
             leaf.detach().copy_(torch.from_numpy(np.array(array)))
         rollout = WindowRollout(self._loops, state, key, value_params)
@@ -181,10 +182,11 @@ class JaxWindow:
 
     def _rewind_if_repeated(self, noise: Tensor) -> None:
         """Windows on one key are not independent, so a repeat takes the place of the first."""
-        drawn, now = hash(noise[0].numpy().tobytes()), self._updates.state_dict()
-        self._updates.load_state_dict(self._before.setdefault(drawn, now))
+        now = self._updates.state_dict(), self._values_ahead
+        pooled, self._values_ahead = self._before.setdefault(hash(noise[0].numpy().tobytes()), now)
+        self._updates.load_state_dict(pooled)
 
-    def _built(self, state: Any) -> "WindowLoops":
+    def _built(self, policy: JaxPolicy, state: Any) -> "WindowLoops":
         import jax
 
         from ...adapters.jax.tracing import Layout
@@ -197,7 +199,7 @@ class JaxWindow:
                 "a JaxWindow needs the state of a batch of at least 2 environments, and a step "
                 "that takes it; map both over the batch with jax.vmap"
             )
-        actor = actor_for(self._policy, observation, rows, self.settings)
+        actor = actor_for(policy, observation, rows, self.settings)
         with actor.isolated():
             return WindowLoops(self._step, self._value, actor, actor.adopt(observation), layout)
 

@@ -238,6 +238,19 @@ def test_rows_that_share_a_statistic_are_refused():
         window.grad(np.ones((1, 1)), small_state(), jax.random.key(0), "score")
 
 
+def test_an_update_depends_on_its_arguments_even_after_an_error(shared):
+    def updated(params, state):
+        given = jax.random.key(1), sgd, sgd.init(params)
+        return shared.update(params, state, *given, value_params=CRITIC, reuse=False).params
+
+    sgd, state = optax.sgd(0.1), first_state()
+    expected = updated(weights(), state)
+    updated(weights(seed=1), state)
+    with pytest.raises(ValueError, match="at least 2 environments"):
+        updated(weights(), jax.tree.map(lambda x: x[0], state))
+    assert_close(updated(weights(), state), expected)
+
+
 def test_results_go_into_a_log(shared, tmp_path):
     with gradsweep.Log(tmp_path / "loop.zarr") as log:
         out = shared.grad(weights(), first_state(), jax.random.key(0), value_params=CRITIC)
