@@ -192,6 +192,7 @@ def _compute(
             samples = (Job(context, (k,), cell) for k, cell in enumerate(_samples(workflow)))
             if any(gpus) and "cuda" not in devices and submitter.all_choose_the_cpu(samples):
                 gpus = clusters.worker_gpus({"cpu"}, target, tasks)
+                assert client.cluster is not None
                 client.cluster.scale(len(gpus))
                 jobs = (replace(job, cell=replace(job.cell, device="cpu")) for job in jobs)
             display.say(clusters.describe_devices(gpus))

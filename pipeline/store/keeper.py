@@ -115,8 +115,8 @@ class Draft:
 
     def _is_late(self, kept: CellRecord | None) -> bool:
         """Dask may run a task twice. Once one has finished the draft, the other writes nothing."""
-        finished = kept and kept.get("second", False) == self.record.get("second", False)
-        return finished or not self._is_mine()
+        side = self.record.get("second", False)
+        return (kept is not None and kept.get("second", False) == side) or not self._is_mine()
 
 
 def begin_draft(
