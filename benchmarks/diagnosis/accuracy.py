@@ -3,7 +3,8 @@
 python -m benchmarks.diagnosis.accuracy faults
 python -m benchmarks.diagnosis.accuracy sound [--runs 100]
 python -m benchmarks.diagnosis.accuracy cost
-python -m benchmarks.diagnosis.accuracy jax [--runs 100]
+python -m benchmarks.diagnosis.accuracy jax
+python -m benchmarks.diagnosis.accuracy jax-sound [--runs 100]
 """
 
 import argparse
@@ -39,11 +40,15 @@ def scored(kind):
     return row
 
 
-def faults(_):
-    development = planted.FAULTY + planted_held_out.USED_IN_DEVELOPMENT
-    for name, kinds in {"development": development, "held out": planted_held_out.FAULTY}.items():
+def score(development, held_out):
+    for name, kinds in {"development": development, "held out": held_out}.items():
         table = pd.DataFrame(map(scored, kinds))
-        print(name, *(f"{key}: {int(x.sum())} of {x.count()}" for key, x in table.items()))
+        counts = (f"{key}: {int(x.sum())} of {x.count()}" for key, x in table.items())
+        print(name, *counts, flush=True)
+
+
+def faults(_):
+    score(planted.FAULTY + planted_held_out.USED_IN_DEVELOPMENT, planted_held_out.FAULTY)
 
 
 def sound(runs):
@@ -62,12 +67,16 @@ def sound(runs):
     print(f"{alarms} of {runs} runs have a finding")
 
 
-def in_jax(runs):
-    """The same studies on steps in JAX. An explosion is a true finding under chaos."""
+def jax_faults(_):
     from benchmarks.problems import planted_jax
 
-    table = pd.DataFrame(map(scored, planted_jax.FAULTY))
-    print("JAX", *(f"{key}: {int(x.sum())} of {x.count()}" for key, x in table.items()))
+    score(planted_jax.FAULTY, planted_jax.HELD_OUT)
+
+
+def jax_sound(runs):
+    """An explosion is a true finding under chaos."""
+    from benchmarks.problems import planted_jax
+
     problems, alarms = [kind() for kind in planted_jax.SOUND + planted_jax.CHAOTIC], 0
     for seed in range(runs):
         env = problems[seed % len(problems)]
@@ -84,16 +93,20 @@ def cost(_):
         call(env, policy, horizon=horizon, backend="eager")
         return time.process_time() - start
 
-    seconds(gradsweep.diagnose, envs.Hopper(), 4), seconds(gradsweep.analyze, envs.Hopper(), 4)
-    print("| Hopper | Horizon | `analyze`, s | `diagnose`, s | Ratio |\n|---|--:|--:|--:|--:|")
-    for name, env in {"default": envs.Hopper(), "stiff": envs.Hopper(3e4)}.items():
-        for horizon in (32, 320):
-            a, d = (seconds(call, env, horizon) for call in (gradsweep.analyze, gradsweep.diagnose))
-            print(f"| {name} | {horizon} | {a:.1f} | {d:.1f} | {d / a:.1f} |", flush=True)
+    env = envs.Hopper()
+    seconds(gradsweep.diagnose, env, 2), seconds(gradsweep.analyze, env, 2)
+    analysis, diagnosis = (seconds(x, env, 32) for x in (gradsweep.analyze, gradsweep.diagnose))
+    print(f"diagnose takes {diagnosis / analysis:.1f} times the {analysis:.1f} CPU s of analyze")
 
 
 if __name__ == "__main__":
-    studies = {"faults": faults, "sound": sound, "cost": cost, "jax": in_jax}
+    studies = {
+        "faults": faults,
+        "sound": sound,
+        "cost": cost,
+        "jax": jax_faults,
+        "jax-sound": jax_sound,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("study", choices=studies)
     parser.add_argument("--runs", type=int, default=100)

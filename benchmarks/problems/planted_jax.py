@@ -1,4 +1,4 @@
-"""The planted faults and the sound simulators of planted.py and of the benchmark, in JAX."""
+"""The planted faults and the sound simulators in JAX. Most have a twin in planted.py."""
 
 from typing import Any, NamedTuple
 
@@ -244,6 +244,79 @@ class HalfPrecision(Spring):
         return (x + 8).astype(jnp.bfloat16).astype(x.dtype) - 8, v  # fault
 
 
+class CholeskyOfNegative(Spring):
+    cause, when = "nonfinite", 5
+
+    def force(self, x, v, u, t):
+        coupling = 0.3 * jnp.tanh(x) + 2.0 * ((t == 5) & (x > 0))
+        factor = jnp.linalg.cholesky(jnp.array([[1, coupling], [coupling, 1]]))  # fault
+        return super().force(x, v, u, t) / factor[1, 1]
+
+
+class HeadingAtRest(Spring):
+    cause, when = "nonfinite", 3
+
+    def cost(self, x, v, u, t):
+        moving = 1.0 * (t != 3)
+        heading = jnp.arctan2(moving * v, moving * (2 + jnp.sin(x)))  # fault
+        return super().cost(x, v, u, t) + 0.1 * heading
+
+
+@jax.custom_jvp
+def saturated(x):
+    """Its derivative lacks a square."""
+    return jnp.tanh(x)
+
+
+saturated.defjvp(lambda xs, moves: (jnp.tanh(*xs), (1 - jnp.tanh(*xs)) * moves[0]))
+
+
+class WrongTangent(Spring):
+    cause, when = "wrong_derivative", 0
+
+    def force(self, x, v, u, t):
+        return super().force(x, v, saturated(2 * u), t)
+
+
+class StoppedInABranch(Spring):
+    cause, when = "cut", 9
+
+    def force(self, x, v, u, t):
+        return super().force(x, v, jax.lax.cond(t < 9, lambda: u, lambda: stop_gradient(u)), t)
+
+
+class Terraces(Spring):
+    cause = "jump"
+
+    def cost(self, x, v, u, t):
+        terrace = (4 * x + 8).astype(int)  # fault
+        return super().cost(x, v, u, t) + jnp.cos(jnp.arange(16.0))[terrace]
+
+
+class NearestMagnet(Spring):
+    cause = "jump"
+
+    def force(self, x, v, u, t):
+        magnets = jnp.array([-0.5, 0.1, 0.6])
+        nearest = jnp.argmin(abs(magnets - x))  # fault
+        return super().force(x, v, u, t) + 3 * (magnets[nearest] - x)
+
+
+class FoldedTwice(Spring):
+    cause = "explosion"
+
+    def move(self, x, v, u, t):
+        return 1 - 2 * jnp.tanh(2 * x + 0.1 * u) ** 2 + 0.5 * v, jnp.sin(9 * x)
+
+
+class LateClock(Spring):
+    cause = "precision"
+
+    def force(self, x, v, u, t):
+        phase = 2e6 + t + 3 * x
+        return super().force(x, v, u, t) + 2 * jnp.sin(phase)
+
+
 class Kinks(Spring):
     def force(self, x, v, u, t):
         wall = jnp.where(x > 0.3, -8 * (x - 0.3), 0.0)
@@ -275,6 +348,11 @@ FAULTY = [
     *(Chaos, StiffChaos, StretchAndFold, Kick),
     *(FlatCosine, FarFromTheOrigin, HalfPrecision),
 ]
+HELD_OUT = [
+    *(CholeskyOfNegative, HeadingAtRest, WrongTangent, StoppedInABranch),
+    *(Terraces, NearestMagnet, FoldedTwice, LateClock),
+]
+"""Planted after the methods were fixed."""
 SOUND = [Spring, Kinks, Gusts, TimedOut]
 CHAOTIC = [Chaos, StiffChaos, StretchAndFold]
 """Smooth, so that any finding besides an explosion is false."""

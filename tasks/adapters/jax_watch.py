@@ -3,11 +3,30 @@
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .jax import JaxOperation
+
+class WatchedOperation(NamedTuple):
+    """One operation of torch or of JAX, for the whole batch."""
+
+    name: str
+    line: str
+    """The innermost "file.py:line" of a simulator or a policy, or ""."""
+    source: str
+    """The same, but never in a built-in environment."""
+    step: int
+    inputs: list[Tensor]
+    outputs: list[Any]
+    """Empty where a hand-written derivative begins, which `name` then describes."""
+    backward: bool = False
+    pointwise: bool = False
+    severs: bool = False
+    """Whether its result leaves the graph."""
+    dtype: torch.dtype | None = None
+    """The floating-point type that the user's code in JAX gives its first result."""
 
 
 class JaxWatch:
@@ -25,7 +44,7 @@ class JaxWatch:
         """Whether this call should run again, one operation at a time, which is slow."""
         return False
 
-    def see(self, operation: JaxOperation) -> list[Tensor] | None:
+    def see(self, operation: WatchedOperation) -> list[Any] | None:
         """Other outputs for it, or None."""
         return None
 

@@ -17,9 +17,9 @@ from ..core.distributions import ActionDistribution, DistParams
 from ..core.problem import Problem
 from ..core.randomness import BatchKey, Purpose, Stream
 from ..core.step import Carry, Plan
-from ..core.torch_private import without_dynamo
+from ..core.torch_private import outside_function_modes, without_dynamo
 from ..core.trees import Tree, choose, tensors, tree_map
-from .signals import Handover, differs, entry_names, finite, flat, spread
+from .signals import Entry, Handover, differs, finite, flat, named_entries, numbers, spread
 
 Steer = Callable[[int, Handover], Handover]
 """Changes what a step starts from."""
@@ -27,7 +27,7 @@ Context = AbstractContextManager[Any]
 
 
 class Trial(NamedTuple):
-    """One rollout. Tensors are [step, trajectory, ...] in float64, with any graph attached."""
+    """One rollout. Tensors are [step, trajectory, ...], in float64 and on the host."""
 
     before: Handover
     after: Handover
@@ -38,6 +38,8 @@ class Trial(NamedTuple):
     alive: Tensor
     goes_on: Tensor
     """Whether the episode is still alive after the step."""
+    attached: Sequence[Tensor]
+    """The three parts of `outputs`, on the device and with their graph."""
     taken: list[tuple[DistParams, Tensor]]
     """Each step's own outputs and sample, in which to take derivatives."""
     trees: list[Handover]
@@ -48,6 +50,27 @@ class Trial(NamedTuple):
     @property
     def loss(self) -> Tensor:
         return self.costs.sum(0)
+
+    @property
+    def inputs(self) -> Tensor:
+        """Of the simulator's steps: the state and the sample."""
+        return torch.cat([self.before.state, self.samples], 2)
+
+    @property
+    def outputs(self) -> Tensor:
+        """Of the simulator's steps: the state, the observation and the cost."""
+        return torch.cat([self.after.state, self.after.observation, self.costs[..., None]], 2)
+
+    def objective(self, weights: Tensor | None = None) -> Tensor:
+        """The weighted sum of all `outputs`, or else of the costs, with its graph.
+
+        A part with no weight is left out, since its derivative may turn zeros into NaNs.
+        """
+        if weights is None:
+            return self.attached[-1].sum()
+        columns = weights[: len(self.costs)].split([x.shape[2] for x in self.attached], 2)
+        pairs = zip(columns, self.attached, strict=True)
+        return sum(((w.to(x) * x).sum() for w, x in pairs if w.any()), weights.new_zeros(()))
 
 
 class Experiment:
@@ -61,8 +84,7 @@ class Experiment:
     ) -> None:
         self.problem, self.key, self.arithmetic = problem, key, arithmetic
         self.rows, self.horizon = self.key.count, problem.settings.horizon
-        self.each = torch.arange(self.rows, device=problem.actor.device)
-        self.steps = torch.arange(self.horizon, device=problem.actor.device)[:, None]
+        self.each, self.steps = numbers(self.rows), numbers(self.horizon)[:, None]
         self.step = 0
         """The step that is running, for watches to read."""
         self._dtypes: set[torch.dtype] = set()
@@ -89,10 +111,11 @@ class Experiment:
     def trajectory(self, row: int) -> int:
         return self.problem.rows(self.key.block).start + row
 
-    def normal(self, draw: int, width: int) -> Tensor:
-        """Numbers [step, trajectory, width] that are independent of the rollout's own."""
+    def normal(self, draw: int, width: int | None = None) -> Tensor:
+        """Numbers [step, trajectory, width], by default like `noise`, and independent of it."""
         key = replace(self.key, purpose=Purpose.CHECK, block=1000 * (self.key.block + 1) + draw)
-        return key.normal(Stream.ACTIONS, self.horizon, width).to(self.each.device)
+        width = self.problem.adapter.width if width is None else width
+        return key.normal(Stream.ACTIONS, self.horizon, width)
 
     @cached_property
     def base(self) -> Trial:
@@ -101,13 +124,17 @@ class Experiment:
 
     @cached_property
     def noise(self) -> Tensor:
-        width = self.problem.adapter.width
-        return self.key.normal(Stream.ACTIONS, self.horizon, width).to(self.each.device)
+        return self.key.normal(Stream.ACTIONS, self.horizon, self.problem.adapter.width)
 
     @cached_property
-    def names(self) -> Handover:
-        trees = zip(Handover._fields, self.base.trees[-1], strict=True)
-        return Handover(*(entry_names(name, tree, self.rows) for name, tree in trees))
+    def entries(self) -> Handover:
+        """Of each part, as a list."""
+        parts = zip(Handover._fields, self.base.trees[-1], self.base.after, strict=True)
+        return Handover(*(named_entries(k, x, self.rows)[: y.shape[2]] for k, x, y in parts))
+
+    @property
+    def output_entries(self) -> list[Entry]:
+        return [*self.entries.state, *self.entries.observation, Entry("the reward")]
 
     @cached_property
     def epsilon(self) -> float:
@@ -154,10 +181,7 @@ class Experiment:
         return (change * spread(samples, self.base.alive)).clamp(-3 * room, 3 * room)
 
     def differentiated(
-        self,
-        counted: Tensor | slice | None = slice(None),
-        noise: Tensor | None = None,
-        **options: Any,
+        self, counted: slice | None = slice(None), noise: Tensor | None = None, **options: Any
     ) -> Trial:
         """A rollout with gradients on, and the `gradient` of the `counted` trajectories' losses.
 
@@ -167,9 +191,8 @@ class Experiment:
         noise = (self.noise if noise is None else noise).clone().requires_grad_()
         trial = self.run(noise=noise, graph=True, **options)
         if counted is not None and self.gaussian and self.problem.differentiable:
-            trial = trial._replace(gradient=gradient_of(trial.loss[counted], noise))
-        detached: Trial = tree_map(Tensor.detach, trial)
-        return detached
+            trial = trial._replace(gradient=gradient_of(trial.attached[-1][:, counted], noise))
+        return trial._replace(attached=(), taken=[])
 
     def run(
         self,
@@ -189,14 +212,19 @@ class Experiment:
         `only` limits that to some trajectories. `alive` overrules the ends of episodes, and `keep`
         asks for `Trial.trees`.
         """
-        problem, each = self.problem, self.each
-        records: list[Any] = []
+        problem, device = self.problem, self.problem.actor.device
+        samples, only, alive = tree_map(lambda x: x.to(device), (samples, only, alive))
+        records: list[list[Tensor]] = []
         taken, trees = list[tuple[DistParams, Tensor]](), list[Handover]()
+
+        def entries(*trees: Tree) -> list[Tensor]:
+            with outside_function_modes():  # They would only slow this down.
+                return [flat(tree, self.rows, device) for tree in trees]
 
         def decide(observation: Tree, memory: Tree, rows: int) -> Decision:
             self.step, given = len(records), Handover(now.state, observation, memory)
             now.given = given = steer(self.step, given) if steer else given
-            now.before = Handover(*(flat(tree, each) for tree in given))
+            records.append(entries(*given))
             if keep:
                 trees.append(tree_map(Tensor.clone, given))
             decision: Decision = problem.actor(given.observation, given.memory, rows)
@@ -210,15 +238,15 @@ class Experiment:
                 self.distribution.base, None if samples is None else samples[t], only
             )
             valued = plan.valued and t + 1 == self.horizon
-            plan = Plan(replace(self.distribution, base=chosen), True, not living.all(), valued)
+            masked = device.type != "cpu" or not living.all()  # Looking would stall a GPU.
+            plan = Plan(replace(self.distribution, base=chosen), True, masked, valued)
             carry, sample, reward = problem.stepper.advance(
                 plan, Carry(now.given.state, now.given.observation, living), outputs, noise
             )
             now.state, left = carry.state, (carry.state, carry.observation, now.memory)
             cost = torch.where(living, reward.double() * problem.cost_weights[t], 0.0)
-            after = Handover(*(flat(tree, each) for tree in left))
-            chose = flat(outputs, each), flat(chosen.value, each)
-            records.append((now.before, after, *chose, cost, living, carry.alive))
+            records[t] += entries(*left, outputs, chosen.value, cost)
+            records[t].append(torch.stack([living, carry.alive], 1))
             taken.append((outputs, sample))
             if keep:
                 self._dtypes |= {x.dtype for x in tensors((left, outputs, reward))}
@@ -233,12 +261,7 @@ class Experiment:
             now = SimpleNamespace(state=start.state)
             with watch or nullcontext():
                 EagerBackend(steered).run(replace(start, noise=noise[:steps]), decide)
-        befores, afters, *columns = zip(*records, strict=True)
-        decisions, drawn, costs, living, goes_on = map(torch.stack, columns)
-        parts = _stacked([*befores, *afters])
-        before = Handover(*(x[: len(records)] for x in parts))
-        after = Handover(*(x[len(records) :] for x in parts))
-        return Trial(before, after, decisions, drawn, costs, living, goes_on, taken, trees)
+        return _trial(records, taken, trees)
 
 
 def gradient_of(terms: Tensor, x: Tensor, create_graph: bool = False) -> Tensor | None:
@@ -272,12 +295,17 @@ def _own_copy(x: Tensor) -> Tensor:
     return x.clone()
 
 
-def _stacked(steps: Sequence[Handover]) -> Handover:
-    """A part whose size changes from step to step counts as hidden."""
-    parts = zip(*steps, strict=True)
-    return Handover(
-        *(
-            torch.stack(xs if len({x.shape for x in xs}) == 1 else [x[:, :0] for x in xs])
-            for xs in parts
-        )
-    )
+def _trial(
+    records: list[list[Tensor]], taken: list[tuple[DistParams, Tensor]], trees: list[Handover]
+) -> Trial:
+    """From each step's signals [trajectory, entry], which reach the host in one transfer."""
+    columns = [list(steps) for steps in zip(*records, strict=True)]
+    for before, after in zip(columns[:3], columns[3:6], strict=True):
+        if len({x.shape for x in before + after}) > 1:  # A part whose size changes is hidden.
+            before[:] = after[:] = [x[:, :0] for x in before]
+    parts = list(map(torch.stack, columns))
+    joined = torch.cat([x.detach() for x in parts], 2).cpu()
+    *handed, decisions, samples, costs, alive = joined.split([x.shape[2] for x in parts], 2)
+    signals = Handover(*handed[:3]), Handover(*handed[3:]), decisions, samples, costs[..., 0]
+    attached = parts[3], parts[4], parts[-2]
+    return Trial(*signals, alive[..., 0] > 0, alive[..., 1] > 0, attached, taken, trees)

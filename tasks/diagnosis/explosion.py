@@ -18,7 +18,8 @@ EVENT = 4.0
 
 
 def explosion_fault(profile: Profile) -> Fault | None:
-    ratio = _ratio(profile.variance(profile.pathwise), profile.variance(profile.score))
+    pathwise, score = profile.pathwise.variance, profile.score.variance
+    ratio = pathwise / score if score > 0 else math.nan
     exponential = _grows_exponentially(profile.amplification) and _grows_exponentially(
         profile.felt.log()
     )
@@ -63,10 +64,6 @@ def explosion_fault(profile: Profile) -> Fault | None:
     )
     entry = entries[0] if entries else None
     return Fault("explosion", " ".join(sentences), remedy, step, row, entry)
-
-
-def _ratio(pathwise: float, score: float) -> float:
-    return pathwise / score if score > 0 else math.nan
 
 
 def _grows_exponentially(logs: Tensor) -> bool:

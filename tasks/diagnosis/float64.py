@@ -9,16 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..adapters.jax import JaxOperation
-from ..adapters.jax_watch import JaxWatch
+from ..adapters.jax_watch import JaxWatch, WatchedOperation
 from ..compiler.precision_watch import floats_in
 from ..compiler.sources import users_line
 from ..core.declining import refusals_as
-from ..core.env_adapters import Wrapped
 from ..core.precision import coarsest
 from ..core.snapshots import Snapshots
 from ..core.trees import tree_map
-from ..jumps.search import is_engine
+from ..jumps.search import is_engine, traced_step
 from ..spec.errors import UnsupportedError
 from .experiment import Experiment
 
@@ -50,11 +48,14 @@ def in_float64(experiment: Experiment, work: Callable[["Float64Replay"], Output]
         return work(replay)
 
 
-def holds_in_float64(experiment: Experiment, test: Callable[[Experiment], bool]) -> bool:
-    """True also if there is no such replay."""
+def replayed(
+    experiment: Experiment, test: Callable[[Experiment], Output], default: Output
+) -> Output:
+    """What the test gives in float64, or the default if there is no such replay."""
     with suppress(UnsupportedError):
-        return in_float64(experiment, lambda replay: test(replay.experiment())) is not False
-    return True
+        if (found := in_float64(experiment, lambda replay: test(replay.experiment()))) is not None:
+            return found
+    return default
 
 
 class Float64Replay:
@@ -65,9 +66,8 @@ class Float64Replay:
         Experiment(experiment.problem, experiment.key, lambda: notes).run()
         if notes.exports:
             raise UnsupportedError("the simulator computes outside torch")
-        problem: Any = experiment.problem
-        if isinstance(problem.env, Wrapped):
-            notes.dtypes.add(problem.adapter.physics(problem.actor).precision)
+        if traced := traced_step(experiment.problem):
+            notes.dtypes.add(traced.precision)
         self.coarsest, self.drawn = coarsest(*notes.dtypes), notes.drawn
         self.losses: dict[str, float] = {}
         """For each line, the most that rounding would take from the spread of a result."""
@@ -184,8 +184,8 @@ class _Widening(JaxWatch, TorchFunctionMode):
     def follows(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
         return self._follows
 
-    def see(self, operation: JaxOperation) -> list[Tensor] | None:
-        _, line, _, outputs, dtype, *_ = operation
+    def see(self, operation: WatchedOperation) -> list[Tensor] | None:
+        line, outputs, dtype = operation.line, operation.outputs, operation.dtype
         if dtype is None or len(outputs) > 1 or self.narrow_line not in (line, ANY_LINE):
             return None
         return [self._rounded(outputs[0], dtype, line)]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .adjoints import adjoints_of
-from .experiment import Experiment, Trial
+from .experiment import Experiment
 from .signals import finite, first
 
 SETTLING = 0.1
@@ -19,19 +19,15 @@ def amplification(experiment: Experiment) -> Tensor:
     It passes through the policy's feedback. A hidden state's is seen through the actions.
     """
     base, is_open = experiment.base, experiment.open_state
-    part = 0 if is_open else 1
     # A clock or a constant would hold the exponent at 0 or above.
-    reached = experiment.reached[part]
+    reached = experiment.reached[0 if is_open else 1]
     moves = reached.any(0).any(0)
     last = (first(~base.goes_on) - 1).clamp(min=0)
-    weights = experiment.normal(4, len(moves))[0] * moves * (experiment.steps == last)[..., None]
+    random = experiment.normal(4, len(moves))[0] * moves * (experiment.steps == last)[..., None]
+    weights, start = torch.zeros_like(base.outputs), 0 if is_open else base.after.state.shape[2]
     # Nothing keeps a hidden state's cotangent from overflowing, so it starts small.
-    weights = weights * (1.0 if is_open else 1e-12)
-
-    def objective(trial: Trial) -> Tensor:
-        return weights * trial.after[part]  # type: ignore[no-any-return]
-
-    found = adjoints_of(experiment, objective)
+    weights[..., start : start + len(moves)] = random * (1.0 if is_open else 1e-12)
+    found = adjoints_of(experiment, weights)
     counts, cotangent = experiment.steps <= last, found.samples
     if is_open:
         counts = counts & reached.any(2)

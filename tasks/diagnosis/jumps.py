@@ -5,39 +5,35 @@ kink, however it is written. It counts only if the loss jumps too, which spares 
 """
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..adapters.jax import JaxOperation
-from ..adapters.jax_watch import JaxWatch
-from ..compiler.jets import EagerMode
-from ..compiler.sources import users_line
-from ..core.torch_private import writes_in_place
-from ..core.trees import tensors, tree_map
-from ..jumps.switches import switch_of
+from ..adapters.jax_watch import WatchedOperation
+from ..jumps.search import is_engine
+from ..jumps.switches import SWITCHES
 from .experiment import Context, Experiment, Trial
 from .faults import Fault
-from .signals import finite, first, largest, spread
+from .signals import Entry, finite, first, largest, numbers, spread
+from .watches import KernelWatch, NumberedCall
 
 SMALLEST = 1e-3
 """The smallest jump that counts, as a share of the spread of what jumps."""
 SUDDEN = 30.0
 """How many times a jump exceeds every gap before it. Ten times more if no operation explains it."""
-MOST_LOCATED = 3
-_LOOKBACK = 16
+MOST_LOCATED, MOST_HELD = 3, 8
+LOOKBACK = 16
+"""How many steps before a jump shows its switch is looked for. In an engine each takes seconds."""
+_SYMBOLS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "rem": "%"}
+_SYMBOLS |= dict.fromkeys(("to_copy", "convert_element_type"), "a cast")
 _REMEDY = (
     "Pathwise is blind to a jump, and so biased. Make it continuous (a ramp or a sigmoid for a "
     "step, the time of impact for a bounce), or use `hybrid` or `score`."
 )
 
 
-@dataclass(frozen=True)
-class Crossings:
+class Crossings(NamedTuple):
     """Tensors are [trajectory]. The two sides lie at `low` and `high` along each one's path."""
 
     jumps: Tensor
@@ -54,8 +50,11 @@ class JumpSearch:
 
     def __init__(self, experiment: Experiment, chaos: bool, path: int = 0) -> None:
         self.experiment, self.chaos, base = experiment, chaos, experiment.base
-        self.other = experiment.normal(10 + path, experiment.noise.shape[-1])
+        self.other = experiment.normal(10 + path)
         self.partner = 1 + path
+        outputs = [Entry("the policy's output")] * base.decisions.shape[2]
+        *seen, reward = experiment.output_entries
+        self.entries = [*seen, *outputs, Entry("the episode's end"), reward]
         values = self._signals(base)
         sizes = spread(values, base.alive)
         sizes = torch.maximum(sizes, sizes.median(0, keepdim=True).values)
@@ -77,7 +76,7 @@ class JumpSearch:
 
     @staticmethod
     def _signals(trial: Trial) -> Tensor:
-        """The state, the observation, the policy's output, whether it goes on, and the cost."""
+        """In the order of `entries`."""
         ends = torch.stack([trial.goes_on.double(), trial.costs], 2)
         parts = [trial.after.state, trial.after.observation, trial.decisions, ends]
         return torch.cat(parts, 2).where(trial.alive[..., None], 0.0)
@@ -138,14 +137,11 @@ class JumpSearch:
             jumps &= felt <= step + 4
         step = step.clamp(max=horizon - 1)
         there = lasting[step, each]
-        # The state comes before what is made from it.
-        width_of_state = experiment.base.after.state.shape[-1]
-        observed = width_of_state + experiment.base.after.observation.shape[-1]
-        rank = torch.arange(there.shape[1], device=each.device)
-        order = (rank < width_of_state).double() + (rank < observed).double()
+        # An episode's end comes first, and the state before what is made from it.
+        columns, state = numbers(there.shape[1]), len(experiment.entries.state)
+        order = (columns < state).double() + (columns < len(experiment.output_entries) - 1)
+        order[-2] = 3
         signal = (there.tanh() / 2 + order).where(there > 0, -1.0).argmax(1)
-        ended = there[:, -2] > 0
-        signal = signal.where(~ended, there.shape[1] - 2)
         return Crossings(jumps, low, low + width, step, signal, suddenness[step, each], losses[-1])
 
     def faults(self, found: Crossings) -> list[Fault]:
@@ -163,57 +159,34 @@ class JumpSearch:
                 faults.setdefault(call.line if call else "", self._fault(found, row, call))
         return list(faults.values())
 
-    def _switch(self, found: Crossings, row: int) -> "_SwitchCall | None":
+    def _switch(self, found: Crossings, row: int) -> NumberedCall | None:
         """The first operation that flips between the sides, and changes the gap if it may not."""
         experiment, step = self.experiment, int(found.step[row])
         beyond = found.high.where(experiment.each == row, found.low)
-        steps = range(step - _LOOKBACK, step + 1)
+        steps = range(step - (0 if is_engine(experiment.problem) else LOOKBACK), step + 1)
         near, far = _Switches(experiment, steps), _Switches(experiment, steps)
         low, high = self._run(found.low, near).loss[row], self._run(beyond, far).loss[row]
-        flipped = [call for call, x in near.seen.items() if x.flips_to(far.seen.get(call))]
-        for call in flipped[:8]:
-            held = _Switches(experiment, steps, {call: near.seen[call]})
+        flipped = [x for x in near.kept if x in far.kept and _flips(near.kept[x], far.kept[x])]
+        for call in flipped[:MOST_HELD]:
+            held = KernelWatch(experiment, range(call.step, call.step + 1), {call: near.kept[call]})
             if (self._run(beyond, held).loss[row] - high).abs() > (high - low).abs() / 4:
                 return call
         return None
 
-    def _fault(self, found: Crossings, row: int, call: "_SwitchCall | None") -> Fault:
-        experiment, signal = self.experiment, int(found.signal[row])
-        base, names = experiment.base, experiment.names
-        state = names.state if base.after.state.shape[-1] else []
-        observed = names.observation if base.after.observation.shape[-1] else []
-        outputs = ["the policy's output"] * base.decisions.shape[-1]
-        name = [*state, *observed, *outputs, "the episode's end", "the reward"][signal]
-        entry = signal - len(state) if signal >= len(state) else signal
+    def _fault(self, found: Crossings, row: int, call: NumberedCall | None) -> Fault:
+        experiment, (name, number) = self.experiment, self.entries[found.signal[row]]
         if call is None:
             reason = "No operation explains it, so look for a branch in a kernel or in Python."
         else:
             inside = f" ({call.line})" if call.line != call.source else ""
-            reason = f"It comes from `{_SYMBOLS.get(call.operation, call.operation)}`{inside}."
+            reason = f"It comes from `{_SYMBOLS.get(call.name, call.name)}`{inside}."
         detail = (
             f"Between two almost equal action noises {name} jumps, and the loss by "
             f"{abs(found.loss_gap[row]):.3g}. {reason} Varying the noise led across a jump in "
             f"{int(found.jumps.sum())} of {experiment.rows} trajectories."
         )
-        return Fault(
-            "jump",
-            detail,
-            _REMEDY,
-            call.step if call else int(found.step[row]),
-            experiment.trajectory(row),
-            entry if signal < len(state) + len(observed) else None,
-            call.source if call else "",
-        )
-
-
-_SYMBOLS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "_to_copy": "a cast"}
-_SYMBOLS |= {"convert_element_type": "a cast", "rem": "%"}
-# From the inputs and the result of one of JAX's primitives to the side of the switch it is on.
-_SIDES: dict[str, Any] = {
-    **dict.fromkeys(("sign", "floor", "ceil", "round"), lambda x, result: result),
-    "rem": lambda a, b, result: (a / b).trunc(),
-    "atan2": lambda y, x, result: (y > 0) & (x < 0),
-}
+        step, source = (call.step, call.source) if call else (int(found.step[row]), "")
+        return Fault("jump", detail, _REMEDY, step, experiment.trajectory(row), number, source)
 
 
 def _stays(gaps: list[Tensor]) -> Tensor:
@@ -227,85 +200,24 @@ def _before(gap: Tensor, width: float) -> Tensor:
     return torch.cat([torch.zeros_like(so_far[:1]), so_far[:-1]]) + width
 
 
-class _SwitchCall(NamedTuple):
-    step: int
-    line: str
-    """The innermost, which may be a built-in environment's."""
-    source: str
-    operation: str
-    number: int
+class _Switches(KernelWatch):
+    def keeps(self, operation: WatchedOperation) -> bool:
+        """The known switches, and whatever makes whole numbers of real ones, as a search does."""
+        whole = not all(x.is_floating_point() for x in operation.outputs)
+        reals = any(x.is_floating_point() for x in operation.inputs)
+        return reals and (whole or operation.name in SWITCHES)
 
 
-class _Outcome(NamedTuple):
-    level: Tensor
-    side: Tensor
-    output: Any
-
-    def flips_to(self, other: "_Outcome | None") -> bool:
-        """Whether it flips with almost equal inputs, and not merely in the wake of a jump."""
-        if other is None or other.level.shape != self.level.shape or self.side.equal(other.side):
-            return False
-        level = finite(self.level)
-        moved = (level - finite(other.level)).abs().max()
-        return bool(moved <= 0.01 * level.abs().mean() or level.numel() == 1)
-
-
-class _Switches(JaxWatch, EagerMode):
-    """Notes what each operation that can jump gives, and gives the `held` ones those results."""
-
-    def __init__(
-        self,
-        experiment: Experiment,
-        steps: range,
-        held: Mapping[_SwitchCall, _Outcome] | None = None,
-    ) -> None:
-        super().__init__()
-        self.experiment, self.steps, self.held = experiment, steps, held or {}
-        self.seen: dict[_SwitchCall, _Outcome] = {}
-        self._counts = Counter[tuple[int, str, str, str]]()
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if self.experiment.step not in self.steps:
-            return func(*args, **(kwargs or {}))
-        switch = switch_of(func, args, kwargs or {})
-        output = func(*args, **(kwargs or {}))
-        # Besides the known switches, whatever makes whole numbers of real ones, as a search does.
-        reals = [x for x in tensors(args) if x.is_floating_point()]
-        whole = [x for x in tensors(output) if not x.is_floating_point()]
-        if not (switch or (reals and whole)) or not (line := users_line(True)):
-            return output
-        if switch and not whole:
-            level, side = switch.level, switch.outcome
-        else:
-            level, side = switch.level if switch else max(reals, key=Tensor.numel), whole[0]
-        given = self._noted(line, users_line(), func.overloadpacket.__name__, level, side, output)
-        if given is None:
-            return output
-        return output.copy_(given) if writes_in_place(func) else tree_map(Tensor.clone, given)
-
-    @property
-    def step(self) -> int:
-        return self.experiment.step
-
-    def follows(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
-        return self.step in self.steps
-
-    def see(self, operation: JaxOperation) -> Any:
-        name, line, inputs, outputs = operation[:4]
-        whole = [x for x in outputs if not x.is_floating_point()]
-        reals = [x for x in inputs if x.is_floating_point()]
-        if not (line and reals and (whole or name in _SIDES)):
-            return None
-        side = whole[0] if whole else _SIDES[name](*inputs, *outputs)
-        return self._noted(line, line, name, max(reals, key=Tensor.numel), side, outputs)
-
-    def _noted(
-        self, line: str, source: str, name: str, level: Tensor, side: Tensor, output: Any
-    ) -> Any:
-        """The output that this call is held to, or None."""
-        self._counts[place := (self.step, line, source, name)] += 1
-        call = _SwitchCall(*place, self._counts[place])
-        self.seen[call] = _Outcome(level.clone(), side.clone(), tree_map(Tensor.clone, output))
-        return self.held[call].output if call in self.held else None
+def _flips(near: WatchedOperation, far: WatchedOperation) -> bool:
+    """Whether its result jumps for almost equal inputs, and not merely in the wake of a jump."""
+    inputs, outputs = (
+        [(finite(x.double()), finite(y.double())) for x, y in zip(*sides, strict=True)]
+        for sides in ((near.inputs, far.inputs), (near.outputs, far.outputs))
+    )
+    if any(x.shape != y.shape or not x.numel() for x, y in inputs + outputs):
+        return False
+    # A lone number has no others to show its size, and may be near 0 just because it flips there.
+    if any((x - y).abs().max() > 0.01 * x.abs().mean() and x.numel() > 1 for x, y in inputs):
+        return False
+    moved, jumped = (max((x - y).abs().max() for x, y in pairs) for pairs in (inputs, outputs))
+    return bool(jumped > min(0.5, SUDDEN * moved))

@@ -4,24 +4,20 @@ Code often makes NaNs that it then discards. So an operation is blamed only if t
 out finite once that operation's results are made finite.
 """
 
-from bisect import bisect_right
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..adapters.jax import JaxOperation
-from ..adapters.jax_watch import JaxWatch
-from ..compiler.jets import EagerMode
-from ..compiler.sources import users_line
+from ..adapters.jax_watch import WatchedOperation
 from ..core.autograd import nodes_behind
-from ..core.torch_private import next_sequence_number, running_node, writes_in_place
 from ..core.trees import tensors
-from .experiment import Experiment
+from .experiment import Experiment, Trial
 from .faults import Fault
 from .signals import finite, first, largest
 from .survey import Survey
+from .watches import KernelWatch
 
 MOST_SUSPECTS = 12
 _WHERE = "Guard its input, not its result: `where` does not stop a NaN on the way back."
@@ -41,7 +37,6 @@ _REMEDIES = {
     **dict.fromkeys(("triangular_solve", "cholesky", "lu"), _SINGULAR),
 }
 _SPECTRAL = ("linalg_svd", "linalg_eigh", "linalg_eig", "svd", "eigh")
-_POINTWISE_IN_JAX = ("add", "sub", "mul", "div", "sqrt", "rsqrt", "log", "pow")
 _REPEATED = (
     "Its derivative divides by the gaps between the singular values or eigenvalues, so repeated "
     "values make it infinite, as in a multiple of the identity. Add a small diagonal of unequal "
@@ -62,35 +57,25 @@ class _Origin(NamedTuple):
         return f"{'the derivative of ' * self.backward}`{self.operation}`{place}"
 
 
-def nonfinite_fault(experiment: Experiment, survey: Survey, count: int, total: int) -> Fault:
+def nonfinite_fault(experiment: Experiment, survey: Survey | None, count: int, total: int) -> Fault:
     """`count` of the `total` trajectories of all blocks are lost, some of them in this one."""
-    base, names = experiment.base, experiment.names
-    forward = survey.lost & ~base.loss.isfinite()
-    if backward := not forward.any():
-        cotangents = [survey.cotangent]
-        if survey.adjoints:
-            cotangents += [survey.adjoints.before.state, survey.adjoints.samples]
-        bad = ~torch.cat(cotangents, 2).isfinite().all(2) & survey.lost
-        steps = experiment.horizon - 1 - first(bad.flip(0))
+    base = experiment.base
+    backward = bool(base.loss.isfinite().all())
+    if survey and backward:
+        bad = ~torch.cat([survey.adjoints.inputs, survey.cotangent], 2).isfinite()
+        steps = experiment.horizon - 1 - first((bad.any(2) & survey.lost).flip(0))
         row = int(steps.where(survey.lost, -2).argmax())
+        entries = experiment.entries.state if experiment.open_state else []
     else:
-        # An entry that is infinite from the start is a constant, such as a limit.
-        values = [
-            x.where(x0[:1].isfinite(), 0.0) for x, x0 in zip(base.after, base.before, strict=True)
-        ]
-        values += [base.decisions, base.costs[..., None]]
-        steps = first(~torch.cat(values, 2).isfinite().all(2) & base.alive & forward)
+        bad, entries = _broken(base, base), experiment.output_entries[:-1]
+        steps = first(bad.any(2) & base.alive & ~base.loss.isfinite())
         row = int(steps.argmin())
     step = int(steps[row]) if steps[row] >= 0 else None
 
     origins, made_at = _origins(experiment, row, backward, None if backward else step)
     step = step if made_at is None else made_at
-    shown = "state" if names.state and base.after.state.shape[-1] else "observation"
-    entry = None
-    if step is not None and (not backward or (experiment.open_state and survey.adjoints)):
-        values_there = survey.adjoints.before if backward and survey.adjoints else base.after
-        bad_entries = ~getattr(values_there, shown)[step, row].isfinite()
-        entry = int(first(bad_entries)) if bad_entries.any() else None
+    column = len(entries) if step is None else int(first(bad[step, row]))
+    name, number = entries[column] if column < len(entries) else ("", None)
 
     what = "gradient, though the loss is finite" if backward else "loss"
     sentences = [f"{count} of {total} trajectories have a NaN or infinite {what}."]
@@ -109,16 +94,22 @@ def nonfinite_fault(experiment: Experiment, survey: Survey, count: int, total: i
         if origin.backward and origin.operation in _SPECTRAL:
             remedy = _REPEATED
         remedy += f" {_WHERE}" if backward else ""
-    if entry is not None:
-        whose = "the adjoint of " if backward else ""
-        sentences.append(f"It first shows in {whose}{getattr(names, shown)[entry]}.")
+    if name:
+        sentences.append(f"It first shows in {'the adjoint of ' * backward}{name}.")
+    shown = "state" if experiment.entries.state else "observation"
     if not backward and step and (size := _runaway(getattr(base.before, shown)[: step + 1, row])):
         sentences.append(f"By then the {shown} has grown to {size:.2g}: the simulation diverges.")
         remedy = _DIVERGES
     source = origins[-1].source if origins else ""
     return Fault(
-        "nonfinite", " ".join(sentences), remedy, step, experiment.trajectory(row), entry, source
+        "nonfinite", " ".join(sentences), remedy, step, experiment.trajectory(row), number, source
     )
+
+
+def _broken(trial: Trial, base: Trial) -> Tensor:
+    """What the steps give that is not finite. What is so from the start is a limit or the like."""
+    left = [x.where(x0[:1].isfinite(), 0.0) for x, x0 in zip(trial.after, base.before, strict=True)]
+    return ~torch.cat([*left, trial.decisions, trial.costs[..., None]], 2).isfinite()
 
 
 def _runaway(values: Tensor) -> float:
@@ -135,15 +126,11 @@ def _origins(
         steps = None if last is None else last + 1
         trial = experiment.run(steps=steps, graph=backward, watch=watch)
         if not backward:
-            signals = zip(trial.after, experiment.base.before, strict=True)
-            ends = [x[-1, row].where(x0[0, row].isfinite(), 0.0) for x, x0 in signals]
-            return bool(
-                torch.cat([*ends, trial.decisions[-1, row], trial.costs[:, row]]).isfinite().all()
-            )
+            return not _broken(trial, experiment.base)[-1, row].any()
         weights = experiment.problem.actor.weights.values()
         outputs = tensors([outputs for outputs, _ in trial.taken])
         with torch.enable_grad():
-            loss = trial.loss[row]
+            loss = trial.attached[-1][:, row].sum()
         nodes_behind([loss])  # The watch touches each node, and only a walked graph survives that.
         with watch:
             found = torch.autograd.grad(loss, [*outputs, *weights], materialize_grads=True)
@@ -183,7 +170,7 @@ def _origins(
     return needed, (max(steps) if backward else min(steps)) if steps else None
 
 
-class _Watch(JaxWatch, EagerMode):
+class _Watch(KernelWatch):
     """Notes the operations that make a NaN or an infinity, and makes those in `mended` give 1."""
 
     def __init__(
@@ -193,42 +180,13 @@ class _Watch(JaxWatch, EagerMode):
         mended: Collection[_Origin] = (),
         in_weights: bool | None = None,
     ) -> None:
-        super().__init__()
-        self.experiment, self.row, self.mended = experiment, row, mended
+        super().__init__(experiment, range(experiment.horizon))
+        self.row, self.mended = row, mended
         self.in_weights = in_weights
         """Whether only the last pull-back, into the policy's weights, is not finite."""
         self.origins: dict[_Origin, list[int]] = {}
         """With the steps in which each surely acts on the row."""
         self.from_finite: set[_Origin] = set()
-        self._numbers: list[int] = []
-        self._forward: list[tuple[int, _Origin]] = []
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name, node = func.overloadpacket.__name__.strip("_"), running_node()
-        step, here = self.experiment.step, _Origin(users_line(True), users_line(), name, False)
-        # Autograd numbers its nodes as it makes them, which leads from a node back to its line.
-        if node is None:
-            if not self._numbers or self._numbers[-1] < next_sequence_number() - 1:
-                self._numbers.append(next_sequence_number() - 1)
-                self._forward.append((step, here))
-        elif self._numbers:
-            step, made = self._forward[max(bisect_right(self._numbers, node) - 1, 0)]
-            here = here if here.line else made._replace(backward=True)
-        inputs = [x for x in tensors((args, kwargs)) if x.is_floating_point()]
-        inputs = [x.clone() for x in inputs] if writes_in_place(func) else inputs
-        output = func(*args, **(kwargs or {}))
-        if func.is_view or "empty" in name:
-            return output
-        for x in tensors(output):
-            if x.is_floating_point() and not x.isfinite().all():
-                self._note(here, step, x, inputs, torch.Tag.pointwise in func.tags)
-        return output
-
-    @property
-    def step(self) -> int:
-        return self.experiment.step
 
     def follows(self, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
         def own(xs: Sequence[Tensor]) -> list[Tensor]:
@@ -237,35 +195,32 @@ class _Watch(JaxWatch, EagerMode):
         passes_on = self.origins and any(x.isnan().any() for x in own(arguments))
         return not passes_on and not all(x.isfinite().all() for x in own(results))
 
-    def see(self, operation: JaxOperation) -> list[Tensor] | None:
-        name, line, inputs, outputs, _, step, backward = operation
-        origin = _Origin(line, line, name, backward)
-        for x in outputs:
-            if not x.isfinite().all():
-                alike = all(y.shape in ((), x.shape) for y in inputs)
-                self._note(origin, step, x, inputs, alike and name in _POINTWISE_IN_JAX)
-        return outputs if origin in self.mended else None
+    def see(self, operation: WatchedOperation) -> list[Tensor] | None:
+        origin = _Origin(operation.line, operation.source, operation.name, operation.backward)
+        made = [self._made(origin, operation, x) for x in operation.outputs]
+        if origin not in self.mended:
+            return None
+        return [x.masked_fill(new, 1) for x, new in zip(operation.outputs, made, strict=True)]
 
-    def _note(
-        self, origin: _Origin, step: int, x: Tensor, inputs: list[Tensor], pointwise: bool
-    ) -> None:
-        rows = self.experiment.rows
+    def _made(self, origin: _Origin, operation: WatchedOperation, x: Tensor) -> Tensor:
+        """Where this result is not finite, and has not merely inherited that."""
+        rows, new, new_nan = self.experiment.rows, ~x.isfinite(), x.isnan()
+        if not new.any():
+            return new
         by_row = x.shape[:1] == (rows,)
 
         def inherited(bad: Tensor) -> Tensor:
-            if pointwise:
+            if operation.pointwise:
                 return bad.to(x.device)
             if by_row and bad.shape[:1] == (rows,):
                 return bad.reshape(rows, -1).any(1).reshape(rows, *[1] * (x.ndim - 1))
             return bad.any()
 
-        new, new_nan = ~x.isfinite(), x.isnan()
-        for given in inputs:
+        for given in operation.inputs:
             new, new_nan = new & ~inherited(~given.isfinite()), new_nan & ~inherited(given.isnan())
         if (new[self.row] if by_row else new).any():
             self.from_finite.add(origin)
         new |= new_nan
         if (new[self.row] if by_row else new).any():
-            self.origins.setdefault(origin, []).extend([step] if by_row else [])
-        if origin in self.mended:
-            x.masked_fill_(new, 1.0)
+            self.origins.setdefault(origin, []).extend([operation.step] if by_row else [])
+        return new

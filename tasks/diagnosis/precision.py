@@ -13,25 +13,24 @@ from .adjoints import Adjoints, adjoints_of
 from .experiment import Experiment, Trial
 from .faults import Fault
 from .float64 import ANY_LINE, Float64Replay
-from .signals import finite, first, spread
+from .signals import Entry, finite, first, spread
 
 TOLERANCE = 0.01
 NUDGE = 1e-4  # In stds of the noise.
 MOST_LINES = 6
 
 
-class _Answer(NamedTuple):
+class _Outcome(NamedTuple):
     trial: Trial
     gradient: Tensor
     """In each action, [trajectory, entry]."""
 
     @classmethod
-    def of(cls, trial: Trial, adjoints: Adjoints) -> "_Answer":
-        gradient = adjoints.decisions * adjoints.log_scale.clamp(max=300).exp()[..., None]
-        gradient = gradient.where(trial.alive[..., None], 0.0)
+    def of(cls, trial: Trial, adjoints: Adjoints) -> "_Outcome":
+        gradient = (adjoints.decisions * adjoints.scale).where(trial.alive[..., None], 0.0)
         return cls(trial, gradient.transpose(0, 1).flatten(1))
 
-    def errors(self, true: "_Answer") -> Tensor:
+    def errors(self, true: "_Outcome") -> Tensor:
         """Of the gradient and of the loss, [2, trajectory]. Score needs the loss's deviations."""
         norms = true.gradient.norm(dim=1)
         gradient = (self.gradient - true.gradient).norm(dim=1) / norms.clamp(min=norms.nanmedian())
@@ -42,23 +41,23 @@ class _Answer(NamedTuple):
         return torch.stack([gradient.nan_to_num(0, 1e9), finite(in_loss)])
 
 
-def _answer(experiment: Experiment, noise: Tensor | None = None) -> _Answer:
+def _outcome(experiment: Experiment, noise: Tensor | None = None) -> _Outcome:
     trial = experiment.base if noise is None else experiment.run(noise=noise)
-    return _Answer.of(trial, adjoints_of(experiment, noise=noise))
+    return _Outcome.of(trial, adjoints_of(experiment, noise=noise))
 
 
 def precision_fault(replay: Float64Replay, adjoints: Adjoints, lost: Tensor) -> Fault | None:
     """Call it inside `replay.objects_widened()`, with the original's adjoints."""
     original, wide = replay.original, replay.experiment()
-    narrow, true = _Answer.of(original.base, adjoints), _answer(wide)
+    narrow, true = _Outcome.of(original.base, adjoints), _outcome(wide)
     errors = narrow.errors(true) * ~lost
     fewest = max(2, original.rows // 50)
     if (errors > TOLERANCE).sum(1).max() < fewest:
         return None
-    nudge = NUDGE * original.normal(6, original.noise.shape[-1])
+    nudge = NUDGE * original.normal(6)
     for sign in (1, -1):
         if original.gaussian:
-            nudged = _answer(wide, original.noise + sign * nudge)
+            nudged = _outcome(wide, original.noise + sign * nudge)
         else:
             nudged = _with_nudged_weights(wide, sign * NUDGE)
         errors = errors * (errors > 10 * nudged.errors(true))
@@ -70,7 +69,7 @@ def precision_fault(replay: Float64Replay, adjoints: Adjoints, lost: Tensor) -> 
     typical, row = errors[which][rows].median().item(), int(errors[which].argmax())
 
     source = _line(replay, true, which, rows, typical)
-    step, entry, name = _first_apart(original, true.trial, row)
+    step, (name, entry) = _first_apart(original, true.trial, row)
     what = ("gradient", "loss")[which]
     size = f"{typical:.0%}" if typical < 10 else f"{typical:.2g} times"
     detail = (
@@ -89,32 +88,29 @@ def precision_fault(replay: Float64Replay, adjoints: Adjoints, lost: Tensor) -> 
     return Fault("precision", detail, remedy, step, original.trajectory(row), entry, source)
 
 
-def _with_nudged_weights(experiment: Experiment, size: float) -> _Answer:
+def _with_nudged_weights(experiment: Experiment, size: float) -> _Outcome:
     """For distributions that take no noise."""
     actor = experiment.problem.actor
     with actor.shifted(size * torch.cat([p.detach().flatten() for p in actor.weights.values()])):
-        return _Answer.of(experiment.run(), adjoints_of(experiment))
+        return _Outcome.of(experiment.run(), adjoints_of(experiment))
 
 
-def _line(replay: Float64Replay, true: _Answer, which: int, rows: Tensor, error: float) -> str:
+def _line(replay: Float64Replay, true: _Outcome, which: int, rows: Tensor, error: float) -> str:
     """The line whose rounding alone makes a like error, among those that would lose the most."""
     replay.experiment(ANY_LINE).run()
     losses = replay.losses
     worst = sorted(losses, key=losses.__getitem__, reverse=True)[:MOST_LINES]
     for line in filter(worst.__contains__, losses):  # In the order in which they run.
-        if _answer(replay.experiment(line)).errors(true)[which][rows].median() > error / 2:
+        if _outcome(replay.experiment(line)).errors(true)[which][rows].median() > error / 2:
             return line
     return ""
 
 
-def _first_apart(original: Experiment, true: Trial, row: int) -> tuple[int | None, int | None, str]:
+def _first_apart(original: Experiment, true: Trial, row: int) -> tuple[int | None, Entry]:
     """The step and the entry in which the replays first differ by 1% of the batch's spread."""
-    base = original.base
-    for names, ours, theirs in zip(original.names[:2], base.after, true.after, strict=False):
-        sizes = spread(theirs, true.alive)[:, 0]
-        gaps = finite((ours - theirs)[:, row].abs() / sizes) * base.alive[:, row, None]
-        if (gaps > TOLERANCE).any():
-            step = int(first((gaps > TOLERANCE).any(1)))
-            entry = int(gaps[step].argmax())
-            return step, entry, names[entry]
-    return None, None, ""
+    base, sizes = original.base, spread(true.outputs, true.alive)
+    gaps = finite((base.outputs - true.outputs).abs() / sizes)[:, row, :-1] * base.alive[:, [row]]
+    if not (gaps > TOLERANCE).any():
+        return None, Entry("")
+    step = int(first((gaps > TOLERANCE).any(1)))
+    return step, original.output_entries[gaps[step].argmax()]

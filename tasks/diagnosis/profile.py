@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +12,33 @@ from torch import Tensor
 from ..core.trees import tree_map
 from ..spec.results import Result
 from ..stats.pareto import pareto_k
+from .adjoints import Adjoints
 from .experiment import Experiment
 from .growth import amplification, lyapunov_exponent
 from .signals import finite, spread
-from .survey import RowGradients, Survey
 
 QUANTILES = {"median": 0.5, "p90": 0.9, "max": 1.0}
 MOST_ENTRIES = 256
+
+
+class RowGradients(NamedTuple):
+    """One estimator's, for each trajectory, in float64."""
+
+    cotangent: Tensor
+    """On the policy's outputs, [step, trajectory, entry]."""
+    norms: Tensor
+    """In the policy's parameters, [trajectory]. NaN where the trajectory is lost."""
+    total: Tensor
+    """The sum of the finite gradients, [parameter, block]."""
+
+    @property
+    def variance(self) -> float:
+        """The trace of the covariance of one trajectory's gradient."""
+        norms = self.norms[self.norms.isfinite()]
+        if (n := len(norms)) < 2:
+            return math.nan
+        excess = norms.square().sum() - self.total.sum(1).square().sum() / n
+        return max(excess.item() / (n - 1), 0)
 
 
 @dataclass(frozen=True)
@@ -40,33 +61,34 @@ class Profile:
     overflowed: Tensor
 
     @classmethod
-    def of(cls, experiment: Experiment, survey: Survey) -> "Profile":
-        adjoints, base = survey.adjoints, experiment.base
-        assert adjoints
-        assert survey.pathwise
-        assert survey.score
+    def of(
+        cls,
+        experiment: Experiment,
+        adjoints: Adjoints,
+        pathwise: RowGradients,
+        score: RowGradients,
+        overflowed: Tensor,
+    ) -> "Profile":
+        base, kept = experiment.base, pathwise.norms.isfinite()
         part = 0 if experiment.open_state else 1
-        counts = (survey.alive & ~survey.lost)[..., None]
-        scale = adjoints.log_scale.clamp(max=300).exp()[..., None]
         entries, actions = (
-            (x * scale).where(counts, torch.nan) for x in (adjoints.before[part], adjoints.samples)
+            (x * adjoints.scale).where((base.alive & kept)[..., None], torch.nan)
+            for x in (adjoints.before[part], adjoints.samples)
         )
-        weighted = finite(
-            entries * experiment.reached[part] * spread(base.before[part], base.alive)
-        ).abs()
+        moved = entries * experiment.reached[part]
+        weighted = finite(moved * spread(base.before[part], base.alive)).abs()
         # What reaches a hidden state shows in the actions, and an observation's only in feedback.
         adjoint = entries if experiment.open_state else torch.cat([entries, actions], 2)
-        weighty = torch.cat([weighted, torch.zeros_like(scale) + 1e-300], 2).argmax(2)
         return cls(
-            experiment.names[part],
-            finite(entries).abs().amax(0).where(~survey.lost[:, None], torch.nan).T,
-            weighty,
+            [entry.name for entry in experiment.entries[part]],
+            finite(entries).abs().amax(0).where(kept[:, None], torch.nan).T,
+            torch.cat([weighted, torch.full_like(adjoints.scale, 1e-300)], 2).argmax(2),
             adjoint.norm(dim=2),
-            torch.cat([entries * experiment.reached[part], actions], 2).norm(dim=2),
-            amplification(experiment).where(~survey.lost, torch.nan),
-            survey.pathwise,
-            survey.score,
-            survey.overflowed,
+            torch.cat([moved, actions], 2).norm(dim=2),
+            amplification(experiment).where(kept, torch.nan),
+            pathwise,
+            score,
+            overflowed,
         )
 
     @classmethod
@@ -86,16 +108,7 @@ class Profile:
 
     @cached_property
     def pareto_k(self) -> float:
-        return pareto_k(self.pathwise.norms[self.kept].cpu().numpy())
-
-    def variance(self, gradients: RowGradients) -> float:
-        """The trace of the covariance of one trajectory's gradient."""
-        norms = gradients.norms[gradients.norms.isfinite()]
-        if (n := len(norms)) < 2:
-            return math.nan
-        return max(
-            (norms.square().sum() - gradients.total.sum(1).square().sum() / n).item() / (n - 1), 0
-        )
+        return pareto_k(self.pathwise.norms[self.kept].numpy())
 
     def variance_by_step(self, cotangent: Tensor) -> Tensor:
         kept = cotangent[:, self.kept]
@@ -116,7 +129,7 @@ class Profile:
             values["adjoint_by_entry"] = self.by_entry[shown].nanquantile(levels, 1).T
             labels["entry"] = [self.names[k] for k in shown.tolist()]
         numbers = {"lyapunov_exponent": self.lyapunov_exponent, "pareto_k": self.pareto_k}
-        return Result({name: x.cpu().numpy() for name, x in values.items()} | numbers, labels)
+        return Result({name: x.numpy() for name, x in values.items()} | numbers, labels)
 
     def _gap_share(self) -> Tensor:
         """NaN unless the gap stands out from its sampling noise, in one step or in all together."""

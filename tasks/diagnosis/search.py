@@ -23,7 +23,7 @@ from .derivatives import derivative_fault, search_derivatives
 from .experiment import Experiment
 from .explosion import explosion_fault
 from .faults import Diagnosis, Fault
-from .float64 import Float64Replay, holds_in_float64, in_float64
+from .float64 import in_float64, replayed
 from .jumps import JumpSearch
 from .nonfinite import nonfinite_fault
 from .precision import precision_fault
@@ -59,11 +59,10 @@ class _Examination:
         self.searched: list[tuple[Experiment, Survey]] = []
 
     def run(self) -> Diagnosis:
-        nonfinite, profile = self._survey()
-        if profile is None:
-            reason = self.searched[0][1].no_pathwise
-            self.unchecked.append(f"All but NaNs in the loss, since only score applies: {reason}.")
+        nonfinite, profiles = self._survey()
+        if not profiles:
             return Diagnosis(tuple(nonfinite), tuple(self.unchecked), _UNMEASURED)
+        profile = Profile.join(profiles)
         explosion = explosion_fault(profile)
         if obstacle := obstacle_to_differences(self.problem):
             self.unchecked.append(
@@ -91,34 +90,35 @@ class _Examination:
         precision = None if nonfinite else precision
         return [*nonfinite, *derivatives, *filter(None, [precision, explosion]), *jumps]
 
-    def _survey(self) -> tuple[list[Fault], Profile | None]:
-        profiles, lost, total = [], 0, 0
-        broken: tuple[Experiment, Survey] | None = None
-        worst = 0
+    def _survey(self) -> tuple[list[Fault], list[Profile]]:
+        profiles, lost, total, worst = [], 0, 0, 0
         for block in range(self.problem.blocks):
             experiment = Experiment(self.problem, self.problem.key(block, Purpose.GRADIENT))
-            found = survey(experiment)
-            lost, total = lost + int(found.lost.sum()), total + experiment.rows
+            diverged = ~experiment.base.loss.isfinite()
+            if found := survey(experiment):
+                profiles.append(found.profile)
+                self.searched += [(experiment, found)] * (block < SEARCHED_BLOCKS)
+            else:
+                reason = experiment.no_pathwise
+                self.unchecked = [f"All but NaNs in the loss, since only score applies: {reason}."]
+            count = int((found.lost if found else diverged).sum())
+            lost, total = lost + count, total + experiment.rows
             # A NaN on the way forward also spoils the way back, so it comes first.
-            rank = int(found.lost.any()) + int(not experiment.base.loss.isfinite().all())
-            if rank > worst:
+            if (rank := (count > 0) + int(diverged.any())) > worst:
                 broken, worst = (experiment, found), rank
-            if block < SEARCHED_BLOCKS:
-                self.searched.append((experiment, found))
-            if not found.no_pathwise:
-                profiles.append(Profile.of(experiment, found))
-        nonfinite = [nonfinite_fault(*broken, lost, total)] if broken else []
-        return nonfinite, Profile.join(profiles) if profiles else None
+        return [nonfinite_fault(*broken, lost, total)] if lost else [], profiles
 
     def _derivatives(self) -> list[Fault]:
         settled, alive = [], []
         for experiment, found in self.searched:
-            assert found.adjoints
             search = search_derivatives(experiment, found.adjoints)
-            if search.explain and holds_in_float64(experiment, _has_wrong_derivative):
-                return [derivative_fault(experiment, search.explain())]
-            settled.append(search.settled & found.alive)
-            alive.append(found.alive)
+            # Rounding can fake a mismatch, or make one where a guard meets an exact 0.
+            if (wrong := search.wrong).any():
+                wrong = wrong & replayed(experiment, _wrong_derivatives, wrong)
+            if wrong.any():
+                return [derivative_fault(experiment, search.locate(wrong))]
+            settled.append(search.settled & experiment.base.alive)
+            alive.append(experiment.base.alive)
         tested, counted = torch.cat(settled, 1), torch.cat(alive, 1)
         if (share := (tested.sum() / counted.sum()).item()) < WELL_COVERED:
             blind = int((counted.any(1) & ~tested.any(1)).sum())
@@ -140,21 +140,15 @@ class _Examination:
             search = JumpSearch(experiment, chaos, path)
             if found := search.crossings():
                 # Coarse rounding makes a staircase of any slope.
-                if rounded and not holds_in_float64(
-                    experiment, partial(_has_jump, chaos=chaos, path=path)
-                ):
+                if rounded and not replayed(experiment, partial(_has_jump, chaos, path), True):
                     return []
                 if faults := search.faults(found):
                     return faults
         return []
 
     def _precision(self, experiment: Experiment, found: Survey) -> Fault | None:
-        def search(replay: Float64Replay) -> Fault | None:
-            assert found.adjoints
-            return precision_fault(replay, found.adjoints, found.lost)
-
         try:
-            return in_float64(experiment, search)
+            return in_float64(experiment, lambda x: precision_fault(x, found.adjoints, found.lost))
         except UnsupportedError as error:
             self.unchecked.append(f"Precision, since there is no float64 replay: {error}.")
             return None
@@ -166,12 +160,12 @@ class _Examination:
             return logs.nan_to_num(0, 700).amax(0).quantile(0.9)
 
         narrow = size(experiment)
-        return holds_in_float64(experiment, lambda wide: bool(size(wide) > narrow - 3))
+        return replayed(experiment, lambda wide: bool(size(wide) > narrow - 3), True)
 
 
-def _has_jump(experiment: Experiment, chaos: bool, path: int) -> bool:
+def _has_jump(chaos: bool, path: int, experiment: Experiment) -> bool:
     return JumpSearch(experiment, chaos, path).crossings() is not None
 
 
-def _has_wrong_derivative(experiment: Experiment) -> bool:
-    return search_derivatives(experiment, adjoints_of(experiment)).explain is not None
+def _wrong_derivatives(experiment: Experiment) -> torch.Tensor:
+    return search_derivatives(experiment, adjoints_of(experiment)).wrong

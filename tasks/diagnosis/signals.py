@@ -1,13 +1,13 @@
 """What passes from step to step, as one row of numbers for each trajectory."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..core.torch_private import pytree_paths
-from ..core.trees import Tree, tensors
+from ..core.trees import Tree, tensors, tree_map
 
 
 class Handover(NamedTuple):
@@ -21,28 +21,47 @@ class Handover(NamedTuple):
     memory: Tree
 
 
+class Entry(NamedTuple):
+    """A column of the signals. `number` is its place in the state or in the observation."""
+
+    name: str
+    number: int | None = None
+
+
 def has_entries(x: Tensor, rows: int) -> bool:
     return x.is_floating_point() and x.shape[:1] == (rows,)
 
 
-def flat(tree: Tree, like: Tensor) -> Tensor:
-    """A copy of the tree's entries. `like` is one number for each trajectory."""
-    rows = len(like)
-    parts = [x.reshape(rows, -1) for x in tensors(tree) if has_entries(x, rows)]
-    if len(parts) == 1:
-        return parts[0].to(like.device, torch.float64, copy=True)
-    empty = like.new_zeros(rows, 0, dtype=torch.float64)
-    return torch.cat([empty, *(x.to(empty) for x in parts)], 1)
+def flat(tree: Tree, rows: int, device: torch.device | str = "cpu") -> Tensor:
+    """A copy of the tree's entries."""
+    kind: Any = {"device": device, "dtype": torch.float64}
+    parts = [x.reshape(rows, -1).to(**kind) for x in tensors(tree) if has_entries(x, rows)]
+    return torch.cat(parts, 1) if parts else torch.zeros(rows, 0, **kind)
 
 
-def entry_names(name: str, tree: Tree, rows: int) -> list[str]:
+def with_entries(tree: Tree, entries: Tensor) -> Tree:
+    """The inverse of `flat`: a copy of the tree, with these entries."""
+    rows = len(entries)
+    parts = iter(entries.split([x[0].numel() for x in tensors(tree) if has_entries(x, rows)], 1))
+    return tree_map(
+        lambda x: (next(parts).reshape(x.shape).to(x) if has_entries(x, rows) else x).clone(), tree
+    )
+
+
+def named_entries(name: str, tree: Tree, rows: int) -> list[Entry]:
     """Such as `state[2]` or `state['velocity'][0]`, in the order of `flat`."""
-    return [
+    names = [
         f"{name}{path}" + (f"[{k}]" if x.ndim > 1 else "")
         for path, x in pytree_paths(tree)
         if isinstance(x, Tensor) and has_entries(x, rows)
         for k in range(math.prod(x.shape[1:]))
     ]
+    return [Entry(name, number) for number, name in enumerate(names)]
+
+
+def numbers(count: int) -> Tensor:
+    """From 0, on the host whatever the default device."""
+    return torch.arange(count, device="cpu")
 
 
 def finite(x: Tensor) -> Tensor:
@@ -71,8 +90,3 @@ def largest(x: Tensor) -> Tensor:
 def first(mask: Tensor) -> Tensor:
     """The first true index along dimension 0, or its length."""
     return (mask.cumsum(0) == 0).sum(0)
-
-
-def by_row(numbers: Tensor, like: Tensor) -> Tensor:
-    """One number for each trajectory, ready to multiply `like`."""
-    return numbers.reshape(-1, *[1] * (like.ndim - 1)).to(like)

@@ -1,6 +1,5 @@
 """One block's gradients as `analyze` finds them, with the adjoints behind them."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,53 +14,34 @@ from ..per_sample.replay import Replay
 from ..spec.settings import Settings
 from .adjoints import Adjoints, adjoints_of
 from .experiment import Experiment
+from .profile import Profile, RowGradients
 from .signals import finite, largest
 
-_LOG_MOST = 300.0  # Its square still fits in float64.
 
-
-class RowGradients(NamedTuple):
-    """One estimator's, for each trajectory, in float64."""
-
-    cotangent: Tensor
-    """On the policy's outputs, [step, trajectory, entry]."""
-    norms: Tensor
-    """In the policy's parameters, [trajectory]."""
-    total: Tensor
-    """The sum of the finite gradients, [parameter, block]."""
-
-
-@dataclass(frozen=True)
-class Survey:
-    """Tensors are [step, trajectory, ...] or [trajectory]."""
-
-    alive: Tensor
+class Survey(NamedTuple):
     lost: Tensor
-    """Whether the loss or the gradient is not finite, other than by overflow on the way back."""
-    overflowed: Tensor
+    """Whether a trajectory's loss or gradient is not finite, other than by overflow going back."""
     cotangent: Tensor
-    """Of plain backpropagation, NaNs included."""
-    no_pathwise: str = ""
-    adjoints: Adjoints | None = None
-    pathwise: RowGradients | None = None
-    score: RowGradients | None = None
+    """Of plain backpropagation, NaNs included, [step, trajectory, entry]."""
+    adjoints: Adjoints
+    profile: Profile
 
 
-def survey(experiment: Experiment) -> Survey:
+def survey(experiment: Experiment) -> Survey | None:
+    """None if there is no pathwise gradient."""
     problem, base = experiment.problem, experiment.base
     rollout = EagerBackend(problem).run(problem.start(experiment.key))
     trajectories = rollout.trajectories()
     trajectories.require_positive_std()
-    alive, lost = trajectories.alive.T, ~(trajectories.loss.isfinite() & base.loss.isfinite())
+    if experiment.no_pathwise:
+        return None
     zeros = tuple(map(torch.zeros_like, trajectories.dist_params))
-    if reason := experiment.no_pathwise:
-        return Survey(alive, lost, torch.zeros_like(lost), _by_step(zeros), reason)
     plain = _by_step(trajectories.masked(rollout.vjp(PLAIN).cotangent or zeros))
     del rollout
 
     adjoints = adjoints_of(experiment)
-    own = adjoints.decisions.where(alive[..., None], 0.0)
-    scaled = own * adjoints.log_scale.clamp(max=_LOG_MOST).exp()[..., None]
+    lost = ~(trajectories.loss.isfinite().cpu() & base.loss.isfinite())
+    scaled = adjoints.decisions.where(base.alive[..., None], 0.0) * adjoints.scale
     most = torch.finfo(problem.actor.dtype if experiment.epsilon < 1e-10 else torch.float32).max
     broken = ~plain.isfinite().all(2).all(0)
     # An overflow comes after a long climb, where a division by 0 comes out of the blue.
@@ -71,19 +51,18 @@ def survey(experiment: Experiment) -> Survey:
     cotangent = cotangent.clamp(-1e130, 1e130)
 
     # Score at its best, whatever the settings say, since it is the yardstick.
-    by_score = (
-        _by_step(trajectories.score) * advantages(trajectories.costs, None, Settings()).T[..., None]
-    )
+    advantage = advantages(trajectories.costs, None, Settings()).T[..., None].cpu()
+    by_score = _by_step(trajectories.score) * advantage
     pathwise, score = (
         _gradients(Replay(problem.actor, trajectories), trajectories, x, lost)
         for x in (cotangent, by_score)
     )
-    lost = lost | ~pathwise.norms.isfinite()
-    return Survey(alive, lost, overflowed, plain, "", adjoints, pathwise, score)
+    profile = Profile.of(experiment, adjoints, pathwise, score, overflowed)
+    return Survey(~pathwise.norms.isfinite(), plain, adjoints, profile)
 
 
 def _by_step(parts: DistParams) -> Tensor:
-    return torch.cat([x.reshape(*x.shape[:2], -1).double() for x in parts], 2).transpose(0, 1)
+    return torch.cat([x.reshape(*x.shape[:2], -1).double() for x in parts], 2).transpose(0, 1).cpu()
 
 
 def _gradients(replay: Replay, like: Trajectories, cotangent: Tensor, lost: Tensor) -> RowGradients:
@@ -96,9 +75,9 @@ def _gradients(replay: Replay, like: Trajectories, cotangent: Tensor, lost: Tens
     dtype = torch.promote_types(actor.dtype, torch.float32)
     norms, total = [], sizes.new_zeros(sum(actor.sizes))
     for rows in replay.chunks():
-        out = sizes.new_empty(1, rows.stop - rows.start, len(total), dtype=dtype)
+        out = torch.empty(1, rows.stop - rows.start, len(total), dtype=dtype, device=actor.device)
         replay.gradients(rows, [parts], out)
-        gradients = out[0].detach().double() * sizes[rows, None]
+        gradients = out[0].detach().cpu().double() * sizes[rows, None]
         norms.append(gradients.norm(dim=1).where(~lost[rows], torch.nan))
         total += gradients[norms[-1].isfinite()].sum(0)
     return RowGradients(cotangent, torch.cat(norms), total[:, None])

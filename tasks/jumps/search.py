@@ -13,7 +13,7 @@ from ..core.randomness import Purpose
 from ..spec.errors import UnsupportedError
 from ..stats.jumps import Jump
 from .boundary import cross, deviation
-from .steps import Site, StepCall, recorded_steps, watched_steps
+from .steps import Site, StepCall, recorded_steps, traced_steps, watched_steps
 
 REACH = 6.0
 """A boundary matters within this many of the batch's standard deviations of some trajectory."""
@@ -35,10 +35,11 @@ def simulated_jumps(simulator: Simulator, blocks: int, count: int) -> tuple[Jump
     problem, found = simulator.problem, dict[Site, Jump]()
     for block in range(blocks):
         key = simulator.keys(block, Purpose.GRADIENT)[0]
-        if physics := _traced_step(problem):
-            from .jax_steps import jax_steps
-
-            calls = jax_steps(simulator, physics, key)
+        if traced := traced_step(problem):
+            if not traced.switches.can_switch:
+                break
+            with torch.no_grad():
+                calls = traced_steps(traced, simulator.eager.run(problem.start(key)))
         elif recorded := simulator.recorded(key):
             calls = recorded_steps(problem, *recorded)
         else:
@@ -53,10 +54,10 @@ def simulated_jumps(simulator: Simulator, blocks: int, count: int) -> tuple[Jump
 
 def is_engine(problem: Problem) -> bool:
     """Whether its step is traced, but too large to search. Only the ends of episodes then show."""
-    return (physics := _traced_step(problem)) is not None and not physics.readable
+    return (traced := traced_step(problem)) is not None and not traced.readable
 
 
-def _traced_step(problem: Problem) -> Any:
+def traced_step(problem: Problem) -> Any:
     """The step as another library has traced it, if the adapter offers that."""
     physics = getattr(problem.adapter, "physics", None)
     return physics and physics(problem.actor)
@@ -88,7 +89,7 @@ def _approaches(calls: Sequence[StepCall]) -> Iterator[tuple[Site, _Approach]]:
     """At the steps where a site is within reach."""
     levels = []
     for call in calls:
-        if call.may_switch and call.alive.sum() > 1:
+        if call.alive.sum() > 1:
             with Attempt(), refusals_as(UnsupportedError, IndexError):
                 levels.append((call, call.run({})[0]))
     for t, (call, switches) in enumerate(levels):

@@ -1,15 +1,16 @@
-"""A rollout's steps as programs with their inputs, so that each can run again on other inputs."""
+"""A rollout's steps as functions with their inputs, so that each can run again on other inputs."""
 
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..backends.choice import is_long, may_run_natively
+from ..backends.eager import AutogradRollout
 from ..backends.recording.step import RecordedStep
 from ..compiler.program import Program, aten, renamed, slots_in
 from ..compiler.recorder import Tracer
@@ -20,8 +21,8 @@ from ..core.problem import Problem
 from ..core.step import Start
 from ..core.torch_private import inside_custom_function
 from ..core.trees import Tree, tensors
-from .native_steps import Outcome, SwitchingStep, switching_step
-from .switches import WRAPPING, Switch, can_switch, switch_of
+from .native_steps import SwitchingStep, switching_step
+from .switches import WRAPPING, Switch, can_switch, named_switch, switch_of
 
 
 class Site(NamedTuple):
@@ -31,29 +32,25 @@ class Site(NamedTuple):
     operation: str
 
 
-_Calls = list[tuple[str, Switch | None]]
-"""Operations by their lines."""
+Switching = tuple[list[tuple[str, Switch | None]], Sequence[Tensor]]
+"""A step's operations by their lines. Then its outputs: the next state, and what can be seen."""
 
 
-@dataclass(frozen=True)
-class StepCall:
-    program: Program
-    """Its outputs are the next state, and then what can be seen: the reward, ends, observation."""
+class StepCall(NamedTuple):
+    function: Callable[[Sequence[Tensor]], Switching]
+    inputs: Sequence[Tensor]
     states: int
     """How many of the outputs are the state."""
-    inputs: Sequence[Tensor]
     movable: Sequence[int]
     """The inputs that actions move."""
     alive: Tensor
-
-    @property
-    def may_switch(self) -> bool:
-        return _may_switch(self.program)
+    unmoved: Switching | None = None
+    """What the function gives for these inputs, if that is known."""
 
     def run(self, moved: Mapping[int, Tensor]) -> tuple[dict[Site, Switch], Sequence[Tensor]]:
         """The switches, with levels [trajectory, entry], and the outputs, with `moved` inputs."""
         inputs = [moved[k].reshape(x.shape) if k in moved else x for k, x in enumerate(self.inputs)]
-        calls, outputs = self._switching(inputs)
+        calls, outputs = self.unmoved if self.unmoved and not moved else self.function(inputs)
         found: dict[Site, list[Switch]] = {}
         for source, switch in calls:
             if switch and (level := self.by_row(switch.level)) is not None:
@@ -64,17 +61,6 @@ class StepCall:
             for site, calls in found.items()
         }
         return joined, outputs
-
-    def _switching(self, inputs: list[Tensor]) -> tuple[_Calls, Sequence[Tensor]]:
-        inputs = [x.clone() for x in inputs] if self.program.mutates else inputs
-        values, calls = dict(zip(self.program.arguments, inputs, strict=True)), []
-        for step in (x for x in self.program.operations if x.makes):
-            func, (args, kwargs) = step.func, renamed((step.args, step.kwargs), values.__getitem__)
-            calls.append((step.source, switch_of(func, args, kwargs)))
-            # A comparison of a detached value jumps all the same.
-            output = args[0] if func is aten.detach.default else func(*args, **kwargs)
-            values.update(zip(step.makes, tensors(output), strict=False))
-        return calls, [values[slot] for slot in slots_in(self.program.outputs)]
 
     def by_row(self, x: Tensor) -> Tensor | None:
         """[trajectory, entry], or None for a tensor that the trajectories share."""
@@ -87,16 +73,30 @@ class StepCall:
         return torch.cat([x.double() for x in map(self.by_row, counted) if x is not None], 1)
 
 
-@dataclass(frozen=True)
-class _NativeCall(StepCall):
-    native: SwitchingStep
-    unmoved: Outcome
-    may_switch = True
+def _interpreted(program: Program, inputs: Sequence[Tensor]) -> Switching:
+    inputs = [x.clone() for x in inputs] if program.mutates else inputs
+    values, calls = dict(zip(program.arguments, inputs, strict=True)), []
+    for step in (x for x in program.operations if x.makes):
+        func, (args, kwargs) = step.func, renamed((step.args, step.kwargs), values.__getitem__)
+        calls.append((step.source, switch_of(func, args, kwargs)))
+        # A comparison of a detached value jumps all the same.
+        output = args[0] if func is aten.detach.default else func(*args, **kwargs)
+        values.update(zip(step.makes, tensors(output), strict=False))
+    return calls, [values[slot] for slot in slots_in(program.outputs)]
 
-    def _switching(self, inputs: list[Tensor]) -> tuple[_Calls, Sequence[Tensor]]:
-        same = all(map(operator.is_, inputs, self.inputs))
-        switches, (*carry, _, reward) = self.unmoved if same else self.native.run(inputs)
-        return [(x.source, switch_of(x.func, x.args, x.kwargs)) for x in switches], [*carry, reward]
+
+def _compiled(native: SwitchingStep, inputs: Sequence[Tensor]) -> Switching:
+    switches, (*carry, _, reward) = native.run(inputs)
+    return [(x.source, switch_of(x.func, x.args, x.kwargs)) for x in switches], [*carry, reward]
+
+
+def _traced(traced: Any, inputs: Sequence[Tensor]) -> Switching:
+    found, count, calls = traced.with_levels(*inputs), len(traced.names) + 3, []
+    for (source, name), x in zip(traced.switches.sites, found[count:], strict=True):
+        along = [-1] * name.startswith("arg")
+        calls.append((source, named_switch(name, *x.unbind(-1), *along)))
+    seen = traced.reset.observe(dict(zip(traced.names, found, strict=False)))
+    return calls, [*found[:count], *tensors(seen)]
 
 
 def _may_switch(program: Program) -> bool:
@@ -122,12 +122,23 @@ def recorded_steps(problem: Problem, step: RecordedStep, start: Start) -> list[S
         movable = [k for k in range(states if t else 0) if inputs[k].is_floating_point()]
         movable.append(len(carry) + parts)
         if compiles and (native := switching_step(step.simulator, inputs)):
-            _, outputs = outcome = native.run(inputs)
-            calls.append(_NativeCall(program, states, inputs, movable, carry[-1], native, outcome))
+            function = partial(_compiled, native)
         else:
-            calls.append(StepCall(program, states, [*inputs, *constants], movable, carry[-1]))
-            outputs = step.simulator.program.module(*inputs, *constants)
-        carry, memory = [*outputs[:-2]], decided[parts:]
+            function, inputs = partial(_interpreted, program), [*inputs, *constants]
+        _, outputs = unmoved = function(inputs)
+        calls.append(StepCall(function, inputs, states, movable, carry[-1], unmoved))
+        carry, memory = [*outputs[:-1]], decided[parts:]
+    return calls
+
+
+def traced_steps(traced: Any, rollout: AutogradRollout) -> list[StepCall]:
+    """A rollout of a step that another library has traced."""
+    function, states, calls = partial(_traced, traced), len(traced.names), list[StepCall]()
+    steps = zip(rollout.carries, rollout.distributions, rollout.samples, strict=True)
+    for t, (carry, distribution, sample) in enumerate(steps):
+        inputs = [*(carry.state[name] for name in traced.names), distribution.action(sample)]
+        movable = [k for k, x in enumerate(inputs) if x.is_floating_point() and (t or k == states)]
+        calls.append(StepCall(function, inputs, states, movable, carry.alive))
     return calls
 
 
@@ -158,8 +169,9 @@ class _WatchedEnv:
         self.alive: Tensor = alive & ~step.done
         outputs = tracer.slot(tensors((step.state, step.reward, step.done, step.observation)))
         program = Program((*tracer.arguments,), (*tracer.steps,), (*outputs,), tracer.layouts)
-        states = len(tensors(step.state))
-        self.calls.append(StepCall(program, states, tracer.read, tracer.movable, alive))
+        function, states = partial(_interpreted, program), len(tensors(step.state))
+        idle: Switching | None = None if _may_switch(program) else ([], [])
+        self.calls.append(StepCall(function, tracer.read, states, tracer.movable, alive, idle))
         return step
 
 

@@ -32,6 +32,8 @@ _AT_INTEGERS: dict[str, Callable[..., Any]] = {
     **{name: lambda a, b: a / b for name in ("remainder", "fmod", "floor_divide")},
     "round": lambda x: x + 0.5,
 }
+SWITCHES = frozenset({*_AT_ZERO, *_AT_INTEGERS, "rem"})
+"""Their names, with JAX's for `fmod`."""
 WRAPPING = ("remainder", "fmod", "atan2")
 """These wrap an angle, so a state can jump while all that is made from it does not."""
 
@@ -55,7 +57,7 @@ class Switch(NamedTuple):
 
 
 def can_switch(func: Any, kwargs: Mapping[str, Any]) -> bool:
-    return _name(func, kwargs) in _AT_ZERO or _name(func, kwargs) in _AT_INTEGERS
+    return _name(func, kwargs) in SWITCHES
 
 
 def switch_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Switch | None:
@@ -64,10 +66,13 @@ def switch_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Swit
         return None
     if not any(isinstance(x, Tensor) and x.is_floating_point() for x in args):
         return None
-    name = _name(func, kwargs)
+    if kwargs.get("decimals"):
+        args = [args[0] * 10.0 ** kwargs["decimals"]]
+    return named_switch(_name(func, kwargs), *args)
+
+
+def named_switch(name: str, *args: Any) -> Switch | None:
     level = (_AT_ZERO.get(name) or _AT_INTEGERS[name])(*args)
-    if name == "round":
-        level = (level - 0.5) * 10.0 ** kwargs.get("decimals", 0) + 0.5
     return Switch(name, level.clone(), name in _AT_INTEGERS) if isinstance(level, Tensor) else None
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...core.torch_private import outside_dispatch_modes, outside_function_modes
 from ...spec.errors import UnsupportedError
-from . import JaxOperation
+from ..jax_watch import WatchedOperation
 from .bridge import JaxFunction
 from .interpreter import Interpreter, bound, in_jax, line_of, place_of
 from .runtime import Array, configured, is_float, needs_x64, to_jax, to_torch, torch_dtype
@@ -23,6 +23,7 @@ _SINGULAR = frozenset(
     {"sqrt", "rsqrt", "pow", "div", "log", "log1p", "exp", "acos", "asin", "atanh", "atan2"}
     | {"svd", "eigh", "cholesky", "lu"}
 )
+_POINTWISE = ("add", "sub", "mul", "div", "sqrt", "rsqrt", "log", "pow")
 
 
 class Watched(JaxFunction):
@@ -118,7 +119,9 @@ class _Showing(_Widened):
     def equation(self, equation: JaxprEqn, given: list[Array], caller: str) -> Sequence[Array]:
         name, params = equation.primitive.name, equation.params
         if name in ("custom_jvp_call", "custom_vjp_call") and not in_jax(params["call_jaxpr"]):
-            self._show(name, caller or place_of(equation), [], [], None)
+            self._show(
+                f"a {name.removesuffix('_call')}", caller or place_of(equation), [], [], None
+            )
         return super().equation(equation, given, caller)
 
     def primitive(self, equation: JaxprEqn, given: list[Array], caller: str) -> Sequence[Array]:
@@ -137,9 +140,11 @@ class _Showing(_Widened):
 
     def _show(self, name: str, place: str, given: Any, results: Any, dtype: Any) -> Any:
         inputs, outputs = ([*map(self._tensor, x)] for x in (given, results))
-        call = self.call
+        call, line = self.call, line_of(place)
+        alike = len({x.shape for x in inputs + outputs} - {()}) <= 1
+        kinds = call.backward, alike and name in _POINTWISE, name == "stop_gradient", dtype
         return call.watch.see(
-            JaxOperation(name, line_of(place), inputs, outputs, dtype, call.step, call.backward)
+            WatchedOperation(name, line, line, call.step, inputs, outputs, *kinds)
         )
 
     def _tensor(self, x: Array) -> Tensor:

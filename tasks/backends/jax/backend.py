@@ -39,10 +39,9 @@ def _loops_of(physics: Step, code: PolicyCode, learned: tuple[bool, ...]) -> Jit
 class JaxBackend:
     name = "jax"
 
-    def __init__(self, problem: Problem, horizon: int = 0) -> None:
-        """Its loops have room for `horizon` steps, or for the problem's if those are more."""
+    def __init__(self, problem: Problem) -> None:
         assert isinstance(problem.adapter, JaxAdapter)
-        longest = max(horizon, problem.settings.horizon, LEAST_ROOM)
+        longest = max(problem.settings.horizon, LEAST_ROOM)
         self.room: int = 2 ** math.ceil(math.log2(longest))
         self.problem, self.adapter = problem, problem.adapter
         self._policies: dict[int, Policy] = {}

@@ -10,6 +10,9 @@ from typing import Any
 from torch import nn
 
 from ...adapters import adapt, adapt_value, runs_own_analysis
+from ...backends.choice import choose_backends
+from ...backends.recording.recorder import RecordingCache
+from ...core.backend import Backend
 from ...core.backward import PLAIN
 from ...core.declining import Attempt
 from ...core.problem import Problem
@@ -103,9 +106,9 @@ def _all(experiment: Experiment) -> Iterator[Finding]:
 def _quick(problem: Problem) -> Iterator[Finding]:
     horizon = min(problem.settings.horizon, QUICK_HORIZON)
     experiment = Experiment.small(problem, QUICK_TRAJECTORIES, horizon=horizon, warmup=0)
-    if is_engine(problem) and problem.settings.backend != "eager":
+    for backend in choose_backends(problem, RecordingCache())[:-1] if is_engine(problem) else ():
         with Attempt():
-            yield from _quick_in_jax(experiment, problem.settings.horizon)
+            yield from _quick_for_engine(experiment, backend)
             return
     independence = Independence(experiment)
     base = independence.base
@@ -136,21 +139,19 @@ def _quick(problem: Problem) -> Iterator[Finding]:
         yield derivatives.gradient(experiment, base)
 
 
-def _quick_in_jax(experiment: Experiment, horizon: int) -> list[Finding]:
+def _quick_for_engine(experiment: Experiment, backend: Backend) -> list[Finding]:
     """By the backward pass that the analysis compiles anyway, which can take a minute.
 
     The step is a pure function of one trajectory, so it repeats and cannot leak.
     """
-    from ...backends.jax.backend import JaxBackend
-
     base, problem = experiment.base, experiment.problem
     if derivatives.not_differentiable(experiment):
         return [derivatives.finite(base)]
-    rollout = JaxBackend(problem, horizon).rollout(problem.start(experiment.key), PLAIN)
+    rollout = backend.rollout(problem.start(experiment.key), PLAIN)
     taken: Any = rollout.trajectories()
     cotangent, std = rollout.vjp(PLAIN).cotangent, taken.distribution.base.std(taken.dist_params)
     assert cotangent is not None
-    base = base._replace(gradient=(cotangent[0] * std).flatten(2).transpose(0, 1).double())
+    base = base._replace(gradient=(cotangent[0] * std).flatten(2).transpose(0, 1).cpu().double())
     return [derivatives.finite(base), derivatives.slopes(experiment, base)]
 
 

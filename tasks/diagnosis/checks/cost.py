@@ -41,7 +41,7 @@ class Cost:
         return [time, Finding("memory", "failed", detail, remedy)]
 
 
-class _Trial(NamedTuple):
+class _Timing(NamedTuple):
     rows: int
     horizon: int
     seconds: float
@@ -54,15 +54,15 @@ def project(problem: Problem, analyse: Callable[[Settings], object]) -> Cost:
     rows = problem.adapter.fixed_size or problem.counted(0)
     available = _available(device)
 
-    def trial(rows: int, horizon: int) -> _Trial:
+    def trial(rows: int, horizon: int) -> _Timing:
         sizes = {"trajectories": max(rows, 2), "horizon": horizon, "compile": False, "check": False}
         smaller = settings.model_copy(update=sizes)
-        return _Trial(rows, horizon, *_measure(lambda: analyse(smaller), device))
+        return _Timing(rows, horizon, *_measure(lambda: analyse(smaller), device))
 
     # The first trial pays for imports and the simulator's own compiling, so it is not timed.
     first = last = trial(problem.adapter.fixed_size or min(rows, 16), 1)
 
-    def large(trial: _Trial) -> bool:
+    def large(trial: _Timing) -> bool:
         return trial.memory - first.memory > (available - first.memory) / (4 * GROWTH)
 
     while last.rows < rows and not large(last):

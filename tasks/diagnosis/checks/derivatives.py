@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...spec.findings import Finding
-from ..derivatives.comparison import TOLERANCE, Change, compare
+from ..derivatives.comparison import TOLERANCE, Change, compare, terms
 from ..experiment import Experiment, Trial, gradient_of
-from ..float64 import holds_in_float64
+from ..float64 import replayed
 from .independence import REFUSALS, Independence
 
 OUTLIERS = 0.1  # A trajectory that starts on a kink is contradicted by bad luck.
@@ -144,7 +144,7 @@ def second_derivative(experiment: Experiment, base: Trial) -> Finding:
             return _slope(experiment, trial.gradient)
 
         noise = experiment.noise.clone().requires_grad_()
-        first = gradient_of(experiment.run(noise=noise, graph=True).loss, noise, create_graph=True)
+        first = gradient_of(experiment.run(noise=noise, graph=True).objective(), noise, True)
         second = _slope(experiment, gradient_of(_slope(experiment, first), noise))
         size = 0 * second if base.gradient is None else base.gradient.abs().sum((0, 2))
         return _tally(experiment, second, slope, size)._replace(gross=False)
@@ -169,32 +169,31 @@ def _across_steps(experiment: Experiment) -> _Tally | None:
     """
     last, base = min(experiment.horizon - 1, 2), experiment.base
 
-    def effects(samples: Tensor, graph: bool = False) -> Tensor:
-        trial = experiment.run(samples=samples, steps=last + 1, graph=graph)
-        seen = trial.after.observation[last]
-        return torch.cat(
-            [seen * experiment.normal(3, seen.shape[1])[0], trial.costs[last, :, None]], 1
-        )
-
     if not last:
         return None
+    weights = experiment.normal(3, base.outputs.shape[2]) * (experiment.steps == last)[..., None]
+    weights[..., : len(experiment.entries.state)], weights[last, :, -1] = 0, 1
     samples = base.samples.clone().requires_grad_()
-    terms = effects(samples, graph=True)
-    if (found := gradient_of(terms, samples)) is not None and found[0].any():
+    trial = experiment.run(samples=samples, steps=last + 1, graph=True)
+    if (found := gradient_of(trial.objective(weights), samples)) is not None and found[0].any():
         return None
-    move, size = experiment.direction(0) * (experiment.steps == 0)[..., None], terms.detach().abs()
-    zeros = torch.zeros_like(base.loss)
-    return _tally(experiment, zeros, lambda h: effects(base.samples + h * move).sum(1), size.sum(1))
+    move = experiment.direction(0) * (experiment.steps == 0)[..., None]
+
+    def effects(h: float) -> Tensor:
+        moved = experiment.run(samples=base.samples + h * move, steps=last + 1) if h else trial
+        return terms(weights[last], moved.outputs[last], 0.0)
+
+    size = effects(0).abs().sum(1)
+    return _tally(experiment, torch.zeros_like(size), lambda h: effects(h).sum(1), size)
 
 
 def _moved(experiment: Experiment, size: float) -> Tensor:
-    return experiment.noise + size * experiment.normal(0, experiment.noise.shape[-1])
+    return experiment.noise + size * experiment.normal(0)
 
 
 def _slope(experiment: Experiment, gradient: Tensor | None) -> Tensor:
     """Of each trajectory, along the moves of `_moved`."""
-    direction = experiment.normal(0, experiment.noise.shape[-1])
-    return (direction * (0 if gradient is None else gradient)).sum((0, 2))
+    return (experiment.normal(0) * (0 if gradient is None else gradient)).sum((0, 2))
 
 
 def _tally(
@@ -238,7 +237,7 @@ def _judge(name: str, experiment: Experiment, base: Trial, test: _Test, remedy: 
     """Over a long horizon differences drown in chaos, so shorten it until they can tell."""
     found, steps = test(experiment, base), experiment.horizon
     among = f"of {found.total} rollouts of {steps} step{'s' * (steps > 1)}"
-    if found.wrong and holds_in_float64(experiment, lambda x: test(x, x.differentiated()).wrong):
+    if found.wrong and replayed(experiment, lambda x: test(x, x.differentiated()).wrong, True):
         error, count = found.errors.median(), len(found.errors)
         detail = f"{error:.0%} off finite differences in {count} {among}"
         return Finding(name, "failed", detail, remedy, "pathwise" if found.gross else "nothing")

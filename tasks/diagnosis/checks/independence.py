@@ -22,6 +22,7 @@ TOLERANCE = 1e-4  # Room for sums whose order varies, and for solvers that stop 
 KICKS = (5.0, 50.0)  # In stds: enough to end episodes early.
 REFUSALS = (AssertionError, ArithmeticError, RuntimeError, ValueError)
 """A simulator has every right to refuse such large actions."""
+_KEPT = slice(0, None, 2)
 _ORDER_OF_SUMS = (
     "It starts as rounding, so the order of a sum varies, as it does in index_add, scatter_add "
     "and atomic adds on a GPU. The estimates stay right on average, but a run does not repeat "
@@ -164,21 +165,21 @@ class Independence:
             )
         return Finding("reset", "passed", "an episode's end leaves the other trajectories alone")
 
-    def _run(self, counted: Tensor | slice = slice(None), **options: Any) -> Trial:
+    def _run(self, counted: slice = slice(None), **options: Any) -> Trial:
         return self.experiment.differentiated(counted if self.gradients else None, **options)
 
     def _kick(self, size: float) -> Trial:
         experiment = self.experiment
         if not experiment.gaussian:  # It may take no noise, so these take their neighbours' draws.
-            return self._run(self.kept, samples=self.base.samples.roll(1, 1), only=self.moved)
-        kick = size * self.moved[:, None] * experiment.normal(0, experiment.noise.shape[-1])
-        return self._run(self.kept, noise=experiment.noise + kick)
+            return self._run(_KEPT, samples=self.base.samples.roll(1, 1), only=self.moved)
+        kick = size * self.moved[:, None] * experiment.normal(0)
+        return self._run(_KEPT, noise=experiment.noise + kick)
 
     def _is_noisy(self) -> bool:
         """Whether the losses depend on what the steps draw from the global generators."""
 
         def steer(step: int, given: Handover) -> Handover:
-            seed_globals(step, self.moved.device)
+            seed_globals(step, self.experiment.problem.actor.device)
             return given
 
         return bool(self._differ(self.base.costs, self.experiment.run(steer=steer).costs).any())
@@ -199,12 +200,12 @@ class Independence:
 
         def steer(step: int, given: Handover) -> Handover:
             if step == horizon // 2:
-                with preserved_globals(self.moved.device):
+                with preserved_globals(self.experiment.problem.actor.device):
                     reset(env_ids=self.moved.nonzero()[:, 0].to(getattr(env, "device", None)))
             return given
 
         try:
-            return self._run(self.kept, steer=steer)
+            return self._run(_KEPT, steer=steer)
         except (AssertionError, NotImplementedError):  # It can only reset all of them.
             return None
 

@@ -7,7 +7,7 @@ from ..experiment import Experiment
 from ..faults import Cause, Fault, listed
 from .by_step import StepTest
 from .by_window import WindowTest
-from .mismatch import DerivativeSearch, Mismatch, WrongEntry
+from .mismatch import DerivativeSearch, Mismatch, WrongEntry, wrong_entries
 from .suspects import blame
 
 _SCORE = "Until then, trust only `estimators: [score]`."
@@ -21,35 +21,36 @@ _REMEDIES = {
 
 def search_derivatives(experiment: Experiment, adjoints: Adjoints) -> DerivativeSearch:
     by_step = StepTest(experiment, adjoints).search()
-    if experiment.open_state or by_step.explain:
+    if experiment.open_state or by_step.wrong.any():
         return by_step
     return WindowTest(experiment, adjoints).search()
 
 
 def derivative_fault(experiment: Experiment, mismatch: Mismatch) -> Fault:
-    found, entries = blame(experiment, mismatch), mismatch.entries
-    cut = mismatch.lacks_path or found.severs
-    worst = max(
-        entries, key=lambda x: (round(x.weight, 2), abs(x.predicted - x.measured)), default=None
-    )
-    first, last = mismatch.first, mismatch.last
-    if worst is None:
-        whose = "the policy's derivative in its inputs" if mismatch.in_policy else "the derivative"
-        sentences = [f"By autograd, {whose} {_against(mismatch.ratio)}."]
-    elif experiment.open_state:
+    found, entries = blame(experiment, mismatch), wrong_entries(experiment, mismatch)
+    first, last, is_open = mismatch.first, mismatch.last, experiment.open_state
+    # Other paths, through a hidden state's other entries, leave a little of a derivative.
+    share, telling = (1e-5, entries) if is_open else (0.03, entries[:1])
+    lacks_path = any(abs(x.predicted) < share * abs(x.measured) for x in telling)
+    cut = found.severs or lacks_path or not mismatch.ratio
+    if not entries:
+        whose = "policy's derivative in its inputs" if mismatch.move is None else "derivative"
+        sentences = [f"By autograd, the {whose} {_against(mismatch.ratio, 1)}."]
+    elif is_open:
+        output, source, predicted, measured, _ = entries[0]
+        ratio = f" (a ratio of {predicted / measured:.3g})" if predicted and measured else ""
         sentences = [
-            f"The derivative of {_next(worst.output)} in {worst.input} is "
-            f"{worst.predicted + 0:.3g} by autograd, and {worst.measured + 0:.3g} by finite "
-            f"differences{_ratio(worst)}."
+            f"The derivative of {'the next ' * (output.number is not None)}{output.name} in "
+            f"{source.name} is {predicted + 0:.3g} by autograd, and {measured + 0:.3g} by finite "
+            f"differences{ratio}."
         ]
     else:
-        ratio = worst.predicted / worst.measured if worst.measured else math.inf
+        output, source, predicted, measured, _ = entries[0]
         sentences = [
-            f"By autograd, the derivative of {worst.output} after step {last} in {worst.input} "
-            f"{_against(ratio)}."
+            f"By autograd, the derivative of {output.name} after step {last} in {source.name} "
+            f"{_against(predicted, measured)}."
         ]
-    if others := [x for x in entries if x is not worst]:
-        names = [f"{x.output} in {x.input}" if experiment.open_state else x.output for x in others]
+    if names := [x.output.name + f" in {x.input.name}" * is_open for x in entries[1:]]:
         sentences.append(f"Also wrong: {listed(names)}.")
     if last > first + 1:
         sentences.append(f"The state is hidden, and the fault lies in steps {first} to {last}.")
@@ -60,31 +61,21 @@ def derivative_fault(experiment: Experiment, mismatch: Mismatch) -> Fault:
         _REMEDIES[cause],
         (first + last + 1) // 2 if last <= first + 2 else None,
         experiment.trajectory(mismatch.row),
-        _entry(worst, entries, cut) if worst else None,
+        _entry(entries, cut) if entries else None,
         found.source,
     )
 
 
-def _entry(worst: WrongEntry, entries: list[WrongEntry], cut: bool) -> int | None:
-    """The one input that all errors share, if that says more than an output does."""
-    one_input = len({x.input for x in entries}) == 1 and worst.input_entry is not None
-    if one_input and (cut or entries[1:] or worst.output_entry is None):
-        return worst.input_entry
-    return worst.output_entry
+def _entry(entries: list[WrongEntry], cut: bool) -> int | None:
+    """The one input that all errors share, if that says more than the worst output does."""
+    output, source = entries[0].output.number, entries[0].input.number
+    one_input = len({x.input for x in entries}) == 1 and source is not None
+    return source if one_input and (cut or entries[1:] or output is None) else output
 
 
-def _next(output: str) -> str:
-    return "the reward" if output == "reward" else f"the next {output}"
-
-
-def _ratio(entry: WrongEntry) -> str:
-    both = entry.predicted and entry.measured
-    return f" (a ratio of {entry.predicted / entry.measured:.3g})" if both else ""
-
-
-def _against(ratio: float) -> str:
-    if not math.isfinite(ratio):
+def _against(predicted: float, measured: float) -> str:
+    if not measured or math.isinf(predicted):
         return "is not 0, though finite differences give 0"
-    if ratio == 0:
+    if not predicted:
         return "is 0, though finite differences show a slope"
-    return f"is {ratio:.3g} times that by finite differences"
+    return f"is {predicted / measured:.3g} times that by finite differences"

@@ -16,11 +16,10 @@ from ..adjoints import Adjoints, adjoints_of
 from ..experiment import Context, Experiment, Trial
 from ..signals import finite, spread
 from .comparison import TOLERANCE, Change, Comparison, compare, rounding_of, terms
-from .mismatch import DerivativeSearch, Mismatch, WrongEntry
+from .mismatch import DerivativeSearch, Mismatch
 
 LENGTHS = (64, 16, 4)
 ENOUGH = 0.9
-MOST_ENTRIES = 64
 STRAYED = 0.3
 """A move that takes the observations this many spreads away is no longer a small one."""
 
@@ -32,7 +31,7 @@ class Windows:
     first: Tensor
     last: Tensor
     weights: Tensor
-    """On the observations [step, trajectory, entry]."""
+    """On `Trial.outputs`."""
     seen_from: Tensor | None = None
     """The first step whose outputs count, if that is later than `first`."""
     draw: int = 0
@@ -41,7 +40,7 @@ class Windows:
 class WindowTest:
     def __init__(self, experiment: Experiment, adjoints: Adjoints) -> None:
         self.experiment, self.base = experiment, experiment.base
-        self.real = adjoints.after.observation
+        self.real = adjoints.outputs
         # Every step's action should count about equally, though late ones have less effect.
         effect = finite(adjoints.samples).norm(dim=2).where(self.base.alive, torch.nan)
         effect = effect.nanmedian(1).values
@@ -53,36 +52,37 @@ class WindowTest:
 
     def search(self) -> DerivativeSearch:
         experiment, base = self.experiment, self.base
-        used = (self.real != 0).any(0).any(0)
         settled, horizon = torch.zeros_like(base.alive), experiment.horizon
         for length in (horizon, *(x for x in LENGTHS if x < horizon)):
             places = (experiment.each + 0.5) / experiment.rows
             first = (places * (horizon + length - 1) - length + 1).long().clamp(0, horizon - length)
-            weights = self.real if length == horizon else self._random_weights(used)
+            weights = self.real if length == horizon else self._random_weights()
             windows = Windows(first, first + length - 1, weights)
-            found = self._compare(windows)
-            settled |= self._within(first, windows.last) & (found.agrees | found.contradicted)
-            if (found.error > TOLERANCE).any():
-                # Rounding can fake a contradiction in one direction, but hardly in two.
-                again = [self._compare(replace(windows, draw=draw)) for draw in (1, 2)]
-                wrong = torch.stack([x.error > TOLERANCE for x in (found, *again)])
-                if (wrong := wrong & (wrong.sum(0) >= 2)).any():
-                    draw = int(wrong.sum(1).argmax())
-                    chosen = replace(windows, draw=draw)
-                    return DerivativeSearch(
-                        partial(self._explain, chosen, wrong[draw], used), settled
-                    )
-            if settled[base.alive].double().mean() >= ENOUGH:
+            found, inside = [self._compare(windows)], self._within(first, windows.last)
+            settled |= inside & (found[0].agrees | found[0].contradicted)
+            if (found[0].error > TOLERANCE).any():
+                found += [self._compare(replace(windows, draw=draw)) for draw in (1, 2)]
+            # Rounding can fake a contradiction in one direction, but hardly in two.
+            wrong = torch.stack([x.error > TOLERANCE for x in found])
+            wrong &= wrong.sum(0) >= 2
+            if wrong.any() or settled[base.alive].double().mean() >= ENOUGH:
                 break
-        return DerivativeSearch(None, settled)
+        chosen = replace(windows, draw=int(wrong.sum(1).argmax()))
+        return DerivativeSearch(inside & wrong[chosen.draw], settled, partial(self._locate, chosen))
 
-    def _random_weights(self, entries: Tensor) -> Tensor:
-        """Under which each of these entries counts about as much as a step's cost."""
-        base = self.base
-        sizes = spread(base.after.observation, base.alive).mean(0)
-        cost = spread(base.costs[..., None], base.alive).mean()
+    def _random_weights(self, at_least: bool = False) -> Tensor:
+        """Under which each observed entry that the loss feels counts about as much as a cost.
+
+        If it feels none, all of them count `at_least`.
+        """
+        observed = slice(len(self.experiment.entries.state), -1)
+        used, sizes = self.real[..., observed].any(0).any(0), self.spreads.mean(0)
+        used |= at_least and not used.any()
+        cost = spread(self.base.costs[..., None], self.base.alive).mean()
         scale = (cost if cost > 0 else 1.0) / sizes.where(sizes > 0, torch.inf)
-        return self.experiment.normal(3, len(entries)) * scale * entries
+        weights = self.real.clone()
+        weights[..., observed] = self.experiment.normal(3, len(used)) * scale * used
+        return weights
 
     def _within(self, first: Tensor, last: Tensor) -> Tensor:
         steps = self.experiment.steps
@@ -107,24 +107,17 @@ class WindowTest:
         base, steps = self.base, int(windows.last.max()) + 1
         start = windows.first if windows.seen_from is None else windows.seen_from
         seen = (self._within(start, windows.last) & base.alive)[:steps, :, None]
-        weights = windows.weights[:steps] * seen, seen.double()
-
-        def outputs(trial: Trial) -> tuple[Tensor, Tensor]:
-            return trial.after.observation[:steps], trial.costs[:steps, :, None]
-
-        def objective(trial: Trial) -> Tensor:
-            return torch.cat([w * x for w, x in zip(weights, outputs(trial), strict=True)], 2)
-
-        slopes = adjoints_of(self.experiment, objective, samples=base.samples, steps=steps).samples
+        weights, outputs = windows.weights[:steps] * seen, base.outputs[:steps]
+        slopes = adjoints_of(self.experiment, weights, samples=base.samples, steps=steps).samples
 
         def change(trial: Trial) -> Change:
-            predicted = terms([slopes], [trial.samples[:steps]], [base.samples[:steps]])
-            measured = terms(weights, outputs(trial), outputs(base))
+            predicted = terms(slopes, trial.samples[:steps], base.samples[:steps])
+            measured = terms(weights, trial.outputs[:steps], outputs)
             ends = (trial.goes_on[:steps] != base.goes_on[:steps]) & seen[..., 0]
             strayed = self._strayed(trial, steps) & seen[..., 0]
             return Change.of(_by_row(predicted), _by_row(measured), ~(ends | strayed).any(0))
 
-        each_step = rounding_of(weights, outputs(base), self.experiment.epsilon)
+        each_step = rounding_of(weights, outputs, self.experiment.epsilon)
         return change, each_step.norm(dim=0) * (windows.last - windows.first + 1) ** 0.25
 
     def _strayed(self, trial: Trial, steps: int) -> Tensor:
@@ -165,11 +158,11 @@ class WindowTest:
             low, high = middle.where(wrong, low), high.where(wrong, torch.maximum(middle - 1, low))
         return replace(windows, first=low)
 
-    def _explain(self, windows: Windows, rows: Tensor, used: Tensor) -> Mismatch:
-        experiment = self.experiment
+    def _locate(self, windows: Windows, places: Tensor) -> Mismatch:
+        experiment, rows = self.experiment, places.any(0)
         extent = f"It shows in {int(rows.sum())} of {experiment.rows} trajectories"
         # Observations show a fault sooner than costs do, unless it needs the real cotangents.
-        random = replace(windows, weights=self._random_weights(used if used.any() else ~used))
+        random = replace(windows, weights=self._random_weights(at_least=True))
         if (also := self._wrong(random, rows)).any():
             windows, rows = random, also
         windows = self._narrowed(windows, rows)
@@ -181,61 +174,13 @@ class WindowTest:
         size = found.size[row].item()
 
         def gap(side: int, watch: Context) -> float:
-            samples, steps = (
-                self.base.samples + side * size * direction,
-                int(windows.last.max()) + 1,
-            )
-            moved = change(experiment.run(samples=samples, steps=steps, watch=watch))
+            samples, steps = self.base.samples + side * size * direction, windows.last.max() + 1
+            moved = change(experiment.run(samples=samples, steps=int(steps), watch=watch))
             return (moved.predicted - moved.measured)[row].item()
 
-        entries = self._entries(direction, row, first, last)
-        # Other paths, through the hidden state's other entries, leave a little of the derivative.
-        lacks_path = any(abs(x.predicted) < 0.03 * abs(x.measured) for x in entries[:1])
+        move = torch.cat([torch.zeros_like(self.base.before.state), direction], 2)[:, row]
         ratio = (found.predicted[row] / found.measured[row]).item()
-        return Mismatch(row, first, last, ratio, extent, entries, lacks_path, gap)
-
-    def _entries(self, direction: Tensor, row: int, first: int, last: int) -> list[WrongEntry]:
-        experiment, base, steps = self.experiment, self.base, last + 1
-        names = [*experiment.names.observation, "reward"]
-
-        def read(trial: Trial) -> Tensor:
-            return torch.cat([trial.after.observation[last, row], trial.costs[last, row, None]])
-
-        sizes = spread(torch.cat([base.after.observation, base.costs[..., None]], 2), base.alive)
-        sizes = sizes.mean(0)[0].where(sizes.mean(0)[0] > 0, 1.0)
-        moves = finite(read(self._moved(direction, steps, 0.25)) - read(base)).abs() / sizes
-        outputs = moves.argsort(descending=True)[:MOST_ENTRIES].tolist()
-
-        def pulled_back(k: int) -> Tensor:
-            found = adjoints_of(experiment, lambda x: read(x)[k], samples=base.samples, steps=steps)
-            return found.samples[:, row].flatten()
-
-        jacobian = torch.stack([pulled_back(k) for k in outputs])
-
-        def change(size: float) -> Change:
-            trial = self._moved(direction, steps, size)
-            shifts = (trial.samples[:steps] - base.samples[:steps])[:, row].flatten()
-            return Change.of(jacobian * shifts, (read(trial) - read(base))[outputs, None])
-
-        rounding = 2 * experiment.epsilon * finite(read(base))[outputs].abs()
-        found = compare(change, rounding, experiment.epsilon)
-        moved = f"the action of step {first}" if first == last else f"the actions from step {first}"
-        gaps = (found.predicted - found.measured).abs() / sizes[outputs]
-        wrong = [
-            WrongEntry(
-                names[k],
-                k if k + 1 < len(names) else None,
-                moved,
-                None,
-                found.predicted[i].item(),
-                found.measured[i].item(),
-                gaps[i].item(),
-            )
-            for i, k in enumerate(outputs)
-            if found.error[i] > TOLERANCE
-        ]
-        observed = [x for x in wrong if x.output_entry is not None]
-        return sorted(observed or wrong, key=lambda x: -x.weight)
+        return Mismatch(row, first, last, ratio, extent, move, windows.weights[last, row], gap)
 
 
 def _by_row(x: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..signals import finite
+
 TOLERANCE = 0.01
 FAINTEST = 0.001
 """A relative error from here on is noted, since errors add up over steps."""
@@ -57,7 +59,7 @@ def compare(
     A `glance` takes one size, and so can agree but never contradict.
     """
     sizes: list[float] = []
-    levels: list[_Level] = []
+    levels: list[_Central] = []
     agrees = torch.zeros_like(rounding, dtype=torch.bool)
     for size in _SIZES[2:3] if glance else _SIZES + _FINER_SIZES * (epsilon < 1e-10):
         sizes.append(size)
@@ -92,7 +94,7 @@ def compare(
     return Comparison(agrees & ~contradicted, contradicted, *found)
 
 
-class _Level(NamedTuple):
+class _Central(NamedTuple):
     """The central difference at one size."""
 
     gap: Tensor
@@ -103,32 +105,32 @@ class _Level(NamedTuple):
     noise: Tensor
 
 
-def _level(up: Change, down: Change, size: float, rounding: Tensor) -> _Level:
+def _level(up: Change, down: Change, size: float, rounding: Tensor) -> _Central:
     above, below = up.predicted - up.measured, down.measured - down.predicted
     measured_size = (up.measured_size + down.measured_size) / 2
     scale = torch.maximum(measured_size, (up.predicted_size + down.predicted_size) / 2)
     measured = (up.measured - down.measured) / 2
     parts = (above + below) / 2, (above - below).abs(), measured, measured_size, scale, rounding
-    return _Level(*(part / size for part in parts))
+    return _Central(*(part / size for part in parts))
 
 
-def _closest(levels: Sequence[_Level]) -> Tensor:
+def _closest(levels: Sequence[_Central]) -> Tensor:
     return torch.stack([level.gap.abs().nan_to_num(torch.inf) for level in levels]).amin(0)
 
 
-def _in_doubt(levels: Sequence[_Level]) -> Tensor:
+def _in_doubt(levels: Sequence[_Central]) -> Tensor:
     """Where a finer difference could still tell something."""
     last = levels[-1]
     confirmed = _closest(levels) <= FAINTEST * last.scale
     return ~confirmed & last.scale.isfinite() & (last.noise < last.scale)
 
 
-def terms(weights: Sequence[Tensor], now: Sequence[Tensor], then: Sequence[Tensor]) -> Tensor:
+def terms(weights: Tensor, now: Tensor, then: Tensor | float) -> Tensor:
     """Each entry's weighted change. An entry with no weight does not count, even if it is NaN."""
-    parts = zip(weights, now, then, strict=True)
-    return torch.cat([(w * (x - y)).where((w != 0) & (x != y), 0.0) for w, x, y in parts], -1)
+    return (weights * (now - then)).where((weights != 0) & (now != then), 0.0)
 
 
-def rounding_of(weights: Sequence[Tensor], values: Sequence[Tensor], epsilon: float) -> Tensor:
-    zeros = [torch.zeros_like(x) for x in values]
-    return 2 * epsilon * terms(weights, values, zeros).nan_to_num(0, 0, 0).norm(dim=-1)  # type: ignore[no-any-return]
+def rounding_of(weights: Tensor, values: Tensor, epsilon: float) -> Tensor:
+    """In the weighted sum over the last dimension."""
+    size: Tensor = finite(terms(weights, values, 0.0)).norm(dim=-1)
+    return 2 * epsilon * size

@@ -2,9 +2,9 @@ import psutil
 import torch
 
 import gradsweep
+from gradsweep.envs import Pendulum
+from gradsweep.policies import Linear
 from gradsweep.tasks.diagnosis.checks import cost
-from gradsweep.tasks.environments import Pendulum
-from gradsweep.tasks.policies import Linear
 
 
 class Greedy(Pendulum):

@@ -7,10 +7,11 @@ from simulators import Swings, Taped, swing
 from torch import nn
 
 import gradsweep
-from gradsweep.tasks import environments
+from gradsweep import envs
+from gradsweep.envs import Heaviside, Pendulum
+from gradsweep.policies import MLP, CategoricalMLP
 from gradsweep.tasks.diagnosis.checks import quick_failures
-from gradsweep.tasks.environments import Heaviside, Pendulum, observation_size
-from gradsweep.tasks.policies import MLP, CategoricalMLP
+from gradsweep.tasks.environments import action_size, observation_size
 from gradsweep.tasks.spec.settings import Settings
 
 SMALL = {"horizon": 8, "trajectories": 16, "block": 16}
@@ -18,7 +19,7 @@ SMALL = {"horizon": 8, "trajectories": 16, "block": 16}
 
 def policy_for(env, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    return MLP(observation_size(env), environments.action_size(env), [8], **options).to(dtype)
+    return MLP(observation_size(env), action_size(env), [8], **options).to(dtype)
 
 
 def failures(checks):
@@ -187,7 +188,7 @@ def test_a_remedy_that_is_followed_clears_the_failure():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", ["LQR", "Pendulum", "CartPole", "DoublePendulum"])
 def test_smooth_built_ins_pass_every_check_that_applies(name, dtype):
-    env = getattr(environments, name)()
+    env = getattr(envs, name)()
     checks = gradsweep.check(env, policy_for(env, dtype), **SMALL)
     assert {f.check: f.status for f in checks if f.status != "passed"} == {"reset": "skipped"}
 
@@ -195,10 +196,10 @@ def test_smooth_built_ins_pass_every_check_that_applies(name, dtype):
 @pytest.mark.parametrize(
     "env",
     [
-        environments.Pushing(stiffness=1e5, damping=0.6),
-        environments.Hopper(stiffness=3e4),
-        environments.Pivot(),
-        environments.BallWall(),
+        envs.Pushing(stiffness=1e5, damping=0.6),
+        envs.Hopper(stiffness=3e4),
+        envs.Pivot(),
+        envs.BallWall(),
         Swings(16, limit=0.6),
         GlobalWind(16, limit=0.6),
     ],

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import normalize
 
 import gradsweep
-from benchmarks.problems.planted import Hidden, Pure, at, guilty_lines, policy_for
+from benchmarks.problems.planted import Hidden, Pure, Rescaled, at, guilty_lines, policy_for
 
 
 def diagnosed(env, **settings):
@@ -92,6 +92,31 @@ class StartsAtRest:
 @pytest.mark.parametrize("release", [0, 2])
 def test_what_no_action_reaches_is_no_cause(release):
     assert diagnosed(StartsAtRest(release), horizon=16).findings == ()
+
+
+class GuardedJoint(Pure):
+    """A constraint's error passes a guard that has no slope at 0, as in Brax's `safe_norm`.
+
+    Trajectory 3 starts with an error of 1e-9, which float32 rounds to 0.
+    """
+
+    def __init__(self):
+        self.first_actions = {}
+
+    def force(self, x, v, u, t):
+        rest = self.first_actions.setdefault((u.dtype, len(u)), u.detach())
+        error = torch.where(at(t, 0, 3), 1 + (1e-9 + u.double() - rest).to(u) - 1, u)
+        return super().force(x, v, torch.where(error == 0, 0.0, error), t)
+
+
+class GuardedAndScaled(GuardedJoint):
+    def force(self, x, v, u, t):
+        return super().force(x, v, Rescaled.apply(u, 1 + 2.0 * at(t, 5, 7)), t)
+
+
+@pytest.mark.parametrize(("kind", "places"), [(GuardedJoint, []), (GuardedAndScaled, [(5, 7)])])
+def test_a_wrong_derivative_is_reported_only_where_float64_confirms_it(kind, places):
+    assert [(x.step, x.trajectory) for x in diagnosed(kind()).findings] == places
 
 
 @pytest.mark.parametrize("loop", ["while_loop", "fori_loop"])
