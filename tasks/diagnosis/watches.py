@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..adapters.jax_watch import JaxWatch, WatchedOperation
-from ..compiler.jets import EagerMode
+from ..compiler.modes import EagerMode
 from ..compiler.sources import users_line
 from ..core.torch_private import next_sequence_number, running_node, writes_in_place
 from ..core.trees import tensors, tree_map
