@@ -188,7 +188,7 @@ class JaxRollout:
         batch, given = self.batch, self._as_arrays(rule)
         with configured(batch.physics.x64):
             found = batch.loops.backward(batch.inputs, self.history, given)
-        alphas = to_torch(found.alphas, self.alive.device)[: batch.horizon].double()
+        alphas = to_torch(found.alphas, self.alive.device)[: batch.horizon, None].double()
         states = ()
         if rule.record_norms:
             zeros = tree_map(
