@@ -45,7 +45,7 @@ def _starts_join(problem: Problem) -> bool:
     into the state. Both show as a change with the seed or the size.
     """
     adapter, shared = problem.adapter, set[bytes]()
-    if not isinstance(adapter, PureEnv):
+    if type(adapter) is not PureEnv:  # A JAX environment starts, and mixes, one block at a time.
         return False
     with Attempt() as attempt:
         for k in range(TRIAL_STARTS):
