@@ -1,5 +1,7 @@
 """A GPU runs many blocks as one batch, and gives the numbers that a CPU gets block by block."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -159,3 +161,17 @@ def test_a_bundle_is_halved_until_it_fits(backend, capsys):
     )
     assert max(batch_sizes(capsys)) == 32
     assert_same_numbers(found, expected)
+
+
+@pytest.mark.skipif("second_device.install" not in sys.modules, reason="only the stand-in counts")
+def test_the_default_analysis_of_a_large_batch_needs_few_launches_and_waits():
+    def analyzed(device):
+        policy = seeded(lambda: gradsweep.policies.MLP(3, 1, hidden=[16]), device)
+        return gradsweep.analyze(gradsweep.envs.Hopper(), policy, trajectories=4096)
+
+    with sys.modules["second_device.install"].counting() as counts:
+        found = analyzed("cuda")
+    assert found.backend == "recorded"
+    assert_same_numbers(found, analyzed("cpu"))
+    assert counts.operations < 70_000
+    assert counts.waits < 150
