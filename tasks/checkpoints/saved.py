@@ -123,8 +123,8 @@ def _into_policy(path: Path, options: Options) -> Agent:
 
 
 def _rebuilt(path: Path, options: Options) -> Agent:
-    found = {k: v for k, v in companions(path.absolute()).items() if getattr(options, k) is None}
-    content, options = path.read_bytes(), options.model_copy(update=found)
+    beside = {k: v for k, v in companions(path.absolute()).items() if getattr(options, k) is None}
+    content, options = path.read_bytes(), options.model_copy(update=beside)
     if sb3.wrote(content):
         return sb3.load(content, options)
     saved = without(read_torch(content, options.unpickle), options.ignore or ())
