@@ -8,7 +8,8 @@ the tables and draws docs/shac.png.
 
 import argparse
 import json
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
@@ -16,12 +17,14 @@ import numpy as np
 from distributed import Client
 
 import gradsweep
+from benchmarks.training.update_length import new_training
 
 STIFF = {"cheetah": 1e6, "planar_hopper": 1e6, "ant": 4e5}
-SEEDS, TUNING_SEEDS = 6, 2
-STEPS_IN_A_ROW = 6400
+SEEDS, FEW_SEEDS, TUNING_SEEDS = 6, 3, 2
+STEPS_IN_A_ROW, LONG = 6400, 64_000
 HORIZONS, RATES = (16, 32), (0.002, 0.004, 0.008)
-PUBLISHED = {"policy.hidden": [128, 64, 32], "train.critic": {"passes": 16, "rescale": False}}
+PUBLISHED_ACTOR = {"policy.hidden": [128, 64, 32]}
+PUBLISHED_CRITIC = {"train.critic": {"passes": 16, "rescale": False}}
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,22 @@ class Method:
     more: dict = field(default_factory=dict)
 
     @property
+    def updates(self):
+        return self.steps_in_a_row // self.horizon
+
+    @property
+    def train(self):
+        return {"estimator": self.estimator, "reuse": self.reuse, "optimizer": {"lr": self.rate}}
+
+    @property
     def overrides(self):
-        updates = self.steps_in_a_row // self.horizon
         return self.more | {
             "sweep.train.estimator": [self.estimator],
             "sweep.train.reuse": [self.reuse],
             "horizon": self.horizon,
             "train.optimizer.lr": self.rate,
-            "train.iterations": updates,
-            "train.schedule": updates,
+            "train.iterations": self.updates,
+            "train.schedule": self.updates,
         }
 
 
@@ -81,6 +91,7 @@ class Runs:
 
 DEFAULT = Method("default", "adaptive", reuse=True)
 RIVALS = Method("gae", "gae(0.95)"), Method("ivw_h", "ivw_h")
+PARTS = Method("adaptive_alone", "adaptive"), Method("reuse_alone", "pathwise", reuse=True)
 GRID = [Method(f"shac_{h}_{x}", "pathwise", False, h, x) for h, x in product(HORIZONS, RATES)]
 
 
@@ -107,7 +118,51 @@ def stiff(folder, robot):
     return [Runs(folder, robot, method, stiff=True) for method in (DEFAULT, *RIVALS)]
 
 
-STAGES = {x.__name__: x for x in (default, tuning, shac, stiff)}
+def equal_time(folder, robot):
+    """SHAC, for as many steps as it makes in the CPU time of the default's run."""
+    method, path = best_shac(folder, robot), folder / f"{robot}_seconds.json"
+    if not path.exists():
+        path.write_text(json.dumps(seconds_of_a_run(robot, [DEFAULT, method])))
+    ours, theirs = json.loads(path.read_text())
+    longer = replace(
+        method, name="equal_time", steps_in_a_row=round(STEPS_IN_A_ROW * ours / theirs)
+    )
+    return [Runs(folder, robot, longer if ours > theirs else method)]
+
+
+def seconds_of_a_run(robot, methods, rounds=30):
+    """From updates that take turns in one process, so that a busy machine slows them alike."""
+    trainings = [new_training(robot, 0, x.updates, x.horizon, **x.train) for x in methods]
+    seconds = np.zeros((rounds, len(methods)))
+    for row, (k, training) in product(seconds, enumerate(trainings)):
+        start = time.thread_time()
+        training.step()
+        row[k] = time.thread_time() - start
+    return [x.updates * each for x, each in zip(methods, np.median(seconds, 0), strict=True)]
+
+
+def ablation(folder, robot):
+    return [Runs(folder, robot, method, seeds=FEW_SEEDS) for method in PARTS]
+
+
+def stiff_shac(folder, robot):
+    return [Runs(folder, robot, best_shac(folder, robot), stiff=True, seeds=FEW_SEEDS)]
+
+
+def long_default(folder, robot):
+    method = replace(DEFAULT, name="long_default", steps_in_a_row=LONG, more=PUBLISHED_ACTOR)
+    return [Runs(folder, robot, method, seeds=1)] * (robot == "ant")
+
+
+def long_shac(folder, robot):
+    """With all of its published settings."""
+    more = PUBLISHED_ACTOR | PUBLISHED_CRITIC
+    method = Method("long_shac", "pathwise", steps_in_a_row=LONG, more=more)
+    return [Runs(folder, robot, method, seeds=1)] * (robot == "ant")
+
+
+STAGES = default, tuning, shac, stiff, equal_time, long_default, long_shac, ablation, stiff_shac
+STAGES = {x.__name__: x for x in STAGES}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
