@@ -3,30 +3,11 @@
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-
-class WatchedOperation(NamedTuple):
-    """One operation of torch or of JAX, for the whole batch."""
-
-    name: str
-    line: str
-    """The innermost "file.py:line" of a simulator or a policy, or ""."""
-    source: str
-    """The same, but never in a built-in environment."""
-    step: int
-    inputs: list[Tensor]
-    outputs: list[Any]
-    """Empty where a hand-written derivative begins, which `name` then describes."""
-    backward: bool = False
-    pointwise: bool = False
-    severs: bool = False
-    """Whether its result leaves the graph."""
-    dtype: torch.dtype | None = None
-    """The floating-point type that the user's code in JAX gives its first result."""
+from .jax import WatchedOperation
 
 
 class JaxWatch:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..adapters.jax_watch import JaxWatch, WatchedOperation
+from ..adapters.jax import WatchedOperation
+from ..adapters.jax_watch import JaxWatch
 from ..compiler.precision_watch import floats_in
 from ..compiler.sources import users_line
 from ..core.declining import refusals_as

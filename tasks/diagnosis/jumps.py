@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..adapters.jax_watch import WatchedOperation
+from ..adapters.jax import WatchedOperation
 from ..jumps.search import is_engine
 from ..jumps.switches import SWITCHES
 from .experiment import Context, Experiment, Trial
@@ -219,5 +219,5 @@ def _flips(near: WatchedOperation, far: WatchedOperation) -> bool:
     # A lone number has no others to show its size, and may be near 0 just because it flips there.
     if any((x - y).abs().max() > 0.01 * x.abs().mean() and x.numel() > 1 for x, y in inputs):
         return False
-    moved, jumped = (max((x - y).abs().max() for x, y in pairs) for pairs in (inputs, outputs))
-    return bool(jumped > min(0.5, SUDDEN * moved))
+    moved, jumped = (max(float((x - y).abs().max()) for x, y in z) for z in (inputs, outputs))
+    return jumped > min(0.5, SUDDEN * moved)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..adapters.jax_watch import WatchedOperation
+from ..adapters.jax import WatchedOperation
 from ..core.autograd import nodes_behind
 from ..core.trees import tensors
 from .experiment import Experiment, Trial

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..adapters.jax_watch import JaxWatch, WatchedOperation
+from ..adapters.jax import WatchedOperation
+from ..adapters.jax_watch import JaxWatch
 from ..compiler.modes import EagerMode
 from ..compiler.sources import users_line
 from ..core.torch_private import next_sequence_number, running_node, writes_in_place

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...core.torch_private import outside_dispatch_modes, outside_function_modes
 from ...spec.errors import UnsupportedError
-from ..jax_watch import WatchedOperation
+from . import WatchedOperation
 from .bridge import JaxFunction
 from .interpreter import Interpreter, bound, in_jax, line_of, place_of
 from .runtime import Array, configured, is_float, needs_x64, to_jax, to_torch, torch_dtype

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...adapters.jax_watch import WatchedOperation
+from ...adapters.jax import WatchedOperation
 from ...backends.gates import Gates
 from ...compiler.sources import users_line
 from ...core.trees import tensors, tree_map
