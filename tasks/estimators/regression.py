@@ -1,5 +1,7 @@
 """Ridge regressions for every step at once, fitted on some trajectories and applied to all."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -33,9 +35,8 @@ class Ridge:
         features = features - self.centre
         spectrum, self.axes = torch.linalg.eigh((fitted * features) @ features.mT)
         self.rotated = self.axes.mT @ features
-        penalties = self.count * features.new_tensor(PENALTIES)[:, None]
-        self.inverse = 1 / (spectrum.clamp(min=0)[:, None] + penalties)
-        self.handicap = features.new_tensor(HANDICAPS)
+        penalties, self.handicap = _tables(features.device)
+        self.inverse = 1 / (spectrum.clamp(min=0)[:, None] + self.count * penalties[:, None])
         self.leverage = (self.inverse @ self.rotated.square()).add_(1 / self.count)
         # A fit that passes through a row says nothing about leaving it out.
         self.blind = (self.leverage * fitted).amax(2) >= 1 - 1e-4
@@ -67,6 +68,12 @@ class Ridge:
         unexplained = (least / errors[:, -1]).nan_to_num(1)[:, None, None]
         distance = (self.leverage[chosen][:, None] - 1).clamp(min=0)
         return projected * self.inverse[chosen][:, None], mean, 1 / (1 + unexplained * distance)
+
+
+@cache
+def _tables(device: torch.device) -> Tensor:
+    """Once for each device, since a copy to a GPU waits for it."""
+    return torch.tensor([PENALTIES, HANDICAPS], dtype=torch.float64, device=device)
 
 
 class Regressions:
