@@ -38,7 +38,7 @@ def for_gpu(function):
 
 def assert_links(kernels, arch):
     steps = [x.step for x in kernels]
-    image = cuda.linked([cuda.built(cuda.loop_over(steps), arch), *(x.path for x in steps)], arch)
+    image = cuda.linked([cuda.built(cuda.loop_over(steps), arch), *{x.path for x in steps}], arch)
     assert (image[:4], *struct.unpack_from("<H", image, 18)) == (b"\x7fELF", CUDA_MACHINE)
     assert f"-arch {arch}".encode() in image
     assert b".text.loop\0" in image
@@ -98,6 +98,11 @@ def test_systems_tables_integers_and_both_floats(arch):
 
     native = for_gpu(compiled(function, [torch.randn(5, 3, 3), torch.arange(5)]).function)
     assert_links([getattr(native, job) for job in JOBS], arch)
+
+
+def test_a_pass_whose_ports_take_more_than_4_kilobytes(arch):
+    stores = {f"y{k}": load(f"x{k}", torch.float32) for k in range(50)}
+    assert_links([NativeKernel(stores, Target(torch.float32, GPU))] * 3, arch)
 
 
 def test_the_cache_is_keyed_by_the_architecture_and_by_nvrtc(monkeypatch):

@@ -20,16 +20,20 @@ from .emitter import CSource
 from .toolchain import cached, digest, first_error, naming, text_of
 
 LANES = 32
-# Without `fmad` it rounds after every operation as torch does, which puts kinks and ties in the
-# same places. The code asks for a fused product where it may have one.
-OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "-rdc=true", "--fmad=false", "-w")
+OPTIONS = (
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    "--relocatable-device-code=true",
+    "--disable-warnings",
+    # It rounds after every operation as torch does, which puts kinks and ties in the same places.
+    "--fmad=false",
+    # The code is already simplified. This takes a third less time, and gives fewer instructions.
+    "--Ofast-compile=mid",
+)
 
 STEP = """
 {routines}
 namespace own {{ {step} }}
-/* This seldom runs, and unrolling its loops would double the compiler's time. */
-#undef EACH
-#define EACH(count) _Pragma("unroll 1") for (int i = 0; i < (count); i++)
 namespace fallback {{ {fallback} }}
 
 __device__ void NAMED(const Port *port, long t, long tile, char *work) {{
@@ -109,7 +113,9 @@ def built(source: str, arch: str) -> Path:
     options = [x.encode() for x in (*OPTIONS, f"--gpu-architecture={arch}")]
 
     def build(output: Path) -> None:
-        program = _result(nvrtc.nvrtcCreateProgram(source.encode(), b"step.cu", 0, [], []))
+        # NVRTC names a source's own functions after it, and sources are linked together.
+        name = f"{digest(source.encode())}.cu".encode()
+        program = _result(nvrtc.nvrtcCreateProgram(source.encode(), name, 0, [], []))
         try:
             if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
                 log = bytearray(_result(nvrtc.nvrtcGetProgramLogSize(program)))

@@ -26,14 +26,18 @@ INLINE V NAME(trunc)(V x) { return trunc(x); }
 INLINE V NAME(sigmoid)(V x) { return 1 / (1 + NAME(exp)(-x)); }
 INLINE V NAME(softplus)(V x, V threshold) { return x > threshold ? x : NAME(log1p)(NAME(exp)(x)); }
 
-/* A warp's threads all read the same weight. Several sums go on at once, since a few thousand
-   trajectories give a GPU too few warps to hide each load's delay. */
+/* A warp's threads all read the same weight. Eight sums go on at once, since a few thousand
+   trajectories give a GPU too few warps to hide each load's delay. They are written out, as the
+   compiler unrolls no loop. The last row stands in for those that are missing. */
+#define EIGHT(f) f(0) f(1) f(2) f(3) f(4) f(5) f(6) f(7)
+#define START(i) V sum##i = 0; const S *row##i = w + smaller(k + i, rows - 1) * down;
+#define ADD(i) sum##i = fma(row##i[j * across], entry, sum##i);
+#define END(i) if (k + i < rows) y[k + i] = sum##i;
 APART void NAME(dense)(const S *w, int rows, int columns, int down, int across, Entries x, Entries y,
                        Ahead *) {
     for (int k = 0; k < rows; k += 8) {
-        V sum[8] = {};
-        for (int j = 0; j < columns; j++)
-            UNROLLED EACH(8) if (k + i < rows) sum[i] = fma(w[(k + i) * down + j * across], x[j], sum[i]);
-        UNROLLED EACH(8) if (k + i < rows) y[k + i] = sum[i];
+        EIGHT(START)
+        for (int j = 0; j < columns; j++) { V entry = x[j]; EIGHT(ADD) }
+        EIGHT(END)
     }
 }

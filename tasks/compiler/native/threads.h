@@ -16,7 +16,6 @@ SCALAR(mask, int, signed char)
 #define APART static __attribute__((noinline))
 #define EXPORT APART
 #define EACH(count) for (int i = 0; i < (count); i++)
-#define UNROLLED _Pragma("unroll")
 
 #define UNBOUNDED __longlong_as_double(0x7ff0000000000000)
 #define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000)
