@@ -112,7 +112,7 @@ class _Examination:
         settled, alive = [], []
         for experiment, found in self.searched:
             search = search_derivatives(experiment, found.adjoints)
-            # Rounding can fake a mismatch, or make one where a guard meets an exact 0.
+            # A slope can change within a range too narrow for differences in float32 to see.
             if (wrong := search.wrong).any():
                 wrong = wrong & replayed(experiment, _wrong_derivatives, wrong)
             if wrong.any():

@@ -94,29 +94,38 @@ def test_what_no_action_reaches_is_no_cause(release):
     assert diagnosed(StartsAtRest(release), horizon=16).findings == ()
 
 
-class GuardedJoint(Pure):
-    """A constraint's error passes a guard that has no slope at 0, as in Brax's `safe_norm`.
+class NarrowDip(Pure):
+    """As in Brax's hopper, a slope that departs from its surroundings in a very narrow range.
 
-    Trajectory 3 starts with an error of 1e-9, which float32 rounds to 0.
+    Trajectory 3 takes its first action there. No difference in float32 is fine enough to see it.
     """
 
     def __init__(self):
         self.first_actions = {}
 
     def force(self, x, v, u, t):
-        rest = self.first_actions.setdefault((u.dtype, len(u)), u.detach())
-        error = torch.where(at(t, 0, 3), 1 + (1e-9 + u.double() - rest).to(u) - 1, u)
-        return super().force(x, v, torch.where(error == 0, 0.0, error), t)
+        slip = u - self.first_actions.setdefault((u.dtype, len(u)), u.detach())
+        friction = slip * slip.abs() / (slip.abs() + 1e-5)
+        return super().force(x, v, torch.where(at(t, 0, 3), friction, u), t)
 
 
-class GuardedAndScaled(GuardedJoint):
+class DipAndFault(NarrowDip):
     def force(self, x, v, u, t):
-        return super().force(x, v, Rescaled.apply(u, 1 + 2.0 * at(t, 5, 7)), t)
+        return super().force(x, v, Rescaled.apply(u, 1 + 2.0 * at(t, 2, 7)), t)
 
 
-@pytest.mark.parametrize(("kind", "places"), [(GuardedJoint, []), (GuardedAndScaled, [(5, 7)])])
+class DipWithoutReplay(NarrowDip):
+    """It shows that the dip does fool float32."""
+
+    def force(self, x, v, u, t):
+        return super().force(x, v, u, torch.from_numpy(t.detach().numpy()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "places"), [(NarrowDip, []), (DipAndFault, [(2, 7)]), (DipWithoutReplay, [(0, 3)])]
+)
 def test_a_wrong_derivative_is_reported_only_where_float64_confirms_it(kind, places):
-    assert [(x.step, x.trajectory) for x in diagnosed(kind()).findings] == places
+    assert [(x.step, x.trajectory) for x in diagnosed(kind(), horizon=3).findings] == places
 
 
 @pytest.mark.parametrize("loop", ["while_loop", "fori_loop"])
