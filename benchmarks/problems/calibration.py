@@ -53,7 +53,7 @@ class Underway:
     @torch.no_grad()
     def __init__(self, env, policy):
         self.observe, self.transition = env.observe, env.transition
-        self.action_size, state = env.action_size, env.init(1024, torch.default_generator)
+        self.action_size, state = env.action_size, env.init(1024, torch.default_generator).float()
         for _ in range(32):
             mean = policy(env.observe(state))
             state, _, fell = env.transition(state, (mean + 0.3 * torch.randn_like(mean)).tanh())

@@ -1,6 +1,7 @@
 """What `best_step` gains on fresh noise, and whether the reported curvature covers the truth.
 
 python -m benchmarks.trust.step steps [--stateful] [--batches 20] [--only WORD ...]
+python -m benchmarks.trust.step robots [--batches 4]
 python -m benchmarks.trust.step curvature [--batches 100]
 python -m benchmarks.trust.step window [--batches 40]
 """
@@ -11,10 +12,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from benchmarks.problems import HELD_OUT, PROBLEMS, TRUTH_SEED, Problem
 from benchmarks.problems.small_batches import Chain
-from gradsweep import Window, envs
+from gradsweep import Window, envs, policies, prepare
+from gradsweep.tasks.environments import observation_size
 
 TRAJECTORIES, FRESH = 256, 4096
 # The best fall is sought on a wide grid, and then on a fine one around that grid's best.
@@ -41,7 +44,7 @@ class Stateful:
 def falls(problem, policy, direction, distances, n, seed):
     """Each trajectory's fall in the loss at each distance, by a plain loop on shared noise."""
     env, generator = problem.env, torch.Generator().manual_seed(TRUTH_SEED + seed)
-    flat = torch.nn.utils.parameters_to_vector(policy.parameters())
+    flat = parameters_to_vector(policy.parameters())
     flat = flat - torch.tensor([0.0, *distances])[:, None] * torch.as_tensor(direction)
     parts = flat.float().split([p.numel() for p in policy.parameters()], 1)
     first, bias, last, offset = (
@@ -98,6 +101,33 @@ def steps(batches, stateful, only):
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def robots(batches):
+    """As `steps`, with 64 rows. A plain loop is too slow, so analyses give the fresh losses."""
+    print("| Robot | Has a step | Share of the best fall | Lowest | Within 3 se |")
+    settings = {"horizon": 32, "discount": 0.99, "squash": 1, "backend": "native"}
+    only_losses = {"estimators": "score", "curvature": [], "check": False, "seed": TRUTH_SEED}
+    for env in (envs.PlanarHopper(), envs.Cheetah(), envs.Ant()):
+        policy, found = policies.MLP(observation_size(env), env.action_size), []
+        analyze = prepare(env, policy, trajectories=64, **settings)
+        fresh = prepare(env, policy, trajectories=256, **settings, **only_losses)
+        for seed in range(batches):
+            torch.manual_seed(seed)
+            start = policies.MLP(observation_size(env), env.action_size).parameters()
+            start = parameters_to_vector(start).detach()
+            vector_to_parameters(start, policy.parameters())
+            result, losses = analyze(seed=seed), []
+            step, direction = result.best_step.item(), torch.tensor(result.direction.values).float()
+            for distance in (step or 1.0) * np.array([0, step > 0, 0.1, 0.3, 0.6, 1.5, 2.5, 5]):
+                vector_to_parameters(start - distance * direction, policy.parameters())
+                losses.append(fresh().loss.item())
+            fall, best = losses[0] - losses[1], losses[0] - np.nanmin(losses)
+            covered = abs(fall - result.best_gain.item()) <= 3 * result.best_gain_se.item()
+            found.append([step > 0, fall / max(best, 1e-300), covered])
+        has, shares, covered = np.array(found, float).T
+        cells = has.mean(), np.median(shares), shares.min(), covered.mean()
+        print(f"| {type(env).__name__} |", *(f"{x:.0%} |" for x in cells), flush=True)
+
+
 def curvature(batches, only):
     """Along the true gradient. The truth is the curvature of a batch 512 times as large."""
     print("| Problem | Truth | Reported | Median | Within 1.96 se | Largest miss, in se |")
@@ -150,7 +180,7 @@ def window(batches):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("study", choices=["steps", "curvature", "window"])
+    parser.add_argument("study", choices=["steps", "robots", "curvature", "window"])
     parser.add_argument("--batches", type=int)
     parser.add_argument("--stateful", action="store_true", help="hide each simulator's state")
     parser.add_argument("--only", nargs="+", default=[], help="words in the problems' names")
@@ -158,6 +188,8 @@ def main():
     warnings.simplefilter("ignore")
     if args.study == "steps":
         steps(args.batches or 20, args.stateful, args.only)
+    elif args.study == "robots":
+        robots(args.batches or 4)
     elif args.study == "window":
         window(args.batches or 40)
     else:

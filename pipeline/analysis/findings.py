@@ -33,7 +33,9 @@ def findings(dataset: xr.Dataset) -> xr.Dataset:
         "biased": rejected(pvalue),
         "bias": _relative(measured(dataset, "bias_squared"), signal),
         "bias_detectable": _relative(measured(dataset, "bias_detectable"), signal),
+        "bias_unseen": _relative(_hidden_bias(dataset), signal),
         "recommended": recommended,
+        "bounded": _of(dataset, "mse", trusted).notnull().any(SEED),
         "noise_scale": _noise_scale(dataset, trusted),
         "noise_scale_low": median(_of(dataset, "noise_scale_low", trusted)),
         "noise_scale_high": median(_of(dataset, "noise_scale_high", trusted)),
@@ -103,6 +105,13 @@ def _remedy(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
         "cosine_se": median(_of(dataset, "true_cosine_se", best)),
         "pathwise_cosine": median(measured(dataset, "true_cosine", "pathwise")),
     }
+
+
+def _hidden_bias(dataset: xr.Dataset) -> xr.DataArray:
+    """`bias_detectable` knows neither the earlier updates nor unseen jumps. The error does."""
+    detectable = measured(dataset, "bias_detectable")
+    more = (measured(dataset, "pooled_updates") > 1) | (measured(dataset, "unseen_weight") > 0)
+    return measured(dataset, "mse_high", "pathwise").where(more).fillna(detectable)
 
 
 def _typical(array: xr.DataArray, tried: xr.DataArray) -> xr.DataArray:

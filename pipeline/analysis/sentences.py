@@ -99,7 +99,7 @@ def bias(found: xr.Dataset) -> Iterator[str]:
             f"Tested alone, {suspects:,} of these would fail at the {percent(LEVEL)} level, "
             f"as 1 in {1 / LEVEL:.0f} does by chance."
         )
-    limit = found["bias_detectable"].where(unseen)
+    limit = found["bias_unseen"].where(unseen)
     if (sharp := limit < 1).any():
         yield (
             f"A bias below {span(limit.where(sharp), percent)} of the gradient's length could "

@@ -133,7 +133,8 @@ def columns(history: xr.Dataset, found: xr.Dataset, most: int) -> list[Column]:
 def _how_sure(found: xr.Dataset) -> xr.DataArray:
     """Of the recommendation. Each reason here outweighs those before it."""
     votes, voters = (found[name].astype(str).astype(object) for name in ("votes", "voters"))
-    sure = xr.where(found["voters"] > 1, votes + "/" + voters + " seeds", "clear")
+    alone = xr.where(found["bounded"], "clear", "no bound")
+    sure = xr.where(found["voters"] > 1, votes + "/" + voters + " seeds", alone)
     decided, stop = ~found["recommended"].isin(["", INCONCLUSIVE]), found["stop_reason"]
     sure = xr.where(decided, sure, "")
     # Seeds that are each certain of another estimator leave the setting in doubt.

@@ -18,12 +18,7 @@ class ByFormula(Mixture):
         return self.formula(pair)
 
 
-class Ddcg(Mixture):
-    name = "ddcg"
-
+class Ddcg(ByFormula):
     def skip_reason(self, capabilities: Capabilities) -> str:
         stated_for = "stated for noise on the parameters: needs an open-loop policy with one std"
         return capabilities.no_pathwise or ("" if capabilities.parameter_noise else stated_for)
-
-    def weight(self, pair: weights.Pair) -> float:
-        return weights.ddcg(pair)

@@ -25,7 +25,7 @@ _BUILT_IN: list[AnyEstimator] = [
     ByFormula("ivw", weights.ivw),
     ByFormula("min_variance", weights.min_variance),
     ByFormula("aobg", weights.aobg),
-    Ddcg(),
+    Ddcg("ddcg", weights.ddcg),
     TotalPropagation(),
     IvwH(),
     Adaptive(),
@@ -144,6 +144,7 @@ class Selection:
 
 
 def _recipe(estimator: AnyEstimator) -> Recipe:
-    if isinstance(estimator, Mixture):
+    # Failing a protocol's test is slow.
+    if hasattr(estimator, "weight") and isinstance(estimator, Mixture):
         return Recipe(estimator.base, weight=estimator.weight)
     return Recipe(estimator.name, unbiased=estimator.unbiased)

@@ -9,7 +9,7 @@ import numpy as np
 from ..spec.remedies import is_label
 from ..spec.results import Result
 from .bias import SquaredMean, pooled_mean
-from .errors import Errors, Interval, Z, errors_of, variances_of
+from .errors import Errors, Interval, Z, errors_of, unseen_bias, variances_of
 from .evidence import Evidence
 from .jumps import FEWEST_CROSSINGS
 from .pool import Series, Update
@@ -54,7 +54,8 @@ def answer(
 
     previous = series.rows[-2] if len(series.rows) > 1 else {}
     before = previous.get("recommended", "")
-    contest = Contest(errors, bias, count, len(series.rows), jump, crossings, unbounded, before)
+    updates, unseen = len(series.rows), unseen_bias(series)
+    contest = Contest(errors, bias, count, updates, jump, crossings, unbounded, before, unseen)
     recommended, verdict = decide(contest, evidence)
     values = {"recommended": recommended, **_history(recommended, previous)}
     if earlier := values["recommended_before"]:
@@ -63,7 +64,9 @@ def answer(
     values |= {"bias_pvalue": bias.pvalue if bias else math.nan, "pooled_updates": contest.updates}
 
     passes = bool(bias and bias.pvalue >= ALARM and contest.updates >= SETTLED)
-    signal = _signal(errors, passes and not contest.pathwise_is_mute, z)
+    outweighed = count < min(NO_FALLS, latest["unseen_weight"])
+    passes = passes and not contest.pathwise_is_mute
+    signal = _signal(errors, passes, unseen if outweighed else 0.0, z)
     own = {name: x.variance for name, x in errors.items()}
     if contest.updates > 1 or z != Z:
         own = variances_of(Series([latest]))
@@ -74,7 +77,6 @@ def answer(
         for name in latest["variance"]
     ]
     values |= {key: np.array([row[key] for row in rows]) for key in rows[0]}
-    outweighed = count < min(NO_FALLS, latest["unseen_weight"])
     return Answer(Result(values), errors, unbounded, few, outweighed)
 
 
@@ -98,7 +100,9 @@ def _history(recommended: str, previous: Update) -> dict[str, object]:
     return {"recommended_for": 1, "recommended_before": "" if before == recommended else before}
 
 
-def _signal(errors: Mapping[str, Errors], pathwise_passes: bool, z: float) -> Interval:
+def _signal(
+    errors: Mapping[str, Errors], pathwise_passes: bool, unseen: float, z: float
+) -> Interval:
     """The true gradient's squared norm, by the estimator that brackets it most narrowly.
 
     Its value is NaN where it may be 0. Pathwise gives one even so, once it has passed the bias test
@@ -107,8 +111,9 @@ def _signal(errors: Mapping[str, Errors], pathwise_passes: bool, z: float) -> In
     found = []
     for x in errors.values():
         if not x.heavy and math.isfinite(x.bias.high + x.signal.se):
-            low = max(math.sqrt(x.signal.low(z)) - math.sqrt(x.bias.high), 0.0) ** 2
-            high = (math.sqrt(x.signal.high(z)) + math.sqrt(x.bias.high)) ** 2
+            shift = math.sqrt(max(x.bias.high, unseen))  # An unseen jump misleads score as well.
+            low = max(math.sqrt(x.signal.low(z)) - shift, 0.0) ** 2
+            high = (math.sqrt(x.signal.high(z)) + shift) ** 2
             found.append(Interval(x.signal.squared if low else math.nan, low, high))
     best = min(found, key=lambda x: (not x.low, x.high - x.low), default=_UNKNOWN)
     own = errors.get("pathwise") if pathwise_passes else None

@@ -35,6 +35,8 @@ class Contest:
     unbounded: str
     previous: str
     """The last update's answer."""
+    unseen: float
+    """The squared bias that a jump could cause, if every trajectory missed it."""
 
     @property
     def pathwise_is_mute(self) -> bool:
@@ -138,5 +140,5 @@ def _finding(contest: Contest, evidence: Evidence, bias: SquaredMean) -> str:
         return f"pathwise misses the true mean ({p}), which rare large gradients may carry"
     if found:
         return f"pathwise is biased ({p})"
-    detectable = f"a squared bias of {bias.detectable:.2g} would likely show"
+    detectable = f"a squared bias of {bias.detectable + contest.unseen:.2g} would likely show"
     return f"no bias found in pathwise ({p}; {detectable})"

@@ -48,7 +48,8 @@ def mixing(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     ax = canvas(ax)
     alpha = xr.DataArray(np.linspace(0, 1, 201), dims="alpha")
     score, pathwise = (measured(data, "mse", name) for name in ("score", "pathwise"))
-    shared = data["covariance"] / data["trajectory_count"]
+    size = measured(data, "error_batch_size").fillna(data["trajectory_count"])
+    shared = data["covariance"] / size
     mixed = alpha**2 * pathwise + (1 - alpha) ** 2 * score + 2 * alpha * (1 - alpha) * shared
     rows = band(mixed.clip(min=0))
     ax.fill_between(alpha, rows[1], rows[2], color=INK, alpha=0.12, linewidth=0)

@@ -133,6 +133,7 @@ def test_intervals_allow_for_a_jump_that_no_row_met_in_code_that_was_not_read(wa
     for result in calm:
         assert 100 * of(result, "variance", "score") < truth < of(result, "variance_high", "score")
         assert truth / 32 < of(result, "mse_high", "score")
+        assert np.isnan(result.noise_scale).all()
         assert abs(result.loss - large.loss) < 1.96 * result.loss_se
 
 
@@ -165,6 +166,8 @@ def test_pooled_updates_bound_the_error_of_rare_falls():
     assert of(result, "mse_low", "score") < truth < of(result, "mse_high", "score") < 10 * truth
     assert (result.pooled_updates, result.recommended_before) == (20, "")
     assert "cannot see a jump at the end of an episode" in result.verdict.item()
+    # The last batch may have no fall, and by itself would rule out the slightest bias.
+    assert "Even a bias as large as the gradient" in answers(result)["Is pathwise biased?"][-1]
 
 
 class Rippled(Bowl):
