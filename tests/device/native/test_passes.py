@@ -14,6 +14,7 @@ from rule_loops import Nested, Remembering, critic
 
 import gradsweep
 from gradsweep import BackwardRule
+from gradsweep.tasks.backends import choice
 from gradsweep.tasks.backends.choice import RecordingCache, choose_backends
 from gradsweep.tasks.backends.native.step import COMPILED
 from gradsweep.tasks.backends.simulator import Simulator
@@ -21,6 +22,7 @@ from gradsweep.tasks.compiler.native import operations
 from gradsweep.tasks.core.problem import Problem
 from gradsweep.tasks.core.randomness import Purpose
 from gradsweep.tasks.core.trees import tree_map
+from gradsweep.tasks.jumps import native_steps
 from gradsweep.tasks.spec.settings import Settings
 
 # Three warps, of which the last is not full.
@@ -137,6 +139,29 @@ def test_blocks_that_run_together():
         for backend, device in PLACES
     )
     assert (found.backend, found.backend_note) == ("native", "")
+    assert_same_numbers(found, expected)
+
+
+def test_the_search_for_jumps_compiles_a_long_step_there_too(monkeypatch):
+    monkeypatch.setattr(choice, "OPERATIONS_FOR_NATIVE", 1)
+    env = Wrapped(lambda _, a: torch.where(a > 0.2, a + 1, a))
+    found, expected = (
+        analyze(env, perceptron(device), backend=backend, curvature=[], step_search=False)
+        for backend, device in PLACES
+    )
+    assert any(x.target.on_gpu for x in native_steps.FUNCTIONS.values())
+    assert (found.backend, found.jump) == ("native", expected.jump)
+    assert found.jump != ""
+
+
+@pytest.mark.filterwarnings("error:the native backend could not run")
+def test_a_training_with_a_critic():
+    settings = {"critic": {"hidden": [4], "passes": 1}, "episode_length": 4, "iterations": 3}
+    settings |= {"horizon": 3, "trajectories": 8, "check": False}
+    found, expected = (
+        gradsweep.train(Springs(1.5), perceptron(device, std="free"), backend=backend, **settings)
+        for backend, device in PLACES
+    )
     assert_same_numbers(found, expected)
 
 
