@@ -38,10 +38,10 @@ GRADIENTS = {
 # Contact amplifies rounding, so the typical trajectory counts.
 AGREEMENT = {"float32": 1e-2, "float64": 1e-9}
 TURNS = 3
-SPEEDS = ["Robot", "Trajectories", "Warm", "JAX, warm", "JAX over warm", "First", "JAX, first"]
-SPEEDS += ["Differ by"]
-COSTS = ["Robot", "Default analysis", "Over its gradients", "First result: 16, 160 substeps"]
-COSTS += ["C compiler: 16, 160", "MB: as above, 320 steps, 160 substeps"]
+SPEEDS = ["Robot", "Trajectories", "gradsweep", "JAX", "Times as fast", "First result"]
+SPEEDS += ["JAX's first", "Differ by"]
+COSTS = ["Robot", "Default analysis", "Times the gradients", "First result, 160 substeps"]
+COSTS += ["C compiler", "C compiler, 160 substeps", "MB", "MB, 320 steps", "MB, 160 substeps"]
 JOBS = {}
 """Those of this process, which has called each once."""
 
@@ -139,7 +139,7 @@ def megabytes(name):
 
 def measure(robot, dtype):
     """Its rows of the first table, and its row of the second."""
-    ours, speeds, costs = partial(with_gradsweep, robot, dtype), [], []
+    ours, speeds = partial(with_gradsweep, robot, dtype), []
     with process() as gradsweep, process() as jax:
         for size in SIZES:
             *cold, found = gradsweep(first, size, partial(ours, size))
@@ -160,9 +160,8 @@ def measure(robot, dtype):
     with process() as gradsweep:
         *fine, _ = gradsweep(first, "fine", partial(ours, SIZES[0], substeps=10 * SUBSTEPS))
         memory.append(gradsweep(megabytes, "fine"))
-    costs += [f"{default:.2f}", f"{default / gradients:.1f}"]
-    costs += [f"{a:.1f}, {b:.1f}" for a, b in zip(firsts, fine, strict=True)]
-    return speeds, [robot, *costs, ", ".join(f"{x:.0f}" for x in memory)]
+    times = (f"{x:.1f}" for x in (default / gradients, fine[0], firsts[1], fine[1]))
+    return speeds, [robot, f"{default:.2f}", *times, *(f"{x:.0f}" for x in memory)]
 
 
 def main():
