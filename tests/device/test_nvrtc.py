@@ -3,7 +3,6 @@
 import math
 import struct
 import sys
-from itertools import product
 
 import pytest
 import torch
@@ -22,7 +21,7 @@ from gradsweep.tasks.core.randomness import Purpose
 from gradsweep.tasks.spec.settings import Settings
 
 pytest.importorskip("cuda.bindings")
-pytestmark = pytest.mark.end_to_end
+END_TO_END = pytest.mark.end_to_end
 GPU, JOBS = torch.device("cuda", 0), ("values", "adjoint", "jet")
 # The machine in an ELF file's header.
 CUDA_MACHINE = 190
@@ -50,13 +49,16 @@ def arch(monkeypatch):
     return "sm_80"
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(
-    ("robot", "arch", "jobs"),
+    ("robot", "jobs"),
     [
-        (envs.Ant, "sm_90", JOBS),
-        # Its jet takes a fifth of the time of all these, so that is compiled only once.
-        (envs.Ant, "sm_80", JOBS[:2]),
-        *product([envs.Cheetah, envs.PlanarHopper], ["sm_80", "sm_90"], [JOBS]),
+        pytest.param(envs.Ant, JOBS[:2], id="ant", marks=END_TO_END),
+        pytest.param(envs.Cheetah, JOBS[:2], id="cheetah", marks=END_TO_END),
+        pytest.param(envs.PlanarHopper, JOBS, id="hopper", marks=END_TO_END),
+        # These take as long as all the others.
+        pytest.param(envs.Ant, JOBS[2:], id="ant_jet", marks=pytest.mark.slow),
+        pytest.param(envs.Cheetah, JOBS[2:], id="cheetah_jet", marks=pytest.mark.slow),
     ],
 )
 def test_a_robot(robot, arch, jobs, monkeypatch):
@@ -84,6 +86,7 @@ def test_every_operation_in_the_table(real, arch):
     assert_links([NativeKernel(stores, Target(real, GPU))], arch)
 
 
+@END_TO_END
 def test_systems_tables_integers_and_both_floats(arch):
     heights = torch.linspace(0, 1, 9)
 

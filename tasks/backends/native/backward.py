@@ -12,7 +12,7 @@ from ...compiler.native.probe import KernelProbe
 from ...compiler.native.toolchain import hand_written
 from ...core.backward import Adjoint, BackwardRule, StepMixer
 from ...core.trees import Tree, refilled
-from .gate import Gate
+from .gate import NativeGate
 from .ports import carried, flags, named
 from .tape import Tape
 
@@ -38,7 +38,7 @@ def backward(tape: Tape, rule: BackwardRule, cost_weights: Tensor, state: Tree) 
         policy |= named(prefix, seen + memory, parts + memory)
         simulator |= named(prefix, carry + parts, [*carry, None, reward])
     simulators = [x.stage("adjoint", simulator) for x in step.simulators]
-    gate = Gate(tape, rule, cotangents, present) if rule.acts_on_state else None
+    gate = NativeGate(tape, rule, cotangents, present) if rule.acts_on_state else None
     rest = step.policy.function.adjoint_stages(policy | tape.activations | step.policy.tables)
     rest += gate.stages if gate else ()
 

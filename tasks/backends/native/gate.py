@@ -22,7 +22,7 @@ Entries = tuple[tuple[int, torch.dtype, int], ...]
 """The position in the carry, the type and the size of some tensors."""
 
 
-class Gate:
+class NativeGate:
     """`cotangents` and `present` are the ports of the carry, which the stages rewrite."""
 
     def __init__(

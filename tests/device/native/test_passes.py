@@ -154,14 +154,15 @@ def test_the_search_for_jumps_compiles_a_long_step_there_too(monkeypatch):
     assert found.jump != ""
 
 
-@pytest.mark.filterwarnings("error:the native backend could not run")
 def test_a_training_with_a_critic():
     settings = {"critic": {"hidden": [4], "passes": 1}, "episode_length": 4, "iterations": 3}
-    settings |= {"horizon": 3, "trajectories": 8, "check": False}
+    settings |= {"horizon": 3, "trajectories": 8, "discount": 0.9, "check": False}
     found, expected = (
         gradsweep.train(Springs(1.5), perceptron(device, std="free"), backend=backend, **settings)
         for backend, device in PLACES
     )
+    # A backend that was asked for and declines gives a warning.
+    assert "native" not in "".join(found.warnings.values)
     assert_same_numbers(found, expected)
 
 
