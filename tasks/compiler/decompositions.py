@@ -93,7 +93,7 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float)
     return [_affine(centred * scale, weight, bias), mean, scale]
 
 
-def _gru_cell(inputs: Tensor, hidden: Tensor, before: Tensor, *biases: Any) -> Tensor:
+def _gru_cell(inputs: Tensor, hidden: Tensor, before: Tensor, *biases: Any) -> Any:
     """On a GPU, torch fuses all that follows a recurrent cell's two matrix products."""
     size = before.shape[1]
     a, b = (x.split(size, 1) for x in _biased(inputs, hidden, *biases))

@@ -48,8 +48,8 @@ def verify(step: RecordedStep, reference: AutogradRollout) -> None:
         pulled = list(pull_back([reward, *following], given, [*dist_params, *leaves]))
         found.insert(0, pulled[: len(dist_params)])
         carried = pulled[len(dist_params) :]
-    if (t := _first_wrong_step(values)) is not None:
-        raise _other_values(step, reference, t)
+    if (wrong := _first_wrong_step(values)) is not None:
+        raise _other_values(step, reference, wrong)
     if reference.problem.differentiable and not _same_cotangents(found, reference):
         raise _other_gradients(reference)
 
