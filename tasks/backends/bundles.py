@@ -51,5 +51,5 @@ def _starts_join(problem: Problem) -> bool:
         for k in range(TRIAL_STARTS):
             state = adapter.init(BatchKey(0, k, Purpose.CHECK, 2 + k), problem.actor)
             scalars = tree_map(lambda x: None if x.ndim else x, state)
-            shared.add(fingerprint([adapter.env, scalars], ("transition", "observe"), ()))
+            shared.add(fingerprint([adapter.env, scalars], ("transition", "observe"), ()).digest)
     return len(shared) == 1 and not attempt.failure

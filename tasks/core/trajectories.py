@@ -138,7 +138,7 @@ def costs_of(rewards: Tensor, alive: Tensor, cost_weights: Tensor) -> Tensor:
 
 def by_block(x: Tensor, blocks: int) -> Tensor:
     """From [trajectory, ...] to [block, trajectory, ...]."""
-    return x.unflatten(0, (blocks, -1))
+    return torch.unflatten(x, 0, (blocks, -1))
 
 
 def to_go(x: Tensor, steps: int, ends: Tensor | None = None) -> Tensor:

@@ -55,7 +55,7 @@ def measure_blocks(
     if not failure:
         columns = {name: torch.cat([x.columns[name] for x in parts]) for name in parts[0].columns}
 
-    scale, losses, step_error = orders.scale, {}, ""
+    scale, losses, step_error = orders.scale, dict[float, Array](), ""
     if with_batch:
         pairs = zip(parts, keys, strict=True)
         batch = Trajectories.join([x.batch or simulator.trajectories([key]) for x, key in pairs])

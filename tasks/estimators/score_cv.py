@@ -60,7 +60,7 @@ class ScoreCv(Estimator):
         odd, masks = _halves(alive, returns)
         fit = regressions_for(trajectories)
         halves = [_model(fit, seen, noise, slopes, returns, alive, x, ends) for x in masks]
-        advantage, *exact = (_by_row(torch.where(odd, *pair)) for pair in zip(*halves, strict=True))
+        advantage, *exact = (_by_row(torch.where(odd, a, b)) for a, b in zip(*halves, strict=True))
         parts = zip(batch.weighted_score(advantage[..., 0]), exact, strict=False)
         return tuple(x + known.reshape(x.shape).to(x.dtype) / std for x, known in parts)
 
