@@ -254,6 +254,8 @@ class CholeskyOfNegative(Spring):
 
 
 class HeadingAtRest(Spring):
+    """Its gradient is NaN only without `jit`, since XLA turns the products into selections."""
+
     cause, when = "nonfinite", 3
 
     def cost(self, x, v, u, t):
