@@ -53,11 +53,11 @@ def arch(monkeypatch):
 @pytest.mark.parametrize(
     ("robot", "jobs"),
     [
-        pytest.param(envs.Ant, JOBS[:2], id="ant", marks=END_TO_END),
+        pytest.param(envs.Ant, JOBS[:1], id="ant", marks=END_TO_END),
         pytest.param(envs.Cheetah, JOBS[:2], id="cheetah", marks=END_TO_END),
         pytest.param(envs.PlanarHopper, JOBS, id="hopper", marks=END_TO_END),
-        # These take as long as all the others.
-        pytest.param(envs.Ant, JOBS[2:], id="ant_jet", marks=pytest.mark.slow),
+        # These take longer than all the others.
+        pytest.param(envs.Ant, JOBS[1:], id="ant_derivatives", marks=pytest.mark.slow),
         pytest.param(envs.Cheetah, JOBS[2:], id="cheetah_jet", marks=pytest.mark.slow),
     ],
 )
