@@ -104,7 +104,8 @@ class Stage:
         self.kernel, self.tensors, self.errors = kernel, tensors, list[BaseException]()
         if FALLBACK in kernel.ports and not kernel.target.on_gpu:
             self.callback = _fallback(kernel, dict(tensors), self.errors)
-            address = ctypes.cast(self.callback, ctypes.c_void_p).value
+            # `ctypes.cast` would make a cycle, and the tensors would wait for the collector.
+            address = ctypes.c_void_p.from_buffer(self.callback).value
             tensors[FALLBACK] = torch.tensor([address], device="cpu")
         bound = [tensors.get(x) if x in kernel.optional else tensors[x] for x in kernel.ports]
         self.ports = array("q", [k for x in bound for k in port_of(x, kernel.target)])
