@@ -1,4 +1,4 @@
-# SHAC is `pathwise` without reuse, and the default is `adaptive` with it. This takes hours.
+# SHAC is `pathwise` without reuse, and the default is `adaptive` with it. This takes about an hour.
 name: training robots, against SHAC
 policy: {name: mineral, hidden: [64, 64]}
 horizon: 32

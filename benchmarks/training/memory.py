@@ -4,6 +4,7 @@ window    a `Window` and a `Log`, on a simulator in plain torch
 critic    the default training of the cheetah
 """
 
+import ctypes
 import sys
 import tempfile
 import warnings
@@ -14,6 +15,18 @@ import torch
 
 import gradsweep
 from benchmarks.training.update_length import new_training
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("numbers", ctypes.c_size_t * 10),)
+
+
+def in_use():
+    """The MiB that glibc's malloc has handed out. The resident size also counts freed gaps."""
+    read = ctypes.CDLL("libc.so.6").mallinfo2
+    read.restype = MallocInfo
+    numbers = read().numbers
+    return (numbers[4] + numbers[7]) / 2**20  # hblkhd and uordblks
 
 
 def window():
@@ -42,4 +55,5 @@ if __name__ == "__main__":
     updates = {"window": window, "critic": critic}[sys.argv[1]]()
     for count, _ in zip(range(1, 401), updates, strict=False):
         if count in (40, 100, 200, 400):
-            print(f"after {count} updates: {psutil.Process().memory_info().rss / 2**20:.1f} MiB")
+            resident = psutil.Process().memory_info().rss / 2**20
+            print(f"after {count} updates: {in_use():.1f} MiB in use, {resident:.1f} resident")

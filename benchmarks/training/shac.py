@@ -146,7 +146,11 @@ def ablation(folder, robot):
 
 
 def stiff_shac(folder, robot):
-    return [Runs(folder, robot, best_shac(folder, robot), stiff=True, seeds=FEW_SEEDS)]
+    return [Runs(folder, robot, best_shac(folder, robot), stiff=True, seeds=TUNING_SEEDS)]
+
+
+def stiff_reuse(folder, robot):
+    return [Runs(folder, robot, PARTS[1], stiff=True, seeds=TUNING_SEEDS)]
 
 
 def long_default(folder, robot):
@@ -161,8 +165,8 @@ def long_shac(folder, robot):
     return [Runs(folder, robot, method, seeds=1)] * (robot == "ant")
 
 
-STAGES = default, tuning, shac, stiff, equal_time, long_default, long_shac, ablation, stiff_shac
-STAGES = {x.__name__: x for x in STAGES}
+EXTRAS = equal_time, ablation, stiff_shac, stiff_reuse, long_default, long_shac
+STAGES = {x.__name__: x for x in (default, tuning, shac, stiff, *EXTRAS)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -16,8 +16,12 @@ from benchmarks.training import shac
 from gradsweep.pipeline.report.plots.style import COLORS
 
 NAMES = {"cheetah": "Cheetah", "planar_hopper": "Hopper", "ant": "Ant"}
-LABELS = {"adaptive": "default", "pathwise": "SHAC, tuned", "gae": "score with GAE"}
-LABELS |= {"ivw_h": "IVW-H"}
+LOOKS = {
+    "adaptive": ("default", COLORS["adaptive"]),
+    "pathwise": ("SHAC, tuned on published ground", COLORS["pathwise"]),
+    "gae(0.95)": ("score with GAE", COLORS["score"]),
+    "ivw_h": ("IVW-H", COLORS["min_variance"]),
+}
 
 
 def line(name, found, ours):
@@ -60,13 +64,13 @@ def draw(folder):
         grounds[f"{name} on stiff ground"] = rivals
         for ax, (title, shown) in zip(axes, grounds.items(), strict=True):
             for runs in (x for x in shown if x.store.exists()):
-                results, color = runs.results(), COLORS[runs.method.estimator.partition("(")[0]]
+                results, color = runs.results(), LOOKS[runs.method.estimator][1]
                 curves = results.episode_return.transpose("seed", ...).values
                 steps = results.simulator_steps.max("seed").cumsum() / 1000
                 ax.plot(steps, curves.mean(0), color=color)
                 ax.fill_between(steps, curves.min(0), curves.max(0), color=color, alpha=0.15, lw=0)
             ax.set_title(title, fontsize=10)
-    handles = [Line2D([], [], color=COLORS[key], label=text) for key, text in LABELS.items()]
+    handles = [Line2D([], [], color=color, label=text) for text, color in LOOKS.values()]
     figure.legend(handles=handles, loc="outside upper center", ncols=4, frameon=False)
     figure.supxlabel("thousands of simulator steps", fontsize=10)
     figure.supylabel("return: the mean and the range of the seeds", fontsize=10)
