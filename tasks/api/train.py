@@ -58,7 +58,7 @@ def train(
         curvature_every: Iterations from one measurement of the curvature to the next.
         transform: Maps the flat gradient to another, before the optimizer sees it.
         schedule: Iterations over which the learning rates fall linearly to 1e-5.
-        critic: True, or a dict of `hidden`, `lr` and `passes`.
+        critic: True, or a dict of `hidden`, `lr`, `passes` and `rescale`.
         episode_length: Steps until an episode of a pure or a JAX simulator times out.
         reuse: Whether to take several steps on each window. By default it does.
         normalize: Standardise the observations. The policy keeps the statistics, and applies them.
