@@ -49,19 +49,10 @@ def arch(monkeypatch):
     return "sm_80"
 
 
+@END_TO_END
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-@pytest.mark.parametrize(
-    ("robot", "jobs"),
-    [
-        pytest.param(envs.Ant, JOBS[:1], id="ant", marks=END_TO_END),
-        pytest.param(envs.Cheetah, JOBS[:2], id="cheetah", marks=END_TO_END),
-        pytest.param(envs.PlanarHopper, JOBS, id="hopper", marks=END_TO_END),
-        # These take longer than all the others.
-        pytest.param(envs.Ant, JOBS[1:], id="ant_derivatives", marks=pytest.mark.slow),
-        pytest.param(envs.Cheetah, JOBS[2:], id="cheetah_jet", marks=pytest.mark.slow),
-    ],
-)
-def test_a_robot(robot, arch, jobs, monkeypatch):
+@pytest.mark.parametrize("robot", [envs.Ant, envs.Cheetah, envs.PlanarHopper])
+def test_a_robot(robot, arch, monkeypatch):
     monkeypatch.setattr(cuda, "architecture", lambda _: arch)
     env = robot()
     policy = MLP(env.observe(env.init(2, torch.Generator())).shape[1], env.action_size, [64, 64])
@@ -70,7 +61,7 @@ def test_a_robot(robot, arch, jobs, monkeypatch):
     recorded = recorder.step(problem.start(problem.key(0, Purpose.GRADIENT)))
     step = NativeStep(recorded, len(problem.actor.weights), torch.float32)
     functions = [for_gpu(x.function) for x in (step.policy, *step.simulators)]
-    for job in jobs:
+    for job in JOBS:
         assert_links([getattr(x, job) for x in functions], arch)
 
 

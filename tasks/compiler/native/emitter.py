@@ -159,7 +159,7 @@ class _Emitter:
         if x in self.names:
             return self.names[x]
         if x in self.offsets:
-            return f"{self._array(x)}[{index if x.size > 1 else 0}]"
+            return f"ENTRY({TYPES[x.dtype]}, {self.offsets[x]}, {index if x.size > 1 else 0})"
         return self._value(x, [], index)
 
     def _address(self, x: Node) -> str:

@@ -80,6 +80,7 @@ typedef struct { int (*step)(const Port *, long t, long tile, char *work); const
 #define STORE_MASK(p, i, x) AT(i8, p, i) = CAST(-x, i8)
 #define SHARED(type, p) ((const type##_stored *)(p).data)
 #define ARRAY(type, offset) ((type *)(work + (offset) * LANES))
+#define ENTRY(type, offset, i) ARRAY(type, offset)[i]
 
 /* Most loops of a step only move entries between arrays, and a call compiles far sooner than a loop.
    The `moves` are pairs of a source and a target. */

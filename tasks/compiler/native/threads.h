@@ -50,6 +50,8 @@ template <class T> struct Strided {
     Strided operator+(long i) const { return first + i * LANES; }
 };
 #define ARRAY(type, offset) Strided<type>((type *)(work + (offset) * LANES) + threadIdx.x)
+/* The same as ARRAY(type, offset)[i], of which a robot's step has too many to inline in good time. */
+#define ENTRY(type, offset, i) ((type *)(work + (offset) * LANES))[(i) * LANES + (long)threadIdx.x]
 
 #define MOVES(...) [] { static const int table[] = {__VA_ARGS__}; return table; }()
 #define ROUTES(T) \
