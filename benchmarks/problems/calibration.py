@@ -11,13 +11,14 @@ from gradsweep.tasks.environments import observation_size
 
 from .feedback import PROBLEMS, Problem
 from .held_out import Drone
-from .small_batches import Beads, Chain, Ledge, Paddle, Sprinter, Stair, Tentacle, Walker
+from .small_batches import Beads, Bowl, Chain, Ledge, Paddle, Sprinter, Stair, Tentacle, Walker
 from .small_batches_held_out import (
     Boats,
-    Bowl,
+    Gears,
     Glider,
     Hammers,
     Oven,
+    Pinball,
     Pucks,
     SpeedTrap,
     Tightrope,
@@ -98,7 +99,9 @@ CASES = {
     "stiff paddle, 1": partial(toy, Problem(Paddle(), 48, width=16), soft=Paddle(300.0)),
     "stiff pogo, 1": partial(toy, PROBLEMS["stiff hopper"], soft=envs.Hopper(300.0)),
     "stiff beads, 4": partial(toy, Problem(Beads(), 32, width=32), soft=Beads(30.0)),
-    "stiff bowl, 2 *": partial(toy, Problem(Bowl(), 32, width=32), soft=Bowl(30.0)),
+    "stiff bowl, 2": partial(toy, Problem(Bowl(), 32, width=32), soft=Bowl(30.0)),
+    "stiff pinball, 2 *": partial(toy, Problem(Pinball(), 32, width=32), soft=Pinball(30.0)),
+    "stiff gears, 3 *": partial(toy, Problem(Gears(), 32, width=32), soft=Gears(30.0)),
     "stiff hammers, 16 *": partial(toy, Problem(Hammers(), 32, width=32), soft=Hammers(100.0)),
     "hopper, untrained *": partial(robot, envs.PlanarHopper(), False),
     "hopper, trained": partial(robot, envs.PlanarHopper(), True),

@@ -157,3 +157,23 @@ class Stair(FullyObserved):
 
     def transition(self, state, action):
         return endless(state, action[:, 0].sin() + 0.3 * (action[:, 0] >= -0.5))
+
+
+@dataclass(frozen=True)
+class Bowl(FullyObserved):
+    """Calm a marble that bounces about a round dish with a stiff rim, by tilting the dish."""
+
+    stiffness: float = 1e4
+    action_size = 2
+
+    def init(self, n, generator):
+        return uniform(n, 4, generator) * torch.tensor([0.1, 0.1, 2.0, 2.0])
+
+    def transition(self, state, action):
+        place, velocity = state.chunk(2, -1)
+        for _ in range(3):
+            radius = (place.square().sum(-1, keepdim=True) + 1e-9).sqrt()
+            rim = self.stiffness * torch.relu(radius - 0.2) * place / radius
+            velocity = velocity + 0.01 * (3 * action.tanh() - rim)
+            place = place + 0.01 * velocity
+        return endless(torch.cat([place, velocity], -1), 0.1 * velocity.square().sum(-1))

@@ -134,26 +134,6 @@ class SpeedTrap(FullyObserved):
 
 
 @dataclass(frozen=True)
-class Bowl(FullyObserved):
-    """Calm a marble that bounces about a round dish with a stiff rim, by tilting the dish."""
-
-    stiffness: float = 1e4
-    action_size = 2
-
-    def init(self, n, generator):
-        return uniform(n, 4, generator) * torch.tensor([0.1, 0.1, 2.0, 2.0])
-
-    def transition(self, state, action):
-        place, velocity = state.chunk(2, -1)
-        for _ in range(3):
-            radius = (place.square().sum(-1, keepdim=True) + 1e-9).sqrt()
-            rim = self.stiffness * torch.relu(radius - 0.2) * place / radius
-            velocity = velocity + 0.01 * (3 * action.tanh() - rim)
-            place = place + 0.01 * velocity
-        return endless(torch.cat([place, velocity], -1), 0.1 * velocity.square().sum(-1))
-
-
-@dataclass(frozen=True)
 class Hammers(FullyObserved):
     """Sixteen linked hammers bounce on a stiff anvil, and are to stay at a height of 0.1."""
 
@@ -171,3 +151,47 @@ class Hammers(FullyObserved):
             speed = speed + 0.01 * push
             height = height + 0.01 * speed
         return endless(torch.cat([height, speed], -1), 30 * (height - 0.1).square().mean(-1))
+
+
+@dataclass(frozen=True)
+class Pinball(FullyObserved):
+    """Steer a ball past a round, stiff bumper to a goal behind it. Only some balls touch it."""
+
+    stiffness: float = 2e4
+    action_size = 2
+
+    def init(self, n, generator):
+        spread, centre = torch.tensor([0.05, 0.25, 0.3, 0.3]), torch.tensor([-0.4, 0, 1.5, 0])
+        return centre + spread * uniform(n, 4, generator)
+
+    def transition(self, state, action):
+        place, velocity = state.chunk(2, -1)
+        for _ in range(4):
+            distance = (place.square().sum(-1, keepdim=True) + 1e-9).sqrt()
+            bumper = self.stiffness * torch.relu(0.08 - distance) * place / distance
+            velocity = velocity + 0.005 * (2 * action.tanh() + bumper)
+            place = place + 0.005 * velocity
+        cost = (place[:, 0] - 0.5).square() + place[:, 1].square()
+        return endless(torch.cat([place, velocity], -1), cost)
+
+
+@dataclass(frozen=True)
+class Gears(FullyObserved):
+    """Three motors each turn a load to an angle of 0.5, through gears with play between them."""
+
+    stiffness: float = 5e3
+    action_size = 3
+
+    def init(self, n, generator):
+        return torch.cat([0.03 * uniform(n, 6, generator), uniform(n, 6, generator)], -1)
+
+    def transition(self, state, action):
+        motor, load, motor_speed, load_speed = state.chunk(4, -1)
+        for _ in range(4):
+            twist = motor - load
+            teeth = self.stiffness * (twist - twist.clamp(-0.1, 0.1))
+            motor_speed = motor_speed + 0.005 * (8 * action.tanh() - teeth - motor_speed)
+            load_speed = load_speed + 0.005 * (teeth - load_speed) / 2
+            motor, load = motor + 0.005 * motor_speed, load + 0.005 * load_speed
+        cost = ((load - 0.5).square() + 0.05 * load_speed.square()).sum(-1)
+        return endless(torch.cat([motor, load, motor_speed, load_speed], -1), cost)

@@ -14,7 +14,9 @@ from .pool import Series
 Z = 1.96
 # A batch that drew few of the largest gradients understates the variance and its scatter alike.
 # So the interval is taken on a log scale, and its upper end allows for the tail that was not seen.
-BELOW, ABOVE, UNSEEN_TAIL, UNSEEN_CHAOS = 1.3, 1.1, 1.8, 5.0
+BELOW, ABOVE, UNSEEN_CHAOS = 1.3, 1.1, 5.0
+# On stiff ground, the batches whose pathwise gradients look tame are those that missed the tail.
+UNSEEN_SCORE, UNSEEN_PATHWISE = 1.8, 3.6
 # A variance has no upper bound where its tail index times its relative scatter exceeds these. The
 # tail of a product of Jacobians goes on further than its start suggests, and a score's does not.
 WILD_PATHWISE, WILD_SCORE = 0.6, 1.1
@@ -104,18 +106,19 @@ def variances_of(series: Series, z: float = Z) -> dict[str, Interval]:
     names = [name for name, variance in latest["variance"].items() if math.isfinite(variance)]
     pooled = {name: _pooled(series.measuring(name), name) for name in names}
     score, pathwise = (pooled[x][0] if x in pooled else math.nan for x in ("score", "pathwise"))
-    wild = {}
+    wild, tails = {}, {}
     for name, (variance, scatter, index, _) in pooled.items():
         alpha = latest["alpha"][name]
         like_score = alpha == 0 or alpha**2 * pathwise < MOSTLY_SCORE * variance
         wild[name] = is_wild(scatter * index, like_score, np.divide(variance, score))
+        tails[name] = index * (UNSEEN_SCORE if like_score else UNSEEN_PATHWISE)
 
     # A batch that has just enough crossings for an interval often has more than is usual.
     crossings = np.nansum(series("jump_crossings"))
     lucky = 1 + (FEWEST_CROSSINGS / max(crossings, FEWEST_CROSSINGS)) ** 2 * (crossings > 0)
     found, chaos, unseen = {}, UNSEEN_CHAOS * wild.get("pathwise", False), unseen_factor(series)
-    for name, (variance, scatter, index, count) in pooled.items():
-        reach = ABOVE * scatter + (UNSEEN_TAIL * index + chaos) / math.sqrt(count)
+    for name, (variance, scatter, _, count) in pooled.items():
+        reach = ABOVE * scatter + (tails[name] + chaos) / math.sqrt(count)
         low = variance * np.exp(-z * BELOW * scatter) / lucky
         high = variance * np.exp(z * reach) * unseen
         found[name] = Interval(variance, low, math.inf if wild[name] or math.isnan(high) else high)
