@@ -22,8 +22,11 @@ def test_pyproject_lists_every_package():
 
 def test_the_lowest_pins_are_the_declared_bounds():
     """`.ci/lowest` runs the tests at these pins, with the same torch as every other test."""
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    bounds = [line.replace(">=", "==") for line in declared if not line.startswith("torch>=")]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    jobqueue = [line for line in extras["test"] if line.startswith("dask-jobqueue")]
+    declared = [line.partition(";")[0] for line in project["dependencies"] + extras["cuda"]]
+    bounds = [x.replace(">=", "==") for x in declared + jobqueue if not x.startswith("torch>=")]
     constraints = (ROOT / ".ci/constraints.txt").read_text().splitlines()
     torch = [line for line in constraints if line.startswith("torch==")]
     assert sorted((ROOT / ".ci/lowest.txt").read_text().split()) == sorted(bounds + torch)
