@@ -59,7 +59,8 @@ def measure_blocks(
     if with_batch:
         pairs = zip(parts, keys, strict=True)
         batch = Trajectories.join([x.batch or simulator.trajectories([key]) for x, key in pairs])
-        scale = natural_step(actor, batch, direction) if math.isnan(scale) else scale
+        if math.isnan(scale):
+            scale = natural_step(actor, batch[: problem.block], direction)
         columns |= {"length": batch.alive.sum(1), "magnitude": batch.costs.abs().sum(1)}
         if "score" in orders.methods and not (
             capabilities.no_score or precision.skip_reason("score")
