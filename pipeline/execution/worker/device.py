@@ -55,7 +55,7 @@ def _why_declined(build: Callable[[str], Components]) -> str:
             native.rollout(problem.start(problem.key(0, Purpose.GRADIENT)), None)
     except UnsupportedError as error:
         return f"the native backend declines the problem: {error}"
-    except Exception as error:  # The code may name `cuda` itself. Any other fault shows there too.
+    except RuntimeError as error:  # As torch raises where the code itself names `cuda`.
         return f"on the CPU the problem raises {type(error).__name__}: {error}".partition("\n")[0]
     return ""
 
