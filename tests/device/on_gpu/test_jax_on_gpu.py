@@ -11,7 +11,7 @@ import gradsweep
 jax = pytest.importorskip("jax")
 from jax_twins import Point, TorchTwin, jax_policy  # noqa: E402
 
-BARE = {"horizon": 2, "trajectories": 8, "block": 4, "check": False, "curvature": []}
+BARE = {"horizon": 2, "trajectories": 32, "block": 16, "check": False, "curvature": []}
 
 
 def spring(x, action):

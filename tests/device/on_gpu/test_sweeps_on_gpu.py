@@ -18,25 +18,29 @@ import torch
 from gradsweep.envs import LQR
 
 class Shared(LQR):
-    "No block ends before both workers have begun one."
+    "No block ends before both workers have built the policy."
 
     def init(self, n, generator):
-        if n > 2:
-            folder = pathlib.Path(FOLDER)
-            (folder / f"{os.getpid()}.worker").touch()
-            while len(list(folder.glob("*.worker"))) < 2:
+        vars(self)['size'] = n  # So that no GPU takes all blocks as one bundle.
+        if n == 16:
+            while len(list(pathlib.Path(FOLDER).glob("*.worker"))) < 2:
                 time.sleep(0.02)
         return super().init(n, generator)
 
 def terrain(device):
     return Shared(stiffness=torch.rand((), device=device).item())
 
+def report():
+    pathlib.Path(FOLDER, f"{os.getpid()}.worker").touch()
+
 def policy(device):
+    report()
     layer = torch.nn.Linear(4, 2, device=device)
     torch.nn.init.orthogonal_(layer.weight)
     return layer
 
 def own_generator(device):
+    report()
     layer = torch.nn.Linear(4, 2, device=device)
     torch.nn.init.normal_(layer.bias, generator=torch.Generator(device).manual_seed(0))
     return layer
@@ -104,7 +108,7 @@ def test_a_run_says_that_jax_has_no_gpu(gpu_worker, tmp_path):
 def on_both_workers(client, folder, env, policy):
     (folder / "parts.py").write_text(FACTORIES.replace("FOLDER", repr(str(folder))))
     parts = {"env": f"parts.py:{env}", "policy": f"parts.py:{policy}"}
-    study = save(folder, STUDY | parts | {"trajectories": 16, "block": 4})
+    study = save(folder, STUDY | parts | {"trajectories": 64, "block": 16})
     return run(study, folder / "store", client)
 
 
