@@ -1,5 +1,8 @@
 """Whole robots in generated code, against their own code under autograd."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from numerics import DEVICE, analyze
@@ -33,6 +36,26 @@ def test_gradients_and_curvature_are_eagers(robot):
     )
     assert (native.backend, native.backend_note) == ("native", "")
     assert_same(native, eager, 1e-9, "")
+
+
+def test_a_pass_frees_its_tensors_without_the_collector(monkeypatch):
+    """A training makes thousands of passes between two full collections."""
+    held, fallback = [], kernel._fallback
+
+    def watched(own, tensors, errors):
+        held.append(weakref.ref(tensors["x0"]))
+        return fallback(own, tensors, errors)
+
+    monkeypatch.setattr(kernel, "_fallback", watched)
+    env = PlanarHopper(substeps=4, timestep=1 / 120)
+    settings = SETTINGS | {"backend": "native", "curvature": [], "estimators": ["pathwise"]}
+    gc.disable()
+    try:
+        analyze(env, policy_for(env), **settings)
+        assert held
+        assert not any(x() is not None for x in held)
+    finally:
+        gc.enable()
 
 
 class Chain:
