@@ -40,7 +40,9 @@ def test_variances_of_a_square_include_the_covariance():
     assert of(result, "alpha", "min_variance") == pytest.approx(17 / 15, rel=0.02)
     # A chi-squared variance has the standard error variance * sqrt(2 / n).
     assert of(result, "variance_scatter", "pathwise") == pytest.approx(2**-8.5, rel=0.03)
-    assert 4 * 2**-8.5 < of(result, "variance_se", "pathwise") < 1.5 * 4 * 2**-8.5
+    # The manual's formula adds an allowance for the tail.
+    reach = 1.1 * 2**-8.5 + 3.6 * of(result, "tail_index", "pathwise") * 2**-9
+    assert of(result, "variance_se", "pathwise") == pytest.approx(4 * reach, rel=0.03)
     assert of(result, "noise_scale", "score") == pytest.approx(23 / 4, rel=0.03)
     assert of(result, "snr", "score") == pytest.approx(2**18 * 4 / 23, rel=0.03)
 
