@@ -13,7 +13,8 @@ from .autograd import users_grad_mode, with_autograd
 from .env_states import observation_at, pinned
 from .placement import draws_on_host, stray_tensors_named
 from .randomness import BatchKey, Stream, seed_globals
-from .trees import Tree, choose, tree_map
+from .torch_private import pytree_paths
+from .trees import Tree, choose, tensors, tree_map
 
 TIME_OUT_KEYS = ("truncation", "time_outs", "time_out", "truncated")
 TERMINATION_KEYS = ("termination", "terminated")
@@ -80,16 +81,21 @@ class PureEnv:
         seed_globals(key.integer(Stream.GLOBAL_START), actor.device)
         generator = torch.Generator().manual_seed(key.integer(Stream.START))
         with draws_on_host():
-            return with_autograd(self.env.init, key.size, generator)
+            state = with_autograd(self.env.init, key.size, generator)
+        _require_rows(state, key.size)
+        return state
 
     def step(self, state: Tree, action: Tensor, actor: Actor) -> Transition:
+        given = tree_map(lambda x: x, state)  # A new nest, since a step may assign to its entries.
         with stray_tensors_named(self.env, "simulator", actor.device):
-            state, reward, *ends = with_autograd(self.env.transition, state, action)
+            reached, reward, *ends = with_autograd(self.env.transition, given, action)
+            state = _in_order(reached, state)
             observation = with_autograd(self.env.observe, state)
         reward, done, timed_out = _outcome(reward, ends, len(action), actor)
         return Transition(state, observation, reward, done, timed_out, observation)
 
     def restart_ended(self, step: Transition, first: Tree) -> tuple[Tree, Tree]:
+        require_same_parts(step.state, first)
         state = tree_map(lambda x, y: choose(step.done, y, x) if x.ndim else x, step.state, first)
         return state, with_autograd(self.env.observe, state)
 
@@ -217,6 +223,40 @@ def adapter_of(env: Any) -> EnvAdapter:
         f"{type(env).__name__} is not an environment: it lacks {pure} to be a pure one, and "
         f"{stateful} to be a stateful one"
     )
+
+
+def require_same_parts(reached: Tree, first: Tree) -> None:
+    """Only then can one row of a state start again."""
+    new, old = (dict(pytree_paths(x)).keys() for x in (reached, first))
+    if odd := sorted(new ^ old):
+        raise ValueError(
+            f"only one of the simulator's `init` and `transition` returns state{odd[0]}, so an "
+            "episode that ends cannot start again; give both states the same entries"
+        )
+
+
+def _require_rows(state: Tree, rows: int) -> None:
+    """Whatever differs between trajectories must be found, to be restarted, masked or detached."""
+    for path, leaf in pytree_paths(state):
+        if isinstance(leaf, Tensor) and leaf.ndim and len(leaf) != rows:
+            raise ValueError(
+                f"the simulator's init({rows}) must put trajectories first, but state{path} has "
+                f"shape {list(leaf.shape)}; keep what all trajectories share on the simulator"
+            )
+        if any(x.shape[:1] == (rows,) for x in tensors(getattr(leaf, "__dict__", ()))):
+            raise TypeError(
+                f"the simulator's state{path} is a {type(leaf).__name__}, whose tensors gradsweep "
+                "cannot reach; make it a dataclass, a dict or a tuple"
+            )
+
+
+def _in_order(reached: Tree, state: Tree) -> Tree:
+    """With the keys in the order that they had, since a recording knows tensors by their place."""
+    if type(reached) is type(state) is dict and reached.keys() == state.keys():
+        return {key: _in_order(reached[key], part) for key, part in state.items()}
+    if type(reached) is type(state) is tuple and len(reached) == len(state):
+        return tuple(map(_in_order, reached, state))
+    return reached
 
 
 def _outcome(

@@ -100,8 +100,10 @@ def _entries_forgotten(
     assert step.timed_out is not None
     rows, equal = due & step.timed_out, ~_differ(seen, last.observation)
     if any(x.requires_grad for x in tensors(seen)):
-        # No step came before, but the graph says that the action should show somewhere.
-        moved, equal = torch.ones_like(moved), equal.all(1, keepdim=True)
+        # No step came before, but the graph says that the action should show somewhere. A delay
+        # or a limit may hide it all the same, and then does so in rows that go on, too.
+        equal = equal.all(1, keepdim=True)
+        moved = torch.ones_like(moved) & ~equal[~last.done].any()
     return torch.stack([moved, moved & equal])[:, rows].sum(1)
 
 

@@ -1,8 +1,10 @@
 """Every private torch name that gradsweep uses. After a torch upgrade, look here first."""
 
+import copy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -13,7 +15,6 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils import _python_dispatch, _pytree, checkpoint
 
 BatchNorm, Dropout = _BatchNorm, _DropoutNd
-pytree_leaves, pytree_map = _pytree.tree_leaves, _pytree.tree_map
 outside_dispatch_modes = _python_dispatch._disable_current_modes
 outside_function_modes = torch._C.DisableTorchFunction
 
@@ -54,7 +55,39 @@ def running_node() -> int | None:
 
 def pytree_paths(tree: Any) -> list[tuple[str, Any]]:
     """Each leaf, with the indices and attributes that lead to it."""
-    return [(_pytree.keystr(path), x) for path, x in _pytree.tree_leaves_with_path(tree)]
+    found = []
+    for keys, leaf in _pytree.tree_leaves_with_path(tree):
+        path, parts = _pytree.keystr(keys), _fields(leaf)
+        for name, part in parts.items():
+            found += [(f"{path}.{name}{rest}", x) for rest, x in pytree_paths(part)]
+        found += [] if parts else [(path, leaf)]
+    return found
+
+
+def pytree_leaves(tree: Any) -> list[Any]:
+    found = []
+    for leaf in _pytree.tree_leaves(tree):
+        found += pytree_leaves(parts) if (parts := _fields(leaf)) else [leaf]
+    return found
+
+
+def pytree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    def mapped(leaf: Any, *rest: Any) -> Any:
+        if not (parts := _fields(leaf)):
+            return function(leaf, *rest)
+        twin = copy.copy(leaf)
+        for name, part in pytree_map(function, parts, *map(_fields, rest)).items():
+            object.__setattr__(twin, name, part)  # It may be frozen.
+        return twin
+
+    return _pytree.tree_map(mapped, tree, *others)
+
+
+def _fields(leaf: Any) -> dict[str, Any]:
+    """torch takes a dataclass for a leaf, and registering the user's would change it for them."""
+    if isinstance(leaf, Tensor | type) or not is_dataclass(leaf):
+        return {}
+    return {x.name: getattr(leaf, x.name) for x in fields(leaf)}
 
 
 def hooks_of(x: Tensor) -> dict[int, Any]:

@@ -82,3 +82,19 @@ def test_a_floor_is_no_restart():
     env = Counter(lambda x, late: (x - 1).clamp(min=1.0))
     found = analyze(env, sigma=1.0, trajectories=64)
     assert found.loss.item() < -1
+
+
+class Delayed(Counter):
+    """An action takes effect a step later. The first row times out at once."""
+
+    def init(self, n, generator):
+        return torch.ones(n, 3), 2.0 * (torch.arange(n) == 0)[:, None], torch.zeros(n, 1)
+
+    def transition(self, state, action):
+        reached, *outcome = super().transition(state, state[2] + 0 * action)
+        return (*reached, action), *outcome
+
+
+def test_a_delay_is_no_restart():
+    found = analyze(Delayed(lambda x, late: x), horizon=2)
+    assert found.loss.item() == pytest.approx(-(2 + 7 * 3) / 8)
