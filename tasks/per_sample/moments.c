@@ -14,11 +14,34 @@ INLINE wide widened(narrow x) {
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 
+/* Add the inner products of slabs a and a + 1 with b and b + 1, for which each load serves twice.
+   The last slab stands in for one that is missing. */
+INLINE void add_four(const double *slabs, long a, long b, long count, long size, double *matrix) {
+    const double *x[2], *y[2];
+    UNROLLED EACH(2) {
+        x[i] = slabs + least(a + i, count - 1) * SLAB;
+        y[i] = slabs + least(b + i, count - 1) * SLAB;
+    }
+    wide sums[2][4] = {0};
+    long i = 0;
+    for (; i + 2 * WIDTH <= size; i += 2 * WIDTH)
+        UNROLLED for (int k = 0; k < 8; k++)
+            sums[k / 4][k % 4] += W(x[k / 2 % 2] + k / 4 * WIDTH) * W(y[k % 2] + k / 4 * WIDTH);
+    UNROLLED for (int k = 0; k < 4; k++) {
+        long row = a + k / 2, column = b + k % 2;
+        if (row >= count || column > row) continue;
+        double sum = sum_of(sums[0][k] + sums[1][k]);
+        for (long j = i; j < size; j++) sum += x[k / 2][j] * y[k % 2][j];
+        matrix[column * count + row] = matrix[row * count + column] += sum;
+    }
+}
+
 /* Add the inner products of `count` slabs to a symmetric matrix. */
 static void add_products(const double *slabs, long count, long size, double *matrix) {
-    for (long a = 0; a < count; a++)
-        for (long b = 0; b <= a; b++)
-            matrix[b * count + a] = matrix[a * count + b] += dot(slabs + a * SLAB, slabs + b * SLAB, size);
+    for (long a = 0; a < count; a += 2) {
+        for (long b = 0; b < a; b += 2) add_four(slabs, a, b, count, size, matrix);
+        add_four(slabs, a, a, count, size, matrix); /* Apart, so that it loads each slab once. */
+    }
 }
 
 /* Each trajectory's inner products, and its sketch [trajectory, estimator, sketch]. */
