@@ -148,5 +148,5 @@ def _term(node: Node, cotangent: Node, one: Node) -> _Term:
     if node.op == "dense":
         return _Term(cotangent, node.args[0], start, *node.detail[-2:])
     if node.op == "lookup":
-        return _Term(cotangent, node.args[0], start, scatters=True)
+        return _Term(cotangent, node.args[0].to(torch.int64), start, scatters=True)
     return _Term(cotangent, one, start)
