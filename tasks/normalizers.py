@@ -52,14 +52,22 @@ def as_vector(observation: Tree) -> Tensor:
 
 
 def standardized(observation: Tree, mean: Tensor, scale: Tensor) -> Tree:
-    """`mean` and `scale` have the entries of `as_vector`. Integers and masks stay as they are."""
-    changed, first = {}, 0
-    for key, x in _by_key(observation):
-        own = slice(first, first := first + x.shape[1:].numel())
+    """`mean` and `scale` have the entries of `as_vector`. Integers and masks stay as they are.
+
+    A trained policy may get a single observation, or a batch of several dimensions.
+    """
+    changed, first, parts = {}, 0, _by_key(observation)
+    rows, rest = divmod(sum(x.numel() for _, x in parts), mean.shape[-1])
+    if rest:
+        raise ValueError(
+            f"training saw observations of {mean.shape[-1]} entries, but these have the shapes "
+            f"{[list(x.shape) for _, x in parts]}"
+        )
+    for key, x in parts if rows else ():
+        own = slice(first, first := first + x.numel() // rows)
         if x.is_floating_point() and not key.endswith("mask']"):
-            changed[id(x)] = ((x.reshape(len(x), -1) - mean[..., own]) * scale[..., own]).view(
-                x.shape
-            )
+            entries = (x.reshape(rows, -1) - mean[..., own]) * scale[..., own]
+            changed[id(x)] = entries.view(x.shape)
     return tree_map(lambda x: changed.get(id(x), x), observation)
 
 
@@ -86,6 +94,8 @@ def detach_statistics(module: nn.Module) -> None:
 
 
 def _standardize(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not arguments:
+        raise TypeError("this module standardises its first argument, so pass that by position")
     scale = (module.observation_var + EPSILON).rsqrt()
     return standardized(arguments[0], module.observation_mean, scale), *arguments[1:]
 
