@@ -90,10 +90,10 @@ def _parameter_noise(
     That holds when all trajectories share their means, and the pull-back keeps every norm.
     """
     base, mean = trajectories.distribution.base, trajectories.dist_params[0]
-    if not isinstance(base, Gaussian) or "score" not in cotangents:
+    if not isinstance(base, Gaussian) or "score" not in cotangents or (mean != mean[:1]).any():
         return None
     std = torch.as_tensor(base.std(trajectories.dist_params))
-    if not (mean == mean[:1]).all() or std.min() != std.max():
+    if std.min() != std.max():
         return None
     in_parameters = sum(part.products[:, 0, 0].sum() for part in moments.values())
     in_actions = cotangents["score"][0][: len(mean)].double().square().flatten(1).sum(1)

@@ -23,6 +23,7 @@ class NativeAccumulator:
     def __init__(self, sizes: list[int], first_index: int, real: torch.dtype) -> None:
         self.library = hand_written(__package__, "moments.c", real)
         self.edges, self.next_index, self.real = (0, *accumulate(sizes)), first_index, real
+        self.signs = sketch_signs(self.edges[-1], torch.device("cpu"), real)
         self.parts: dict[FiniteMask, _Part] = {}
 
     def add(self, gradients: Tensor) -> None:
@@ -48,8 +49,7 @@ class NativeAccumulator:
         count, rows, size = gradients.shape
         products = _zeros(rows, count, count)
         sketches = torch.empty(rows, count, min(size, SKETCH), dtype=torch.float64)
-        signs = sketch_signs(size, gradients.device, self.real)
-        call(self.library.measure, *_arguments(gradients), signs, products, sketches)
+        call(self.library.measure, *_arguments(gradients), self.signs, products, sketches)
         return products, sketches
 
     def _absorb(self, key: FiniteMask, gradients: Tensor, chunk: Chunk) -> None:
@@ -65,20 +65,24 @@ class NativeAccumulator:
         indices, products, sketches = zip(*part.chunks, strict=True)
         groups, (count, _) = torch.cat(indices) % GROUPS, part.origin.shape
         rows, size = len(groups), sketches[0].shape[2]
-        mean = torch.from_numpy(sum(x.numpy().sum(0) for x in sketches) / rows)
+        offset = part.sum.numpy() / rows
+        mean = part.origin.numpy() + offset
+        # The sketch of the mean is the mean of the sketches, and far less to read.
+        signed = np.zeros((count, -(-self.edges[-1] // size) * size))
+        signed[:, : self.edges[-1]] = mean * self.signs.numpy()
+        centre = torch.from_numpy(signed.reshape(count, -1, size).sum(1))
         group_sums, deviations = _zeros(GROUPS, count, size), _zeros(rows, count, count)
         for (first, last), x in zip(
             pairwise(accumulate(map(len, sketches), initial=0)), sketches, strict=True
         ):
             call(
                 self.library.compare,
-                *(x, len(x), count, size, groups[first:last], mean, _zeros(count, SKETCH)),
+                *(x, len(x), count, size, groups[first:last], centre, _zeros(count, SKETCH)),
                 *(group_sums, deviations[first:last]),
             )
-        offset = part.sum.numpy() / rows
         between = np.stack([offset[:, a:b] @ offset[:, a:b].T for a, b in pairwise(self.edges)])
         comoment = part.squares.numpy() - rows * between
-        running = RunningCovariance(rows, part.origin.numpy() + offset, comoment, self.edges)
+        running = RunningCovariance(rows, mean, comoment, self.edges)
         arrays = group_sums, groups, torch.cat(products), deviations
         return Moments(running, *(x.numpy() for x in arrays))
 

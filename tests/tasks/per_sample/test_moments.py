@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numerics import Springs, analyze, bandit, of, perceptron
 
-from gradsweep.tasks.per_sample.accumulator import Accumulator
+from gradsweep.tasks.per_sample.accumulator import Accumulator, sketch_signs
+from gradsweep.tasks.per_sample.native_accumulator import NativeAccumulator
 from gradsweep.tasks.stats.moments import SKETCH, Moments, pooled
 
 
@@ -28,6 +29,27 @@ def test_any_split_gives_the_moments_of_the_whole(n, chunk, block, offset):
     expected = sum(np.cov(values[:, :, k]) for k in range(5))
     np.testing.assert_allclose(running.covariance, expected, atol=1e-6)
     np.testing.assert_allclose(running.mean - offset, values.mean(1), atol=1e-6)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("sizes", [[3], [SKETCH - 3, 20, SKETCH + 2]])
+def test_the_moments_in_c_equal_numpys(count, sizes):
+    generator, size = torch.Generator().manual_seed(0), sum(sizes)
+    gradients = 3 + torch.randn(count, 11, size, generator=generator)
+    accumulator = NativeAccumulator(sizes, 0, torch.float32)
+    for part in gradients.split(4, 1):
+        accumulator.add(part)
+    [found] = accumulator.moments().values()
+
+    values = gradients.double().numpy()
+    centred = values - values.mean(1, keepdims=True)
+    parts = np.split(centred, np.cumsum(sizes)[:-1], 2)
+    folding = np.eye(min(size, SKETCH))[np.arange(size) % SKETCH]
+    sketches = centred * sketch_signs(size, gradients.device, torch.float64).numpy() @ folding
+    np.testing.assert_allclose(found.running.mean, values.mean(1))
+    np.testing.assert_allclose(found.running.comoment, [np.einsum("arp,brp", x, x) for x in parts])
+    np.testing.assert_allclose(found.products, np.einsum("arp,brp->rab", values, values))
+    np.testing.assert_allclose(found.deviations, np.einsum("arp,brp->rab", sketches, sketches))
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
