@@ -1,15 +1,13 @@
 """Ways to run a user's function again without a trace of it."""
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .flags import exact_arithmetic
-from .randomness import preserved_globals
+from .randomness import preserved_globals, saved_globals
 from .snapshots import Snapshots
 
 Rewind = Callable[[], AbstractContextManager[None]]
@@ -17,17 +15,12 @@ Rewind = Callable[[], AbstractContextManager[None]]
 
 def replayer(device: torch.device) -> Rewind:
     """Makes contexts in which the global generators draw the numbers that they would draw now."""
-    on_cpu, in_numpy, in_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    restore = saved_globals([device] if device.type == "cuda" else [])
 
     @contextmanager
     def replay() -> Iterator[None]:
         with preserved_globals(device):
-            torch.set_rng_state(on_cpu)
-            np.random.set_state(in_numpy)
-            random.setstate(in_python)
-            if on_gpu is not None:
-                torch.cuda.set_rng_state(on_gpu, device)
+            restore()
             yield
 
     return replay

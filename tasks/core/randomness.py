@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -146,10 +146,23 @@ def preserved_globals(device: torch.device) -> Iterator[None]:
 @contextmanager
 def restored_globals(gpus: Iterable[torch.device | int]) -> Iterator[None]:
     """Put the generators of Python, NumPy, the CPU and these GPUs back afterwards."""
-    with torch.random.fork_rng(gpus):
-        numpy_state, python_state = np.random.get_state(), random.getstate()
-        try:
-            yield
-        finally:
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)
+    restore = saved_globals(gpus)
+    try:
+        yield
+    finally:
+        restore()
+
+
+def saved_globals(gpus: Iterable[torch.device | int]) -> Callable[[], None]:
+    """A function that puts those generators back as they are now."""
+    on_cpu, in_numpy, in_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    on_gpus = {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
+
+    def restore() -> None:
+        torch.set_rng_state(on_cpu)
+        np.random.set_state(in_numpy)
+        random.setstate(in_python)
+        for gpu, state in on_gpus.items():
+            torch.cuda.set_rng_state(state, gpu)
+
+    return restore
