@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..compiler.fingerprint import identity
+from ..compiler.identity import identity
 from ..spec.settings import Settings
 from .gymnasium_env import GymnasiumEnv
 from .jax_policy import JaxPolicy

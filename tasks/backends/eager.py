@@ -11,7 +11,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from ..compiler.fingerprint import identity
+from ..compiler.identity import identity
 from ..compiler.jet_rules import jet_of
 from ..compiler.jets import Taylor, moving
 from ..compiler.precision_watch import PrecisionWatch

@@ -12,7 +12,7 @@ import random
 import sys
 import weakref
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import chain
@@ -63,7 +63,7 @@ def fingerprint(
 
     The values of the `ignored` tensors are left out. Raises `UnsupportedError` when in doubt.
     """
-    walk = _Walk(methods, ignored)
+    walk = Walk(methods, ignored)
     return Fingerprint(walk.digest(list(roots)), walk.marks)
 
 
@@ -74,14 +74,14 @@ def first_change(
 
     If nothing has changed, that is the name `random`, since only global generators remain.
     """
-    walk, earlier, name = _Walk(methods, ignored), iter(before.marks), None
+    walk, earlier, name = Walk(methods, ignored), iter(before.marks), None
     for mark in walk.found(list(roots)):
         if name is None and repr(mark) != repr(next(earlier, ...)):
             name = walk.name
     return "" if name == "" else walk.use_of(name or "random")
 
 
-class _Walk:
+class Walk:
     def __init__(self, names: Iterable[str], ignored: Iterable[Tensor]) -> None:
         self.names = set(names)
         """Every name in the code met so far. Of a class or a module, only these can be read."""
@@ -191,7 +191,7 @@ class _Walk:
         return found + self._namespaces(kind.__module__, [vars(kind)])
 
     def _function(self, function: FunctionType) -> list[Any]:
-        closure = _closure(function)
+        closure = closure_of(function)
         if _is_stateless(_home(function)):
             # A decorator's wrapper holds the user's code, beside machinery of its own.
             inner = [x for x in closure.values() if isinstance(x, _CODE)]
@@ -260,66 +260,6 @@ class _Walk:
         return [function.__name__]
 
 
-@dataclass(frozen=True)
-class Identity:
-    digest: bytes
-    held: list[Any] = field(compare=False)
-    """What counts by its address, which must therefore stay taken."""
-    names: frozenset[str] = field(compare=False)
-    """Every name in the code that was reached."""
-    packages: frozenset[str] = field(compare=False)
-    """Those from which the objects that were reached come."""
-
-
-def identity(roots: Iterable[Any], methods: Iterable[str], libraries: Collection[str]) -> Identity:
-    """A fingerprint for code that is meant to be pure, as JAX's is, so it never doubts.
-
-    The `libraries` keep no state of their own, and what cannot be read counts by its address.
-    """
-    walk = _TrustingWalk(methods, libraries)
-    digest = walk.digest(list(roots))
-    packages = frozenset(_module_of(x).partition(".")[0] for _, x in walk.seen.values())
-    return Identity(digest, walk.held, frozenset(walk.names), packages)
-
-
-def _module_of(x: Any) -> str:
-    if isinstance(x, ModuleType):
-        return x.__name__
-    return (x if isinstance(x, type | FunctionType) else type(x)).__module__ or ""
-
-
-class _TrustingWalk(_Walk):
-    def __init__(self, names: Iterable[str], libraries: Collection[str]) -> None:
-        super().__init__(names, ())
-        self.libraries = libraries
-        self.held: list[Any] = []
-
-    def _references(self, x: Any) -> list[Any]:
-        code = isinstance(x, type | FunctionType | ModuleType)
-        module = _module_of(x)
-        if module.partition(".")[0] not in self.libraries:
-            return super()._references(x)
-        if isinstance(x, FunctionType):
-            return [*self._address(x.__code__), _closure(x), x.__defaults__, x.__kwdefaults__]
-        if code:
-            return self._address(x)
-        if hasattr(type(x), "__array__") and isinstance(getattr(x, "dtype", None), np.dtype):
-            return [np.asarray(x)] if hasattr(type(x), "devices") else self._address(x)
-        if attributes := getattr(x, "__dict__", None):
-            # A jitted function is the one that it wraps, and Flax numbers its modules in `_id`.
-            own = {name: value for name, value in attributes.items() if name != "_id"}
-            if "__wrapped__" in own or not module.startswith("jax"):
-                return [type(x), own.get("__wrapped__", own)]
-        return self._address(x)
-
-    def _doubt(self, x: Any, problem: str, advice: str) -> list[Any]:
-        return self._address(x)
-
-    def _address(self, x: Any) -> list[Any]:
-        self.held.append(x)
-        return [id(x)]
-
-
 @lru_cache(maxsize=1024)
 def _names_in(outer: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names and texts in some code, and the modules that it imports."""
@@ -341,7 +281,7 @@ def _home(function: FunctionType) -> str:
     return str(function.__globals__.get("__name__", ""))
 
 
-def _closure(function: FunctionType) -> dict[str, Any]:
+def closure_of(function: FunctionType) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     # Cells compare their contents only if both have some.
     return {name: cell.cell_contents for name, cell in cells if cell != CellType()}

@@ -10,7 +10,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from ...compiler.fingerprint import Identity, identity
+from ...compiler.identity import Identity, identity
 from ...core.actor import Actor
 from ...core.env_adapters import PureEnv, Transition, Wrapped, declared_not_differentiable
 from ...core.randomness import BatchKey, Purpose, Stream, preserved_globals

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from cachetools import LRUCache
 from torch import Tensor
 
-from ...compiler.fingerprint import identity
+from ...compiler.identity import identity
 from ...core.trees import Tree
 from .bridge import JaxFunction
 from .environment import LIBRARIES
