@@ -18,11 +18,12 @@ The scheduler unpickles these functions, so they import torch only when they run
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache, reduce
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from dask.task_spec import List, Task, TaskRef
 from distributed import get_worker
 
+from ...tasks.spec.findings import Finding
 from ...tasks.spec.results import Result
 from ...tasks.spec.stages import Analysis, bundles, judge, run_stages
 from ...tasks.spec.stages import merge as merge_summaries
@@ -42,6 +43,13 @@ Output = TypeVar("Output")
 FAN_IN = 16
 # With this many cells of at most this many steps, each cell is one task, to save Dask's overhead.
 MANY_CELLS, FEW_STEPS = 200, 2048
+
+
+class Checked(NamedTuple):
+    """What the task `check` tells the others."""
+
+    failures: tuple[Finding, ...] = ()
+    bundle_size: int = 1
 
 
 def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dict[Key, Task], Key]:
@@ -70,7 +78,7 @@ def cell_graph(job: Job, files: Mapping[str, Any], submission: int) -> tuple[dic
         return graph, add(all_stages, 0)
     new = count * len(job.batches)
     may_bundle = count > 1 and job.cell.device != "cpu"
-    checked = add(check, 0) if settings.check or may_bundle else StageOutput(((), 1))
+    checked = add(check, 0) if settings.check or may_bundle else StageOutput(Checked())
     parts = [add(saved_stats, 0)] if job.saved else []
     parts = folded(parts + [add(rollout, k, k, new, checked) for k in range(new)])
     if job.grows:
@@ -91,7 +99,7 @@ def check(job: Job, files: Files) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
         saved = read_stats(job.draft(), job.stamp, job.saved) if job.saved else []
         failures = saved[0][0] if saved else analysis.check()
-        return StageOutput((failures, analysis.bundle_size(failures)))
+        return StageOutput(Checked(failures, analysis.bundle_size(failures)))
 
     return _stage(job, files, "check", work)
 
@@ -112,7 +120,7 @@ def merge(job: Job, files: Files, number: int, *parts: StageOutput) -> StageOutp
 
 def estimate(job: Job, files: Files, checked: StageOutput, *parts: StageOutput) -> StageOutput:
     def work(analysis: Analysis) -> StageOutput:
-        return StageOutput(judge(analysis, checked.open()[0], _merged(parts)[0]))
+        return StageOutput(judge(analysis, checked.open().failures, _merged(parts)[0]))
 
     return _stage(job, files, "estimate", work, checked, *parts)
 
@@ -123,7 +131,8 @@ def curvature(
     def work(analysis: Analysis) -> StageOutput:
         if analysis.further_blocks(estimated.open()):
             return StageOutput([])
-        share = _share(bundles(range(analysis.curvature_blocks), checked.open()[1]), part, parts)
+        due = bundles(range(analysis.curvature_blocks), checked.open().bundle_size)
+        share = _share(due, part, parts)
         return StageOutput([analysis.measure(estimated.open(), bundle) for bundle in share])
 
     return _stage(job, files, f"curvature {part}", work, estimated)
@@ -157,7 +166,7 @@ def write_look(
             result = analysis.finish(estimated.open(), next(iter(_merged(parts)), None))
         require_current(job.run)
         if undecided := result is None or result.values.get("stop_reason") == LIMIT:
-            write_stats(draft, job.stamp, count, (checked.open()[0], stats.open()[0]))
+            write_stats(draft, job.stamp, count, (checked.open().failures, stats.open()[0]))
         if result is None:
             draft.save({"status": "pending", "trajectories": count})
         else:

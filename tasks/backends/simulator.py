@@ -70,9 +70,10 @@ class Simulator:
     def side_by_side(self, key: BatchKey, offsets: Sequence[Tensor]) -> list[Rollout]:
         """A rollout for each offset, if the first backend can make them in one pass, or else []."""
         backend = self.backends[0]
-        with Attempt():
-            found = _optional(backend, "side_by_side")(start := self._start(key), offsets)
-            return [self._done(backend, start, rollout, "") for rollout in found]
+        if hasattr(backend, "side_by_side"):
+            with Attempt():
+                found = backend.side_by_side(start := self._start(key), offsets)
+                return [self._done(backend, start, rollout, "") for rollout in found]
         return []
 
     @torch.no_grad()

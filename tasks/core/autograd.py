@@ -1,6 +1,7 @@
 """Looking into an autograd graph, and going back through it."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -46,6 +47,13 @@ def without_autograd() -> Iterator[None]:
             yield
     finally:
         _REALLY_OFF.reset(token)
+
+
+def quiet_vmap(function: Callable[..., Any], *arguments: Any, randomness: str = "error") -> Any:
+    """Without torch's warning of an operation that it maps by a loop, which no user can act on."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        return torch.vmap(function, randomness=randomness)(*arguments)
 
 
 def pull_back(

@@ -43,7 +43,7 @@ def measure_blocks(
     capabilities: Capabilities,
 ) -> Samples:
     problem, keys = simulator.problem, simulator.keys(blocks.start, Purpose.CURVATURE, len(blocks))
-    actor, count = problem.actor, sum(map(problem.counted, blocks))
+    actor, count = problem.actor, len(problem.rows(blocks.start, len(blocks)))
     with_batch = bool(orders.distances) or "score" in orders.methods
     parts = [
         _at_zero(simulator, key, direction, orders, capabilities, 0 in blocks or with_batch)
@@ -87,7 +87,7 @@ def losses_at(
     rules the step out, and must not cost the user the rest of the analysis.
     """
     problem, keys = simulator.problem, simulator.keys(blocks.start, Purpose.CURVATURE, len(blocks))
-    count, losses, errors = sum(map(problem.counted, blocks)), {}, []
+    count, losses, errors = len(problem.rows(blocks.start, len(blocks))), {}, []
     # Both signs round alike.
     offsets = [
         math.copysign(1, -x) * representable(problem.actor, abs(x) * direction) for x in distances

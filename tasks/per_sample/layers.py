@@ -1,6 +1,5 @@
 """Catch a policy's linear layers under `vmap`, with a copy of its weights for each example."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import vmap
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from ..core.actor import Actor
+from ..core.autograd import quiet_vmap
 from ..core.declining import refusals_as
 from ..core.distributions import DistParams
 from ..core.torch_private import version
@@ -71,9 +70,8 @@ class LinearCalls(TorchFunctionMode):
                 return function([x[None] for x in leaves])
 
         # A policy that squeezes its batch of one fails on a shape.
-        with warnings.catch_warnings(), refusals_as(UnsupportedError, ValueError, IndexError):
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            dist_params = vmap(example, randomness="different")(copies, inputs)
+        with refusals_as(UnsupportedError, ValueError, IndexError):
+            dist_params = quiet_vmap(example, copies, inputs, randomness="different")
         if any(version(call.input) != call.version for call in self.calls):
             raise UnsupportedError("a linear layer's input was overwritten")
         return tuple(part[:, 0] for part in dist_params)

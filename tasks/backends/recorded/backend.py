@@ -1,6 +1,5 @@
 """Rollouts by a recorded step, which stands in for the user's code."""
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +12,7 @@ from torch import Tensor
 from ...compiler.cuda_graphs import captured
 from ...compiler.jet_rules import jet_of
 from ...compiler.jets import Taylor, moving
+from ...core.autograd import quiet_vmap
 from ...core.backend import Derivatives
 from ...core.backward import Adjoint, BackwardRule, StateGate, StepMixer
 from ...core.declining import refusals_as
@@ -54,10 +54,11 @@ class RecordedBackend:
         return RecordedRollout(self.problem, start, step, loops, memory, inputs, history, kept)
 
     def side_by_side(self, start: Start, offsets: Sequence[Tensor]) -> list["RecordedRollout"]:
-        """A rollout for each offset of the weights, in the launches of one."""
+        """A rollout for each offset of the weights, in the launches of one, or [] if one after
+        another is as fast."""
         actor = self.problem.actor
         if actor.device.type == "cpu" or self.compiles(start) or len(offsets) < 2:
-            raise UnsupportedError("one rollout after another is as fast")
+            return []
         step = self.recorder.step(start)
         loops, memories, each = _loops_of(step, False), [], []
         for offset in offsets:
@@ -184,9 +185,7 @@ def _mapped(loops: Loops, each: list[Inputs]) -> KeptSteps:
         return loops.forward(Inputs._make([*own, *first[4:]]), keep=False)[0]
 
     stacked = tree_map(lambda *xs: torch.stack(xs), *(x[:4] for x in each))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        return torch.vmap(forward)(stacked)
+    return quiet_vmap(forward, stacked)
 
 
 def _by_trajectory(by_step: Sequence[Tensor]) -> tuple[Tensor, ...]:
