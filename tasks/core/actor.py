@@ -86,7 +86,7 @@ class Actor(nn.Module):
             return distribution_in(output)
 
         with preserved_globals(self.device):
-            if (first := example(rows)) is None:
+            if (first := example(2)) is None:
                 self.reading = Reading()
                 return
             taken = {size for _, x, _ in tensors_in(first) for size in x.shape}
