@@ -7,13 +7,14 @@ import numpy as np
 from scipy.special import gammaincc, ndtr
 
 from .covariance import Array
-from .moments import Moments
+from .moments import GROUPS, Moments
 
 LEVEL = 0.05
 # (z(0.975) + z(0.8))²: a squared mean of this many squared standard errors is found 4 times in 5.
 DETECTABLE = 7.85
 # A baseline couples a batch's trajectories a little. Over many batches that adds up, and noise not.
 COUPLING = 0.15
+_OFF_DIAGONAL = 1 - np.eye(GROUPS)
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,14 @@ def measure_contrast(moments: Moments, contrast: Array, rounding: float) -> Squa
     running = moments.running
     gap = float(np.square(contrast @ running.mean).sum())
     variance = np.maximum(contrast @ running.covariance @ contrast, 0.0)
-    sums = contrast @ moments.group_sums[moments.group_sizes > 0]
-    noise = float(noise_of_square(moments, sums, variance))
+    # Not from `term_products`, which would lose a gap that is far smaller than the gradients.
+    terms = contrast @ moments.terms.swapaxes(0, 1)
+    noise = float(noise_of_square(moments, terms @ terms.T, variance))
     squared = float(gap - variance / running.count)
     return SquaredMean(
         squared,
         math.sqrt(noise) * math.sqrt(2 * noise + 4 * max(squared, 0.0)),
-        _sign_flip_pvalue(sums) if gap > rounding else 1.0,
+        _sign_flip_pvalue(moments, contrast) if gap > rounding else 1.0,
         max(DETECTABLE * noise, rounding) if can_test(moments) else math.inf,
     )
 
@@ -83,43 +85,39 @@ def can_test(moments: Moments) -> bool:
     return bool(2.0 ** (1 - np.count_nonzero(moments.group_sizes)) < LEVEL)
 
 
-def noise_of_square(moments: Moments, sums: Array, variance: Array) -> Array:
+def noise_of_square(moments: Moments, products: Array, variance: Array) -> Array:
     """sqrt(trace Σ²) / n, which bounds a mean's variance in any one direction.
 
-    `sums` are [..., group, sketch], for the groups that are not empty, and `variance` is [...].
+    `products` are those of the moments' terms, [..., term, term], and `variance` is [...].
     """
-    running, counts = moments.running, moments.group_sizes[moments.group_sizes > 0]
-    sums, unit = _scaled(sums)
-    between = _off_diagonal(sums - counts[:, None] / running.count * sums.sum(-2, keepdims=True))
+    running, counts = moments.running, moments.group_sizes
+    between, unit = _between_groups(products[..., 1:, 1:])
     pairs = running.count**2 - counts @ counts
-    root = unit**2 * np.sqrt(np.square(between).sum((-2, -1)) / pairs) if pairs else variance
+    root = unit * np.sqrt(np.square(between).sum((-2, -1)) / pairs) if pairs else variance
     noise: Array = np.clip(root, variance / math.sqrt(running.mean.shape[1]), variance)
     return noise / running.count
 
 
-def _scaled(sums: Array) -> tuple[Array, Array]:
-    """Fourth and sixth powers follow, so work in units of the largest sum."""
-    largest = np.abs(sums).max((-2, -1))
+def _between_groups(products: Array) -> tuple[Array, Array]:
+    """Without the diagonal. Squares and cubes follow, so they are in units of the largest."""
+    largest = products.max((-2, -1))
     unit = np.where(largest > 0, largest, 1.0)
-    return sums / unit[..., None, None], unit
+    return products * _OFF_DIAGONAL / unit[..., None, None], unit
 
 
-def _off_diagonal(rows: Array) -> Array:
-    return rows @ rows.swapaxes(-2, -1) * (1 - np.eye(rows.shape[-2]))
-
-
-def _sign_flip_pvalue(sums: Array) -> float:
+def _sign_flip_pvalue(moments: Moments, contrast: Array) -> float:
     """How often random signs on the groups' sums would give as long a total.
 
     The statistic's first three cumulants under the signs are exact; a gamma law gives its tail.
     """
-    products = _off_diagonal(_scaled(sums)[0])
-    deviation = math.sqrt(2 * np.square(products).sum())
+    sums = contrast @ moments.group_sums
+    between, _ = _between_groups(sums @ sums.T)
+    deviation = math.sqrt(2 * np.square(between).sum())
     if deviation == 0:
         return 1.0
-    products /= deviation
-    tail = _tail(products.sum(), 8 * np.sum(products @ products * products))
-    return max(tail, 2.0 ** (1 - len(sums)))
+    between /= deviation
+    tail = _tail(between.sum(), 8 * np.sum(between @ between * between))
+    return max(tail, 2.0 ** (1 - np.count_nonzero(moments.group_sizes)))
 
 
 def _tail(z: float, skew: float) -> float:

@@ -34,9 +34,9 @@ def true_cosines(moments: Moments, mixes: Array, reference: int) -> Array:
     # Repeat that where the truth is known: take r for it, and flip the groups' deviations.
     scales = np.full((*signals.shape, 1 + GROUPS), (n**2 - counts @ counts) ** -0.5)
     scales[..., 0] = np.sqrt(signals.clip(0))
-    gram = _inner_products(moments, weights)
+    gram = moments.term_products(weights[:, :, None], weights[:, None])
     gram *= scales[:, :, None, :, None] * scales[:, None, :, None, :]
-    flipped = (_MEAN_AND_SIGNS @ gram * _MEAN_AND_SIGNS).sum(4).transpose(3, 0, 1, 2)
+    flipped = np.einsum("...st,st->s...", _MEAN_AND_SIGNS @ gram, _MEAN_AND_SIGNS)
     lengths = np.sqrt(flipped[..., 0, 0]) * np.sqrt(gram[:, 1, 1, 0, 0])
     exact = _MEAN_AND_SIGNS @ gram[:, 0, 1, :, 0].T / lengths
     errors = _estimate(flipped, gram[..., 1:, 1:].trace(0, 3, 4))[0] - exact
@@ -47,18 +47,6 @@ def true_cosines(moments: Moments, mixes: Array, reference: int) -> Array:
     found = [value, np.hypot(WIDENING * np.sqrt(np.square(errors).mean(0)), doubts)]
     known = (products[:, 0, 0] > 0) & (signals[:, 1] > 0)
     return np.where(known & (np.count_nonzero(counts) >= FEWEST_GROUPS), found, np.nan).T
-
-
-def _inner_products(moments: Moments, weights: Array) -> Array:
-    """[mix, 2, 2, term, term], where the terms are the mean and then each group's deviation."""
-    sums, size = moments.group_sums, weights.shape[2]
-    mean = sums.sum(0) / moments.running.count
-    terms = np.concatenate([mean[None], sums])
-    terms[1:] -= moments.group_sizes[:, None, None] * mean
-    flat = terms.reshape(-1, terms.shape[2])
-    products = (flat @ flat.T).reshape(-1, size, len(terms), size)
-    pairs = weights[:, :, None, :, None] * weights[:, None, :, None, :]
-    return np.tensordot(pairs, products, ((3, 4), (1, 3)))
 
 
 def _estimate(products: Array, noise: Array) -> tuple[Array, Array]:

@@ -39,6 +39,28 @@ class Moments:
     def group_sizes(self) -> NDArray[np.int64]:
         return np.bincount(self.groups, minlength=GROUPS)
 
+    @cached_property
+    def terms(self) -> Array:
+        """[estimator, term, sketch]. The terms are the mean, and each group's summed deviation."""
+        sums = self.group_sums.swapaxes(0, 1)
+        terms = np.empty((len(sums), 1 + GROUPS, sums.shape[2]))
+        mean = np.divide(sums.sum(1, keepdims=True), self.running.count, out=terms[:, :1])
+        np.subtract(sums, self.group_sizes.astype(float)[:, None] * mean, out=terms[:, 1:])
+        return terms
+
+    @cached_property
+    def _term_products(self) -> Array:
+        count, length, _ = self.terms.shape
+        flat = self.terms.reshape(count * length, -1)
+        products: Array = (flat @ flat.T).reshape(count, length, count, length)
+        return products.swapaxes(1, 2).reshape(count**2, -1)
+
+    def term_products(self, left: Array, right: Array) -> Array:
+        """[..., term, term], between the estimators' sums with the weights [..., estimator]."""
+        pairs, length = left[..., None] * right[..., None, :], 1 + GROUPS
+        found = pairs.reshape(-1, len(self.terms) ** 2) @ self._term_products
+        return found.reshape(*pairs.shape[:-2], length, length)
+
     def merge(self, other: Self) -> Self:
         return type(self)(
             self.running.merge(other.running),
