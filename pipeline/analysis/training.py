@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .axes import ITERATION, SEED, at_end, has_status, setting_axes, text
-from .regions import among, at, coordinates, positions
+from .axes import ITERATION, SEED, at_end, has_status, measured, setting_axes, text
+from .regions import among, at, coordinates, positions, span
 from .seeds import median
 from .wording import counted, listed, number, where
 
@@ -25,10 +25,22 @@ def training(history: xr.Dataset) -> Iterator[str]:
     if RETURN not in history:
         yield from _losses(history, final)
         yield from _ranking(-_final_losses(final), ways, "lowest final loss", -1)
-    elif not final[RETURN].count():
-        yield "No episode has ended yet, so there is no return; train for longer."
-    else:
-        yield from _ranking(final_returns(final), ways, "highest final return", 1)
+        return
+    done = has_status(final, "done")
+    if (running := done & final[RETURN].isnull()).any():
+        yield (
+            f"There is no final return{among(running.any(SEED), done.any(SEED))}, and so no "
+            "ranking: most episodes were still running at the end. Train for longer, or shorten "
+            "the episodes."
+        )
+    # The runs whose episodes have not ended may well be the best.
+    returns = final_returns(final).where(~running.any([*ways, SEED]))
+    yield from _ranking(returns, ways, "highest final return", 1)
+    steps = measured(history, "simulator_steps")
+    if returns.count() and ITERATION in steps.dims:
+        steps = steps.sum(ITERATION).where(done)
+        if (steps.max([*ways, SEED]) > 1.25 * steps.min([*ways, SEED])).any():
+            yield f"The runs are not equally long: they took {span(steps)} simulator steps."
 
 
 def ways_of_training(history: xr.Dataset, axes: list[str]) -> list[str]:

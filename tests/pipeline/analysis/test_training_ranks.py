@@ -60,4 +60,16 @@ def test_seeds_that_diverged_count_against_their_setting():
 
 
 def test_without_a_whole_episode_there_is_no_ranking():
-    assert said(sweep(np.full((3, 2), np.nan))).startswith("No episode has ended yet")
+    assert said(sweep(np.full((3, 2), np.nan))).startswith("There is no final return")
+
+
+def test_a_setting_whose_episodes_still_run_is_not_beaten_by_those_that_fall():
+    text = said(sweep([[1, 2], [3, 4], [np.nan, np.nan]]))
+    assert text.startswith("There is no final return in 1 of 3 settings (horizon=32)")
+    assert "highest" not in text
+
+
+def test_runs_of_unequal_length_are_said_to_be():
+    results = sweep([[1, 2], [3, 4], [5, 6]])
+    results["simulator_steps"] = results.horizon * xr.ones_like(results.episode_return)
+    assert "they took 24 to 96 simulator steps" in said(results)
