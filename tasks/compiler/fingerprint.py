@@ -42,7 +42,7 @@ _STATELESS = frozenset(
     | {"types", "typing", "warnings"}
 )
 _OURS = __name__.rpartition(".compiler")[0]
-_READS_THE_WORLD = frozenset({"open", "exec", "globals", "__import__"})
+_READS_THE_WORLD = frozenset({"open", "exec", "eval", "globals", "__import__"})
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), range})
 _CODE = FunctionType, MethodType, nn.Module
 # Python calls a class's special methods without naming them, but never these during a step.
@@ -197,14 +197,14 @@ class Walk:
             inner = [x for x in closure.values() if isinstance(x, _CODE)]
             wrapped = getattr(function, "__wrapped__", None)
             return [function.__qualname__, *(inner if wrapped is None else [wrapped])]
-        names, imported = _names_in(function.__code__)
+        names, variables, imported = _names_in(function.__code__)
         self.names.update(names)
-        if read := _READS_THE_WORLD.intersection(names) - function.__globals__.keys():
+        if read := _READS_THE_WORLD.intersection(variables) - function.__globals__.keys():
             problem = f"may call `{min(read)}` in {defined_at(function)}"
             return self._doubt(function, problem, "Do that once, in the constructor")
         return [
             hash(function.__code__),
-            {name: function.__globals__[name] for name in names if name in function.__globals__},
+            {x: function.__globals__[x] for x in variables if x in function.__globals__},
             *(sys.modules.get(name) for name in imported),
             closure,
             function.__defaults__,
@@ -261,12 +261,16 @@ class Walk:
 
 
 @lru_cache(maxsize=1024)
-def _names_in(outer: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names and texts in some code, and the modules that it imports."""
+def _names_in(outer: CodeType) -> tuple[list[str], list[str], list[str]]:
+    """The names and texts in some code, its global variables, and the modules that it imports.
+
+    `state.time` or `state["time"]` is no use of a global `time`.
+    """
     codes = _codes_in(outer)
     names = [x for code in codes for x in (*code.co_names, *code.co_consts) if isinstance(x, str)]
-    instructions = chain.from_iterable(map(dis.get_instructions, codes))
-    return tuple(names), tuple(x.argval for x in instructions if x.opname == "IMPORT_NAME")
+    instructions = [x for code in codes for x in dis.get_instructions(code)]
+    variables = [x.argval for x in instructions if "GLOBAL" in x.opname or x.opname == "LOAD_NAME"]
+    return names, variables, [x.argval for x in instructions if x.opname == "IMPORT_NAME"]
 
 
 def _codes_in(code: CodeType) -> list[CodeType]:

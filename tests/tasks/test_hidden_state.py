@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from numerics import DEVICE, Springs, analyze, assert_equals_loop, perceptron
 from torch import nn
 
+import gradsweep
 from gradsweep.tasks.backends.recording import recorder
 from gradsweep.tasks.compiler import kernel
 from gradsweep.tasks.per_sample import replay
@@ -125,3 +126,21 @@ def test_forces_by_autograd_equal_the_loop(env):
     result = analyze(env, perceptron(), horizon=4, trajectories=16, warmup=1, check=True, profile=3)
     assert result.curvature_note == "pathwise: finite differences agree"
     assert result.checks == ""
+
+
+def test_an_entry_that_is_named_like_a_module_or_a_builtin_hides_nothing():
+    class Gripper:
+        action_size, mock = 1, 0.5
+
+        def init(self, n, generator):
+            return {"open": torch.randn(n, 1, generator=generator)}
+
+        def observe(self, state):
+            return state["open"]
+
+        def transition(self, state, action):
+            gap = state["open"] + self.mock * action
+            return {"open": gap}, -gap[:, 0].square(), gap[:, 0] > 99
+
+    own = {"horizon": 2, "trajectories": 8, "curvature": [], "check": False, "backend": "recorded"}
+    assert gradsweep.analyze(Gripper(), torch.nn.Linear(1, 1), **own).backend == "recorded"
