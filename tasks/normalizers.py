@@ -56,6 +56,9 @@ def standardized(observation: Tree, mean: Tensor, scale: Tensor) -> Tree:
 
     A trained policy may get a single observation, or a batch of several dimensions.
     """
+    plain = isinstance(observation, Tensor) and observation.is_floating_point()
+    if plain and observation.shape[-1:] == mean.shape[-1:]:  # So it can be traced for a robot.
+        return (observation - mean) * scale
     changed, first, parts = {}, 0, _by_key(observation)
     rows, rest = divmod(sum(x.numel() for _, x in parts), mean.shape[-1])
     if rest:

@@ -16,5 +16,8 @@ def test_a_trained_policy_takes_one_observation_or_any_batch():
     wanted = standard @ policy.weight.T + policy.bias
     for part in ((), (0,), (0, 0)):
         torch.testing.assert_close(policy(seen[part]), wanted[part])
+    with pytest.warns():  # Tracing is deprecated, and takes shapes for constants.
+        traced = torch.jit.trace(policy, seen[0])
+    torch.testing.assert_close(traced(seen[0, :1]), wanted[0, :1])
     with pytest.raises(ValueError, match="observations of 3 entries"):
         policy(torch.zeros(4))

@@ -81,11 +81,12 @@ class Builder:
 
     def arguments(self, role: str, env: Any = None) -> dict[str, Any]:
         """The workflow's arguments, and those of gradsweep's that the signature names."""
-        settings = self.cell.settings
+        settings, train = self.cell.settings, self.cell.train
+        # With a critic the whole batch is one window, and cannot be split into blocks.
+        whole = train and train.critic and "trajectories" in settings.model_fields_set
+        rows = settings.trajectories if whole else min(settings.block, settings.trajectories)
         offers: dict[str, Callable[[], Any]] = {
-            "num_envs": lambda: getattr(
-                env, "num_envs", min(settings.block, settings.trajectories)
-            ),
+            "num_envs": lambda: getattr(env, "num_envs", rows),
             "horizon": lambda: settings.horizon,
             "device": lambda: self.device,
             "dtype": lambda: self.dtype or torch.get_default_dtype(),

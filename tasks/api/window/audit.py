@@ -49,7 +49,8 @@ def audit(recording: WindowSteps) -> Audit:
     _refuse_unseen_paths(paths, observed, rewarded, valued)
 
     loss, kind = rewarded | valued, recording.draws[0].kind
-    reason = kind.base.no_pathwise or _broken_graph(recording, paths, observed, rewarded)
+    broken = "" if kind.base.no_pathwise else _broken_graph(recording, paths, observed, rewarded)
+    reason = kind.base.no_pathwise or broken
     capabilities = Capabilities(
         gaussian=kind.gaussian,
         hides_state=True,
@@ -58,8 +59,14 @@ def audit(recording: WindowSteps) -> Audit:
         custom_backward=has_custom_backward([recording.costs]),
     )
     blind = not (capabilities.no_pathwise or observed & SAMPLE) and _observations_vary(recording)
-    found = {CARRIED_OVER: (observed | loss) & EARLIER, SHARED_CRITIC: valued & WEIGHT}
-    warnings = tuple(text for text, applies in (found | {DETACHED: blind}).items() if applies)
+    found = {
+        CARRIED_OVER: (observed | loss) & EARLIER,
+        SHARED_CRITIC: valued & WEIGHT,
+        DETACHED: blind,
+        # A loop that pays for the simulator's graph does not mean to do without it.
+        f"only the score estimators apply: {broken}": broken and rewarded & SAMPLE,
+    }
+    warnings = tuple(text for text, applies in found.items() if applies)
     return Audit(capabilities, bool(loss & DIRECT), warnings)
 
 
@@ -93,7 +100,10 @@ def _refuse_unseen_paths(paths: Paths, observed: int, rewarded: int, valued: int
 def _broken_graph(recording: WindowSteps, paths: Paths, observed: int, rewarded: int) -> str:
     """Why backpropagation would find only a part of the gradient, or ""."""
     if not all(any(x.requires_grad for x in draw.to_sample) for draw in recording.draws):
-        return "sample() was called with gradients turned off"
+        return (
+            "sample() was called with gradients turned off; if those steps were an evaluation, "
+            "call clear() after it"
+        )
     if rewarded & SAMPLE and observed & SAMPLE:
         for step, value in recording.closing_values.items():
             counted = recording.closes[:, step] & (value != 0)

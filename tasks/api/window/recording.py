@@ -1,5 +1,6 @@
 """The steps of one window, as the user's loop hands them over."""
 
+from collections.abc import Mapping
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -211,7 +212,13 @@ class WindowSteps:
         return {name: x for name, x in named if x.is_floating_point() and not x.is_sparse}
 
     def _per_row(self, x: Any, name: str, dtype: torch.dtype) -> Tensor:
-        tensor = torch.as_tensor(x).to(self.actor.device, dtype, copy=True)
+        tensor = None if isinstance(x, Mapping) else torch.as_tensor(x)
+        if tensor is None or (name == "next_value" and tensor.dtype == torch.bool):
+            raise TypeError(
+                f"record() takes the reward, done and next_value, but its {name} is "
+                f"{'a dict' if tensor is None else 'boolean'}; done is terminated | truncated"
+            )
+        tensor = tensor.to(self.actor.device, dtype, copy=True)
         if tensor.shape not in ((self.rows,), (self.rows, 1)):
             raise ValueError(
                 f"{name} needs shape [{self.rows}], one for each environment; "

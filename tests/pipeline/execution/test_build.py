@@ -34,6 +34,11 @@ def test_factories_are_seeded_and_get_what_they_name(tmp_path):
     assert cell.policy.horizon == 7
 
 
+def test_a_training_with_a_critic_gets_all_its_rows_in_one_simulator(tmp_path):
+    keys = {"env": {"name": "sim.py:env"}, "trajectories": 300, "train": {"critic": True}}
+    assert built(tmp_path, **keys).env.gain[0] == 300
+
+
 def test_dtype_reaches_the_simulator_the_policy_and_the_value(tmp_path):
     keys = {"env": {"name": "sim.py:env"}, "value": "sim.py:policy", "dtype": "float64"}
     cell = built(tmp_path, **keys)

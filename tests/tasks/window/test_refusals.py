@@ -123,6 +123,25 @@ def test_pathwise_declines_where_a_part_of_the_graph_is_missing(actor):
         run(window, see=torch.detach).backward("pathwise")
 
 
+def test_a_loop_that_falls_back_on_the_score_by_mistake_is_told(actor):
+    window, critic = gradsweep.Window(actor), make_critic()
+    run(window, critic=lambda info: value_of(critic, info).detach())
+    with pytest.warns(gradsweep.GradsweepWarning, match="only the score.*outside torch.no_grad"):
+        window.update(torch.optim.SGD(actor.parameters()))
+    with torch.no_grad():
+        run(window)
+    with pytest.warns(gradsweep.GradsweepWarning, match="only the score.*call clear"):
+        run(window).backward()
+
+
+@pytest.mark.parametrize("third", [torch.zeros(12, dtype=torch.bool), {}])
+def test_a_steps_own_outputs_are_not_taken_for_a_value(actor, third):
+    window = gradsweep.Window(actor)
+    window.sample(Swings().observe())
+    with pytest.raises(TypeError, match="its next_value is"):
+        window.record(torch.ones(12), torch.zeros(12), third)
+
+
 def test_calls_out_of_order(actor):
     window, observation = gradsweep.Window(actor), Swings().observe()
     with pytest.raises(RuntimeError, match="needs a sample"):
