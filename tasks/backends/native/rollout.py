@@ -93,7 +93,8 @@ class NativeRollout:
                 return piece.stage(job, ports | watches.enter_context(watch))
 
             decide = stage(step.policy, policy)
-            advance = [stage(x, simulator) for x in step.simulators]
+            pairs = zip(step.simulators, tape.substeps, strict=True)
+            advance = [stage(x, simulator | kept) for x, kept in pairs]
             run([decide, advance[0]], range(tape.steps - 1), tape.rows)
             run([decide, advance[-1]], range(tape.steps - 1, tape.steps), tape.rows)
         tape.verify(job, check)

@@ -15,7 +15,7 @@ from ...core.trees import Tree, tensors
 from .ports import Ports, by_trajectory, history, history_from
 from .step import NativeStep, Piece
 
-# The bytes that a block may keep beside its observations. Beyond, each pass computes them again.
+# The bytes that a block may keep of its policy, and of its simulator. More are computed again.
 MOST_ACTIVATIONS = 2**25
 
 
@@ -42,13 +42,19 @@ class Tape:
         self.simulator_inputs = [*self.carry, *self.dist_params, self.noise]
         self.activations: Ports = {}
         """The policy's, if they are kept."""
+        self.substeps: list[Ports] = [{} for _ in step.simulators]
+        """Each simulator's activations, if they are kept. A last step's own never are."""
 
     def keep_activations(self) -> None:
         """Call it before the forward pass."""
-        nodes, target = self.step.policy.function.activations, self.step.target
+        self.activations = self._room_for(self.step.policy)
+        self.substeps[0] = self._room_for(self.step.simulators[0])
+
+    def _room_for(self, piece: Piece) -> Ports:
+        nodes, target = piece.function.activations, self.step.target
         width, size = self.reward.shape[2], sum(x.size * x.dtype.itemsize for x in nodes if x.args)
-        if nodes and self.steps * width * size <= MOST_ACTIVATIONS:
-            self.activations = records(nodes, target.real, width // target.lanes, self.steps)
+        fits = nodes and self.steps * width * size <= MOST_ACTIVATIONS
+        return records(nodes, target.real, width // target.lanes, self.steps) if fits else {}
 
     @cached_property
     def alive(self) -> Tensor:

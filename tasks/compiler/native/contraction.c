@@ -58,7 +58,7 @@ static void add_products(const Term *term, long steps, int adds, real *total) {
 
 static void scatter(const Term *term, long steps, real *total) {
     for (long t = 0; t < steps; t++) {
-        const i64 *place = (const i64 *)(term->right.data + t * term->right.step);
+        const i32 *place = (const i32 *)(term->right.data + t * term->right.step);
         for (long k = 0; k < term->rows; k++)
             EACH(LANES) total[term->start + place[k][i]][i] += FACTOR(term->left, t, k)[i];
     }

@@ -18,7 +18,7 @@ from .derivatives import adjoint
 from .function import Function, flat
 from .graph import WEIGHTS, Node, literal, reads_weights
 from .jacobian import Jacobian
-from .kernel import Target, port_of, records, run_in_c
+from .kernel import Target, ports_of, records, run_in_c
 from .probe import TOLERANCE, KernelProbe
 from .toolchain import hand_written
 
@@ -109,7 +109,7 @@ class Contraction:
         terms, ones = array("q"), torch.ones(1, count, dtype=real)
         for left, right, *place in self.terms:
             factors = ports[self.lefts[left]], ports[kept[right]] if right in kept else ones
-            terms.extend([k for x in factors for k in port_of(x, target)])
+            terms.extend(ports_of(factors, target))
             terms.extend([left.size, right.size, *place])
         run_in_c(
             hand_written(__package__, "contraction.c", real).contract,
@@ -148,5 +148,5 @@ def _term(node: Node, cotangent: Node, one: Node) -> _Term:
     if node.op == "dense":
         return _Term(cotangent, node.args[0], start, *node.detail[-2:])
     if node.op == "lookup":
-        return _Term(cotangent, node.args[0].to(torch.int64), start, scatters=True)
+        return _Term(cotangent, node.args[0], start, scatters=True)
     return _Term(cotangent, one, start)

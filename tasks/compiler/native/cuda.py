@@ -17,7 +17,7 @@ from ...core.declining import refusals_as
 from ...core.notices import announced
 from ...spec.errors import FailedError, UnsupportedError
 from .emitter import CSource
-from .toolchain import cached, digest, first_error, naming, text_of
+from .toolchain import cached, digest, first_error, for_system, naming, text_of
 
 LANES = 32
 OPTIONS = (
@@ -64,8 +64,13 @@ def compiled(source: CSource, fallback: CSource, device: torch.device) -> Device
     """A row that `source` hands on runs the `fallback`, whose ports follow its own."""
     routines = [
         f"namespace bytes{x.itemsize} {{ namespace {{\n{naming(x)}{text_of('threads.c')}"
-        f"{text_of('matrices.c')}}} }} using namespace bytes{x.itemsize};\n"
+        f"}} }} using namespace bytes{x.itemsize};\n"
         for x in sorted(source.floats | fallback.floats, key=str)
+    ]
+    routines += [
+        f"namespace bytes{x.dtype.itemsize} {{ namespace {{ namespace {x.name} {{\n"
+        f"{naming(x.dtype)}{for_system(x)}}} using namespace {x.name}; }} }}\n"
+        for x in sorted(source.systems | fallback.systems, key=str)
     ]
     text = STEP.format(
         routines="".join(routines),

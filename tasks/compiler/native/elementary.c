@@ -1,29 +1,22 @@
-/* The functions that kernels call, for the float that `naming` in toolchain.py sets.
+/* The functions that kernels call, in the names of floats.h.
 
    The common ones reduce their argument and sum a Taylor series, to within a few units in the last
    place. The rare ones, and rare arguments, go to the C library one lane at a time. */
 
 #define LIBRARY(name) BY_WIDTH(__builtin_##name##f, __builtin_##name)
-typedef BY_WIDTH(f32, f64) V, *Entries;
-typedef BY_WIDTH(float, double) S;
-typedef BY_WIDTH(i32, i64) Bits;
-
 #define DIGITS BY_WIDTH(23, 52)
 #define BIAS BY_WIDTH(127, 1023)
 #define INFINITE ((S)UNBOUNDED)
 #define PI 3.14159265358979323846
 
-INLINE V all(S x) { return x - (V){0}; }
-INLINE V pick(Bits m, V a, V b) { return (V)((m & (Bits)a) | (~m & (Bits)b)); }
-INLINE V size_of(V x) { return (V)((Bits)x & ~(Bits)all(-0.0)); }
 INLINE V signed_as(V size, V x) { return (V)((Bits)size | ((Bits)x & (Bits)all(-0.0))); }
-INLINE V within(V x, S low, S high) { return pick(x < low, all(low), pick(x > high, all(high), x)); }
-INLINE S first_lane(V x) { return x[0]; }
-INLINE int any(Bits m) {
-    union { Bits whole; long long words[sizeof m / 8]; } parts = {m};
-    long long found = 0;
-    EACH(sizeof m / 8) found |= parts.words[i];
-    return found != 0;
+INLINE V within(V x, S low, S high) {
+#if REGISTER_BYTES == 32 && FLOAT_BYTES == 4 && REAL_BYTES == 4
+    /* These too pass on a NaN, as their second argument. */
+    return __builtin_ia32_maxps256(all(low), __builtin_ia32_minps256(all(high), x));
+#else
+    return pick(x < low, all(low), pick(x > high, all(high), x));
+#endif
 }
 
 #define BY_LANE(f, ...) ({ V y; EACH(LANES) y[i] = LIBRARY(f)(__VA_ARGS__); y; })
@@ -115,12 +108,13 @@ V NAME(softplus)(V x, V threshold) { return pick(x > threshold, x, NAME(log1p)(N
 
 V NAME(tanh)(V x) {
 #if FLOAT_BYTES == 4
-    /* A ratio fitted to a relative error of 2e-8, up to where tanh rounds to 1. */
+    /* A ratio fitted to a relative error of 2e-8, up to 9. Where tanh rounds to 1, it rises
+       above 1. */
+    x = within(x, -12, 12);
     V q = x * x;
     V top = (((1.33842864e-08f * q + 2.06358194e-05f) * q + 0.00349745751f) * q + 0.133826871f) * q;
     V bottom = (((7.79024739e-07f * q + 0.000328851706f) * q + 0.0258843603f) * q + 0.467160084f) * q;
-    V y = size_of(x) * (top + 1) / (bottom + 1);
-    return signed_as(pick((q > 81.0f) | (y > 1), all(1), y), x);
+    return within(x * (top + 1) / (bottom + 1), -1, 1);
 #else
     V e = NAME(expm1)(-2 * size_of(x));
     return signed_as(size_of(e / (e + 2)), x);

@@ -32,6 +32,18 @@ FEWEST_IN_A_TABLE = 5
 LONGEST_PART = 300
 
 
+class SystemType(NamedTuple):
+    """matrices.c is compiled once for each."""
+
+    dtype: torch.dtype
+    factors: str
+    size: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.factors}{self.size}_{TYPES[self.dtype]}"
+
+
 class CSource(NamedTuple):
     text: str
     ports: tuple[str, ...]
@@ -40,6 +52,7 @@ class CSource(NamedTuple):
     workspace: int
     """The bytes that each lane needs for arrays."""
     floats: frozenset[torch.dtype]
+    systems: frozenset[SystemType]
     straight: bool
     """Whether it is mostly a long line of scalars."""
 
@@ -93,6 +106,7 @@ class _Emitter:
         self.names: dict[Node, str] = {}
         """The variables of the function that is being written."""
         self.ports: dict[str, int] = {}
+        self.systems: set[SystemType] = set()
 
     def source(self, stores: dict[str, Node], ahead: Ahead | None, doubt: Node | None) -> CSource:
         functions, main, loops = [], [], list[Loop]()
@@ -124,7 +138,8 @@ class _Emitter:
         straight = bool(functions) and 50 * sum(isinstance(x, Pass) for x in self.items) < len(
             self.items
         )
-        return CSource(text, tuple(self.ports), read, self.workspace, floats, straight)
+        systems = frozenset(self.systems)
+        return CSource(text, tuple(self.ports), read, self.workspace, floats, systems, straight)
 
     def _item(self, item: Item, loops: list[Loop]) -> None:
         if isinstance(item, Node):
@@ -229,10 +244,15 @@ class _Emitter:
             matrix = f"SHARED({kind}, {self._port(buffer)}) + {start}, {', '.join(map(str, shape))}"
             self.lines.append(f"dense_{kind}({matrix}, {arrays}, ahead);")
         elif x.op == "factor":
-            self.lines.append(f"factor_{kind}({x.detail}, {arrays});")
+            self.lines.append(f"factor_{self._system(x.dtype, 'lu', x.detail)}({arrays});")
         else:
             factors, transposed = x.detail
-            self.lines.append(f"solve_{factors}_{kind}({x.size}, {transposed:d}, {arrays});")
+            name = self._system(x.dtype, factors, x.size)
+            self.lines.append(f"solve_{name}({transposed:d}, {arrays});")
+
+    def _system(self, dtype: torch.dtype, factors: str, size: int) -> str:
+        self.systems.add(system := SystemType(dtype, factors, size))
+        return system.name
 
     def _route(self, x: Node) -> None:
         kind, targets = TYPES[x.dtype], [target for moves in x.detail for _, target in moves]

@@ -10,9 +10,9 @@ Ports are named by a prefix and the position of an input or an output:
 | `dx{k}`    | `dy{k}`     | The first derivative along the direction                 |
 | `ddx{k}`   | `ddy{k}`    | The second                                               |
 
-On a CPU, a function with weights also has the ports `a{k}`, in which `values` leaves its
-activations for `adjoint`. Any other adjoint computes the values again, which costs less than
-keeping them.
+On a CPU, `values` leaves its activations for `adjoint` in the ports `a{k}`. For a function with
+weights they are all that the adjoint reads. For a simulator they are only its loops' carries, since
+computing the rest again costs less than keeping it.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -29,11 +29,13 @@ from ..program import Program, TensorType, slots_in
 from .derivatives import Cotangent, Jets, Seed, adjoint
 from .emitter import Ahead
 from .graph import (
+    LOOP_RESULTS,
     Address,
     Node,
     ancestors,
     literal,
     load,
+    loop_of,
     reads_weights,
     spread,
     substituted,
@@ -135,16 +137,31 @@ class Function:
     @cached_property
     def activations(self) -> dict[Node, str]:
         """The port of each value that a backward pass reads, to the inputs or to the weights."""
-        if not self.weight_types or self.target.on_gpu:
+        if self.target.on_gpu:
             return {}
+        kept = self._of_layers() if self.weight_types else self._of_loops()
+        return {x: f"a{k}" for k, x in enumerate(dict.fromkeys(kept))}
+
+    def _of_layers(self) -> list[Node]:
         found = adjoint(self.seeds(), self.inputs.values(), weights=True)
         layers = list(filter(reads_weights, found))
         kept = [y for x in layers for y in x.args]
         forward = set(ancestors([*self.outputs.values(), *kept]))
         ends = [found[x].value for x in (*self.inputs.values(), *layers) if x in found]
         read = [y for x in ancestors(ends) if x not in forward for y in x.args]
-        kept += [x for x in read if x in forward and x.args]
-        return {x: f"a{k}" for k, x in enumerate(dict.fromkeys(kept))}
+        return kept + [x for x in read if x in forward and x.args]
+
+    def _of_loops(self) -> list[Node]:
+        """The results of the outermost loops, which the adjoint then need not run forward."""
+        nodes = ancestors(self._cotangents.values())
+        loops = {x: loop_of(x) for x in nodes if x.op in LOOP_RESULTS}
+        return [x for x, loop in loops.items() if not (loop.parent or loop.backwards)]
+
+    @cached_property
+    def _cotangents(self) -> dict[str, Node]:
+        earlier = [Seed(x, given("x", k, x)) for k, x in self.inputs.items() if k in self.summed]
+        found = adjoint(self.seeds() + earlier, self.inputs.values())
+        return self.cotangent_stores(found, self.inputs)
 
     @cached_property
     def values(self) -> NativeKernel:
@@ -153,16 +170,14 @@ class Function:
 
     @cached_property
     def adjoint(self) -> NativeKernel:
-        earlier = [Seed(x, given("x", k, x)) for k, x in self.inputs.items() if k in self.summed]
-        found = adjoint(self.seeds() + earlier, self.inputs.values())
-        return self.backward_kernel(self.cotangent_stores(found, self.inputs))
+        return self.backward_kernel(self._cotangents)
 
     def adjoint_stages(self, ports: Mapping[str, Tensor]) -> list[Stage]:
         """Activations that `ports` lacks are computed again, just before they are read."""
         if ports.keys() >= {*self.activations.values()}:
             return [self.adjoint.bind(ports)]
         ports = {**ports, **records(self.activations, self.real)}
-        return [self.values.bind(ports), self.adjoint.bind(ports)]
+        return [self.adjoint.bind(ports, before=self.values.bind(ports))]
 
     def backward_kernel(self, stores: dict[str, Node]) -> NativeKernel:
         """One that reads the activations from their ports."""
@@ -199,7 +214,7 @@ class Function:
 
     def _ahead(self, steps: int) -> Ahead | None:
         """The first activation starts a step's record of them all."""
-        return Ahead("a0", steps) if self.activations else None
+        return Ahead("a0", steps) if self.weight_types and self.activations else None
 
     def _values(self) -> dict[str, Node | None]:
         outputs = {f"y{k}": y for k, y in enumerate(self.lowered.outputs)}

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..program import aten
 from .calls import AtenCall, Rules
 from .elementwise import choose
-from .graph import Node, where
+from .graph import Node, apply, where
 from .symbolic import Symbols
 
 RULES = Rules()
@@ -106,7 +106,7 @@ def _read(
             return Node("lookup", (place,), x.dtype, place.size, address)
 
         # Each row may have a table of its own, such as its terrain.
-        starts = positions.take(base)
+        starts = positions.take(base).int()
         by_row = starts.shape[:1] == (space.rows,) and (starts != starts[:1]).any()
         start = call.constant(starts) if by_row else space.numbers(starts)
         return space.map(look_up, start, _offset(call, x, computed, strides, wraps))
@@ -122,9 +122,7 @@ def _offset(
     call: AtenCall, x: Symbols, computed: dict[int, Symbols], strides: Sequence[int], wraps: bool
 ) -> Symbols:
     def offset(*indices: Node) -> Node:
-        pairs = [
-            (k.to(torch.int64), x.ids.shape[d]) for k, d in zip(indices, computed, strict=True)
-        ]
+        pairs = [(_narrow(k), x.ids.shape[d]) for k, d in zip(indices, computed, strict=True)]
         pairs = [(where(k < 0, k + n, k) if wraps else k, n) for k, n in pairs]
         inside = reduce(operator.and_, [(k >= 0) & (k < n) for k, n in pairs])
         call.space.require(inside)
@@ -132,6 +130,12 @@ def _offset(
         return where(inside, reduce(operator.add, terms), 0)
 
     return call.space.map(offset, *computed.values())
+
+
+def _narrow(index: Node) -> Node:
+    """Most processors compare 64-bit integers one lane at a time. No table needs that many bits."""
+    wide = index.dtype == torch.int64
+    return apply("narrow", index, dtype=torch.int32) if wide else index.to(torch.int32)
 
 
 def _choices(
@@ -146,7 +150,7 @@ def _choices(
     )
     offset = _offset(call, x, computed, strides, wraps).moved(lambda ids: ids[..., None])
     return base[..., None] + choices, call.space.map(
-        Node.equals, offset, call.space.numbers(choices)
+        Node.equals, offset, call.space.numbers(choices.int())
     )
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -84,31 +84,48 @@ class NativeKernel:
             self.step = cuda.compiled(source, fallback, target.device)
         else:
             self.function = _function(source, target.real)
-            self.address = ctypes.cast(self.function, ctypes.c_void_p).value or 0
+            self.address = _address(self.function)
 
     @cached_property
     def fallback(self) -> "NativeKernel":
         return NativeKernel(self.stores, self.target)
 
-    def bind(self, tensors: Mapping[str, Tensor]) -> "Stage":
+    def bind(self, tensors: Mapping[str, Tensor], before: "Stage | None" = None) -> "Stage":
         """A tensor is [step, entry, row], or [entry, row] if all steps use the same, or a shared
         buffer. Its rows are contiguous and `padded`, or it is [tile, step, entry, lane]. A store
-        with no tensor is skipped."""
-        return Stage(self, dict(tensors))
+        with no tensor is skipped. On a CPU, the stage can begin each step with one `before` it."""
+        return Stage(self, dict(tensors), before)
 
 
 class Stage:
     """A kernel with its tensors, which it keeps alive."""
 
-    def __init__(self, kernel: NativeKernel, tensors: dict[str, Tensor]) -> None:
-        self.kernel, self.tensors, self.errors = kernel, tensors, list[BaseException]()
+    def __init__(
+        self, kernel: NativeKernel, tensors: dict[str, Tensor], before: "Stage | None"
+    ) -> None:
+        self.kernel, self.tensors, self.before = kernel, tensors, before
+        self.errors: list[BaseException] = before.errors if before else []
+        self.workspace: int = max(kernel.workspace, before.workspace if before else 0)
         if FALLBACK in kernel.ports and not kernel.target.on_gpu:
             self.callback = _fallback(kernel, dict(tensors), self.errors)
-            # `ctypes.cast` would make a cycle, and the tensors would wait for the collector.
-            address = ctypes.c_void_p.from_buffer(self.callback).value
-            tensors[FALLBACK] = torch.tensor([address], device="cpu")
+            tensors[FALLBACK] = torch.tensor([_address(self.callback)], device="cpu")
         bound = [tensors.get(x) if x in kernel.optional else tensors[x] for x in kernel.ports]
-        self.ports = array("q", [k for x in bound for k in port_of(x, kernel.target)])
+        self.ports = ports_of(bound, kernel.target)
+
+    @cached_property
+    def in_c(self) -> "array[int]":
+        """A `Stage` of lanes.h."""
+        own = array("q", [self.kernel.address, self.ports.buffer_info()[0]])
+        if not self.before:
+            return own
+        self._pair = self.before.in_c + own
+        both = _address(_loops(self.kernel.target.real).both)
+        return array("q", [both, self._pair.buffer_info()[0]])
+
+
+def _address(function: Any) -> int:
+    # `ctypes.cast` would make a cycle, and a callback's tensors would wait for the collector.
+    return ctypes.c_void_p.from_buffer(function).value or 0
 
 
 def _fallback(kernel: NativeKernel, tensors: dict[str, Tensor], errors: list[BaseException]) -> Any:
@@ -127,14 +144,18 @@ def _fallback(kernel: NativeKernel, tensors: dict[str, Tensor], errors: list[Bas
     return ctypes.CFUNCTYPE(None, ctypes.c_long, ctypes.c_long)(step)
 
 
-def port_of(x: Tensor | None, target: Target) -> tuple[int, int, int, int]:
-    """A `Port` of lanes.h and threads.h."""
-    if x is None:
-        return 0, 0, 0, 0
-    assert x.device == target.device
-    size, (tile, step, entry, _) = x.element_size(), (0, 0, 0, *x.stride())[-4:]
-    tile = lanes if x.shape[-1] > (lanes := target.lanes) else tile
-    return x.data_ptr(), step * size, entry * size, tile * size
+def ports_of(tensors: Iterable[Tensor | None], target: Target) -> "array[int]":
+    """Each as a `Port` of lanes.h and threads.h."""
+    found, lanes = list[int](), target.lanes
+    for x in tensors:
+        if x is None:
+            found += 0, 0, 0, 0
+            continue
+        assert x.device == target.device
+        size, (tile, step, entry, _) = x.element_size(), (0, 0, 0, *x.stride())[-4:]
+        tile = lanes if x.size(-1) > lanes else tile
+        found += x.data_ptr(), step * size, entry * size, tile * size
+    return array("q", found)
 
 
 def run(stages: Sequence[Stage], steps: range, rows: int) -> None:
@@ -149,15 +170,14 @@ def run(stages: Sequence[Stage], steps: range, rows: int) -> None:
 
 def run_in_c(loop: Any, stages: Sequence[Stage], *arguments: "int | Tensor | array[int]") -> None:
     """Call a C function that takes a table of stages, these arguments and a workspace."""
-    table = array("q", [k for x in stages for k in (x.kernel.address, x.ports.buffer_info()[0])])
-    call(loop, table, *arguments, workspace(stages))
+    call(loop, array("q", [k for x in stages for k in x.in_c]), *arguments, workspace(stages))
     for stage in stages:
         if stage.errors:
             raise stage.errors.pop()
 
 
 def workspace(stages: Sequence[Stage]) -> Tensor:
-    size = max(x.kernel.workspace * x.kernel.target.lanes for x in stages)
+    size = max(x.workspace * x.kernel.target.lanes for x in stages)
     return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
@@ -199,4 +219,4 @@ def _loops(real: torch.dtype) -> ctypes.CDLL:
 @lru_cache(maxsize=256)
 def _function(source: CSource, real: torch.dtype) -> Any:
     # A library is never unloaded, so the address stays good.
-    return library(source.text, real, list(source.floats), source.straight).step
+    return library(source, real).step

@@ -19,6 +19,7 @@ VECTOR(f64, double, double)
 VECTOR(i8, signed char, signed char)
 VECTOR(i32, int, int)
 VECTOR(i64, long long, long long)
+VECTOR(u64, unsigned long long, unsigned long long)
 /* A mask is -1 where it is true. */
 #if REAL_BYTES == 4
 VECTOR(real, float, float)
@@ -53,22 +54,42 @@ typedef mask mask_bits, real_bits;
 #define ABS(type, x) WHERE(type, x <= 0, 0 - x, x)
 /* Signed integers wrap, by the compiler's options. */
 #define WRAPPING(x) (x)
+/* An i64 as an i32, or the lowest i32 if it does not fit. */
+#define NARROW(x) ({ \
+    i32 low = CAST(x, i32), high = CAST((u64)(x) >> 32, i32); \
+    WHERE(i32, high == low >> 31, low, SPLAT(i32, 1U << 31)); \
+})
 
-/* a b + c, in one instruction where gcc offers that for the main float. */
-#define UNFUSED(a, b, c) ((a) * (b) + (c))
-#if defined(__clang__) || !defined(__FMA__) || REGISTER_BYTES == 16
-#define FUSED(kind, a, b, c) UNFUSED(a, b, c)
+/* a b + c, c - a b and a root: in one instruction where gcc offers that for the main float. */
+#define PLAIN_FMA(kind, a, b, c) ((a) * (b) + (c))
+#define PLAIN_FNMA(kind, a, b, c) ((c) - (a) * (b))
+#if defined(__clang__) || __GNUC__ < 9 || !defined(__FMA__) || REGISTER_BYTES == 16
+#define OWN_FMA PLAIN_FMA
+#define OWN_FNMA PLAIN_FNMA
+#define OWN_ROOT(kind, type, x) sqrt_##type(x)
 #elif REGISTER_BYTES == 32
-#define FUSED(kind, a, b, c) __builtin_ia32_vfmadd##kind##256(a, b, c)
+#define OWN_FMA(kind, a, b, c) __builtin_ia32_vfmadd##kind##256(a, b, c)
+#define OWN_FNMA(kind, a, b, c) __builtin_ia32_vfnmadd##kind##256(a, b, c)
+#define OWN_ROOT(kind, type, x) __builtin_ia32_sqrt##kind##256(x)
 #else
-#define FUSED(kind, a, b, c) __builtin_ia32_vfmadd##kind##512_mask(a, b, c, -1, 4)
+#define OWN_FMA(kind, a, b, c) __builtin_ia32_vfmadd##kind##512_mask(a, b, c, -1, 4)
+#define OWN_FNMA(kind, a, b, c) OWN_FMA(kind, -(a), b, c)
+#define OWN_ROOT(kind, type, x) sqrt_##type(x)
 #endif
 #if REAL_BYTES == 4
-#define FMA_f32(a, b, c) FUSED(ps, a, b, c)
-#define FMA_f64 UNFUSED
+#define FMA_f32(a, b, c) OWN_FMA(ps, a, b, c)
+#define FNMA_f32(a, b, c) OWN_FNMA(ps, a, b, c)
+#define ROOT_f32(x) OWN_ROOT(ps, f32, x)
+#define FMA_f64(a, b, c) PLAIN_FMA(pd, a, b, c)
+#define FNMA_f64(a, b, c) PLAIN_FNMA(pd, a, b, c)
+#define ROOT_f64 sqrt_f64
 #else
-#define FMA_f32 UNFUSED
-#define FMA_f64(a, b, c) FUSED(pd, a, b, c)
+#define FMA_f32(a, b, c) PLAIN_FMA(ps, a, b, c)
+#define FNMA_f32(a, b, c) PLAIN_FNMA(ps, a, b, c)
+#define ROOT_f32 sqrt_f32
+#define FMA_f64(a, b, c) OWN_FMA(pd, a, b, c)
+#define FNMA_f64(a, b, c) OWN_FNMA(pd, a, b, c)
+#define ROOT_f64(x) OWN_ROOT(pd, f64, x)
 #endif
 
 /* An array [step, entry, row], with its strides in bytes. A null port is not written. */
@@ -82,6 +103,20 @@ typedef struct { int (*step)(const Port *, long t, long tile, char *work); const
 #define ARRAY(type, offset) ((type *)(work + (offset) * LANES))
 #define ENTRY(type, offset, i) ARRAY(type, offset)[i]
 
+/* Lane by lane, a vector would be put together in memory, and reading it back stalls. */
+#define TWO(x, at, k) x[at[k]], x[at[k + 1]]
+#define FOUR(x, at, k) TWO(x, at, k), TWO(x, at, k + 2)
+#define EIGHT(x, at, k) FOUR(x, at, k), FOUR(x, at, k + 4)
+#if LANES == 2
+#define GATHERED(x, at) TWO(x, at, 0)
+#elif LANES == 4
+#define GATHERED(x, at) FOUR(x, at, 0)
+#elif LANES == 8
+#define GATHERED(x, at) EIGHT(x, at, 0)
+#else
+#define GATHERED(x, at) EIGHT(x, at, 0), EIGHT(x, at, 8)
+#endif
+
 /* Most loops of a step only move entries between arrays, and a call compiles far sooner than a loop.
    The `moves` are pairs of a source and a target. */
 #define MOVES(...) ({ static const int table[] = {__VA_ARGS__}; table; })
@@ -94,11 +129,7 @@ typedef struct { int (*step)(const Port *, long t, long tile, char *work); const
     APART void add_##T(T *y, const T *x, long count, const int *moves) { \
         EACH(count) y[moves[2 * i + 1]] += x[moves[2 * i]]; \
     } \
-    APART T lookup_##T(const T##_stored *table, i64 place) { \
-        T y; \
-        EACH(LANES) y[i] = table[place[i]]; \
-        return y; \
-    }
+    APART T lookup_##T(const T##_stored *table, i32 place) { return (T){GATHERED(table, place)}; }
 ROUTES(f32) ROUTES(f64) ROUTES(i32) ROUTES(i64) ROUTES(mask)
 
 /* Memory that a later step will need, which `dense` fetches into the cache while it computes. */
@@ -109,7 +140,7 @@ typedef struct { const char *next, *end; } Ahead;
 #define FALL_BACK_IF(m, p) \
     EACH(LANES) if ((m)[i]) return (*(void (**)(long, long))(p).data)(t, tile), 1
 
-/* What elementary.c, dense.c and matrices.c define, once for each float. */
+/* What elementary.c and dense.c define, once for each float. */
 #define DECLARE(T) \
     T acos_##T(T), asin_##T(T), asinh_##T(T), atan_##T(T), atanh_##T(T), ceil_##T(T), cos_##T(T), \
         cosh_##T(T), erf_##T(T), exp_##T(T), expm1_##T(T), floor_##T(T), log_##T(T), log1p_##T(T), \
@@ -117,7 +148,8 @@ typedef struct { const char *next, *end; } Ahead;
         tanh_##T(T), trunc_##T(T), atan2_##T(T, T), fmod_##T(T, T), hypot_##T(T, T), \
         pow_##T(T, T), softplus_##T(T, T); \
     void dense_##T(const T##_lane *, long, long, long, long, const T *, T *, Ahead *), \
-        sincos_##T(T, T *), factor_##T(long, T *, T *), solve_lu_##T(long, int, T *, T *, T *), \
-        solve_cholesky_##T(long, int, T *, T *, T *), solve_lower_##T(long, int, T *, T *, T *);
+        sincos_##T(T, T *);
 DECLARE(f32)
 DECLARE(f64)
+/* What matrices.c defines, once for each kind of system. */
+#define DECLARE_SYSTEM(T, name) void factor_##name(T *, T *), solve_##name(int, T *, T *, T *);

@@ -1,76 +1,105 @@
-/* Each lane's own small linear system. It follows elementary.c or threads.c, and uses their names.
-   A matrix of n rows lies row by row. */
+/* Each lane's own small linear system. A matrix lies row by row.
+
+   It follows floats.h or threads.c, and is compiled for each size and kind of factors, which
+   `for_system` in toolchain.py sets. Loops are then written out, and a column stays in registers. */
+
+enum { n = SIZE };
+#undef FOR
+#if SIZE <= 16
+#define FOR(k, first, stop) UNROLLED for (int k = first; k < (stop); k++)
+#else
+#define FOR(k, first, stop) for (int k = first; k < (stop); k++)
+#endif
+
+/* Entry (k, j) of the triangle is `t[k * down + j * across]`, and entry k of x is `x[k * way]`.
+   A reciprocal need not wait for the unknowns before it, as a division would. */
+INLINE void substitute(Entries t, int down, int across, int unit, V *x, int way) {
+    FOR(k, 0, n) {
+        if (!unit) x[k * way] *= 1 / t[k * (down + across)];
+        FOR(j, k + 1, n) x[j * way] = NAME(FNMA)(x[k * way], t[j * down + k * across], x[j * way]);
+    }
+}
+
+INLINE void lower(Entries f, int transposed, int unit, V *x) {
+    substitute(f, transposed ? 1 : n, transposed ? n : 1, unit, x, 1);
+}
+
+INLINE void upper(Entries f, int transposed, int unit, V *x) {
+    substitute(f + (n * n - 1), transposed ? -1 : -n, transposed ? -n : -1, unit, x + (n - 1), -1);
+}
+
+#if LU
+/* After the triangles L and U come each step's pivot row; whether any lane exchanged rows; and 1
+   where the matrix is singular to rounding. */
+enum { PIVOTS = n * n, MOVED = PIVOTS + n, SINGULAR };
 
 INLINE void exchange(Bits m, V *a, V *b) {
     V first = *a;
     *a = pick(m, *b, first), *b = pick(m, first, *b);
 }
 
-/* Gaussian elimination with partial pivoting. `f` gets the triangles L and U; each step's pivot row;
-   whether any lane exchanged rows at that step; and 1 where the matrix is singular to rounding. */
-void NAME(factor)(long n, Entries a, Entries f) {
-    Entries pivots = f + n * n, moved = pivots + n;
-    V singular = all(0);
-    EACH(n * n) f[i] = a[i];
-    for (long k = 0; k < n; k++) {
-        Entries own = f + k * n;
-        V best = size_of(own[k]), row = all(k), cancelled = all(0);
-        for (long j = k + 1; j < n; j++) {
-            V size = size_of(f[j * n + k]);
-            row = pick(size > best, all(j), row), best = pick(size > best, size, best);
-        }
-        pivots[k] = row, moved[k] = all(any(row != (S)k));
-        for (long j = k + 1; j < n && first_lane(moved[k]); j++)
-            if (any(row == (S)j)) EACH(n) exchange(row == (S)j, &own[i], &f[j * n + i]);
-        EACH(k) cancelled += size_of(own[i] * f[i * n + k]);
-        singular = pick(best <= cancelled * (S)(n * BY_WIDTH(0x1p-23, 0x1p-52)), all(1), singular);
-        for (long below = k + 1; below < n; below++) {
-            Entries other = f + below * n;
-            V ratio = other[k] /= own[k];
-            for (long j = k + 1; j < n; j++) other[j] -= ratio * own[j];
-        }
+/* Row k changes places with the later row that is largest in column k. */
+APART void pivot(Entries f, int k) {
+    V best = size_of(f[k * n + k]), row = all(k);
+    for (int j = k + 1; j < n; j++) {
+        V size = size_of(f[j * n + k]);
+        row = pick(size > best, all(j), row), best = pick(size > best, size, best);
     }
-    moved[n] = singular;
+    f[PIVOTS + k] = row, f[MOVED] = all(1);
+    for (int j = k + 1; j < n; j++)
+        if (any(row == (S)j)) EACH(n) exchange(row == (S)j, &f[k * n + i], &f[j * n + i]);
 }
 
-/* Entry (k, j) of the triangle is `t[k * down + j * across]`, and entry k of x is `x[k * way]`. */
-INLINE void substitute(long n, Entries t, long down, long across, int unit, Entries x, long way) {
-    for (long k = 0; k < n; k++, t = t + down) {
-        V rest = x[k * way];
-        EACH(k) rest -= t[i * across] * x[i * way];
-        x[k * way] = unit ? rest : rest / t[k * across];
+/* Gaussian elimination with partial pivoting, column by column. */
+void SIZED(factor)(Entries a, Entries f) {
+    FOR(k, 0, n) FOR(j, 0, n) f[k * n + j] = a[k * n + j];
+    Bits singular = {0};
+    f[MOVED] = all(0);
+    FOR(k, 0, n) {
+        V x[n], cancelled = all(0);
+        Bits larger = {0};
+        FOR(j, 0, n) x[j] = f[j * n + k];
+        FOR(i, 0, k) FOR(j, i + 1, n) x[j] = NAME(FNMA)(x[i], f[j * n + i], x[j]);
+        FOR(j, 0, n) f[j * n + k] = x[j];
+        FOR(j, k + 1, n) larger |= size_of(x[j]) > size_of(x[k]);
+        f[PIVOTS + k] = all(k);
+        if (any(larger)) pivot(f, k);
+        V corner = f[k * n + k];
+        FOR(i, 0, k) cancelled += size_of(f[k * n + i] * f[i * n + k]);
+        singular |= size_of(corner) <= cancelled * (S)(n * BY_WIDTH(0x1p-23, 0x1p-52));
+        FOR(j, k + 1, n) f[j * n + k] /= corner;
+    }
+    f[SINGULAR] = pick(singular, all(1), all(0));
+}
+
+/* The exchanges of rows, or their undoing. */
+APART void permute(Entries f, int backwards, Entries x) {
+    EACH(n) {
+        int k = backwards ? n - 1 - i : i;
+        if (any(f[PIVOTS + k] != (S)k))
+            for (int j = k + 1; j < n; j++) exchange(f[PIVOTS + k] == (S)j, &x[k], &x[j]);
     }
 }
+#endif
 
-INLINE void lower(long n, Entries f, int transposed, int unit, Entries x) {
-    substitute(n, f, transposed ? 1 : n, transposed ? n : 1, unit, x, 1);
-}
-
-INLINE void upper(long n, Entries f, int transposed, int unit, Entries x) {
-    substitute(n, f + (n * n - 1), transposed ? -1 : -n, transposed ? -n : -1, unit, x + (n - 1), -1);
-}
-
-INLINE void permute(long n, Entries pivots, long k, Entries x) {
-    for (long j = k + 1; j < n && first_lane(pivots[n + k]); j++)
-        exchange(pivots[k] == (S)j, &x[k], &x[j]);
-}
-
-void NAME(solve_lu)(long n, int transposed, Entries f, Entries b, Entries x) {
-    EACH(n) x[i] = b[i];
-    if (!transposed) EACH(n) permute(n, f + n * n, i, x);
-    lower(n, f, transposed, !transposed, x);
-    upper(n, f, transposed, transposed, x);
-    if (transposed) EACH(n) permute(n, f + n * n, n - 1 - i, x);
-}
-
-void NAME(solve_cholesky)(long n, int transposed, Entries f, Entries b, Entries x) {
-    EACH(n) x[i] = b[i];
-    lower(n, f, 0, 0, x);
-    upper(n, f, 1, 0, x);
-}
-
-void NAME(solve_lower)(long n, int transposed, Entries f, Entries b, Entries x) {
-    EACH(n) x[i] = b[i];
-    if (transposed) upper(n, f, 1, 0, x);
-    else lower(n, f, 0, 0, x);
+void SIZED(solve)(int transposed, Entries f, Entries b, Entries y) {
+    V x[n];
+    FOR(k, 0, n) y[k] = b[k];
+#if LU
+    if (first_lane(f[MOVED]) && !transposed) permute(f, 0, y);
+#endif
+    FOR(k, 0, n) x[k] = y[k];
+#if LU
+    if (transposed) lower(f, 1, 0, x), upper(f, 1, 1, x);
+    else lower(f, 0, 1, x), upper(f, 0, 0, x);
+#elif CHOLESKY
+    lower(f, 0, 0, x), upper(f, 1, 0, x);
+#else
+    if (transposed) upper(f, 1, 0, x);
+    else lower(f, 0, 0, x);
+#endif
+    FOR(k, 0, n) y[k] = x[k];
+#if LU
+    if (first_lane(f[MOVED]) && transposed) permute(f, 1, y);
+#endif
 }

@@ -50,7 +50,7 @@ def _factored(call: AtenCall, a: Symbols) -> Symbols:
     size = a.ids.shape[-1]
 
     def factor(matrix: Node) -> Node:
-        found = Node("factor", (matrix,), a.dtype, size * (size + 2) + 1, size)
+        found = Node("factor", (matrix,), a.dtype, size * (size + 1) + 2, size)
         call.space.require(picked(found, [found.size - 1]).equals(0))
         return found
 

@@ -80,12 +80,13 @@ OPERATIONS = {
     # Only where torch's own rounding cannot be followed anyway: in derivatives and in long sums.
     "sum": _code("{0} + {1}", _same, _same),
     "fma": _code("FMA_{t}({0}, {1}, {2})"),
-    "fnma": _code("FMA_{t}(-{0}, {1}, {2})"),
+    "fnma": _code("FNMA_{t}({0}, {1}, {2})"),
     "sub": _code("{0} - {1}", _same, lambda g, *_: -g),
     "mul": _code("{0} * {1}", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     "div": _code("{0} / {1}", lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)),
     "neg": _code("-{0}", lambda g, *_: -g),
     "cast": _code("CAST({0}, {t})", lambda g, y, x: g.to(x.dtype)),
+    "narrow": _code("NARROW({0})"),
     "detach": _code("{0}"),
     "copy": _code("{0}", _same),
     # A cotangent that counts only under a mask. Elsewhere it is 0 already, unless it is not finite.
@@ -141,10 +142,10 @@ OPERATIONS = {
     "stepwise": _code("{0}", None, _flat, _flat),
     "fmod": _call("fmod", _same, lambda g, y, a, b: -g * apply("trunc", a / b)),
     # Smooth functions.
-    "sqrt": _call("sqrt", lambda g, y, x: g / (2 * y), steep=True),
-    "rsqrt": _code("1 / sqrt_{t}({0})", lambda g, y, x: -0.5 * g * (y * y * y)),
+    "sqrt": _call("ROOT", lambda g, y, x: g / (2 * y), steep=True),
+    "rsqrt": _code("1 / ROOT_{t}({0})", lambda g, y, x: -0.5 * g * (y * y * y)),
     # The root in a norm, to which autograd gives no slope at 0.
-    "norm": _call("sqrt", lambda g, y, x: where(y.equals(0), 0, g / (2 * y))),
+    "norm": _call("ROOT", lambda g, y, x: where(y.equals(0), 0, g / (2 * y))),
     "pow": _call("pow", _power_base, _power_exponent, steep=True),
     "exp": _call("exp", lambda g, y, x: g * y),
     "expm1": _call("expm1", lambda g, y, x: g * (y + 1)),

@@ -33,6 +33,8 @@ from .operations import OPERATIONS
 SMALLEST_WHOLE = 32
 # A matrix with more entries than this, besides 0 and 1, stays a call.
 MOST_SPELLED_OUT = 128
+# The derivative of a larger linear system's solution, an outer product, stays an array.
+LARGEST_SPELLED_SYSTEM = 16
 # The arguments whose infinity or NaN always reaches the result.
 POLYNOMIAL = {"add": 2, "sub": 2, "mul": 2, "neg": 1, "fma": 3, "fnma": 3}
 CONTAGIOUS = POLYNOMIAL | {"div": 1, "sqrt": 1}
@@ -183,7 +185,8 @@ class _Expansion:
         elif x.op == "solve":
             args = tuple(map(self.whole, x.args[1:]))
             self.arrays[x] = self._once(x, (args[0], *args))
-            self.solid.add(x)
+            if x.size > LARGEST_SPELLED_SYSTEM:
+                self.solid.add(x)
         elif self._stays_whole(x):
             self.arrays[x] = self._once(x, tuple(map(self.whole, x.args)))
             if x.op not in ("load", "slice") and (x.op == "dense" or x.size >= SMALLEST_WHOLE):

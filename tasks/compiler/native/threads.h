@@ -16,6 +16,7 @@ SCALAR(mask, int, signed char)
 #define APART static __attribute__((noinline))
 #define EXPORT APART
 #define EACH(count) for (int i = 0; i < (count); i++)
+#define UNROLLED
 
 #define UNBOUNDED __longlong_as_double(0x7ff0000000000000)
 #define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000)
@@ -33,6 +34,11 @@ template <class T> INLINE T smaller(T a, T b) { return (a < b) | (a != a) ? a : 
 #define WRAPPING(x) ((unsigned long long)(x))
 #define FMA_f32 fmaf
 #define FMA_f64 fma
+#define FNMA_f32(a, b, c) fmaf(-(a), b, c)
+#define FNMA_f64(a, b, c) fma(-(a), b, c)
+#define ROOT_f32 sqrt_f32
+#define ROOT_f64 sqrt_f64
+#define NARROW(x) ((i32)(x) == (x) ? (i32)(x) : (i32)(1U << 31))
 
 struct Port { char *data; long long step, entry, tile; };
 
@@ -62,7 +68,7 @@ template <class T> struct Strided {
     APART void add_##T(Strided<T> y, Strided<T> x, int count, const int *moves) { \
         EACH(count) y[moves[2 * i + 1]] += x[moves[2 * i]]; \
     } \
-    INLINE T lookup_##T(const T##_stored *table, i64 place) { return table[place]; }
+    INLINE T lookup_##T(const T##_stored *table, i32 place) { return table[place]; }
 ROUTES(f32) ROUTES(f64) ROUTES(i32) ROUTES(i64) ROUTES(mask)
 
 /* Nothing is fetched ahead. */

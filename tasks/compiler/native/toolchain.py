@@ -23,8 +23,9 @@ import torch
 
 from ...core.machine import cache_folder
 from ...spec.errors import FailedError, UnsupportedError
+from .emitter import TYPES, CSource, SystemType
 
-ROUTINES = ("elementary.c", "dense.c", "matrices.c")
+ROUTINES = ("floats.h", "elementary.c", "dense.c")
 OPTIONS = (
     "-fPIC",
     "-fvisibility=hidden",
@@ -45,16 +46,18 @@ HAND_WRITTEN = ("-O2", "-ftree-vectorize", "-ffp-contract=fast")
 OWN_VECTORS = ("-fno-tree-vectorize", "-ftree-slp-vectorize")
 
 
-def library(
-    source: str, real: torch.dtype, floats: Sequence[torch.dtype] = (), straight: bool = False
-) -> ctypes.CDLL:
-    """Load generated code, which calls the elementary functions for these `floats`."""
-    routines = "".join(map(text_of, ROUTINES))
-    options = *HAND_WRITTEN, "-c"
-    objects = [_built(naming(x) + routines, real, options) for x in sorted(floats, key=str)]
-    own = STRAIGHT_IN_GCC if straight else SKIPPED_BY_GCC
+def library(source: CSource, real: torch.dtype) -> ctypes.CDLL:
+    """Load generated code, with the routines that it calls."""
+    routines, text = "".join(map(text_of, ROUTINES)), source.text
+    floats = sorted(source.floats, key=str)
+    objects = [_built(naming(x) + routines, real, (*HAND_WRITTEN, "-c")) for x in floats]
+    for x in sorted(source.systems, key=str):
+        routines = naming(x.dtype) + text_of("floats.h") + for_system(x)
+        objects.append(_built(routines, real, (*GENERATED, "-c")))
+        text = f"DECLARE_SYSTEM({TYPES[x.dtype]}, {x.name})\n{text}"
+    own = STRAIGHT_IN_GCC if source.straight else SKIPPED_BY_GCC
     skipped = () if "__clang__" in _identity(compiler()) else own
-    return _loaded(_built(source, real, (*GENERATED, *skipped, "-shared"), objects))
+    return _loaded(_built(text, real, (*GENERATED, *skipped, "-shared"), objects))
 
 
 @cache
@@ -76,6 +79,15 @@ def naming(dtype: torch.dtype) -> str:
         "#undef FLOAT_BYTES\n#undef NAME\n#undef BY_WIDTH\n"
         f"#define FLOAT_BYTES {size}\n#define NAME(f) f##_f{8 * size}\n"
         f"#define BY_WIDTH(single, twice) {chosen}\n"
+    )
+
+
+def for_system(system: SystemType) -> str:
+    """matrices.c, after the macros that fit it to one size and kind of factors."""
+    return (
+        "#undef SIZE\n#undef SIZED\n#undef LU\n#undef CHOLESKY\n"
+        f"#define SIZE {system.size}\n#define SIZED(f) f##_{system.name}\n"
+        f"#define {system.factors.upper()} 1\n{text_of('matrices.c')}"
     )
 
 

@@ -230,8 +230,9 @@ def test_a_wrong_kernel_is_caught(nothing_compiled, monkeypatch):
 
 FILL = """
 import torch
+from gradsweep.tasks.compiler.native.emitter import emit
 from gradsweep.tasks.compiler.native.toolchain import library
-assert library("EXPORT int answer(void) { return 42; }", torch.float32).answer() == 42
+assert library(emit({}), torch.float32).step(None, 0, 0, None) == 0
 """
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from gradsweep.envs import Ant, Cheetah, PlanarHopper
 from gradsweep.policies import MLP
+from gradsweep.tasks.backends.native import tape
 from gradsweep.tasks.compiler.native import kernel
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="runs on a CPU")
@@ -80,6 +81,17 @@ class Chain:
             v = v + 0.01 * torch.linalg.solve(jacobian.mT @ jacobian, action - self.stiffness * q)
             q = q + 0.01 * v
         return torch.cat([q, v], 1), -q.square().sum(1), torch.zeros(len(q), dtype=torch.bool)
+
+
+@pytest.mark.parametrize("room", [0, tape.MOST_ACTIVATIONS])
+def test_substeps_are_kept_or_computed_again(room, monkeypatch):
+    monkeypatch.setattr(tape, "MOST_ACTIVATIONS", room)
+    settings = SETTINGS | {"value": lambda x: x[:, 0] ** 2, "check": False}
+    native, eager = (
+        analyze(Chain(), policy_for(Chain()), backend=x, **settings) for x in ("native", "eager")
+    )
+    assert (native.backend, native.backend_note) == ("native", "")
+    assert_same(native, eager, 1e-9, "")
 
 
 def test_a_singular_matrix_in_a_later_block_raises_the_error_of_torch():

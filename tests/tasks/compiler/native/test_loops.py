@@ -146,8 +146,9 @@ def test_the_source_does_not_grow_with_the_substeps():
     few, many = (compiled(partial(euler, count=n), [X, U]).function for n in (6, 60))
     for job in ("values", "adjoint", "jet"):
         assert getattr(many, job).lines < 1.05 * getattr(few, job).lines
-    assert many.values.workspace == few.values.workspace
-    assert many.adjoint.workspace <= 10 * few.adjoint.workspace
+    assert many.jet.workspace == few.jet.workspace
+    assert many.adjoint.workspace == few.adjoint.workspace
+    assert many.values.workspace <= 10 * few.values.workspace
 
 
 def test_numbers_that_no_longer_agree_between_substeps_do_not_fit():

@@ -65,6 +65,11 @@ def test_values_gradients_and_jets(function):
     check_all(function, [a, B])
 
 
+def test_a_system_too_large_to_write_out():
+    a, b = (torch.randn(5, 17, n, dtype=torch.float64, generator=GENERATOR) for n in (17, 1))
+    check_all(lambda a, b: [linalg.solve(a + 6 * torch.eye(17).flip(0), b)], [a, b])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
     "function",

@@ -278,7 +278,7 @@ def test_a_program_that_mixes_rows_is_declined(function, rows):
 
 
 FALLIBLE = {
-    "table": (lambda x, k: TERRAIN[k, 0] > x[:, 0], [9, -10, -(2**62)]),
+    "table": (lambda x, k: TERRAIN[k, 0] > x[:, 0], [9, -10, -(2**62), 2**32 + 1, 2**31, -(2**32)]),
     "table of masks": (lambda x, k: (TERRAIN > 0)[k, 1], [9]),
     "table of integers": (lambda x, k: PAIRS[k], [4]),
     "index_select": (lambda x, k: TERRAIN.index_select(0, k), [-1, 9]),
