@@ -151,6 +151,8 @@ def with_value(data: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     if not rest:
         return data | {head: value}
     inner = data.get(head)
+    if head == "critic" and inner is True:
+        inner = {}
     if isinstance(inner, str):
         inner = {"path" if head == "checkpoint" else "name": inner}
     if not isinstance(inner, dict | None):

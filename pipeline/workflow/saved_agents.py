@@ -1,11 +1,12 @@
 """A workflow's checkpoints as an axis, and the policies `saved` and `brax` that they hold.
 
-Torch is imported only by a workflow that has such a policy.
+Torch is imported only by a workflow that has such a policy, or a checkpoint of our own training.
 """
 
 import glob
 import inspect
 import os
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,7 +82,9 @@ def _found(
             "its weights into yours, name the files with a pattern such as run/ckpt/*.pth"
         )
     if is_named or section.get("loader"):
-        return base, [_Found(entry) for entry in entries]
+        with located("checkpoint"):
+            trained = [x for entry in entries for x in _from_training(entry, folder)]
+        return _filled(base, sweep, trained), [_Found(entry) for entry in entries]
 
     options = {key: value for key, value in policy.items() if key != "name"}
     for key, values in sweep.items():
@@ -112,6 +115,21 @@ def with_checkpoint(component: Keys, spec: CellSpec, folder: Path) -> Keys:
     shared = spec.policy if spec.policy["name"] == SAVED else {}
     reading = {"unpickle": spec.checkpoint.unpickle, "ignore": spec.checkpoint.ignore}
     return files | shared | component | reading
+
+
+def _from_training(entry: str, folder: Path) -> Iterable[_Found]:
+    """The files that a training with a critic wrote, with its settings. Without its `squash` the
+    weights would be another policy, and without its `discount` the critic would not fit."""
+    pattern = os.path.expanduser(entry)
+    for text in glob.glob(pattern, root_dir=folder, recursive=True) or [entry]:
+        if not zipfile.is_zipfile(path := absolute(text, folder)):
+            continue
+        with zipfile.ZipFile(path) as archive:  # Other files are left for their cells to load.
+            pickles = [archive.read(x) for x in archive.namelist() if x.endswith("/data.pkl")]
+        if any(b"failures" in x and b"widths" in x for x in pickles):
+            from ...tasks.checkpoints.trained import settings_of
+
+            yield _Found(text, keys=settings_of(path.read_bytes()))
 
 
 def _brax_policy(policy: Keys, checkpoint: Checkpoint | None, folder: Path) -> Keys:

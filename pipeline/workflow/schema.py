@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, to_jsonable_python
 
 from ...tasks.spec.results import VARIABLES
-from ...tasks.spec.settings import Real, Settings
+from ...tasks.spec.settings import Real, Settings, known_estimator
 from ...tasks.spec.train_settings import CriticSettings, TrainSettings
 from ..errors import InputError, suggestion
 
@@ -66,6 +66,13 @@ class CellSpec(Settings):
     @classmethod
     def _path_alone(cls, checkpoint: Any) -> Any:
         return {"path": checkpoint} if isinstance(checkpoint, str) else checkpoint
+
+    @field_validator("train")
+    @classmethod
+    def _known_estimator(cls, train: TrainSettings | None, info: ValidationInfo) -> Any:
+        if train and train.estimator:
+            known_estimator(train.estimator, info.data.get("estimators"))
+        return train
 
     def settings(self) -> Settings:
         """They know which were given, since a given `sigma` must have an effect."""

@@ -33,6 +33,12 @@ def is_from_training(saved: Any) -> bool:
     return isinstance(saved, Mapping) and {"iteration", "failures", "policy"} <= saved.keys()
 
 
+def settings_of(content: bytes) -> dict[str, float]:
+    """Those of the training that wrote this checkpoint."""
+    saved = read_torch(content, unpickle=False)
+    return dict(saved.get("critic", {}).get("settings", {})) if is_from_training(saved) else {}
+
+
 def with_critic(policy: nn.Module, content: bytes, unpickle: bool) -> Agent | None:
     """The policy with what training saved beside its weights. None for any other checkpoint."""
     is_torchs = any(name.endswith("/data.pkl") for name in zipped_names(content))

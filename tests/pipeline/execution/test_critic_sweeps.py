@@ -7,6 +7,7 @@ from sweeps import run, save
 
 import gradsweep
 from gradsweep.pipeline.errors import InputError
+from gradsweep.pipeline.workflow.load import load_workflow
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
 TASK = {"env": "pendulum", "policy": {"name": "mlp", "hidden": [4]}, "horizon": 4}
@@ -41,6 +42,27 @@ def test_a_longer_run_goes_on_bit_for_bit_and_its_checkpoint_is_analysed(tmp_pat
     own = {"value": agent.value, "trajectories": 8, "curvature": [], **agent.settings}
     wanted = gradsweep.analyze(gradsweep.envs.Pendulum(), agent.policy, **own)
     assert found.loss == pytest.approx(wanted.loss.item(), rel=1e-5)
+
+
+def test_a_checkpoint_brings_the_settings_of_its_training(tmp_path):
+    own = {"horizon": 3, "discount": 0.9, "squash": 2, "sigma": 0.1}
+    env, policy = gradsweep.envs.Pendulum(), gradsweep.policies.MLP(3, 1, [4])
+    short = {"iterations": 1, "trajectories": 8, "check": False, "save": tmp_path / "agent.pt"}
+    gradsweep.train(env, policy, critic=True, **short, **own)
+    keys = {"env": "pendulum", "policy": TASK["policy"], "value": "saved", "horizon": 7}
+    for checkpoint in ("agent.pt", "*.pt"):
+        found = load_workflow(save(tmp_path, keys | {"checkpoint": checkpoint})).cell(0).settings
+        assert {key: getattr(found, key) for key in own} == own | {"horizon": 7}
+
+
+def test_a_key_of_the_default_critic_can_be_swept(tmp_path):
+    keys = TASK | {"train": {"critic": True}, "sweep": {"train.critic.lr": [0.1, 0.2]}}
+    assert load_workflow(save(tmp_path, keys)).cell(1).train.critic.lr == 0.2
+
+
+def test_a_misspelt_estimator_is_refused_before_any_cell_runs(tmp_path):
+    with pytest.raises(InputError, match=r"'adaptiv' is not an estimator.*adaptive"):
+        load_workflow(study(tmp_path, 1, estimator="adaptiv"))
 
 
 def test_a_misspelt_key_of_the_critic_is_named(tmp_path):
