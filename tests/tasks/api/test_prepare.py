@@ -73,7 +73,7 @@ def test_a_backend_that_declines_says_why_and_warns_only_if_it_was_named():
     with pytest.warns(gradsweep.GradsweepWarning, match="recorded backend.*random numbers"):
         gradsweep.analyze(env, perceptron(), backend="recorded", **SMALL)
     with pytest.raises(TypeError, match="did you mean 'discount'"):
-        analyzer(gamma=0.99)
+        gradsweep.analyze(env, perceptron(), gamma=0.99)
     with pytest.raises(ValueError, match="did you mean 'eager'"):
         gradsweep.analyze(env, perceptron(), backend="eagre")
 
