@@ -132,11 +132,13 @@ def _moving_dtypes(program: Program, inputs: int) -> set[torch.dtype]:
 
 
 def _flatten(tree: Tree) -> list[Tensor]:
-    leaves: list[Any] = pytree_leaves(tree)
-    for leaf in leaves:
-        if not isinstance(leaf, Tensor):
-            raise UnsupportedError(f"the state holds a {type(leaf).__name__}")
-    return leaves
+    for leaf in pytree_leaves(tree):
+        if not isinstance(leaf, Tensor | None):
+            raise UnsupportedError(
+                f"the state holds a Python {type(leaf).__name__}. If it changes, make it a tensor "
+                "with a row for each trajectory, and otherwise keep it on the simulator"
+            )
+    return tensors(tree)
 
 
 def _holds_tensors(transform: Any) -> bool:

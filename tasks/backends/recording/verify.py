@@ -14,7 +14,8 @@ from ...compiler.kernel import Group
 from ...compiler.sources import defined_at, located
 from ...core.autograd import pull_back
 from ...core.backward import PLAIN
-from ...core.trees import choose, tensors
+from ...core.torch_private import pytree_paths
+from ...core.trees import Tree, choose, tensors
 from ...spec.errors import UnsupportedError
 from ..eager import AutogradRollout
 from .step import RecordedStep
@@ -29,7 +30,8 @@ Pair = tuple[Tensor, Tensor]
 def verify(step: RecordedStep, reference: AutogradRollout) -> None:
     """Raises `UnsupportedError` if they differ."""
     inputs = [tensors(x) for x in zip(reference.carries, reference.memories, strict=True)]
-    for later in inputs[1:]:
+    for carry, later in zip(reference.carries[1:], inputs[1:], strict=True):
+        _require_same_entries(reference.carries[0].state, carry.state)
         _require_same_types(later, inputs[0])
     weights = torch.where(reference.alive, reference.cost_weights, 0.0)
     found, carried, values = list[Group](), list[Tensor | None](), list[list[Pair]]()
@@ -99,6 +101,20 @@ def _same_cotangents(found: Sequence[Group], reference: AutogradRollout) -> bool
         if not _close(*(choose(reference.alive, x, 0.0)[None] for x in (own, whole))):
             return False
     return True
+
+
+def _require_same_entries(first: Tree, later: Tree) -> None:
+    old, new = (
+        {k: f"{x.dtype} {list(x.shape)}" for k, x in pytree_paths(state) if isinstance(x, Tensor)}
+        for state in (first, later)
+    )
+    for path in old | new:
+        if old.get(path) != new.get(path):
+            raise UnsupportedError(
+                f"the shapes or types of its state change: state{path} goes from "
+                f"{old.get(path, 'absent')} to {new.get(path, 'absent')}. Give it one form in "
+                "`init` and `transition`"
+            )
 
 
 def _require_same_types(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
