@@ -37,9 +37,10 @@ def backward(tape: Tape, rule: BackwardRule, cost_weights: Tensor, state: Tree) 
         seen = make(tape.carry[step.seen]) if rule.detach_observation else carry[step.seen]
         policy |= named(prefix, seen + memory, parts + memory)
         simulator |= named(prefix, carry + parts, [*carry, None, reward])
-    simulators = [x.stage("adjoint", simulator) for x in step.simulators]
+    pairs = zip(step.simulators, tape.substeps, strict=True)
+    simulators = [x.stage("adjoint", simulator | kept) for x, kept in pairs]
     gate = NativeGate(tape, rule, cotangents, present) if rule.acts_on_state else None
-    rest = step.policy.function.adjoint_stages(policy | tape.activations | step.policy.tables)
+    rest = [step.policy.stage("adjoint", policy | tape.activations)]
     rest += gate.stages if gate else ()
 
     alphas = None
