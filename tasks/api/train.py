@@ -97,8 +97,8 @@ def train(
         warnings.warn(str(error), GradsweepWarning, stacklevel=2)
     finally:
         training.close()
-    if save is not None:
-        Path(save).write_bytes(training.state())
+        if save is not None and results:  # Also after Ctrl-C, or the critic would be lost.
+            Path(save).write_bytes(training.state())
     if warned := [(i, text) for i, r in enumerate(results) if (text := r.values.get("warnings"))]:
         warnings.warn(
             f"{len(warned)} of {len(results)} iterations have `warnings`; at iteration "

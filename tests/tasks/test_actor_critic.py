@@ -288,3 +288,68 @@ def test_the_critic_soon_reaches_large_returns(tmp_path):
     gradsweep.train(Tips(), MLP(3, 2, [4]), save=tmp_path / "agent.pt", **own)
     agent = gradsweep.load_agent(tmp_path / "agent.pt", MLP(3, 2, [4]))
     assert agent.value(Tips().observe(torch.zeros(1, 2))) > 100  # Half of one step's reward.
+
+
+def test_the_early_falls_are_not_the_return_of_a_policy_that_no_longer_falls():
+    class Settles(Swings):
+        steps = 0
+
+        def step(self, action):
+            seen, reward, *_ = super().step(action)
+            self.steps += 1
+            return seen, reward, torch.full((ROWS,), self.steps == 8), {}
+
+    history = gradsweep.train(Settles(ROWS), Actor(), critic=True, iterations=3, **SETTINGS)
+    np.testing.assert_equal(history.episode_length.values, [np.nan, 8, np.nan])
+
+
+def test_a_step_that_writes_into_its_state_trains_like_one_that_does_not():
+    class Clocked(Tips):
+        def __init__(self, tick):
+            self.tick = tick
+
+        def init(self, n, generator):
+            return super().init(n, generator), torch.zeros(n)
+
+        def observe(self, state):
+            return super().observe(state[0])
+
+        def transition(self, state, action):
+            reached, reward, fell = super().transition(state[0], action)
+            return (reached, clock := self.tick(state[1], 1)), reward + clock, fell
+
+    found, wanted = (trained(Clocked(x))[2].loss for x in (torch.Tensor.add_, torch.add))
+    np.testing.assert_allclose(found, wanted)
+
+
+def test_a_first_contact_force_is_no_divergence():
+    class Lands(Tips):
+        def observe(self, state):
+            return torch.cat([state, 5000 * (state[:, :1] > 7.5)], 1)
+
+        def transition(self, state, action):
+            return state + 1 + 0 * action, action[:, 0], state[:, 0] > 99
+
+    history = trained(Lands(), iterations=2, episode_length=12)[2]
+    assert history.episode_length[-1] == 12
+
+
+def test_a_draw_that_is_kept_on_the_simulator_is_refused():
+    class Keeps(Tips):
+        def init(self, n, generator):
+            self.goal = torch.randn(n, generator=generator)
+            return super().init(n, generator)
+
+    with pytest.raises(ValueError, match="'goal'"):
+        trained(Keeps())
+
+
+def test_an_interrupted_training_saves_what_it_has_learned(tmp_path):
+    def interrupt(gradient, calls=iter(range(9))):  # noqa: B008
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return gradient
+
+    with pytest.raises(KeyboardInterrupt):
+        trained(iterations=9, reuse=False, transform=interrupt, save=tmp_path / "agent.pt")
+    assert gradsweep.load_agent(tmp_path / "agent.pt", modules()[0]).epoch == 2

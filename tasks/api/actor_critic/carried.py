@@ -33,6 +33,13 @@ class Carried(NamedTuple):
             state, seen, memory, zeros.long(), zeros, zeros.new_full((len(zeros), 2), np.nan)
         )
 
+    @property
+    def last_episode(self) -> Tensor:
+        """The mean return and length. Once most rows have outlasted every episode that ended, those
+        episodes are a worse policy's, or the unluckiest of this one's, and so this is NaN."""
+        outlasted = self.age.median() > self.finished[:, 1].nan_to_num(0).max()
+        return self.finished.nanmean(0).where(~outlasted, np.nan)
+
     def after(self, history: History, last: Progress, memory: Tree) -> "Carried":
         totals = self.earned[:, None] + history.progress.reward[:, 1:].double().cumsum(1)
         before, finished = torch.zeros_like(self.earned), self.finished

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ...core.actor import Actor
-from ...core.env_adapters import EnvAdapter
+from ...core.env_adapters import EnvAdapter, require_same_parts
 from ...core.step import HIDDEN_LAST_OBSERVATION
 from ...core.trees import Tree, choose, tree_map
 from ...normalizers import as_vector, standardized
 
 DIVERGED = 1e6
-"""In standard deviations from the mean observation."""
+"""From the mean observation, in standard deviations of at least 1. An entry that has been
+constant so far, as a contact force is before the first touch, has none."""
 
 
 class Progress(NamedTuple):
@@ -79,8 +80,10 @@ class Episodes:
         self, state: tuple[Progress, Fixed], action: Tensor
     ) -> tuple[tuple[Progress, Fixed], Tensor, Tensor]:
         (now, fixed), settings = state, self.actor.settings
-        step, age = self.adapter.step(now.state, action, self.actor), now.age + 1
-        distance = (as_vector(step.observation).detach() - fixed.mean) * fixed.scale
+        own = tree_map(Tensor.clone, now.state)  # A step may write into it, and `now` is kept.
+        step, age = self.adapter.step(own, action, self.actor), now.age + 1
+        require_same_parts(step.state, fixed.state)
+        distance = (as_vector(step.observation).detach() - fixed.mean) * fixed.scale.clamp(max=1)
         diverged = ~((distance.abs() < DIVERGED).all(1) & (step.reward.abs() < math.inf))
         timed_out = torch.zeros_like(diverged) if step.timed_out is None else step.timed_out
         fell = (step.done & ~timed_out) | diverged

@@ -112,7 +112,7 @@ class ActorCritic:
         self.critic.fit(inputs, history)
         self.statistics.add(as_vector(seen))
         self.runner.carried, self.warnings = carried, []
-        episode_return, episode_length = carried.finished.nanmean(0).tolist()
+        episode_return, episode_length = carried.last_episode.tolist()
         reward = history.progress.reward[:, 1:].mean().item()
         own = {"episode_return": episode_return, "episode_length": episode_length}
         return result | Result(own | {"mean_reward": reward})

@@ -22,7 +22,7 @@ from ...core.problem import Problem
 from ...core.randomness import BatchKey, Purpose, Stream, seed_globals
 from ...core.restarts import hides_time_outs
 from ...core.step import RESTARTS_ITSELF
-from ...core.torch_private import pytree_leaves
+from ...core.torch_private import pytree_leaves, pytree_paths
 from ...core.trees import Tree, tree_map
 from ...core.value import Value
 from ...diagnosis.checks import quick_failures
@@ -107,6 +107,8 @@ class EpisodeRunner:
         with actor.isolated():
             if hides_time_outs(self.adapter, actor, self._key(settings.seed), self.length):
                 raise ValueError(RESTARTS_ITSELF)
+            if not self.stateful:
+                self._require_no_draws_on_the_simulator()
             self.begin()
         return found
 
@@ -170,6 +172,24 @@ class EpisodeRunner:
     def _reset(self, key: BatchKey) -> tuple[Tree, Tree]:
         seed_globals(key.integer(Stream.GLOBAL_START), self.actor.device)
         return tree_map(lambda x: x.detach().clone(), self.adapter.start(key, self.actor))  # type: ignore[no-any-return]
+
+    def _require_no_draws_on_the_simulator(self) -> None:
+        """Each window calls `init` for its restarts, which must leave running episodes alone."""
+
+        def by_row() -> dict[str, Tensor]:
+            found = pytree_paths(getattr(self.env, "__dict__", {}))
+            rows = (self.rows,)
+            return {k: x.clone() for k, x in found if isinstance(x, Tensor) and x.shape[:1] == rows}
+
+        self._reset(self._key(self.settings.seed))
+        before = by_row()
+        self._reset(self._key(self.settings.seed + 1))
+        for path, x in by_row().items():
+            if not x.equal(before.get(path, x)):
+                raise ValueError(
+                    f"the simulator's init draws vars(self){path} anew, which would change every "
+                    "running episode whenever one starts again; return it as a part of the state"
+                )
 
     def _first(self, key: BatchKey, scaling: tuple[Tensor, Tensor]) -> tuple[Progress, Fixed]:
         state, seen = self.carried.state, self.carried.seen
