@@ -266,7 +266,8 @@ def _outcome(
     if len(ends) not in (1, 2):
         raise TypeError("a step must give a reward and done, or a reward, terminated and truncated")
     reward = _per_row(reward, rows, "reward", actor.device)
-    done, *truncated = (_per_row(end, rows, "done", actor.device).bool() for end in ends)
+    named = zip(ends, ("done", "truncated"), strict=False)
+    done, *truncated = (_per_row(end, rows, name, actor.device).bool() for end, name in named)
     return (
         (reward, done | truncated[0], truncated[0] & ~done) if truncated else (reward, done, None)
     )
@@ -278,6 +279,8 @@ def _flag(info: Mapping[str, Any], keys: tuple[str, ...], like: Tensor) -> Tenso
 
 
 def _per_row(x: Any, rows: int, name: str, device: torch.device) -> Tensor:
+    if x is None or isinstance(x, Mapping):  # Such as an `info` that a pure step returns.
+        raise TypeError(f"the environment's {name} needs shape [{rows}], found {type(x).__name__}")
     tensor = x.to(device) if isinstance(x, Tensor) else torch.as_tensor(x, device=device)
     if tensor.shape == (rows,):
         return tensor

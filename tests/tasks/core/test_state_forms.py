@@ -91,3 +91,12 @@ def test_a_dataclass_trains_like_a_dict():
 def test_a_state_whose_rows_cannot_restart_is_refused(env, message):
     with pytest.raises((TypeError, ValueError), match=message):
         analyze(env)
+
+
+def test_an_info_is_not_taken_for_a_time_out():
+    class Informs(Slider):
+        def transition(self, state, action):
+            return *super().transition(state, action), {}
+
+    with pytest.raises(TypeError, match=r"truncated needs shape \[8\], found dict"):
+        analyze(Informs())
