@@ -171,6 +171,9 @@ class Walk:
             return self._class(x)
         if kind is FunctionType:
             return self._function(x)
+        if kind is torch.jit.ScriptFunction:
+            advice = "Remove its `torch.jit.script`, or start Python with PYTORCH_JIT=0"
+            return self._doubt(x, "calls TorchScript, which cannot be recorded", advice)
         if kind is BuiltinFunctionType:
             return self._builtin(x)
         return self._contents(x)
