@@ -28,7 +28,8 @@ def check(
 
     seconds = [result.seconds for result in results if result.seconds is not None]
     if cell.train:
-        print("Times are for one analysis, and training makes one at every iteration.")
+        often = f"{cell.train.analyze_every} iterations" if cell.train.critic else "iteration"
+        print(f"Times are for one analysis, and training makes one at every {often}.")
     elif total > 1 and len(seconds) == len(results):
         print(f"All {total:,} cells: about {duration(total * fmean(seconds))} on one worker.")
     failed = sum(finding.status == "failed" for result in results for finding in result)
