@@ -87,7 +87,8 @@ def _fields(leaf: Any) -> dict[str, Any]:
     """torch takes a dataclass for a leaf, and registering the user's would change it for them."""
     if isinstance(leaf, Tensor | type) or not is_dataclass(leaf):
         return {}
-    return {x.name: getattr(leaf, x.name) for x in fields(leaf)}
+    # With whatever `__post_init__` has added, which would otherwise go stale in a copy.
+    return {x.name: getattr(leaf, x.name) for x in fields(leaf)} | getattr(leaf, "__dict__", {})
 
 
 def hooks_of(x: Tensor) -> dict[int, Any]:

@@ -1,6 +1,6 @@
 """A pure simulator gives the same numbers, however it holds its state."""
 
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +17,15 @@ QUICK = {"horizon": 4, "trajectories": 8, "check": False}
 class Pose:
     x: torch.Tensor
     v: torch.Tensor
+
+
+@dataclass
+class Derived:
+    x: torch.Tensor
+    v: InitVar[torch.Tensor]
+
+    def __post_init__(self, v):
+        self.v = v
 
 
 class Slider:
@@ -48,6 +57,7 @@ def assigned(state, **parts):
 
 FORMS = {
     "a dataclass": Slider(Pose),
+    "an attribute that is no field": Slider(Derived),
     "keys in another order": Slider(then=lambda state, x, v: {"v": v, "x": x}),
     "entries that are assigned": Slider(then=assigned),
 }
