@@ -6,7 +6,6 @@ Torch is imported only by a workflow that has such a policy, or a checkpoint of 
 import glob
 import inspect
 import os
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +15,12 @@ from natsort import natsorted
 from ...tasks.spec.catalog import SAVED
 from ..errors import InputError, located, suggestion
 from .axes import expand, is_pattern
-from .files import absolute
+from .files import MAX_FILE_BYTES, absolute, is_filled
 from .schema import UNUSED_SIGMA, CellSpec, Checkpoint
 
 CHECKPOINT_AXES = ("checkpoint", "checkpoint.path")
 _BRAX = "brax"
+_KEYS_OF_A_TRAINING = b"iteration", b"failures", b"widths"
 
 FROM_CHECKPOINT = (SAVED, _BRAX)
 """The policies that read the checkpoint themselves, so that it is not loaded into them."""
@@ -118,18 +118,21 @@ def with_checkpoint(component: Keys, spec: CellSpec, folder: Path) -> Keys:
 
 
 def _from_training(entry: str, folder: Path) -> Iterable[_Found]:
-    """The files that a training with a critic wrote, with its settings. Without its `squash` the
-    weights would be another policy, and without its `discount` the critic would not fit."""
-    pattern = os.path.expanduser(entry)
-    for text in glob.glob(pattern, root_dir=folder, recursive=True) or [entry]:
-        if not zipfile.is_zipfile(path := absolute(text, folder)):
+    """Each file, with the settings of the training with a critic that wrote it, if one did.
+
+    Without its `squash` the weights would be another policy, and without its `discount` the critic
+    would not fit. Any other file is left for its cell to load, or to fail on.
+    """
+    for text in glob.glob(os.path.expanduser(entry), root_dir=folder, recursive=True) or [entry]:
+        if not is_filled(path := absolute(text, folder)) or path.stat().st_size > MAX_FILE_BYTES:
             continue
-        with zipfile.ZipFile(path) as archive:  # Other files are left for their cells to load.
-            pickles = [archive.read(x) for x in archive.namelist() if x.endswith("/data.pkl")]
-        if any(b"failures" in x and b"widths" in x for x in pickles):
+        content = path.read_bytes()
+        if all(key in content for key in _KEYS_OF_A_TRAINING):
             from ...tasks.checkpoints.trained import settings_of
 
-            yield _Found(text, keys=settings_of(path.read_bytes()))
+            yield _Found(text, keys=settings_of(content))
+        else:
+            yield _Found(text)
 
 
 def _brax_policy(policy: Keys, checkpoint: Checkpoint | None, folder: Path) -> Keys:

@@ -185,7 +185,8 @@ def _mapped(loops: Loops, each: list[Inputs]) -> KeptSteps:
         return loops.forward(Inputs._make([*own, *first[4:]]), keep=False)[0]
 
     stacked = tree_map(lambda *xs: torch.stack(xs), *(x[:4] for x in each))
-    return quiet_vmap(forward, stacked)
+    kept: KeptSteps = quiet_vmap(forward, stacked)
+    return kept
 
 
 def _by_trajectory(by_step: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -53,6 +53,9 @@ def test_a_checkpoint_brings_the_settings_of_its_training(tmp_path):
     for checkpoint in ("agent.pt", "*.pt"):
         found = load_workflow(save(tmp_path, keys | {"checkpoint": checkpoint})).cell(0).settings
         assert {key: getattr(found, key) for key in own} == own | {"horizon": 7}
+    torch.save(policy.state_dict(), tmp_path / "other.pt")
+    with pytest.raises(InputError, match=r"discount: agent\.pt and other\.pt were trained with"):
+        load_workflow(save(tmp_path, keys | {"checkpoint": "*.pt"}))
 
 
 def test_a_key_of_the_default_critic_can_be_swept(tmp_path):
