@@ -123,7 +123,8 @@ def _from_training(entry: str, folder: Path) -> Iterable[_Found]:
     Without its `squash` the weights would be another policy, and without its `discount` the critic
     would not fit. Any other file is left for its cell to load, or to fail on.
     """
-    for text in glob.glob(os.path.expanduser(entry), root_dir=folder, recursive=True) or [entry]:
+    matches = glob.glob(os.path.expanduser(entry), root_dir=folder, recursive=True)
+    for text in natsorted(matches) or [entry]:
         if not is_filled(path := absolute(text, folder)) or path.stat().st_size > MAX_FILE_BYTES:
             continue
         content = path.read_bytes()
