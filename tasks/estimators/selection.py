@@ -146,5 +146,5 @@ class Selection:
 def _recipe(estimator: AnyEstimator) -> Recipe:
     # Failing a protocol's test is slow.
     if hasattr(estimator, "weight") and isinstance(estimator, Mixture):
-        return Recipe(estimator.base, weight=estimator.weight)
+        return Recipe(estimator.base, weight=estimator.weight, blended=estimator.name == "hybrid")
     return Recipe(estimator.name, unbiased=estimator.unbiased)

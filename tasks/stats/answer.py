@@ -113,7 +113,7 @@ def _signal(
         if not x.heavy and math.isfinite(x.bias.high + x.signal.se):
             shift = math.sqrt(max(x.bias.high, unseen))  # An unseen jump misleads score as well.
             low = max(math.sqrt(x.signal.low(z)) - shift, 0.0) ** 2
-            high = (math.sqrt(x.signal.high(z)) + shift) ** 2
+            high = (math.sqrt(x.signal.high(x.reach)) + shift) ** 2
             found.append(Interval(x.signal.squared if low else math.nan, low, high))
     best = min(found, key=lambda x: (not x.low, x.high - x.low), default=_UNKNOWN)
     own = errors.get("pathwise") if pathwise_passes else None

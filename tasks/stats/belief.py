@@ -12,6 +12,9 @@ from .pool import Series
 # A bias is half believed at the p-value BELIEF * V1 / V0, since believing a false one costs
 # V0 / V1 times the error of pathwise.
 BELIEF = 0.004
+# Mixing gains about (V1 / V0)² V0 on pathwise. A single batch that may have a jump spends some of
+# that on doubt, which brings its worst error near the least that `benchmarks.trust.limit` finds.
+SPENT = 0.3
 # Score's noise comes from the loss's slopes and jumps. A jump is likely where the mean square of
 # pathwise is only this share of that noise. The share depends on what the code has shown.
 SUSPICIOUS = {"smooth": 1e-6, "unread": 4e-5, "jumps": 5e-3}
@@ -20,9 +23,9 @@ SUSPICIOUS = {"smooth": 1e-6, "unread": 4e-5, "jumps": 5e-3}
 STEP_NOISE = 3.0
 # Trajectories that stand out this much more in score than in pathwise crossed a jump.
 CROSSERS = {"smooth": math.inf, "unread": 200.0, "jumps": 50.0}
-# Their bias is half believed once it is this many times the variance of the gap. That gives the
-# least worst error, from falls that all pull one way to falls that nearly cancel.
-HALF_BELIEVED = 10.0
+# Their bias is half believed at this p-value. That gives the least worst error, from falls that
+# all pull one way to falls that nearly cancel.
+CROSSERS_LEVEL = 0.007
 
 
 def believed_bias(
@@ -41,26 +44,22 @@ def believed_bias(
     odds = SUSPICIOUS[case] * noise / slopes.mean()
     crossed = jump.crossings(n) if jump else 1 if jumps and earlier.rows else n / 4
     suspicion = np.fmin(odds, crossed / (STEP_NOISE * horizon)) ** 2
-    level = float(np.fmin(BELIEF * variances[k] / variances[r] + suspicion, 0.5))
 
     gaps = moments.deviations[:, [k, r, k], [k, r, r]] @ [1.0, 1.0, -2.0]
-    gap_lead, slope_lead = (gaps / gaps.sum() @ x / np.median(x) for x in (gaps, slopes))
-    believed = _by_pvalue(own, level)
+    gap_lead, slope_lead = (gaps / gaps.sum() @ x / np.sort(x)[n // 2] for x in (gaps, slopes))
     if gap_lead / slope_lead > CROSSERS[case]:
-        believed = _by_size(max(own.squared, 0.0), gaps.sum() / (n * (n - 1)))
+        suspicion = CROSSERS_LEVEL
+
+    ratio = variances[k] / variances[r]
+    spent = 0.0 if evidence.smooth or earlier.rows else SPENT * ratio**2
+    level = float(np.fmin(BELIEF * ratio + spent + suspicion, 0.5))
     if not earlier.rows:
-        return believed
+        return _by_pvalue(own, level)
     squares = np.append(earlier("bias_squared"), own.squared)
     pooled = pooled_mean(squares, np.append(earlier("bias_detectable"), own.detectable))
-    # Its noise is smaller, and so a false alarm costs less.
-    return max(believed, _by_pvalue(pooled, level * len(squares)))
+    # Its noise is smaller, and so a false alarm costs less. This batch may show a new bias.
+    return max(_by_pvalue(own, level / len(squares)), _by_pvalue(pooled, level * len(squares)))
 
 
 def _by_pvalue(bias: SquaredMean, level: float) -> float:
     return max(bias.squared, 0.0) * level / (level + bias.pvalue + 1e-300)
-
-
-def _by_size(squared: float, variance: float) -> float:
-    """A few crossings surely bias pathwise, and can give no small p-value. A rule that waits for
-    one swings between the two estimators, and that costs more than either's error."""
-    return squared * ((squared + variance) / (squared + (2 + HALF_BELIEVED) * variance))

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.linalg import hadamard
 
+from .bias import noise_of_square
 from .covariance import Array
 from .moments import GROUPS, Moments
 
@@ -11,7 +12,7 @@ _SIGNS = np.vstack([hadamard(GROUPS)[1:], -hadamard(GROUPS)[1:]])
 _MEAN_AND_SIGNS = np.hstack([np.ones((len(_SIGNS), 1)), _SIGNS])
 FEWEST_GROUPS = 8
 # The flips leave out the error of the variances, and near 1 the errors are skewed.
-WIDENING = 1.35
+WIDENING, FALSE_SIGNAL = 1.35, 2.0
 
 
 def true_cosines(moments: Moments, mixes: Array, reference: int) -> Array:
@@ -43,7 +44,10 @@ def true_cosines(moments: Moments, mixes: Array, reference: int) -> Array:
 
     # The flips cannot show what the bound cut off, nor that r may be all noise.
     value, unbounded = _estimate(products, noise)
-    doubts = np.hypot(unbounded.clip(-1, 1) - value, value * (1 - signals[:, 1]) / 2)
+    # Noise that lies in few directions passes for a signal more easily.
+    along = noise_of_square(moments, moments.term_products(*weights[[0, 0], 1]), n * noise[0, 1, 1])
+    false = np.maximum((1 - signals[:, 1]) / 2, FALSE_SIGNAL * along / products[:, 1, 1])
+    doubts = np.hypot(unbounded.clip(-1, 1) - value, value * false)
     found = [value, np.hypot(WIDENING * np.sqrt(np.square(errors).mean(0)), doubts)]
     known = (products[:, 0, 0] > 0) & (signals[:, 1] > 0)
     return np.where(known & (np.count_nonzero(counts) >= FEWEST_GROUPS), found, np.nan).T

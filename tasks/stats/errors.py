@@ -1,8 +1,8 @@
 """An estimator's variance and error over one or more batches, with skewed intervals."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -14,9 +14,12 @@ from .pool import Series
 Z = 1.96
 # A batch that drew few of the largest gradients understates the variance and its scatter alike.
 # So the interval is taken on a log scale, and its upper end allows for the tail that was not seen.
-BELOW, ABOVE, UNSEEN_CHAOS = 1.3, 1.1, 5.0
+BELOW, ABOVE = 1.3, 1.1
+# Where pathwise explodes, the loss has rare extremes too. More rows meet them only slowly.
+UNSEEN_CHAOS = 1.9
 # On stiff ground, the batches whose pathwise gradients look tame are those that missed the tail.
-UNSEEN_SCORE, UNSEEN_PATHWISE = 1.8, 3.6
+# Their tail index is still near 1, so the allowance grows with its square up to there.
+UNSEEN_SCORE, UNSEEN_PATHWISE = 1.8, 5.0
 # A variance has no upper bound where its tail index times its relative scatter exceeds these. The
 # tail of a product of Jacobians goes on further than its start suggests, and a score's does not.
 WILD_PATHWISE, WILD_SCORE = 0.6, 1.1
@@ -26,6 +29,10 @@ WILD_IF_LOUD = 0.12
 MOSTLY_SCORE = 0.05
 # A batch misses an event 1 time in 20, if it would meet this many on average.
 MISSED = 3.0
+# It takes an unusual draw to cross a rare jump, so a crossing has this many times the usual square.
+UNUSUAL = 2.0
+# Hybrid's error is this many times as doubtful as that of its surest part.
+LESS_SURE = 2.0
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,15 @@ class Interval:
         return max(self.high - self.value, self.value - self.low) / Z
 
     def over(self, other: Self) -> "Interval":
-        """The ratio of two independent quantities."""
+        """A variance over a squared mean.
+
+        A batch that missed the largest gradients understates the one, and may well overstate the
+        other. So the two doubts add in full on the way up.
+        """
         tops = [[self.value, self.high], [other.high, other.value]]
         logs = np.log(np.divide(tops, [[self.low, self.value], [other.value, other.low]]))
-        down, up = np.hypot(*np.where(np.isnan(logs), 0.0, logs))
+        logs = np.where(np.isnan(logs), 0.0, logs)
+        down, up = math.hypot(*logs[:, 0]), logs[:, 1].sum()
         value = np.divide(self.value, other.value)
         return Interval(value, value * np.exp(-down), value * np.exp(up))
 
@@ -62,11 +74,9 @@ class Errors:
     alpha: float
     nonfinite: int
     batch_size: float
-
-    @cached_property
-    def mse(self) -> Interval:
-        parts = zip(vars(self.variance).values(), vars(self.bias).values(), strict=True)
-        return Interval(*(variance / self.batch_size + bias for variance, bias in parts))
+    mse: Interval
+    reach: float
+    """The standard errors up to the far end of a mean that the batches may have understated."""
 
     @property
     def heavy(self) -> bool:
@@ -78,7 +88,9 @@ def errors_of(series: Series, batch_size: int, biased: bool, z: float = Z) -> di
 
     `biased` says whether pathwise is known to be. Else only a bias that stands out counts.
     """
-    found, unseen = {}, unseen_bias(series)
+    found, unseen, score = {}, unseen_bias(series), series.measuring("score")
+    # The rows that carry a mean also carry its noise, so a batch short of them understates both.
+    reach = z * skew_factor(min(_pooled(score, "score")[1], 1.0) if score.rows else 0.0, z)
     for name, variance in variances_of(series, z).items():
         own = series.measuring(name)
         counts, lost = own("trajectory_count"), own("nonfinite", name)
@@ -88,16 +100,34 @@ def errors_of(series: Series, batch_size: int, biased: bool, z: float = Z) -> di
         )
         alpha = own.rows[-1]["alpha"][name]
         counted = biased or math.isnan(alpha) or bias.low(z) > 0 or math.isnan(bias.squared)
-        most = bias.high(z) + (unseen if math.isnan(alpha) else alpha and alpha**2 * unseen)
-        found[name] = Errors(
-            variance,
-            Interval(max(bias.squared, 0.0) if counted else 0.0, bias.low(z), most),
-            pooled_mean(squares, own("gradient_detectable", name)),
-            alpha,
-            int(lost.sum()),
-            batch_size * (1 - lost.sum() / counts.sum()),
-        )
+        most = bias.high(reach if counted else z)
+        most += unseen if math.isnan(alpha) else alpha and alpha**2 * unseen
+        squared = Interval(max(bias.squared, 0.0) if counted else 0.0, bias.low(z), most)
+        size = batch_size * (1 - lost.sum() / counts.sum())
+        parts = zip(vars(variance).values(), vars(squared).values(), strict=True)
+        mse = Interval(*(x / size + y for x, y in parts))
+        signal = pooled_mean(squares, own("gradient_detectable", name))
+        found[name] = Errors(variance, squared, signal, alpha, int(lost.sum()), size, mse, reach)
+    if found.keys() >= {"hybrid", "pathwise"}:
+        found["hybrid"] = replace(found["hybrid"], mse=_over_weights(found))
     return found
+
+
+def _over_weights(errors: Mapping[str, Errors]) -> Interval:
+    """Hybrid's weights differ from batch to batch, so its error is less sure than any part's."""
+    own, parts = errors["hybrid"].mse, {"score", "pathwise", "score_cv"} & errors.keys()
+    doubts = [x.high - x.value for name in parts if (x := errors[name].mse).high < math.inf]
+    low = own.value * (own.low / own.value) ** LESS_SURE if own.value > 0 else own.low
+    return Interval(own.value, low, max(own.high, own.value + LESS_SURE * min(doubts, default=0)))
+
+
+def skew_factor(skew: float, z: float = Z) -> float:
+    """By how much the interval of a mean must widen, where `skew` is that of the mean.
+
+    A skewed sample's variance grows with its mean. This takes the variance at the interval's far
+    end, and so gives Wilson's interval for a count k, whose skew is 1 / √k.
+    """
+    return z * skew / 2 + math.hypot(1, z * skew / 2)
 
 
 def variances_of(series: Series, z: float = Z) -> dict[str, Interval]:
@@ -106,21 +136,28 @@ def variances_of(series: Series, z: float = Z) -> dict[str, Interval]:
     names = [name for name, variance in latest["variance"].items() if math.isfinite(variance)]
     pooled = {name: _pooled(series.measuring(name), name) for name in names}
     score, pathwise = (pooled[x][0] if x in pooled else math.nan for x in ("score", "pathwise"))
-    wild, tails = {}, {}
-    for name, (variance, scatter, index, _) in pooled.items():
+    wild: dict[str, bool] = {}
+    tails = {}
+    for name in sorted(pooled, key=lambda x: x != "pathwise"):
+        variance, scatter, index, _ = pooled[name]
         alpha = latest["alpha"][name]
         like_score = alpha == 0 or alpha**2 * pathwise < MOSTLY_SCORE * variance
-        wild[name] = is_wild(scatter * index, like_score, np.divide(variance, score))
-        tails[name] = index * (UNSEEN_SCORE if like_score else UNSEEN_PATHWISE)
+        # Where pathwise is tame, a heavy tail in hybrid comes from score.
+        tame = like_score or (name == "hybrid" and not wild.get("pathwise", True))
+        wild[name] = is_wild(scatter * index, tame, np.divide(variance, score))
+        tails[name] = index * (UNSEEN_SCORE if like_score else UNSEEN_PATHWISE * min(index, 1.0))
 
     # A batch that has just enough crossings for an interval often has more than is usual.
     crossings = np.nansum(series("jump_crossings"))
-    lucky = 1 + (FEWEST_CROSSINGS / max(crossings, FEWEST_CROSSINGS)) ** 2 * (crossings > 0)
+    lucky = 1 + 2 * (FEWEST_CROSSINGS / max(crossings, FEWEST_CROSSINGS)) ** 2 * (crossings > 0)
     found, chaos, unseen = {}, UNSEEN_CHAOS * wild.get("pathwise", False), unseen_factor(series)
     for name, (variance, scatter, _, count) in pooled.items():
-        reach = ABOVE * scatter + (tails[name] + chaos) / math.sqrt(count)
+        reach = ABOVE * scatter + tails[name] / math.sqrt(count) + chaos / count**0.25
         low = variance * np.exp(-z * BELOW * scatter) / lucky
+        # A control variate takes out the smooth part of score's noise, and none of a jump's.
+        exposed = (1 - latest["alpha"][name]) ** 2 * score
         high = variance * np.exp(z * reach) * unseen
+        high += (unseen - 1) * (exposed - variance) if exposed > variance else 0.0
         found[name] = Interval(variance, low, math.inf if wild[name] or math.isnan(high) else high)
     return found
 
@@ -136,7 +173,7 @@ def unseen_bias(series: Series) -> float:
     if (factor := unseen_factor(series)) == 1 or not (own := series.measuring("score")).rows:
         return 0.0
     noise = own("gradient_detectable", "score").mean() / DETECTABLE / len(own.rows)
-    return float(MISSED * (factor - 1) * noise)
+    return float(MISSED * (factor - 1) * UNUSUAL * noise)
 
 
 def is_wild(heaviness: float, like_score: bool, loudness: float) -> bool:

@@ -12,7 +12,7 @@ from ..spec.settings import Settings
 from ..spec.usage import Usage
 from .answer import HEAVY_TAILS, Answer, answer
 from .covariance import Array, RunningCovariance
-from .errors import Z, unseen_bias, unseen_factor
+from .errors import Z, skew_factor, unseen_bias, unseen_factor
 from .estimator_stats import EstimatorStats
 from .evaluation import Evaluation
 from .evidence import Evidence
@@ -78,7 +78,7 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
     found = answer(series, evidence, bias, size, z)
     result |= found.result | _kept(stats, capabilities, names)
 
-    further = _allowing_for_jumps(result, series, loss.count, jump, found)
+    further = _allowing_for_jumps(result, series, loss, jump, found)
     next_count = 0
     if look:
         reason = stop_reason(look, found)
@@ -121,18 +121,27 @@ def _unseen_weight(evidence: Evidence, loss: RunningCovariance) -> float:
 
 
 def _allowing_for_jumps(
-    result: Result, series: Series, count: int, jump: Jump | None, found: Answer
+    result: Result, series: Series, loss: RunningCovariance, jump: Jump | None, found: Answer
 ) -> dict[str, object]:
-    """The standard errors of the loss and of the cosines. `count` losses are finite."""
-    loss_se, cosine_se = result.values["loss_std"] / np.sqrt(count), result.values["true_cosine_se"]
-    if found.few_crossed:  # A few crossings give only a rough idea of the size of a jump.
-        loss_se *= 1 + 2 / jump.crossed if jump and jump.crossed > 1 else math.nan
+    """The standard errors of the loss and of the cosines."""
+    loss_se = result.values["loss_std"] / np.sqrt(loss.count)
+    if (squares := loss.comoment.item()) > 0:
+        loss_se *= skew_factor(abs(loss.cubes) / squares / math.sqrt(squares))
+    cosine_se = result.values["true_cosine_se"]
+    if found.few_crossed:  # One crossing gives no idea of how the sizes of a jump vary.
+        loss_se = loss_se if jump and jump.crossed > 1 else math.nan
         unknown = np.full_like(cosine_se, np.nan)
         return {"loss_se": loss_se, "true_cosine": unknown, "true_cosine_se": unknown}
     if found.outweighed:
-        turn = np.sqrt(unseen_bias(series)) / np.nanmin([*result.values["gradient_norm"], math.inf])
         loss_se *= math.sqrt(unseen_factor(series))
-        cosine_se = np.hypot(cosine_se, min(turn, 2.0) / Z)
+    if hidden := unseen_bias(series):
+        # Earlier updates may have met a jump that this one missed.
+        seen = found.errors["pathwise"].bias.value if "pathwise" in found.errors else 0.0
+        hidden += max(seen - np.fmax(result.values["bias_squared"], 0.0), 0.0)
+        undamped = result.values["gradient_norm"][np.isfinite(result.values["alpha"])]
+        turn = np.sqrt(hidden) / np.fmin.reduce(undamped)
+        sine = np.sqrt(1 - np.square(result.values["true_cosine"]).clip(max=1))
+        cosine_se = np.hypot(cosine_se, np.minimum(turn * (sine + turn / 2), 2.0) / Z)
     return {"loss_se": loss_se, "true_cosine_se": cosine_se}
 
 

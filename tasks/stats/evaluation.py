@@ -48,7 +48,7 @@ class Evaluation:
         self.index = {name: k for k, name in enumerate(stats.estimators)}
         self._moments: dict[tuple[FiniteMask, ...], Moments | None] = {}
         self._biases: dict[str, SquaredMean | None] = {}
-        self._jackknives: dict[str, Jackknife] = {}
+        self._jackknives: dict[tuple[str, bool], Jackknife] = {}
         unbiased = [name for name in self.index if self._is_unbiased(name) and self.moments(name)]
         self.reference = min(unbiased, key=self._rank_as_reference, default=None)
         """The unbiased estimator with the least variance, against which bias is measured."""
@@ -122,13 +122,13 @@ class Evaluation:
         weights = np.zeros(len(moments.running.mean))
         elsewhere = 0.0  # The squared bias that a mixture would take on in a batch that hid it.
         if recipe.weight:
-            jackknife = self._jackknife(recipe.base, moments)
+            jackknife = self._jackknife(recipe, moments)
             alpha, alpha_se = jackknife.weight(recipe.weight)
-            weights[jackknife.both] = 1 - alpha, alpha
+            weights = np.array([1 - alpha, alpha]) @ jackknife.both
             biased, share = "pathwise", alpha**2
             if (own := self.bias("pathwise")) and own.squared < ALWAYS_SEEN * own.detectable:
                 unspent = max(jackknife.boldest(recipe.weight) ** 2 - share, 0.0)
-                elsewhere = unspent and unspent * (own.detectable + max(own.squared, 0.0))
+                elsewhere = unspent and unspent * own.detectable
         else:
             weights[self.index[recipe.base]] = 1
             alpha, alpha_se = self._fixed_alpha(recipe.base)
@@ -149,8 +149,10 @@ class Evaluation:
     def shares(self, name: str, estimate: EstimatorStats) -> dict[str, float]:
         """The weights of the estimators that it is made of."""
         recipe = self.recipe(name)
-        if recipe.weight:
-            return {recipe.base: 1 - estimate.alpha, "pathwise": estimate.alpha}
+        if recipe.weight and (moments := self.moments(*recipe.parts)):
+            both, alpha = self._jackknife(recipe, moments).both, estimate.alpha
+            weights = np.array([1 - alpha, alpha]) @ both
+            return {part: float(weights[self.index[part]]) for part in recipe.parts}
         return {recipe.base: 1.0}
 
     def lost_by_pathwise(self) -> int:
@@ -190,11 +192,15 @@ class Evaluation:
         loudness = np.divide(own.variance, score.variance)
         return not is_wild(own.variance_scatter * own.tail_index, False, loudness)
 
-    def _jackknife(self, base: str, moments: Moments) -> Jackknife:
-        if base not in self._jackknives:
-            rest = self.index[base], self.settings.aobg_gamma, self.believed_bias
-            self._jackknives[base] = Jackknife(self.stats, moments, *rest)
-        return self._jackknives[base]
+    def _jackknife(self, recipe: Recipe, moments: Moments) -> Jackknife:
+        if (key := (recipe.base, recipe.blended)) not in self._jackknives:
+            covariance = moments.running.covariance
+            base, score = np.eye(len(covariance))[[self.index[recipe.base], self.index["score"]]]
+            if recipe.blended and (spread := (gap := base - score) @ covariance @ gap) > 0:
+                base -= min(max(base @ covariance @ gap / spread, 0.0), 1.0) * gap
+            rest = base, self.settings.aobg_gamma, self.believed_bias
+            self._jackknives[key] = Jackknife(self.stats, moments, *rest)
+        return self._jackknives[key]
 
     def _masks(self, *names: str) -> tuple[FiniteMask, ...]:
         """Of the trajectories on which all these estimators are finite."""

@@ -21,13 +21,15 @@ class Jackknife:
     """An unbiased estimator and pathwise, on the trajectories where both are finite."""
 
     def __init__(
-        self, stats: GradientStats, moments: Moments, base: int, gamma: float | None, bias: float
+        self, stats: GradientStats, moments: Moments, base: Array, gamma: float | None, bias: float
     ) -> None:
+        """`base` are the weights of the estimators that make the unbiased one."""
         self.moments, self.gamma, self.stats, self.bias = moments, gamma, stats, bias
-        self.both = [base, stats.estimators.index("pathwise")]
-        self.reach = math.sqrt(moments.deviations[:, base, base].max())
-        running = moments.running
-        covariance, mean = running.covariance[self.both][:, self.both], running.mean[self.both]
+        self.both = np.array([base, np.arange(len(base)) == stats.estimators.index("pathwise")])
+        running, both = moments.running, self.both
+        self.deviations = both @ moments.deviations @ both.T
+        self.reach = math.sqrt(max(self.deviations[:, 0, 0].max(), 0.0))
+        covariance, mean = both @ running.covariance @ both.T, both @ running.mean
         [self.whole] = self._pairs(np.array([running.count]), covariance[None], mean[None])
 
     def weight(self, rule: Callable[[Pair], float]) -> tuple[float, float]:
@@ -46,8 +48,8 @@ class Jackknife:
         moments, present = self.moments, np.flatnonzero(self.moments.group_sizes)
         sizes = moments.running.count - moments.group_sizes[present]
         shares = (moments.groups != present[:, None]) / sizes[:, None]
-        covariances = np.tensordot(shares, moments.deviations[:, self.both][:, :, self.both], 1)
-        sums = moments.group_sums[present[:, None], self.both]
+        covariances = np.tensordot(shares, self.deviations, 1)
+        sums = self.both @ moments.group_sums[present]
         means = np.tensordot((1 - np.eye(len(sums))) / sizes[:, None], sums, 1)
         return self._pairs(sizes, covariances, means)
 

@@ -18,6 +18,8 @@ class Recipe:
     unbiased: bool = False
     weight: Callable[[Pair], float] | None = None
     """On pathwise, if it is a mixture."""
+    blended: bool = False
+    """Whether the mixture first blends `base` with score, for the least variance."""
 
     @property
     def parts(self) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ MARGIN, STANDING_MARGIN = 1.15, 1.25
 RIVALS_LEAD = 1.35
 MUTE = 2e-4
 SAFE = ("score", "hybrid", "score_cv")
-"""Those that no jump can lead far astray, the plainest first."""
+"""Those that no jump can lead far astray, the plainest first. Two of them take part."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,12 @@ class Contest:
         noise = self.bias.detectable / DETECTABLE * self.count / math.sqrt(self.updates)
         return not own.variance.value + own.signal.squared > MUTE * noise
 
+    @property
+    def hybrid_doubts(self) -> bool:
+        """Whether it gives up much of the low variance of pathwise, as it does at a rare jump."""
+        hybrid, pathwise = self.errors.get("hybrid"), self.errors.get("pathwise")
+        return bool(hybrid and pathwise and hybrid.variance.value > 2 * pathwise.variance.value)
+
     def margin(self, name: str) -> float:
         return STANDING_MARGIN if name == self.previous else MARGIN
 
@@ -70,7 +76,7 @@ def _choose(contest: Contest, evidence: Evidence) -> tuple[str, str]:
     if unbiased and (lost := evidence.lost_by_pathwise):
         reason = f"pathwise is not finite in {lost} trajectories of this batch"
         return _plainest(contest, unbiased), f"{reason}, so only an unbiased estimator will do"
-    safe = [name for name in SAFE if name in judged] or unbiased
+    safe = [name for name in SAFE if name in judged][:2] or unbiased
     if len(judged) < 2 or bias is None or not safe:
         return INCONCLUSIVE, "it takes pathwise and an unbiased estimator, both finite, to compare"
     if n < FEWEST_TRAJECTORIES:
@@ -80,14 +86,16 @@ def _choose(contest: Contest, evidence: Evidence) -> tuple[str, str]:
     level = ALARM / 10 if contest.previous == "pathwise" or evidence.smooth else LEVEL
     sound = [name for name, x in judged.items() if not x.heavy and not x.nonfinite]
     plain = "pathwise" in sound and not doubted and bias.pvalue >= level
-    plain = plain and (evidence.smooth or not contest.pathwise_is_mute)
+    plain = plain and (evidence.smooth or not (contest.pathwise_is_mute or contest.hybrid_doubts))
     name = _plainest(contest, ["pathwise"] * plain + safe)
     # Any other must win with all the bias that it may have, which a rare jump would hide.
     hidden = contest.unbounded or evidence.suspects_pathwise
     worst = {k: _with_most_bias(judged[k]) for k in sound if not hidden or k in unbiased}
     if (rival := min(worst, key=worst.__getitem__, default=name)) != name:
-        lead = 1.0 if rival == contest.previous else RIVALS_LEAD
-        name = rival if lead * worst[rival] < judged[name].mse.value else name
+        # The least of many errors is often the luckiest, so a newcomer must win with its bound.
+        new = max(RIVALS_LEAD * worst[rival], judged[rival].mse.high)
+        needed = worst[rival] if rival == contest.previous else new
+        name = rival if needed < judged[name].mse.value else name
     least = min(x.mse.value for x in judged.values())
     could_lose = "hybrid" not in judged and judged[name].mse.value > 1.5 * least
     if could_lose or not any(x.mse.value for x in judged.values()):
@@ -110,16 +118,28 @@ def _comparison(name: str, contest: Contest, doubted: bool) -> str:
         return f"no error can be stated, since {contest.unbounded}"
     if not math.isfinite(own.high):
         return "its error looks the least, though a few trajectories carry its variance"
-    # At a jump pathwise is surely biased, and the batches that hide it best would recommend it.
     unmet = contest.jump and contest.crossings < FEWEST_CROSSINGS
-    bound = "" if unmet or (doubted and errors[name].alpha != 0) else f" (at most {own.high:.2g})"
+    bound = "" if unmet else f" (at most {_short(own.high)})"
     rivals = [
-        f"at least {x.mse.low:.2g} for {rival}" if x.heavy else f"{x.mse.value:.2g} for {rival}"
+        _rival(rival, x, rival == "pathwise" and (doubted or contest.hybrid_doubts))
         for rival in ("score", "pathwise")
         if rival != name and (x := errors.get(rival))
     ]
     against = f" against {' and '.join(rivals)}" if rivals else ""
-    return f"mean squared error {own.value:.2g}{bound}{against}"
+    return f"mean squared error {_short(own.value)}{bound}{against}"
+
+
+def _rival(name: str, errors: Errors, biased: bool) -> str:
+    if biased and not errors.bias.low:
+        return f"at least {_short(errors.mse.low)} for {name}, whose bias is not known"
+    if errors.heavy:
+        return f"at least {_short(errors.mse.low)} for {name}"
+    return f"{_short(errors.mse.value)} for {name}"
+
+
+def _short(number: float) -> str:
+    """Two digits, and 100 as that."""
+    return f"{float(f'{number:.2g}'):g}"
 
 
 def _finding(contest: Contest, evidence: Evidence, bias: SquaredMean) -> str:
@@ -134,11 +154,11 @@ def _finding(contest: Contest, evidence: Evidence, bias: SquaredMean) -> str:
             return f"pathwise is biased ({p}): it cannot see {where}"
         return f"pathwise cannot see {where}, though no bias shows ({p})"
     if evidence.smooth and bias.pvalue >= ALARM / 10:
-        return f"no bias found in pathwise ({p}), and no jump in the simulator's code"
+        return f"no bias found in pathwise ({p}), and no jump within reach in the simulator's code"
     pathwise = contest.errors.get("pathwise")
     if found and (evidence.smooth or (pathwise and pathwise.heavy)):
         return f"pathwise misses the true mean ({p}), which rare large gradients may carry"
     if found:
         return f"pathwise is biased ({p})"
-    detectable = f"a squared bias of {bias.detectable + contest.unseen:.2g} would likely show"
+    detectable = f"a squared bias of {_short(bias.detectable + contest.unseen)} would likely show"
     return f"no bias found in pathwise ({p}; {detectable})"

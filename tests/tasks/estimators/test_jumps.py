@@ -132,4 +132,5 @@ def test_unread_code_widens_the_bound_by_the_bias_that_could_hide():
     assert read.recommended == unread.recommended == "pathwise"
     highs = [of(x, "mse_high", "pathwise") for x in (read, unread)]
     np.testing.assert_allclose(bounds, highs, rtol=0.06)
-    assert 0.7 < (highs[1] - highs[0]) / read.bias_detectable < 1.5
+    hidden = float(re.search(r"a squared bias of (\S+) would", unread.verdict.item())[1])
+    assert 0.7 < (highs[1] - highs[0]) / hidden < 1.5

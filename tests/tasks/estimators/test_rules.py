@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from numerics import Bandit, Constant, Springs, analyze, bandit, loop, of, perceptron
-from scipy.stats import norm
+from scipy.stats import norm, sem, skew
 
 from gradsweep.tasks.core.randomness import BatchKey, Purpose, Stream
 from gradsweep.tasks.environments import LQR, Pendulum
@@ -41,8 +41,11 @@ def test_variances_of_a_square_include_the_covariance():
     # A chi-squared variance has the standard error variance * sqrt(2 / n).
     assert of(result, "variance_scatter", "pathwise") == pytest.approx(2**-8.5, rel=0.03)
     # The manual's formula adds an allowance for the tail.
-    reach = 1.1 * 2**-8.5 + 3.6 * of(result, "tail_index", "pathwise") * 2**-9
-    assert of(result, "variance_se", "pathwise") == pytest.approx(4 * reach, rel=0.03)
+    reach = 1.1 * 2**-8.5 + 5 * of(result, "tail_index", "pathwise") ** 2 * 2**-9
+    own, low, high = (of(result, f"variance{x}", "pathwise") for x in ("", "_low", "_high"))
+    ends = np.log([own / low, high / own]) / 1.96
+    assert ends == pytest.approx([1.3 * 2**-8.5, reach], rel=0.03)
+    assert of(result, "variance_se", "pathwise") == pytest.approx((own - low) / 1.96)
     assert of(result, "noise_scale", "score") == pytest.approx(23 / 4, rel=0.03)
     assert of(result, "snr", "score") == pytest.approx(2**18 * 4 / 23, rel=0.03)
 
@@ -84,6 +87,30 @@ def test_hybrid_has_the_weight_of_least_error():
     variance = (1 - alpha) ** 2 * 9 + alpha**2 + 2 * alpha * (1 - alpha) * 0.5
     best = alpha[np.argmin(variance / 100 + alpha**2 * 0.03)]
     assert weights.hybrid(pair) == pytest.approx(best, abs=1e-3)
+
+
+def test_hybrid_blends_score_with_score_cv_for_the_least_variance():
+    def stair(action):
+        return action.sin() + 0.3 * step(action + 0.5)
+
+    result = bandit(stair, 0.0, sigma=1, trajectories=2**13, block=32, curvature=[])
+    score, cv, pathwise, hybrid = (
+        of(result, "gradient", x).item() for x in ("score", "score_cv", "pathwise", "hybrid")
+    )
+    alpha = of(result, "alpha", "hybrid")
+    assert alpha < 0.05  # The bias is plain at this size.
+    assert 0.1 < ((hybrid - alpha * pathwise) / (1 - alpha) - cv) / (score - cv) < 0.9
+    parts = [of(result, "variance", x) for x in ("score", "score_cv")]
+    assert of(result, "variance", "hybrid") < 0.8 * min(parts)
+
+
+def test_loss_se_allows_for_the_skew_of_all_blocks():
+    settings = {"trajectories": 96, "block": 40, "keep_gradients": True, "curvature": []}
+    result = bandit(torch.exp, 0.0, sigma=1, check=True, **settings)
+    losses = result.trajectory_loss.values
+    lean = 1.96 * skew(losses) / math.sqrt(96) / 2
+    assert lean > 0.1
+    assert result.loss_se == pytest.approx(sem(losses) * (lean + math.hypot(1, lean)))
 
 
 def test_ivw_h_weighs_each_step_and_action_alone():

@@ -137,6 +137,31 @@ def test_intervals_allow_for_a_jump_that_no_row_met_in_code_that_was_not_read(wa
         assert abs(result.loss - large.loss) < 1.96 * result.loss_se
 
 
+class Toll(Bowl):
+    """A fine for a rare action. `score_cv` explains all the rest of the loss."""
+
+    def init(self, n, generator):
+        return torch.zeros(n, 1)
+
+    def transition(self, state, action):
+        state, reward, done = super().transition(state, action)
+        return state, reward - 0.25 * (action[:, 0] > 0.55), done
+
+
+def test_an_unseen_jump_counts_in_full_for_what_a_control_variate_leaves():
+    env, policy = Toll(1), at_zero(1)
+    large = analyze(env, policy, horizon=1, trajectories=2**13, block=2**13, **USUAL)
+    torch.manual_seed(0)
+    window = gradsweep.Window(policy, pool=1, curvature=[])
+    results = [update(window, env) for _ in range(12)]
+    truth = of(large, "variance", "score_cv")
+    calm = [x for x in results if of(x, "variance", "score_cv") < truth / 1000]
+    assert calm
+    highs = np.array([of(x, "variance_high", "score_cv") for x in calm])
+    assert truth < np.nanmin(highs) < 20 * truth
+    assert np.nanmin([of(x, "mse_high", "hybrid") for x in calm]) > truth / 32
+
+
 def test_hybrid_is_near_score_where_a_few_falls_in_each_batch_pull_one_way():
     class Brink(Ledge):
         def transition(self, state, action):
