@@ -11,18 +11,32 @@ from gradsweep.tasks.environments import observation_size
 
 from .feedback import PROBLEMS, Problem
 from .held_out import Drone
-from .small_batches import Beads, Bowl, Chain, Ledge, Paddle, Sprinter, Stair, Tentacle, Walker
+from .small_batches import (
+    Beads,
+    Bowl,
+    Chain,
+    Ledge,
+    Paddle,
+    SpeedTrap,
+    Sprinter,
+    Stair,
+    Tentacle,
+    Tightrope,
+    Walker,
+)
 from .small_batches_held_out import (
     Boats,
+    Crane,
+    Darts,
     Gears,
     Glider,
     Hammers,
+    Leashes,
     Oven,
     Pinball,
     Pucks,
-    SpeedTrap,
-    Tightrope,
     Tray,
+    Winch,
 )
 
 TRAINING = {"iterations": 100, "trajectories": 32, "critic": {"passes": 4}, "analyze_every": 1000}
@@ -90,9 +104,12 @@ CASES = {
     "sprinter, 3% fall, 4": partial(toy, Problem(Sprinter(), 16, width=32), falls=0.03),
     "sprinter, 10% fall, 1": partial(toy, Problem(Sprinter(1), 16, width=32), falls=0.1),
     "tray, 2% fall, 8 *": partial(toy, Problem(Tray(), 12, width=32), falls=0.02),
-    "tightrope, 5% fall, 2 *": partial(toy, Problem(Tightrope(), 16, width=32), falls=0.05),
+    "tightrope, 5% fall, 2": partial(toy, Problem(Tightrope(), 16, width=32), falls=0.05),
     "glider, 20% fall, 3 *": partial(toy, Problem(Glider(), 16, width=32), falls=0.2),
-    "speed trap, 4% fined, 2 *": partial(toy, Problem(SpeedTrap(), 12, width=32), falls=0.04),
+    "crane, 6% fall, 3 *": partial(toy, Problem(Crane(), 20, width=32), falls=0.06),
+    "winch, 8% slip, 5 *": partial(toy, Problem(Winch(), 12, width=32), falls=0.08),
+    "darts, 2 *": partial(toy, Problem(Darts(), 4, width=16), continuous=False),
+    "speed trap, 4% fined, 2": partial(toy, Problem(SpeedTrap(), 12, width=32), falls=0.04),
     "stair, 1": partial(toy, Problem(Stair(), 1, sigma=1.0), continuous=False),
     "bonus pendulum, 1": partial(toy, PROBLEMS["bonus pendulum"].with_jump(2.0), continuous=False),
     "firm beads, 8": partial(toy, Problem(Beads(300.0, 8), 16, width=32)),
@@ -103,6 +120,7 @@ CASES = {
     "stiff pinball, 2 *": partial(toy, Problem(Pinball(), 32, width=32), soft=Pinball(30.0)),
     "stiff gears, 3 *": partial(toy, Problem(Gears(), 32, width=32), soft=Gears(30.0)),
     "stiff hammers, 16 *": partial(toy, Problem(Hammers(), 32, width=32), soft=Hammers(100.0)),
+    "stiff leashes, 6 *": partial(toy, Problem(Leashes(), 32, width=32), soft=Leashes(30.0)),
     "hopper, untrained *": partial(robot, envs.PlanarHopper(), False),
     "hopper, trained": partial(robot, envs.PlanarHopper(), True),
     "cheetah, untrained *": partial(robot, envs.Cheetah(), False),

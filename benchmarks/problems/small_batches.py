@@ -177,3 +177,43 @@ class Bowl(FullyObserved):
             velocity = velocity + 0.01 * (3 * action.tanh() - rim)
             place = place + 0.01 * velocity
         return endless(torch.cat([place, velocity], -1), 0.1 * velocity.square().sum(-1))
+
+
+@dataclass(frozen=True)
+class Tightrope(FullyObserved):
+    """A walker with a pole earns 1 a step, and falls to either side once it leans past `limit`."""
+
+    limit: float = 1.0
+    action_size = 2
+
+    def init(self, n, generator):
+        return 0.05 * uniform(n, 3, generator)
+
+    def lean(self, state):
+        return state[:, 0].abs()
+
+    def transition(self, state, action):
+        tilt, spin, pole = state.unbind(-1)
+        pole = 0.6 * pole + 0.4 * action[:, 1]
+        spin = 0.6 * spin + 0.3 * (action[:, 0] - pole) - 0.4 * tilt.sin()
+        state = torch.stack([tilt + 0.5 * spin, spin, pole], -1)
+        return state, 1 - 0.2 * pole**2, self.lean(state) > self.limit
+
+
+@dataclass(frozen=True)
+class SpeedTrap(FullyObserved):
+    """A car pays a fine at each step above `limit`, and drives on. No episode ends."""
+
+    limit: float = 1.0
+    action_size = 2
+
+    def init(self, n, generator):
+        return 0.2 * uniform(n, 2, generator)
+
+    def lean(self, state):
+        return state[:, 0]
+
+    def transition(self, state, action):
+        state = 0.6 * state + 0.4 * action
+        fine = 6 * (self.lean(state) > self.limit).to(state.dtype)
+        return endless(state, (state[:, 0] - 1) ** 2 + state[:, 1] ** 2 + fine)

@@ -54,27 +54,6 @@ class Oven(FullyObserved):
 
 
 @dataclass(frozen=True)
-class Tightrope(FullyObserved):
-    """A walker with a pole earns 1 a step, and falls to either side once it leans past `limit`."""
-
-    limit: float = 1.0
-    action_size = 2
-
-    def init(self, n, generator):
-        return 0.05 * uniform(n, 3, generator)
-
-    def lean(self, state):
-        return state[:, 0].abs()
-
-    def transition(self, state, action):
-        tilt, spin, pole = state.unbind(-1)
-        pole = 0.6 * pole + 0.4 * action[:, 1]
-        spin = 0.6 * spin + 0.3 * (action[:, 0] - pole) - 0.4 * tilt.sin()
-        state = torch.stack([tilt + 0.5 * spin, spin, pole], -1)
-        return state, 1 - 0.2 * pole**2, self.lean(state) > self.limit
-
-
-@dataclass(frozen=True)
 class Tray(FullyObserved):
     """Eight glasses on a tray earn their height, until one of them is raised past `limit`."""
 
@@ -112,25 +91,6 @@ class Glider(FullyObserved):
         speed = speed + 0.1 * (1 - speed**2 * (1 + 0.3 * brake) - climb.sin())
         state = torch.stack([speed, pitch, climb], -1)
         return state, speed, self.lean(state) > self.limit
-
-
-@dataclass(frozen=True)
-class SpeedTrap(FullyObserved):
-    """A car pays a fine at each step above `limit`, and drives on. No episode ends."""
-
-    limit: float = 1.0
-    action_size = 2
-
-    def init(self, n, generator):
-        return 0.2 * uniform(n, 2, generator)
-
-    def lean(self, state):
-        return state[:, 0]
-
-    def transition(self, state, action):
-        state = 0.6 * state + 0.4 * action
-        fine = 6 * (self.lean(state) > self.limit).to(state.dtype)
-        return endless(state, (state[:, 0] - 1) ** 2 + state[:, 1] ** 2 + fine)
 
 
 @dataclass(frozen=True)
@@ -195,3 +155,84 @@ class Gears(FullyObserved):
             motor, load = motor + 0.005 * motor_speed, load + 0.005 * load_speed
         cost = ((load - 0.5).square() + 0.05 * load_speed.square()).sum(-1)
         return endless(torch.cat([motor, load, motor_speed, load_speed], -1), cost)
+
+
+@dataclass(frozen=True)
+class Crane(FullyObserved):
+    """A crane earns its speed to the east, and drops its load once that swings past `limit`.
+
+    The load can swing any way. The third action winds the rope.
+    """
+
+    limit: float = 1.0
+    action_size = 3
+
+    def init(self, n, generator):
+        return 0.05 * uniform(n, 7, generator)
+
+    def lean(self, state):
+        return state[:, :2].square().sum(-1)
+
+    def transition(self, state, action):
+        (swing, rate, speed, rope), push = state.split([2, 2, 2, 1], -1), action[:, :2].tanh()
+        rope = 0.8 * rope + 0.2 * action[:, 2:].tanh()
+        rate = 0.85 * rate - 0.3 * (push + 2 * swing.sin()) / (1 + 0.5 * rope)
+        state = torch.cat([swing + 0.3 * rate, rate, 0.9 * speed + 0.2 * push, rope], -1)
+        return state, 1 + 0.4 * state[:, 4] - 0.2 * state[:, 5] ** 2, self.lean(state) > self.limit
+
+
+@dataclass(frozen=True)
+class Winch(FullyObserved):
+    """Five winches raise a load, which slips back to the ground if their pull passes `limit`.
+
+    The jump is in the state, and no episode ends.
+    """
+
+    limit: float = 1.0
+    action_size = 5
+
+    def init(self, n, generator):
+        return 0.1 * uniform(n, 6, generator)
+
+    def lean(self, state):
+        return state[:, 1:].sum(-1)
+
+    def transition(self, state, action):
+        state = torch.cat([state[:, :1], 0.5 * state[:, 1:] + 0.5 * action.tanh()], -1)
+        pull = self.lean(state)
+        height = torch.where(pull > self.limit, 0.0, state[:, 0] + 0.2 + 0.05 * pull)
+        return endless(torch.cat([height[:, None], state[:, 1:]], -1), (height - 3) ** 2)
+
+
+class Darts(FullyObserved):
+    """A dart is steered for a few steps. It earns its nearness to the bull, and 1 a step in it."""
+
+    action_size = 2
+
+    def init(self, n, generator):
+        return 0.4 + 0.2 * uniform(n, 2, generator)
+
+    def transition(self, state, action):
+        state = state + 0.4 * action
+        miss = state.square().sum(-1)
+        return endless(state, miss - (miss < 0.09).to(state.dtype))
+
+
+@dataclass(frozen=True)
+class Leashes(FullyObserved):
+    """Three dogs on one post run for a bone, each on a slack leash that snaps taut."""
+
+    stiffness: float = 8e3
+    action_size = 6
+
+    def init(self, n, generator):
+        return torch.cat([0.15 * uniform(n, 6, generator), 1.5 * uniform(n, 6, generator)], -1)
+
+    def transition(self, state, action):
+        place, velocity = state.chunk(2, -1)
+        for _ in range(3):
+            reach = (place.square() + place.roll(3, -1).square() + 1e-9).sqrt()
+            pull = self.stiffness * torch.relu(reach - 0.3) * place / reach
+            velocity = velocity + 0.01 * (5 * action.tanh() - pull - 0.5 * velocity)
+            place = place + 0.01 * velocity
+        return endless(torch.cat([place, velocity], -1), (place - 0.2).square().sum(-1))

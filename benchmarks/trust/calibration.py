@@ -1,6 +1,6 @@
 """Whether intervals, bounds, `hybrid` and verdicts hold at the batch sizes that people train with.
 
-    python -m benchmarks.trust.calibration [--batches 128] [--only WORD ...] [--results FILE]
+    python -m benchmarks.trust.calibration [--batches 768] [--only WORD ...] [--results FILE]
 
 Each case is held against a large independent batch. Its rows are added to FILE, and the tables are
 made from all that FILE holds, so that cases can be measured in separate runs.
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.stats import binom
+from scipy.stats import binom, sem
 
 import gradsweep
 from benchmarks.problems import TRUTH_SEED
@@ -28,24 +28,29 @@ from gradsweep.tasks.api.analysis import plan_analysis
 from gradsweep.tasks.api.source import Passes
 from gradsweep.tasks.backends.recording.recorder import RecordingCache
 from gradsweep.tasks.spec.settings import Settings
+from gradsweep.tasks.stats.pool import Pool
 
 NAMES = ["score", "pathwise", "score_cv", "hybrid"]
-SIZES = {32: 1.0, 64: 0.75, 256: 0.5}  # With each one's share of the batches.
-LARGE, POOL, Z = 32768, 20, 1.96
+SIZES = {32: 1.0, 64: 1.0, 256: 0.5}  # With each one's share of the batches.
+POOL, Z = 20, 1.96
 OWN = {"estimators": NAMES, "curvature": [], "backend": "native"}
 QUANTITIES = ["loss", "variance", "mse", "noise_scale", "true_cosine"]
 RECORDINGS = RecordingCache()
 
 
-def planned(case, n, seed, check=True):
+def planned(case, n, seed, check=True, pool=None):
     """The stages of `analyze`. The quick checks are taken to have passed."""
     settings = Settings(**case.settings | OWN, trajectories=n, block=n, seed=seed, check=check)
     known = {"value": case.value, "recordings": RECORDINGS, "failures": ()}
-    return plan_analysis(case.env, case.policy, settings, **known)
+    return plan_analysis(
+        case.env, case.policy, settings, **known, earlier=pool.updates if pool else ()
+    )
 
 
 def truth_of(case):
-    large = {"trajectories": LARGE // (4 if case.robot else 1), "block": 1024, "check": False}
+    """It takes very many trajectories to measure the bias of falls that nearly cancel."""
+    count = 2**13 if case.robot else 2**15 if case.continuous else 2**19
+    large = {"trajectories": count, "block": 1024, "check": False}
     settings = case.settings | OWN | large | {"seed": TRUTH_SEED}
     result = gradsweep.analyze(case.env, case.policy, value=case.value, **settings)
     variance, means = result.variance.to_series(), result.gradient.values
@@ -60,17 +65,27 @@ def truth_of(case):
     return {"gradient": gradient, "signal": signal, "bias": bias, "result": result}
 
 
-def single_batches(case, n, count):
-    """The results of each entry point. A `Window` has all but the search of the code for jumps."""
-    found = defaultdict(list)
+def judged_batches(case, n, count):
+    """The results of each entry point. A `Window` has all but the search of the code for jumps.
+
+    Where the case has a soft twin, the pooled run begins on that.
+    """
+    found, pool = defaultdict(list), Pool(POOL)
+    for seed in range(POOL if case.soft and n == 32 else 0):
+        analysis = planned(replace(case, env=case.soft), n, TRUTH_SEED + 1 + seed, pool=pool)
+        pool.add(analysis.estimate(analysis.rollout(range(1)), (), None).result)
     for seed in range(count):
         analysis = planned(case, n, seed)
         stats = analysis.rollout(range(1))
-        if not case.robot or seed < count / 3:  # There the search costs far more than the batch.
+        # The search for a jump that is there costs far more than the batch.
+        if (case.continuous and not case.robot) or seed < count / 3:
             found["analyze"].append(analysis.estimate(stats, (), analysis.find_jumps(stats)))
         found["Window"].append(analysis.estimate(stats, (), None))
         if n == 64:
             found["unchecked"].append(planned(case, n, seed, False).estimate(stats, (), None))
+        if n == 32:
+            found["pooled"].append(planned(case, n, seed, pool=pool).estimate(stats, (), None))
+            pool.add(found["pooled"][-1].result)
     return {entry: [x.result.values for x in estimates] for entry, estimates in found.items()}
 
 
@@ -90,35 +105,39 @@ def update(window, case, seed):
     return {name: x.values for name, x in window.backward("hybrid").items()}
 
 
-def pooled_run(case, count, alone):
-    """Where the case has a soft twin, that runs first. `alone` is what seed 0 gave by itself."""
-
-    def window():
-        return gradsweep.Window(case.policy, curvature=[], sigma=case.settings.get("sigma", 0.3))
-
-    first, own = update(window(), case, 0), window()
-    for name in ("mse", "mse_high", "variance_high", "alpha", "loss_se"):
-        np.testing.assert_allclose(first[name], alone[name], rtol=0.01, atol=1e-9, err_msg=name)
-    for seed in range(POOL if case.soft else 0):
-        update(own, replace(case, env=case.soft), TRUTH_SEED + 1 + seed)
-    return [update(own, case, seed) for seed in range(count)]
+def confirm(case, entries):
+    """That a real `Window` gives the same numbers, alone and as it pools."""
+    window = gradsweep.Window(case.policy, curvature=[], sigma=case.settings.get("sigma", 0.3))
+    for seed, own in enumerate(
+        entries["Window"][:1] + entries["pooled"][1 : 1 if case.soft else 4]
+    ):
+        real = update(window, case, seed)
+        for name in ("mse", "mse_high", "variance_high", "alpha", "loss_se"):
+            np.testing.assert_allclose(real[name], own[name], rtol=0.01, atol=1e-9, err_msg=name)
 
 
 def stacked(results):
     return {name: np.array([x[name] for x in results]) for name in results[0]}
 
 
-def true_errors(found, truth, n):
-    """Those of score and pathwise are exact, and that of score_cv is its mean variance.
+def true_errors(found, windows, truth, n):
+    """Each estimator's, and the standard error of hybrid's.
 
-    That of hybrid is measured, with the one of them that follows it best as a control variate.
+    Those of score and pathwise are exact, and that of score_cv is its mean variance. That of hybrid
+    is measured in `windows`, with the better of the first two as a control variate. The batches of
+    `found` are the first of those, and add what they differ by.
     """
-    squares = np.square(found["gradient"] - truth["gradient"]).sum(2).T
+    own, squares = (np.square(x["gradient"] - truth["gradient"]).sum(2).T for x in (found, windows))
     exact = truth["result"].variance.values[:2] / n + [0.0, truth["bias"]]
-    exact = np.append(exact, found["variance"][:, 2].mean() / n)
-    k = np.nanargmax(np.corrcoef(squares)[3, :3])
-    slope = np.cov(squares[3], squares[k])[0, 1] / squares[k].var(ddof=1)
-    return np.append(exact, squares[3].mean() - slope * (squares[k].mean() - exact[k]))
+    control = squares[exact.argmin()] - exact.min()
+    slope = np.clip(np.cov(squares[3], control)[0, 1] / control.var(ddof=1), 0, 1)
+    parts = squares[3] - slope * control, own[3] - squares[3, : own.shape[1]]
+    errors = [*exact, windows["variance"][:, 2].mean() / n, sum(map(np.mean, parts))]
+    return np.array(errors), np.hypot(*map(sem, parts))
+
+
+def error_of(name, errors):
+    return errors[NAMES.index(name)] if name in NAMES else np.inf
 
 
 def judge(found, truth, n, errors):
@@ -133,16 +152,19 @@ def judge(found, truth, n, errors):
         if name in exact:
             holds = (found[f"{name}_low"] <= exact[name]) & (exact[name] <= found[f"{name}_high"])
             known = np.isfinite(found[name]) & ~np.isnan(found[f"{name}_high"])
+            width = found[f"{name}_high"] / found[name]
         else:
             holds = abs(found[name] - symmetric[name]) <= Z * found[f"{name}_se"]
-            known = np.isfinite(found[f"{name}_se"])
+            known = np.isfinite(width := found[f"{name}_se"])
+            width = width * np.sqrt(n) / found["loss_std"] if name == "loss" else width
         if name != "loss":  # The others' variances depend on the batch, so they have no one truth.
             columns = [0, 1] if name in ("variance", "noise_scale") else [0, 1, 3]
-            holds, known = holds[:, columns], known[:, columns]
+            holds, known, width = (x[:, columns] for x in (holds, known, width))
         counts |= {f"{name} of": known.size, f"{name} known": known.sum()}
         counts[f"{name} holds"] = (holds & known).sum()
+        counts[f"{name} width"] = np.median(width[known].clip(max=1e9))
 
-    named = [errors[NAMES.index(x)] if x in NAMES else np.inf for x in found["recommended"]]
+    named = [error_of(x, errors) for x in found["recommended"]]
     bounds = [re.search(r"at most (\S+)\)", verdict) for verdict in found["verdict"]]
     return counts | {
         "batches": len(named),
@@ -159,26 +181,22 @@ def judge(found, truth, n, errors):
 def measure(name, batches):
     """A case without a jump needs fewer batches, since its errors have no rare extremes."""
     case = CASES[name]()
-    truth, rows, alone = truth_of(case), [], {}
+    truth, rows = truth_of(case), []
     for n, share in SIZES.items():
-        count = round(share * batches / (2 if case.continuous or case.robot else 1))
-        entries = single_batches(case, n, count)
-        alone[n], windows = entries["Window"][0], stacked(entries["Window"])
+        count = round(share * batches / (8 if case.robot else 4 if case.continuous else 1))
+        entries = judged_batches(case, n, count)
+        windows = stacked(entries["Window"])
         for entry, results in entries.items():
-            found = stacked(results)
-            errors = true_errors(found if len(results) == count else windows, truth, n)
-            rows.append({"entry": entry, "n": n} | judge(found, truth, n, errors))
-            rows[-1] |= {} if len(results) == count else {"hybrid": np.nan}
-
-    run = pooled_run(case, POOL + batches // 2, alone[32])
-    errors, found = true_errors(stacked(run), truth, 32), stacked(run[POOL:])
-    answers = (x["recommended"].item() for x in run)
-    good = [x in NAMES and errors[NAMES.index(x)] <= 1.5 * errors.min() for x in answers]
-    lag = np.argmax(good) + 1 if case.soft else np.nan
-    answer = pd.Series(found["recommended"]).mode()[0]
-    rows.append(
-        {"entry": "pooled", "n": 32, "lag": lag, "answer": answer} | judge(found, truth, 32, errors)
-    )
+            pooled = entry == "pooled"
+            found = stacked(results[POOL - 1 if pooled else 0 :])
+            errors, se = true_errors(found, found if pooled else windows, truth, n)
+            row = {"entry": entry, "n": n, "hybrid_se": se / errors[:2].min()}
+            rows.append(row | judge(found, truth, n, errors))
+            if pooled:
+                confirm(case, entries)
+                good = [error_of(x["recommended"], errors) <= 1.5 * errors.min() for x in results]
+                rows[-1]["lag"] = np.argmax(good) + 1 if case.soft else np.nan
+                rows[-1]["answer"] = pd.Series(found["recommended"]).mode()[0]
     return pd.DataFrame(rows).assign(case=name, continuous=case.continuous)
 
 
@@ -203,25 +221,30 @@ def report(rows):
     rows = rows.assign(batch=rows.entry + ", " + rows.n.astype(str))
     show(rows.groupby("case").apply(shares).loc[order])
     show(rows.groupby("batch").apply(shares).loc[rows.batch.unique()])
-    ratios = rows.pivot(index="case", columns="batch", values="hybrid")
+    widths = rows.groupby("batch")[[f"{name} width" for name in QUANTITIES]].median()
+    show(widths.loc[rows.batch.unique()].map("{:.3g}".format))
+    cells = rows.hybrid.map("{:.2f}".format) + rows.hybrid_se.map(" ± {:.2f}".format)
+    ratios = rows.assign(cell=cells.str.removesuffix(" ± 0.00")).set_index(["case", "batch"]).cell
     batches = [x for x in rows.batch.unique() if not x.startswith("unchecked")]
-    show(ratios.loc[order, batches].map("{:.2f}".format).replace("nan", ""))
+    show(ratios.unstack().loc[order, batches])
     pooled = rows[rows.entry == "pooled"].set_index("case").loc[order]
     good = (pooled.good / pooled.batches).map("{:.0%}".format)
     lag = pooled.lag.map(lambda x: f"{x:.0f}" if x > 0 else "")
     show(pd.DataFrame({"Answer": pooled.answer, "Within 1.5 times": good, "Lag": lag}))
     sound = rows[rows.continuous].groupby("batch").sum(numeric_only=True)
     print("False alarms:", (sound.alarms / sound.batches).map("{:.1%}".format).to_dict())
-    for name in QUANTITIES:
-        known, holds = rows[f"{name} known"], rows[f"{name} holds"]
-        for k in rows.index[(known >= 10) & (holds < 0.88 * known)]:
-            counts, chance = f"{holds[k]} of {known[k]}", binom.cdf(holds[k], known[k], 0.88)
-            print(f"Under 88%: {name}, {rows.case[k]}, {rows.batch[k]}: {counts}, p = {chance:.2f}")
+    aims = {x: (rows[f"{x} known"], rows[f"{x} holds"], 0.88) for x in QUANTITIES}
+    aims["bounds"] = rows.bounds, rows.bounds - rows.broken, 0.95
+    for name, (known, holds, aim) in aims.items():
+        for k in rows.index[(known >= 10) & (holds < aim * known)]:
+            counts, chance = f"{holds[k]} of {known[k]}", binom.cdf(holds[k], known[k], aim)
+            place = f"{name}, {rows.case[k]}, {rows.batch[k]}"
+            print(f"Under {aim:.0%}: {place}: {counts}, p = {chance:.2f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batches", type=int, default=128)
+    parser.add_argument("--batches", type=int, default=768)
     parser.add_argument(
         "--only", nargs="*", help="words in the cases' names; none measures nothing"
     )
