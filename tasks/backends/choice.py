@@ -1,6 +1,7 @@
 """Which backends may run a problem, fastest first. Only this file reads `backend` and `compile`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -13,9 +14,11 @@ from ..core.step import Start
 from ..spec.factories import resolved
 from ..spec.settings import BACKENDS, STEPS_THAT_REPAY_COMPILING, Settings
 from .eager import EagerBackend
-from .native.backend import NativeBackend
+from .native.backend import NativeBackend, kernel_calls
 from .recorded.backend import InductorBackend, RecordedBackend
 from .recording.recorder import Recorder, RecordingCache
+from .recording.step import RecordedStep
+from .recording.verify import SimulatorCall
 
 # A second or two of compiling, once on a machine, saves about 0.1 s in each analysis of this size.
 STEPS_FOR_NATIVE = 2**13
@@ -39,7 +42,7 @@ def choose_backends(
         return [resolved(asked)(problem), eager]
     if isinstance(problem.env, Wrapped) or asked == "jax":
         return [_jax_backend(problem), eager]
-    recorder, backends = Recorder(eager, recordings), list[Backend]()
+    recorder, backends = Recorder(eager, recordings, partial(_kernels, problem)), list[Backend]()
     if asked == "native" or (asked == "auto" and _native_repays(problem, repeats)):
         backends.append(NativeBackend(recorder))
     elif _requested(problem.settings) == "auto" and _native_fits(problem):
@@ -87,6 +90,13 @@ def _requested(settings: Settings) -> object:
 
 def _native_fits(problem: Problem) -> bool:
     return problem.actor.device.type == "cpu" and sum(problem.actor.sizes) <= WEIGHTS_FOR_NATIVE
+
+
+def _kernels(problem: Problem, step: RecordedStep) -> list[SimulatorCall]:
+    """Those of a long step, if they will be compiled anyway, with their adjoint."""
+    used = may_run_natively(problem) and _native_fits(problem) and is_long(step.simulator.program)
+    pathwise = problem.differentiable and problem.settings.estimators != ("score",)
+    return kernel_calls(step, problem.actor) if used and pathwise else []
 
 
 def _native_repays(problem: Problem, repeats: int) -> bool:

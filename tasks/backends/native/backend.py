@@ -1,6 +1,7 @@
 """Rollouts by generated C or CUDA, which stands in for a recorded step."""
 
 from collections.abc import Sequence
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ...compiler.jet_rules import jet_of
 from ...compiler.jets import Taylor, moving
 from ...compiler.native.cuda import bindings
+from ...core.actor import Actor
 from ...core.backend import Derivatives
 from ...core.backward import BackwardRule
 from ...core.precision import Precision
@@ -17,7 +19,9 @@ from ...core.trees import tensors
 from ...spec.errors import UnsupportedError
 from ..recording.recorder import Recorder
 from ..recording.step import RecordedStep
+from ..recording.verify import SimulatorCall
 from .rollout import NativeRollout
+from .stand_in import KernelCall
 from .step import NativeStep
 
 STEPS = WeakKeyDictionary[RecordedStep, NativeStep]()
@@ -60,7 +64,15 @@ class NativeBackend:
             bindings()
         elif {actor.device.type, torch.get_default_device().type} != {"cpu"}:
             raise UnsupportedError("it runs only on a CPU or an NVIDIA GPU")
-        recorded = self.recorder.step(start)
-        if recorded not in STEPS:
-            STEPS[recorded] = NativeStep(recorded, len(actor.weights), actor.dtype)
-        return STEPS[recorded]
+        return _translated(self.recorder.step(start), actor)
+
+
+def kernel_calls(step: RecordedStep, actor: Actor) -> list[SimulatorCall]:
+    """What can stand in for the step's simulators while they are verified."""
+    return [partial(KernelCall.apply, x) for x in _translated(step, actor).simulators]
+
+
+def _translated(step: RecordedStep, actor: Actor) -> NativeStep:
+    if step not in STEPS:
+        STEPS[step] = NativeStep(step, len(actor.weights), actor.dtype)
+    return STEPS[step]

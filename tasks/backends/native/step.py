@@ -11,6 +11,7 @@ from torch import Tensor
 from ...compiler.native.contraction import Contraction
 from ...compiler.native.function import Function
 from ...compiler.native.kernel import NativeKernel, Stage
+from ...compiler.program import collector_paused
 from ...core.declining import Attempt
 from ...core.notices import announced
 from ...core.trees import tensors
@@ -31,7 +32,8 @@ class Compiled:
     def require(self, job: str, check: Callable[[], None]) -> None:
         """The first use of each kernel compiles and verifies it. A refusal stands from then on."""
         if job not in self.verdicts:
-            with Attempt() as attempt, announced(f"compiling and verifying a kernel ({job})"):
+            work = f"compiling and verifying a kernel ({job})"
+            with Attempt() as attempt, announced(work), collector_paused():
                 check()
             self.verdicts[job] = attempt
         if (verdict := self.verdicts[job]).failure:

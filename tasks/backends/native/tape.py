@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...compiler.native.function import flat
+from ...compiler.native.function import Function, flat
 from ...compiler.native.kernel import records
 from ...compiler.native.probe import KernelProbe
 from ...compiler.program import TensorType
@@ -44,9 +44,13 @@ class Tape:
         """The policy's, if they are kept."""
         self.substeps: list[Ports] = [{} for _ in step.simulators]
         """Each simulator's activations, if they are kept. A last step's own never are."""
+        self.goes_back = False
+        self._probes: dict[Function, KernelProbe] = {}
+        """Those whose replay waits to verify the adjoint too."""
 
     def keep_activations(self) -> None:
-        """Call it before the forward pass."""
+        """Call it before the forward pass, if a backward pass will follow."""
+        self.goes_back = True
         self.activations = self._room_for(self.step.policy)
         self.substeps[0] = self._room_for(self.step.simulators[0])
 
@@ -80,8 +84,13 @@ class Tape:
         weights: Sequence[Tensor] = (),
     ) -> None:
         def on_this_tape() -> None:
-            examples = list(map(self._example, inputs, piece.function.input_types))
-            check(KernelProbe(piece.function, examples, weights, piece.constants))
+            function = piece.function
+            examples = list(map(self._example, inputs, function.input_types))
+            with_graph = job == "adjoint" or self.goes_back
+            fresh = KernelProbe(function, examples, weights, piece.constants, with_graph)
+            check(probe := self._probes.pop(function, fresh))
+            if self.goes_back and job == "values":
+                self._probes[function] = probe
 
         piece.compiled.require(job, on_this_tape)
 

@@ -21,7 +21,7 @@ from ...core.trees import tree_map
 from ...spec.errors import UnsupportedError
 from ..eager import EagerBackend
 from .step import RecordedStep
-from .verify import verify
+from .verify import Kernels, verify
 
 STEP_METHODS = ("transition", "observe", "forward", "differentiable")
 # A robot runs this many in a few steps, and a whole horizon of them takes longer than compiling.
@@ -47,8 +47,8 @@ class RecordingCache:
 class Recorder:
     """The user's code runs first, so state that it hides has not been touched by a recording."""
 
-    def __init__(self, eager: EagerBackend, cache: RecordingCache) -> None:
-        self.eager, self.problem, self.cache = eager, eager.problem, cache
+    def __init__(self, eager: EagerBackend, cache: RecordingCache, kernels: Kernels) -> None:
+        self.eager, self.problem, self.cache, self.kernels = eager, eager.problem, cache, kernels
         self.failure = "the environment is stateful" if self.problem.stateful else ""
         if isinstance(self.problem.policy, JaxPolicy):
             self.failure = "the policy is written in JAX"
@@ -103,7 +103,7 @@ class Recorder:
                 self._require_unchanged(self._run_users_code(start), self._python_state())
             assert self.eager.spare is not None
             with collector_paused():
-                verify(step, self.eager.spare)
+                verify(step, self.eager.spare, self.kernels)
             verified.add((step.outline, horizon))
             known.add(step.outline)
         return step, state

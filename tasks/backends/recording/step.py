@@ -1,6 +1,6 @@
 """The policy's and the simulator's half of a step, recorded from the user's code."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,6 +48,10 @@ class Recording:
         # A long step's graph is large, and nothing more is asked of it.
         bare = [x.detach().requires_grad_(x.requires_grad) for x in _flatten(self.result)]
         self.result = refilled(self.result, bare)
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = self.program.module(*inputs, *self.constants)
+        return outputs
 
     def first_change(self, other: "Recording") -> Operation | None:
         """The first of the other's operations that differs, or reads a constant that does."""

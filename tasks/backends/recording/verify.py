@@ -1,10 +1,14 @@
 """Hold a recorded step to a rollout of the user's own code, in values and gradients.
 
 Each step starts again from the user's values, so that chaos cannot amplify rounding.
+
+A long step takes long to replay, so its compiled kernels are put to the same test first. They add
+in another order, and may fail by rounding alone. Only then does the replay decide.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import zip_longest
 
 import torch
@@ -14,6 +18,8 @@ from ...compiler.kernel import Group
 from ...compiler.sources import defined_at, located
 from ...core.autograd import pull_back
 from ...core.backward import PLAIN
+from ...core.declining import Attempt
+from ...core.distributions import DistParams
 from ...core.torch_private import pytree_paths
 from ...core.trees import Tree, choose, tensors
 from ...spec.errors import UnsupportedError
@@ -25,20 +31,41 @@ TOLERANCE = 0.6
 
 Pair = tuple[Tensor, Tensor]
 """What the recording gives, and what the user's code gave."""
+SimulatorCall = Callable[..., Sequence[Tensor]]
+Kernels = Callable[[RecordedStep], Sequence[SimulatorCall]]
+"""Gives a compiled form of each of a step's simulators, or nothing."""
 
 
-def verify(step: RecordedStep, reference: AutogradRollout) -> None:
+def verify(step: RecordedStep, reference: AutogradRollout, kernels: Kernels) -> None:
     """Raises `UnsupportedError` if they differ."""
     inputs = [tensors(x) for x in zip(reference.carries, reference.memories, strict=True)]
     for carry, later in zip(reference.carries[1:], inputs[1:], strict=True):
         _require_same_entries(reference.carries[0].state, carry.state)
         _require_same_types(later, inputs[0])
+    expected = cache(lambda: reference.vjp(PLAIN).cotangent)
+    first_wrong_step = partial(_first_wrong_step, step, reference, inputs, expected)
+    with Attempt():
+        if (calls := kernels(step)) and first_wrong_step(calls) is None:
+            return
+    if (wrong := first_wrong_step(step.recordings[1:])) is not None:
+        raise _other_values(step, reference, wrong)
+
+
+def _first_wrong_step(
+    step: RecordedStep,
+    reference: AutogradRollout,
+    inputs: list[list[Tensor]],
+    expected: Callable[[], DistParams | None],
+    simulators: Sequence[SimulatorCall],
+) -> int | None:
+    """By its values. If those are all right, it raises for other gradients."""
     weights = torch.where(reference.alive, reference.cost_weights, 0.0)
     found, carried, values = list[Group](), list[Tensor | None](), list[list[Pair]]()
     # From the last step back, so that the graph of only one is in memory beside the user's.
     for t in reversed(range(len(inputs))):
         leaves = [x.detach().contiguous().requires_grad_(x.requires_grad) for x in inputs[t]]
-        decided, dist_params, reward, following = _replayed(step, reference, t, leaves)
+        simulator = simulators[-1 if t + 1 == len(inputs) else 0]
+        decided, dist_params, reward, following = _replayed(step, simulator, reference, t, leaves)
         following, later = (following, inputs[t + 1]) if carried else ([], [])
         own = [*decided, reward, *following]
         users = [*reference.dist_params[t], reference.rewards[t], *later]
@@ -50,26 +77,29 @@ def verify(step: RecordedStep, reference: AutogradRollout) -> None:
         pulled = list(pull_back([reward, *following], given, [*dist_params, *leaves]))
         found.insert(0, pulled[: len(dist_params)])
         carried = pulled[len(dist_params) :]
-    if (wrong := _first_wrong_step(values)) is not None:
-        raise _other_values(step, reference, wrong)
-    if reference.problem.differentiable and not _same_cotangents(found, reference):
+    if (wrong := _first_unequal(values)) is not None:
+        return wrong
+    if reference.problem.differentiable and not _same_cotangents(
+        found, expected(), reference.alive
+    ):
         raise _other_gradients(reference)
+    return None
 
 
 def _replayed(
-    step: RecordedStep, reference: AutogradRollout, t: int, inputs: list[Tensor]
+    step: RecordedStep,
+    simulator: SimulatorCall,
+    reference: AutogradRollout,
+    t: int,
+    inputs: list[Tensor],
 ) -> tuple[Sequence[Tensor], list[Tensor], Tensor, list[Tensor]]:
     """The policy's output, the same with the user's values, the reward and the next inputs."""
     noise, parts = reference.start.noise, len(reference.dist_params[t])
     states, edge = (len(tensors(x)) for x in (reference.carries[t].state, reference.carries[t]))
     carry, memory = inputs[:edge], inputs[edge:]
-    fixed = [*reference.problem.actor.weights.values(), *step.policy.constants]
-    decided = step.policy.program.module(*carry[states:-1], *memory, *fixed)
+    decided = step.policy(*carry[states:-1], *memory, *reference.problem.actor.weights.values())
     dist_params = _forced(decided[:parts], reference.dist_params[t])
-    simulator = step.last if t + 1 == len(noise) else step.simulator
-    *moved, _, reward = simulator.program.module(
-        *carry, *dist_params, noise[t], *simulator.constants
-    )
+    *moved, _, reward = simulator(*carry, *dist_params, noise[t])
     return decided[:parts], dist_params, reward, [*moved, *decided[parts:]]
 
 
@@ -82,7 +112,7 @@ def _forced(found: Sequence[Tensor], expected: Sequence[Tensor]) -> list[Tensor]
     return forced
 
 
-def _first_wrong_step(values: list[list[Pair]]) -> int | None:
+def _first_unequal(values: list[list[Pair]]) -> int | None:
     """Each tensor is compared at all steps together, so a GPU is waited for only once."""
     right = torch.ones(len(values), dtype=torch.bool, device=values[0][0][0].device)
     for pairs in zip_longest(*values):  # The last step has no next inputs.
@@ -91,14 +121,13 @@ def _first_wrong_step(values: list[list[Pair]]) -> int | None:
     return next((t for t, same in enumerate(right.tolist()) if not same), None)
 
 
-def _same_cotangents(found: Sequence[Group], reference: AutogradRollout) -> bool:
-    expected = reference.vjp(PLAIN).cotangent
+def _same_cotangents(found: Sequence[Group], expected: DistParams | None, alive: Tensor) -> bool:
     reached = any(x is not None for parts in found for x in parts)
     if expected is None or not reached:
         return expected is None and not reached
     for parts, whole in zip(zip(*found, strict=True), expected, strict=True):
         own = torch.stack([torch.zeros_like(whole[:, 0]) if x is None else x for x in parts], 1)
-        if not _close(*(choose(reference.alive, x, 0.0)[None] for x in (own, whole))):
+        if not _close(*(choose(alive, x, 0.0)[None] for x in (own, whole))):
             return False
     return True
 

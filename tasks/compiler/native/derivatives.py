@@ -69,14 +69,19 @@ def adjoint(
     seeds: Sequence[Seed], sources: Iterable[Node], weights: bool = False
 ) -> dict[Node, Cotangent]:
     """The cotangent of each node that depends on the sources, or on the weights if asked."""
-    sweep = _Sweep(seeds, set(sources))
-    nodes = ancestors([*sweep.terms, *sweep.idle], bystanders=True)
+    nodes = ancestors([x for seed in seeds for x in (seed.node, *seed.bystanders)], bystanders=True)
+    inside, sweep = scopes(nodes), _Sweep(seeds, moved_by(sources, nodes, weights))
+    return sweep.back([x for x in nodes if x not in inside])
+
+
+def moved_by(sources: Iterable[Node], nodes: Sequence[Node], weights: bool = False) -> set[Node]:
+    """The sources, and those of some `ancestors` that may have a derivative in them."""
+    moving = set(sources)
     for node in nodes:
         own = node.op == "carry" or (weights and reads_weights(node))
-        if _passes(node) and (own or not sweep.moving.isdisjoint(node.args)):
-            sweep.moving.add(node)
-    inside = scopes(nodes)
-    return sweep.back([x for x in nodes if x not in inside])
+        if _passes(node) and (own or not moving.isdisjoint(node.args)):
+            moving.add(node)
+    return moving
 
 
 class _Sweep:

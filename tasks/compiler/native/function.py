@@ -25,7 +25,7 @@ from torch import Tensor
 
 from ...spec.errors import UnsupportedError
 from ..expansion import decomposed
-from ..program import Program, TensorType, slots_in
+from ..program import Program, TensorType, collector_paused, slots_in
 from .derivatives import Cotangent, Jets, Seed, adjoint
 from .emitter import Ahead
 from .graph import (
@@ -60,6 +60,7 @@ class Function:
     about the entries of the `learned` constants.
     """
 
+    @collector_paused()
     def __init__(
         self,
         program: Program,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...core.memory import CACHE_LINE, large_buffer
 from ...spec.errors import UnsupportedError
+from ..program import collector_paused
 from . import cuda
 from .emitter import FALLBACK, Ahead, CSource, emit
 from .graph import Address, Node
@@ -56,6 +57,7 @@ class NativeKernel:
     tile needs that. A GPU cannot stop to ask, so it compiles both.
     """
 
+    @collector_paused()
     def __init__(
         self,
         stores: Mapping[str, Node | None],

@@ -19,7 +19,6 @@ from ..program import (
     Slot,
     TensorType,
     aten,
-    collector_paused,
     renamed,
     slots_in,
 )
@@ -72,7 +71,6 @@ MOVES = frozenset(
 """The operations that only move entries, and so run on symbols as they are."""
 
 
-@collector_paused()
 def lower(
     program: Program, rows: int, weights: int, constants: Sequence[Tensor], learned: Collection[int]
 ) -> Lowered:

@@ -1,6 +1,7 @@
 """Run one step of a function's kernels on plain tensors, and hold them to its program."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -31,8 +32,10 @@ class KernelProbe:
         inputs: Sequence[Tensor],
         weights: Sequence[Tensor],
         constants: Sequence[Tensor],
+        with_graph: bool = False,
     ) -> None:
-        self.function, self.inputs = function, inputs
+        """`verify_adjoint` needs the replay `with_graph`, which then serves `verify_values` too."""
+        self.function, self.inputs, self.with_graph = function, inputs, with_graph
         self.weights, self.constants = [x.detach() for x in weights], constants
         self.tables = function.tables(constants)
         self.device, self.generator = function.target.device, torch.Generator().manual_seed(0)
@@ -61,11 +64,10 @@ class KernelProbe:
         return self._run(lambda x: [self.function.jet.bind(x)], given, wanted, direction)
 
     def verify_values(self) -> None:
-        self.require_close(self.values(), self.program(self.inputs, self.weights), "values")
+        self.require_close(self.values(), self._replay[1], "values")
 
     def verify_adjoint(self) -> None:
-        leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in self.inputs]
-        outputs = self.program(leaves, self.weights)
+        leaves, outputs = self._replay
         cotangents = self.cotangents(outputs)
         found, moving = self.adjoint(cotangents), list(self.function.inputs)
         expected = pull_back(outputs, cotangents, [leaves[k] for k in moving])
@@ -105,6 +107,13 @@ class KernelProbe:
     def program(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
         with torch.enable_grad():
             return self.function.program.module(*inputs, *weights, *self.constants)
+
+    @cached_property
+    def _replay(self) -> tuple[list[Tensor], Any]:
+        leaves = [
+            x.clone().requires_grad_(self.with_graph and x.is_floating_point()) for x in self.inputs
+        ]
+        return leaves, self.program(leaves, self.weights)
 
     def cotangents(self, outputs: Sequence[Tensor]) -> list[Tensor | None]:
         return [

@@ -5,7 +5,7 @@ iteration follows the same wiring, so a `Repeat` computes what the operations di
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ LARGEST_SLICED_CONSTANT = 64
 # This many operations in a row mark a place in a loop's body.
 CONTEXT = 8
 MOST_CANDIDATES = 8
+SELECT = aten.select.int
 
 
 @dataclass
@@ -63,8 +64,8 @@ def rolled(program: Program, constants: Mapping[Slot, Tensor]) -> tuple[list[Any
 
 
 def _overwrites(x: Operation) -> bool:
-    reshapes = torch.Tag.inplace_view in x.func.tags
-    return writes_in_place(x.func) and not reshapes and isinstance(x.results, Slot)
+    writes = writes_in_place(x.func) and isinstance(x.results, Slot)
+    return writes and torch.Tag.inplace_view not in x.func.tags
 
 
 def _renamed(x: Operation, names: Mapping[Slot, Slot]) -> Operation:
@@ -96,11 +97,11 @@ class _RepeatFinder:
                 self.roots |= dict.fromkeys(self.made[k], self._root(self.reads[k][0]))
         kinds: dict[object, int] = {}
         self.kinds = np.array([kinds.setdefault(self._kind(x), len(kinds)) for x in operations])
-        changes = np.zeros(len(operations) + 2, np.int64)
+        changes = [0] * (len(operations) + 2)
         for slot in self.places.keys() & self.last.keys():
             changes[self._position(slot) + 1] += (size := layouts[slot].shape.numel())
             changes[self.last[slot] + 1] -= size
-        self.live = changes.cumsum()
+        self.live = np.cumsum(changes)
         """The entries that pass from earlier operations to each one or later ones."""
 
     def items(self, first: int = 0, stop: int | None = None) -> list[Any]:
@@ -116,13 +117,20 @@ class _RepeatFinder:
 
     def _kind(self, x: Operation) -> object:
         """All but which tensors it reads. `select` may pick another entry in each iteration."""
-        args = x.args[:2] if x.func is aten.select.int else x.args
-        return x.func, self._described(args), self._described(list(x.kwargs.items()))
+        args = x.args[:2] if x.func is SELECT else x.args
+        return id(x.func), self._described(args), self._described(x.kwargs.items())
 
-    def _described(self, x: Any) -> object:
-        if isinstance(x, list | tuple):
-            return tuple(map(self._described, x))
-        return self.layouts[x] if isinstance(x, Slot) else repr(x)
+    def _described(self, parts: Iterable[Any]) -> object:
+        """Other numbers than integers go by their text, since 1, 1.0 and True are equal."""
+        found = list[object]()
+        for x in parts:
+            if type(x) is Slot:
+                found.append(self.layouts[x])
+            elif type(x) is int:
+                found.append(x)
+            else:
+                found.append(self._described(x) if isinstance(x, (list, tuple)) else repr(x))
+        return tuple(found)
 
     def _root(self, x: Slot) -> Slot:
         return self.roots.get(x, x)
@@ -158,7 +166,7 @@ class _RepeatFinder:
         names: dict[Slot, Slot] = {}
         for k in range(start, start + period):
             x, copies = self.operations[k], range(k, stop, period)
-            if x.func is aten.select.int and len({self.operations[j].args[2] for j in copies}) > 1:
+            if x.func is SELECT and len({self.operations[j].args[2] for j in copies}) > 1:
                 if any(self._position(self.reads[j][0]) >= start for j in copies):
                     return None
                 lifted += copies

@@ -28,7 +28,7 @@ def every_step_is_long(monkeypatch):
 def test_only_the_first_steps_are_verified(monkeypatch):
     lengths, verify = [], recorder.verify
     monkeypatch.setattr(
-        recorder, "verify", lambda step, run: (lengths.append(len(run.rewards)), verify(step, run))
+        recorder, "verify", lambda *xs: (lengths.append(len(xs[1].rewards)), verify(*xs))
     )
     assert_agree(Springs(limit=1.0), perceptron(), 1e-9, value=lambda x: x[:, 0] ** 2, discount=0.9)
     assert lengths == [2]
