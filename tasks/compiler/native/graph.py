@@ -264,8 +264,9 @@ def ancestors(nodes: Iterable[Node], bystanders: bool = False) -> list[Node]:
 
     For a node inside a loop, that leaves out earlier iterations.
     """
-    found, ended = set(nodes), set[Loop]()
-    pending = list(found)
+    found = set(nodes)
+    # Known from the start, since the order in which the nodes are met differs between processes.
+    pending, ended = list(found), {loop_of(x) for x in found if x.op in LOOP_RESULTS}
     while pending:
         node = pending.pop()
         sources = node.args
