@@ -44,9 +44,9 @@ class _Probe(KernelProbe):
     def verify_jet(self):
         KernelProbe(self.function, _moved(self.inputs, DEVICE), [], self.constants).verify_jet()
 
-    def _run(self, stages, given, wanted, direction=()):
+    def _run(self, stage, given, wanted, direction=()):
         given = _moved({"x": self.inputs} | given, DEVICE)
-        return _moved(super()._run(stages, given, wanted, direction), "cpu")
+        return _moved(super()._run(stage, given, wanted, direction), "cpu")
 
 
 def autograd_adjoint(function, inputs, cotangents):

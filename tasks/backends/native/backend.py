@@ -59,17 +59,21 @@ class NativeBackend:
         return self.recorder.step(start).precision, None
 
     def _step(self, start: Start) -> NativeStep:
-        actor = self.problem.actor
-        if actor.device.type == "cuda" and not torch.version.hip:
-            bindings()
-        elif {actor.device.type, torch.get_default_device().type} != {"cpu"}:
-            raise UnsupportedError("it runs only on a CPU or an NVIDIA GPU")
+        _require_device(actor := self.problem.actor)
         return _translated(self.recorder.step(start), actor)
 
 
 def kernel_calls(step: RecordedStep, actor: Actor) -> list[SimulatorCall]:
     """What can stand in for the step's simulators while they are verified."""
+    _require_device(actor)
     return [partial(KernelCall.apply, x) for x in _translated(step, actor).simulators]
+
+
+def _require_device(actor: Actor) -> None:
+    if actor.device.type == "cuda" and not torch.version.hip:
+        bindings()
+    elif {actor.device.type, torch.get_default_device().type} != {"cpu"}:
+        raise UnsupportedError("it runs only on a CPU or an NVIDIA GPU")
 
 
 def _translated(step: RecordedStep, actor: Actor) -> NativeStep:

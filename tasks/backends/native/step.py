@@ -59,7 +59,7 @@ class Piece:
     def stage(self, job: str, ports: dict[str, Tensor]) -> Stage:
         """`job` is "values", "adjoint" or "jet"."""
         if job == "adjoint":
-            return self.function.adjoint_stages(ports | self.tables)[0]
+            return self.function.adjoint_stage(ports | self.tables)
         kernel: NativeKernel = getattr(self.function, job)
         return kernel.bind(ports | self.tables)
 

@@ -79,7 +79,10 @@ class Recorder:
         # This also lets a policy fill its caches, after which an earlier recording may fit.
         distribution, *_ = actor.forward(carry.observation, memory, len(carry.alive))
         if not distribution.gaussian:
-            raise UnsupportedError("the policy's distribution draws random numbers of its own")
+            raise UnsupportedError(
+                "the policy's distribution draws random numbers of its own. "
+                "Return a `Normal`, or (mean, std)"
+            )
         state = self._python_state()
         if step := self.cache.steps.get((state.objects, key)):
             return step

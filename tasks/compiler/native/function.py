@@ -173,12 +173,12 @@ class Function:
     def adjoint(self) -> NativeKernel:
         return self.backward_kernel(self._cotangents)
 
-    def adjoint_stages(self, ports: Mapping[str, Tensor]) -> list[Stage]:
+    def adjoint_stage(self, ports: Mapping[str, Tensor]) -> Stage:
         """Activations that `ports` lacks are computed again, just before they are read."""
         if ports.keys() >= {*self.activations.values()}:
-            return [self.adjoint.bind(ports)]
+            return self.adjoint.bind(ports)
         ports = {**ports, **records(self.activations, self.real)}
-        return [self.adjoint.bind(ports, before=self.values.bind(ports))]
+        return self.adjoint.bind(ports, before=self.values.bind(ports))
 
     def backward_kernel(self, stores: dict[str, Node]) -> NativeKernel:
         """One that reads the activations from their ports."""

@@ -43,7 +43,7 @@ class KernelProbe:
     def values(self) -> list[Tensor]:
         function, wanted = self.function, {"y": self.function.output_types}
         with function.watching_faults(1, function.rows) as faults:
-            return self._run(lambda x: [function.values.bind(x | faults)], {}, wanted)[0]
+            return self._run(lambda x: function.values.bind(x | faults), {}, wanted)[0]
 
     def adjoint(self, cotangents: Group) -> list[Tensor]:
         function = self.function
@@ -54,14 +54,14 @@ class KernelProbe:
                 "hy": [torch.full((), x is not None) for x in cotangents],
                 "hx": [torch.full((), False)] * len(self.inputs),
             }
-        return self._run(function.adjoint_stages, given, {"gx": function.input_types})[0]
+        return self._run(function.adjoint_stage, given, {"gx": function.input_types})[0]
 
     def jet(
         self, firsts: Sequence[Tensor], seconds: Sequence[Tensor], direction: Sequence[Tensor] = ()
     ) -> list[list[Tensor]]:
         types = self.function.output_types
         given, wanted = {"dx": firsts, "ddx": seconds}, {"dy": types, "ddy": types}
-        return self._run(lambda x: [self.function.jet.bind(x)], given, wanted, direction)
+        return self._run(self.function.jet.bind, given, wanted, direction)
 
     def verify_values(self) -> None:
         self.require_close(self.values(), self._replay[1], "values")
@@ -148,7 +148,7 @@ class KernelProbe:
 
     def _run(
         self,
-        stages: Callable[[dict[str, Tensor]], list[Stage]],
+        stage: Callable[[dict[str, Tensor]], Stage],
         given: dict[str, Any],
         wanted: dict[str, Any],
         direction: Sequence[Tensor] = (),
@@ -171,5 +171,5 @@ class KernelProbe:
                 ports[f"{prefix}{k}"] = port
                 views.append((port.T[:rows] if batched else port[:, 0]).view(shape))
             found.append(views)
-        run(stages(ports), range(1), rows)
+        run([stage(ports)], range(1), rows)
         return found

@@ -8,15 +8,19 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from numerics import Springs, analyze, perceptron
+from numerics import DEVICE, Springs, analyze, perceptron
 from recordings import SMALL, Wrapped, assert_agree, assert_same
 
 from gradsweep.envs import Ant, PlanarHopper
 from gradsweep.policies import MLP
+from gradsweep.tasks.backends import choice
 from gradsweep.tasks.backends.recording import recorder
 from gradsweep.tasks.backends.recording.step import Recording
+from gradsweep.tasks.compiler.native.probe import KernelProbe
+from gradsweep.tasks.core.step import Carry
 
 pytestmark = pytest.mark.usefixtures("compilations")
+ON_A_CPU = pytest.mark.skipif(DEVICE != "cpu", reason="only there do kernels stand in")
 
 
 @pytest.fixture(autouse=True)
@@ -141,6 +145,56 @@ def test_a_decline_names_the_users_line(env, name):
     result = analyze(env(), perceptron(), curvature=[], step_search=False, check=False, **SMALL)
     assert result.backend == "eager"
     assert f"`{name}` at test_long_steps.py:{line}" in result.backend_note.item()
+
+
+class DetachedAtFirst(Springs):
+    def transition(self, state, action):
+        after, *outcome = super().transition(state, action)
+        return after if state.requires_grad else after.detach(), *outcome
+
+
+def natively(env):
+    own = {"curvature": [], "step_search": False, "check": False}
+    return analyze(env, perceptron(), **SMALL | own | {"backend": "native"})
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Of a simulator that is being verified, whose kernels may stand in for it."""
+    found, call = [], Recording.__call__
+
+    def counted(recording, *inputs):
+        found.extend([recording] * isinstance(recording.result[0], Carry))
+        return call(recording, *inputs)
+
+    monkeypatch.setattr(choice, "OPERATIONS_FOR_NATIVE", 0)
+    monkeypatch.setattr(Recording, "__call__", counted)
+    return found
+
+
+@ON_A_CPU
+def test_kernels_that_agree_with_the_users_code_spare_the_replay(replays):
+    assert natively(Springs(limit=1.0)).backend == "native"
+    assert not replays
+
+
+@ON_A_CPU
+def test_kernels_that_round_otherwise_leave_the_verdict_to_the_replay(replays, monkeypatch):
+    adjoint = KernelProbe.adjoint
+    monkeypatch.setattr(KernelProbe, "adjoint", lambda *xs: [x * (1 + 1e-8) for x in adjoint(*xs)])
+    assert natively(Springs(limit=1.0)).backend == "native"
+    assert replays
+
+
+@ON_A_CPU
+@pytest.mark.filterwarnings("ignore::gradsweep.GradsweepWarning")
+@pytest.mark.parametrize(
+    ("env", "fault"), [(Outside, "values"), (Hooked, "gradients"), (DetachedAtFirst, "gradients")]
+)
+def test_kernels_pass_no_step_that_the_replay_would_refuse(replays, env, fault):
+    result = natively(env())
+    assert result.backend == "eager"
+    assert f"gives other {fault}" in result.backend_note.item()
 
 
 def test_the_coarsest_type_is_followed_through_a_write_into_a_view():

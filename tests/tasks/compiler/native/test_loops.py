@@ -7,8 +7,9 @@ import pytest
 import torch
 from native_programs import agree, autograd_adjoint, check_all, compiled
 
+from gradsweep.envs import PlanarHopper
 from gradsweep.tasks.compiler.native import function as functions
-from gradsweep.tasks.compiler.native import repeats
+from gradsweep.tasks.compiler.native import kernel, repeats
 from gradsweep.tasks.compiler.native.graph import ancestors, loop_of
 from gradsweep.tasks.spec.errors import UnsupportedError
 
@@ -149,6 +150,17 @@ def test_the_source_does_not_grow_with_the_substeps():
     assert many.jet.workspace == few.jet.workspace
     assert many.adjoint.workspace == few.adjoint.workspace
     assert many.values.workspace <= 10 * few.values.workspace
+
+
+def test_the_source_does_not_depend_on_where_nodes_lie_in_memory(monkeypatch):
+    """Or a new process would miss the cache."""
+    env, sources, emit = PlanarHopper(substeps=3), set(), kernel.emit
+    inputs = [env.init(5, torch.Generator()), U[:, :3]]
+    function = compiled(lambda *xs: list(env.transition(*xs)), inputs).function
+    monkeypatch.setattr(kernel, "emit", lambda *xs: (sources.add(emit(*xs).text), emit({}))[1])
+    for _ in range(10):
+        type(function).values.func(function)
+    assert len(sources) == 1
 
 
 def test_numbers_that_no_longer_agree_between_substeps_do_not_fit():
