@@ -28,6 +28,8 @@ from .step import RecordedStep
 
 # A power of the precision's epsilon. The program runs the very operations that the user's did.
 TOLERANCE = 0.6
+# Each costs a few milliseconds, where a replay may cost seconds.
+MOST_NUDGES = 16
 
 Pair = tuple[Tensor, Tensor]
 """What the recording gives, and what the user's code gave."""
@@ -42,23 +44,56 @@ def verify(step: RecordedStep, reference: AutogradRollout, kernels: Kernels) -> 
     for carry, later in zip(reference.carries[1:], inputs[1:], strict=True):
         _require_same_entries(reference.carries[0].state, carry.state)
         _require_same_types(later, inputs[0])
+    compared = partial(_compared, step, reference, inputs)
     expected = cache(lambda: reference.vjp(PLAIN).cotangent)
-    first_wrong_step = partial(_first_wrong_step, step, reference, inputs, expected)
+
+    def right_rows(found: Sequence[Group]) -> Tensor:
+        return _same_cotangents(found, expected(), reference.alive)
+
     with Attempt():
-        if (calls := kernels(step)) and first_wrong_step(calls) is None:
+        if (calls := kernels(step)) and _kernels_pass(calls, compared, right_rows):
             return
-    if (wrong := first_wrong_step(step.recordings[1:])) is not None:
+    wrong, found = compared(step.recordings[1:])
+    if wrong is not None:
         raise _other_values(step, reference, wrong)
+    if reference.problem.differentiable and not right_rows(found).all():
+        raise _other_gradients(reference)
 
 
-def _first_wrong_step(
+def _kernels_pass(
+    calls: Sequence[SimulatorCall],
+    compared: Callable[[Sequence[SimulatorCall]], tuple[int | None, list[Group]]],
+    right_rows: Callable[[Sequence[Group]], Tensor],
+) -> bool:
+    wrong, found = compared(calls)
+    if wrong is not None:
+        return False
+    right, generator = right_rows(found), torch.Generator().manual_seed(0)
+    nudged = [partial(_nudged, x, generator) for x in calls]
+    for _ in range(MOST_NUDGES):
+        if not right.all():
+            right |= right_rows(compared(nudged)[1])
+    return bool(right.all())
+
+
+def _nudged(call: SimulatorCall, generator: torch.Generator, *inputs: Tensor) -> Sequence[Tensor]:
+    """With the inputs moved in their last bits. If rounding has put a trajectory on the other side
+    of a kink, that may put it back."""
+
+    def moved(x: Tensor) -> Tensor:
+        noise = torch.randn(x.shape, generator=generator, dtype=x.dtype)
+        return x * (1 + 2 * torch.finfo(x.dtype).eps * noise)
+
+    return call(*(moved(x) if x.is_floating_point() else x for x in inputs))
+
+
+def _compared(
     step: RecordedStep,
     reference: AutogradRollout,
     inputs: list[list[Tensor]],
-    expected: Callable[[], DistParams | None],
     simulators: Sequence[SimulatorCall],
-) -> int | None:
-    """By its values. If those are all right, it raises for other gradients."""
+) -> tuple[int | None, list[Group]]:
+    """The first step with other values, and each step's cotangents of the policy's output."""
     weights = torch.where(reference.alive, reference.cost_weights, 0.0)
     found, carried, values = list[Group](), list[Tensor | None](), list[list[Pair]]()
     # From the last step back, so that the graph of only one is in memory beside the user's.
@@ -77,13 +112,7 @@ def _first_wrong_step(
         pulled = list(pull_back([reward, *following], given, [*dist_params, *leaves]))
         found.insert(0, pulled[: len(dist_params)])
         carried = pulled[len(dist_params) :]
-    if (wrong := _first_unequal(values)) is not None:
-        return wrong
-    if reference.problem.differentiable and not _same_cotangents(
-        found, expected(), reference.alive
-    ):
-        raise _other_gradients(reference)
-    return None
+    return _first_wrong_step(values), found
 
 
 def _replayed(
@@ -112,24 +141,25 @@ def _forced(found: Sequence[Tensor], expected: Sequence[Tensor]) -> list[Tensor]
     return forced
 
 
-def _first_unequal(values: list[list[Pair]]) -> int | None:
+def _first_wrong_step(values: list[list[Pair]]) -> int | None:
     """Each tensor is compared at all steps together, so a GPU is waited for only once."""
     right = torch.ones(len(values), dtype=torch.bool, device=values[0][0][0].device)
     for pairs in zip_longest(*values):  # The last step has no next inputs.
         found, expected = map(torch.stack, zip(*filter(None, pairs), strict=True))
-        right[: len(found)] &= _close(found, expected).to(right.device)
+        right[: len(found)] &= _close(found, expected).all(1).to(right.device)
     return next((t for t, same in enumerate(right.tolist()) if not same), None)
 
 
-def _same_cotangents(found: Sequence[Group], expected: DistParams | None, alive: Tensor) -> bool:
+def _same_cotangents(found: Sequence[Group], expected: DistParams | None, alive: Tensor) -> Tensor:
+    """For each trajectory."""
     reached = any(x is not None for parts in found for x in parts)
+    same = alive.new_full([len(alive)], reached == (expected is not None))
     if expected is None or not reached:
-        return expected is None and not reached
+        return same
     for parts, whole in zip(zip(*found, strict=True), expected, strict=True):
         own = torch.stack([torch.zeros_like(whole[:, 0]) if x is None else x for x in parts], 1)
-        if not _close(*(choose(alive, x, 0.0)[None] for x in (own, whole))):
-            return False
-    return True
+        same &= _close(*(choose(alive, x, 0.0)[None] for x in (own, whole)))[0]
+    return same
 
 
 def _require_same_entries(first: Tree, later: Tree) -> None:
@@ -152,17 +182,17 @@ def _require_same_types(found: Sequence[Tensor], expected: Sequence[Tensor]) -> 
 
 
 def _close(found: Tensor, expected: Tensor) -> Tensor:
-    """For each entry of the first dimension. Non-finite entries must match, and the others agree
-    on the scale of their trajectory and of a typical one."""
-    if not expected.is_floating_point() or not expected.numel():
-        return (found == expected)[..., None].flatten(1).all(1)
+    """For each entry of the first two dimensions. Non-finite entries must match, and the others
+    agree on the scale of their trajectory and of a typical one."""
     found, expected = (x[..., None, None].flatten(2) for x in (found, expected))
+    if not expected.is_floating_point() or not expected.numel():
+        return (found == expected).all(2)
     finite = expected.isfinite()
     size = torch.where(finite, expected, 0.0).abs().amax(2, keepdim=True)
     typical = size.sort(1).values[:, (size.shape[1] - 1) // 2, None]
     allowed = torch.finfo(expected.dtype).eps ** TOLERANCE * (size + typical)
     close = torch.where(finite, (found - expected).abs() <= allowed, ~found.isfinite())
-    return close.flatten(1).all(1)
+    return close.all(2)
 
 
 def _other_values(step: RecordedStep, reference: AutogradRollout, t: int) -> UnsupportedError:

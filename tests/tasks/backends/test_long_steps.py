@@ -179,6 +179,22 @@ def test_kernels_that_agree_with_the_users_code_spare_the_replay(replays):
 
 
 @ON_A_CPU
+def test_a_trajectory_across_a_kink_is_tried_again_nearby(replays, monkeypatch):
+    adjoint, calls = KernelProbe.adjoint, []
+
+    def wrong_at_first(*arguments):
+        calls.append(found := adjoint(*arguments))
+        for x in filter(torch.is_floating_point, found):
+            x[0] *= 2 if len(calls) == 1 else 1
+        return found
+
+    monkeypatch.setattr(KernelProbe, "adjoint", wrong_at_first)
+    assert natively(Springs(limit=100.0)).backend == "native"
+    assert len(calls) >= 4  # Both steps, twice.
+    assert not replays
+
+
+@ON_A_CPU
 def test_kernels_that_round_otherwise_leave_the_verdict_to_the_replay(replays, monkeypatch):
     adjoint = KernelProbe.adjoint
     monkeypatch.setattr(KernelProbe, "adjoint", lambda *xs: [x * (1 + 1e-8) for x in adjoint(*xs)])
