@@ -5,7 +5,8 @@ Only numbers and the fixed texts of this package enter the source.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -64,8 +65,17 @@ class Ahead(NamedTuple):
     steps: int
 
 
-def emit(stores: dict[str, Node], ahead: Ahead | None = None, doubt: Node | None = None) -> CSource:
-    """All loads come before any store, so a port can be both read and written."""
+def emit(
+    stores: dict[str, Node],
+    ahead: Ahead | None = None,
+    doubt: Node | None = None,
+    records: Collection[str] = (),
+) -> CSource:
+    """All loads come before any store, so a port can be both read and written.
+
+    The `records` are ports that no other overlaps, and whose entries lie side by side. A loop
+    writes its history straight into one.
+    """
     roots = distinct([*stores.values(), *([doubt] if doubt else [])])
     nodes = ancestors(roots)
     # Numbers, and arrays that are only read entry by entry, need no copy of their own.
@@ -73,8 +83,17 @@ def emit(stores: dict[str, Node], ahead: Ahead | None = None, doubt: Node | None
     in_place = {
         x for x in nodes if x.op == "literal" or (x.op in ("load", "shared") and x.size > 1)
     }
-    emitter = _Emitter(scheduled(nodes, in_place - copied), roots)
-    return emitter.source(dict(zip(stores, roots, strict=False)), ahead, doubt and roots[-1])
+    stores, uses = dict(zip(stores, roots, strict=False)), Counter(roots)
+    uses.update(y for x in nodes for y in x.args)
+    uses.update(x.detail.next for x in nodes if x.op == "carry")
+    histories = {
+        x: port
+        for port, x in stores.items()
+        if port in records and x.op == "history" and uses[x] == 1 and x.dtype != torch.bool
+    }
+    emitter = _Emitter(scheduled(nodes, in_place - copied), roots, records, histories)
+    stores = {port: x for port, x in stores.items() if x not in histories}
+    return emitter.source(stores, ahead, doubt and roots[-1])
 
 
 def _by_address(x: Node) -> Sequence[Node]:
@@ -99,8 +118,16 @@ def _parts(items: Sequence[Item]) -> list[int]:
 
 
 class _Emitter:
-    def __init__(self, items: list[Item], roots: Sequence[Node]) -> None:
+    def __init__(
+        self,
+        items: list[Item],
+        roots: Sequence[Node],
+        records: Collection[str],
+        histories: dict[Node, str],
+    ) -> None:
+        items = [x for x in items if not (isinstance(x, Node) and x in histories)]
         self.items, self.parts = items, _parts(items)
+        self.records, self.histories = records, histories
         self.offsets, self.workspace = allocated(items, self.parts, roots)
         self.lines: list[str] = []
         self.names: dict[Node, str] = {}
@@ -122,7 +149,7 @@ class _Emitter:
             main += self.lines
         if doubt:
             main.append(f"FALL_BACK_IF({self._entry(doubt)}, {self._port(FALLBACK)});")
-        read = frozenset(self.ports)
+        read = frozenset(self.ports) - {*self.histories.values()}
         for port, x in stores.items():
             place, value = f"{self._port(port)}, i", self._entry(x)
             store = f"AT({TYPES[x.dtype]}, {place}) = {value}"
@@ -146,6 +173,11 @@ class _Emitter:
             self._node(item)
         elif isinstance(item, Pass):
             self._pass(item)
+        elif isinstance(item, Write) and item.target in self.histories:
+            port, x = self._port(self.histories[item.target]), item.source
+            self.lines.append(
+                f"if ({port}.data) {_in_record(port, x, f'own[i] = {self._entry(x)}')}"
+            )
         elif isinstance(item, Write):
             target, source = item
             place = "i" if target.op == "carry" else f"k * {source.size} + i"
@@ -215,6 +247,9 @@ class _Emitter:
         kind = TYPES[x.dtype]
         if x.op == "history":
             return
+        if x.op == "slice" and x.size > 1 and self._is_record(whole := x.args[0]):
+            self.lines.append(_in_record(self._port(whole.detail), x, f"{self._entry(x)} = own[i]"))
+            return
         if x.op == "route" and x.size == len(x.args) == len(x.detail[0]) == 1:
             value = self._entry(x.args[0], x.detail[0][0][0])
         elif x.op in ("route", "dense", "factor", "solve", "sincos"):
@@ -229,6 +264,9 @@ class _Emitter:
         else:
             kept = f"{self._entry(x)} = " if x in self.offsets else ""
             self.lines.append(f"{kind} {self._named(x)} = {kept}{value};")
+
+    def _is_record(self, x: Node) -> bool:
+        return x.op == "load" and x.detail in self.records and x.dtype != torch.bool
 
     def _named(self, x: Node) -> str:
         return self.names.setdefault(x, f"v{len(self.names)}")
@@ -268,6 +306,12 @@ class _Emitter:
                 table = f"{len(moves)}, MOVES({', '.join(f'{a}, {b}' for a, b in moves)})"
                 arrays = f"{self._address(x)}, {self._address(y)}"
                 self.lines.append(f"{routine}_{kind}({arrays}, {table});")
+
+
+def _in_record(port: str, x: Node, statement: str) -> str:
+    """For each entry of `own`, which is this iteration's part of a history of such nodes."""
+    kind = TYPES[x.dtype]
+    return f"{{ {kind} *own = &AT({kind}, {port}, k * {x.size}); EACH({x.size}) {statement}; }}"
 
 
 def _function(head: str, lines: Sequence[str]) -> str:

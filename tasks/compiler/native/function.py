@@ -167,7 +167,10 @@ class Function:
     @cached_property
     def values(self) -> NativeKernel:
         stores = self._values() | {port: x for x, port in self.activations.items()}
-        return NativeKernel(stores, self.target, self._ahead(1), self.known, exact=True)
+        kept = self.activations.values()
+        return NativeKernel(
+            stores, self.target, self._ahead(1), self.known, exact=True, records=kept
+        )
 
     @cached_property
     def adjoint(self) -> NativeKernel:
@@ -185,7 +188,8 @@ class Function:
         loads = {x: load(port, x.dtype, x.size) for x, port in self.activations.items()}
         nodes = substituted(list(stores.values()), loads)
         stores = dict(zip(stores, nodes, strict=True))
-        return NativeKernel(stores, self.target, self._ahead(-1), self.known)
+        kept = self.activations.values()
+        return NativeKernel(stores, self.target, self._ahead(-1), self.known, records=kept)
 
     @cached_property
     def jet(self) -> NativeKernel:

@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -65,12 +65,13 @@ class NativeKernel:
         ahead: Ahead | None = None,
         known: Mapping[Address, float] | None = None,
         exact: bool = False,
+        records: Collection[str] = (),
     ) -> None:
         self.stores, self.target = {port: x for port, x in stores.items() if x is not None}, target
         nodes, doubt = (
             (self.stores, None) if known is None else scalarized(self.stores, known, exact)
         )
-        source = emit(nodes, ahead, doubt)
+        source = emit(nodes, ahead, doubt, records)
         self.lines = source.text.count("\n")
         if self.lines > MOST_LINES:
             raise UnsupportedError(

@@ -76,6 +76,9 @@ def scheduled(nodes: Sequence[Node], skipped: Collection[Node]) -> list[Item]:
             needed, stacks = ancestors(results[loop]), [y for y in results[loop] if y.op != "final"]
             carries = [y for y in needed if y.op == "carry" and loop_of(y) is loop]
             placed.update([*results[loop], *carries])
+            # A history takes its values straight from the body, and needs no carry of its own.
+            ended = {y.args[0] for y in results[loop] if y.op == "final"}
+            carries = [y for y in carries if readers[y] or y in ended]
             place(needed, scope)
             items.extend([*carries, *stacks, Edge(loop, True)])
             # A sum that nothing else reads is updated at once, which saves a copy.
@@ -84,6 +87,7 @@ def scheduled(nodes: Sequence[Node], skipped: Collection[Node]) -> list[Item]:
                 if readers[y] == [z] and z.op in OPERATIONS and inside[z] is loop:
                     sums[z] = y
             place(needed, loop)
+            items.extend(Write(y, y.args[0].detail.next) for y in stacks)
             # All carries change at once, so one that takes another's value needs a copy.
             nexts = {y: y.detail.next for y in carries if sums.get(y.detail.next) is not y}
             copies = {
@@ -91,7 +95,6 @@ def scheduled(nodes: Sequence[Node], skipped: Collection[Node]) -> list[Item]:
             }
             items.extend(copies.values())
             items.extend(Write(y, z) for y, z in (nexts | copies).items() if z is not y)
-            items.extend(Write(y, y.args[0]) for y in stacks)
             items.extend([Edge(loop, False), *(y for y in results[loop] if y.op == "final")])
 
     place(nodes, None)
@@ -188,13 +191,15 @@ def allocated(
     free, ending = defaultdict[object, list[int]](list), defaultdict[int, list[Node]](list)
     for k, item in enumerate(items):
         for x in made_by(item):
-            if last.get(x, k) > k and (x.size > 1 or parts[last[x]] != parts[k]):
+            end = last.get(x, k)
+            # Only a pass can do without memory for an array that nothing else reads.
+            if (end > k or x is item) if x.size > 1 else parts[end] != parts[k]:
                 # A place keeps its type, or on a GPU one thread's entries would cover another's.
                 if spare := free[x.dtype, x.size]:
                     offsets[x] = spare.pop()
                 else:
                     offsets[x], workspace = workspace, workspace + _bytes(x)
-                ending[last[x]].append(x)
+                ending[end].append(x)
         for x in ending.pop(k, ()):
             free[x.dtype, x.size].append(offsets[x])
     return offsets, workspace
