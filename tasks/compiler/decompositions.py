@@ -189,6 +189,13 @@ def _huber(x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1) -> T
     )
 
 
+def _smooth_l1(x: Tensor, target: Tensor, reduction: int = 1, beta: float = 1) -> Tensor:
+    size = (gap := x - target).abs()
+    near = torch.where(size < beta, gap, 0.0)
+    curve = near * near / (2 * beta or 1)
+    return _reduced(torch.where(size < beta, curve, size - beta / 2), reduction)
+
+
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses.mean() if reduction == 1 else losses.sum() if reduction else losses
 
@@ -225,6 +232,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "lerp": _lerp,
     "log10": lambda x: x.log() / math.log(10),
     "log2": lambda x: x.log() / math.log(2),
+    "log_sigmoid_forward": lambda x: -_softplus(-x, threshold=math.inf),
     "logsumexp": _logsumexp,
     "mish": lambda x: x * aten.softplus(x, 1, 40).tanh(),
     "mse_loss": lambda x, target, reduction=1: _reduced((gap := x - target) * gap, reduction),
@@ -238,6 +246,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "searchsorted": _bisected,
     "silu": lambda x: x * x.sigmoid(),
     "sinc": _sinc,
+    "smooth_l1_loss": _smooth_l1,
     "softplus": _softplus,
     "std": _deviation,
     "take": lambda x, index: aten.index(

@@ -15,7 +15,7 @@ MEAN = torch.tensor([0.5, 1, 2], dtype=torch.float64)
 FUNCTIONS = {
     **{
         name: getattr(functional, name)
-        for name in ("elu", "selu", "gelu", "hardtanh", "leaky_relu", "silu")
+        for name in ("elu", "selu", "gelu", "hardtanh", "leaky_relu", "silu", "logsigmoid")
     },
     "mish": lambda x: functional.mish(x / 8),  # Autograd itself overflows further out.
     "celu": lambda x: functional.celu(x, 0.5),
@@ -39,6 +39,9 @@ FUNCTIONS = {
     "tables": lambda x: x.take(torch.searchsorted(MEAN, x) + torch.bucketize(x, MEAN, right=True)),
     "losses": lambda x: (
         functional.huber_loss(x, x.T, reduction="none", delta=0.8)
+        + functional.smooth_l1_loss(x, x.T, reduction="none", beta=0.8)
+        + functional.smooth_l1_loss(x, x.cos(), beta=0)
+        + functional.smooth_l1_loss(x, 0 * X)
         + functional.mse_loss(x, x.sin())
         + functional.mse_loss(x, X.T, reduction="sum")
     ),
