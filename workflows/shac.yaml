@@ -1,14 +1,14 @@
 # SHAC is `pathwise` without reuse, and the default is `adaptive` with it. This takes about an hour.
 name: training robots, against SHAC
 policy: {name: mineral, hidden: [64, 64]}
-horizon: 32
+horizon: 16
 trajectories: 64
 discount: 0.99
 squash: 1
 check: false
 train:
-  iterations: 200
-  schedule: 200
+  iterations: 400
+  schedule: 400
   critic: {hidden: [64, 64]}
   episode_length: 1000
   analyze_every: 200

@@ -32,7 +32,7 @@ class Method:
     name: str
     estimator: str
     reuse: bool = False
-    horizon: int = 32
+    horizon: int = 16
     rate: float = 0.002
     steps_in_a_row: int = STEPS_IN_A_ROW
     more: dict = field(default_factory=dict)
@@ -90,8 +90,9 @@ class Runs:
 
 
 DEFAULT = Method("default", "adaptive", reuse=True)
-RIVALS = Method("gae", "gae(0.95)"), Method("ivw_h", "ivw_h")
-PARTS = Method("adaptive_alone", "adaptive"), Method("reuse_alone", "pathwise", reuse=True)
+RIVALS = Method("gae", "gae(0.95)", horizon=32), Method("ivw_h", "ivw_h", horizon=32)
+SHORT_RIVALS = [replace(x, name=f"{x.name}_16", horizon=16) for x in RIVALS]
+PARTS = Method("adaptive_alone", "adaptive", horizon=32), Method("reuse_alone", "pathwise", True)
 GRID = [Method(f"shac_{h}_{x}", "pathwise", False, h, x) for h, x in product(HORIZONS, RATES)]
 
 
@@ -116,6 +117,10 @@ def shac(folder, robot):
 
 def stiff(folder, robot):
     return [Runs(folder, robot, method, stiff=True) for method in (DEFAULT, *RIVALS)]
+
+
+def short_rivals(folder, robot):
+    return [Runs(folder, robot, method, stiff=True) for method in SHORT_RIVALS]
 
 
 def equal_time(folder, robot):
@@ -161,11 +166,11 @@ def long_default(folder, robot):
 def long_shac(folder, robot):
     """With all of its published settings."""
     more = PUBLISHED_ACTOR | PUBLISHED_CRITIC
-    method = Method("long_shac", "pathwise", steps_in_a_row=LONG, more=more)
+    method = Method("long_shac", "pathwise", horizon=32, steps_in_a_row=LONG, more=more)
     return [Runs(folder, robot, method, seeds=1)] * (robot == "ant")
 
 
-EXTRAS = equal_time, ablation, stiff_shac, stiff_reuse, long_default, long_shac
+EXTRAS = short_rivals, equal_time, ablation, stiff_shac, stiff_reuse, long_default, long_shac
 STAGES = {x.__name__: x for x in (default, tuning, shac, stiff, *EXTRAS)}
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Other rules for how far an update of the default training goes, at the same simulator steps.
 
-The product takes up to five steps under a KL penalty, and stops once the KL divergence is large.
+The product takes up to ten steps under a KL penalty, and stops once the KL divergence is large.
 
-    unlimited    five steps, with neither the penalty nor the stop
+    unlimited    ten steps, with neither the penalty nor the stop
+    narrow       the std is not widened while the mean moves
     curvature    no stop; the curvature along the last update corrects the rate
 
 `python -m benchmarks.training.update_length FOLDER` adds the final returns to FOLDER/lengths.json.
@@ -29,12 +30,13 @@ from gradsweep.tasks.spec.train_settings import TrainSettings
 ROBOTS = {"cheetah": envs.Cheetah, "planar_hopper": envs.PlanarHopper, "ant": envs.Ant}
 RULES = {
     "curvature": {"FURTHEST_KL": math.inf},
+    "narrow": {"WIDENING": 0.0},
     "unlimited": {"FURTHEST_KL": math.inf, "PENALTY": 0.0},
 }
 MEASURE_EVERY = 10
 
 
-def new_training(robot, seed, updates, horizon=32, **train):
+def new_training(robot, seed, updates, horizon=16, **train):
     """As a cell of the workflow `shac`."""
     torch.manual_seed(seed)
     env = ROBOTS[robot]()
@@ -61,7 +63,7 @@ def best_length(training, update):
     return min(max(1 + further, 0.5), 2)
 
 
-def final_return(robot, rule, seed, rollouts=200):
+def final_return(robot, rule, seed, rollouts=400):
     measures = rule == "curvature"
     updates = math.ceil(rollouts / (1 + 2 * measures / MEASURE_EVERY))
     training = new_training(robot, seed, updates)
@@ -80,7 +82,7 @@ def final_return(robot, rule, seed, rollouts=200):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--robots", nargs="+", choices=ROBOTS, default=list(ROBOTS)[:2])
     arguments = parser.parse_args()
     torch.set_num_threads(1)

@@ -15,7 +15,7 @@ from ...core.distributions import DistParams, Gaussian
 from ...core.flags import exact_arithmetic
 from ...core.trajectories import Trajectories
 from ...optimizers import AutoAdam
-from ...optimizers.reuse import Normals, goes_on, kl_divergence, reused
+from ...optimizers.reuse import Normals, UsualStd, goes_on, kl_divergence, reused
 from ...optimizers.updates import apply_gradient
 from ...per_sample.replay import Replay
 from ..landscapes import landscape_of
@@ -33,7 +33,7 @@ class Descent:
             raise ValueError(f"max_norm must be positive or None, found {self.max_norm!r}")
 
     def __call__(
-        self, actor: Actor, trajectories: Trajectories, cotangent: DistParams
+        self, actor: Actor, trajectories: Trajectories, cotangent: DistParams, usual: UsualStd
     ) -> dict[str, float]:
         """Step on the loss's mean over rows and steps. Gives the results that say how far."""
         replay, base = Replay(actor, trajectories), trajectories.distribution.base
@@ -56,6 +56,7 @@ class Descent:
 
         first, noise = normals(trajectories.dist_params, base.sigma), samples(trajectories.noise)
         slopes = normals(cotangent, base.sigma and 0.0)
+        usual_std = usual.given(first.std)
         # AutoAdam would take the steps on one window for proof that its rate is too low.
         reuse = self.reuse and not isinstance(self.optimizer, AutoAdam)
         for steps in count(1):
@@ -64,7 +65,7 @@ class Descent:
                 divergence = kl_divergence(first, now := normals(outputs, base.sigma))
                 if not (reuse and goes_on(steps, divergence, actor.width)):
                     break
-                pairs = zip(outputs, reused(first, now, noise, slopes), strict=False)
+                pairs = zip(outputs, reused(first, now, noise, slopes, usual_std), strict=False)
                 gradient = pull_back(tuple(_spread(x, alive, like) for like, x in pairs))
             step(gradient)
         return {"update_steps": steps, "update_kl": divergence}

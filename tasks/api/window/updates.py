@@ -22,6 +22,7 @@ from ...estimators.damped import ByRule
 from ...estimators.protocol import AnyEstimator, Estimator, Mixture, StepwiseMix
 from ...estimators.selection import Selection
 from ...estimators.stepwise import TotalPropagation
+from ...optimizers.reuse import UsualStd
 from ...per_sample.replay import Replay
 from ...spec.capabilities import Capabilities
 from ...spec.errors import GradsweepWarning
@@ -71,7 +72,8 @@ class _Chosen(NamedTuple):
 
 
 class Updates:
-    """It lasts from window to window, to count and pool them, and to keep each mixture's weight."""
+    """It lasts from window to window, to count and pool them, and to keep each mixture's weight
+    and the first window's std."""
 
     def __init__(self, settings: Settings, replays: bool) -> None:
         if settings.warmup or settings.start != "reset":
@@ -94,7 +96,7 @@ class Updates:
             raise ValueError(f"{asked[0]} needs more rollouts; give Window the simulator as env")
         self.settings, self.count = settings, 0
         self._alphas: dict[str, float] = {}
-        self._pool = Pool(settings.pool)
+        self._pool, self._usual = Pool(settings.pool), UsualStd()
 
     def gradient(self, window: Finished, choice: str | Named, every: int) -> tuple[Tensor, Result]:
         """The estimate, and the results. Every so many windows are analysed."""
@@ -132,15 +134,17 @@ class Updates:
             note = f"{lost} of {len(finite)} rows are not finite, and were left out"
             lines = [*filter(None, [result.values["warnings"]]), *[note] * (not due)]
             result |= Result({"warnings": "\n".join(lines)})
-        result |= Result(descent(source.actor, trajectories, cotangent))
+        result |= Result(descent(source.actor, trajectories, cotangent, self._usual))
         self.count += 1
         return result
 
     def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count, "alphas": dict(self._alphas)} | self._pool.state_dict()
+        own = {"count": self.count, "alphas": dict(self._alphas), "usual_std": self._usual.value}
+        return own | self._pool.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.count, self._alphas = state["count"], dict(state["alphas"])
+        self._usual = UsualStd(state["usual_std"])
         self._pool.load_state_dict(state)
 
     def _plan(

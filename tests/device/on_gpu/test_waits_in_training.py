@@ -73,13 +73,13 @@ def waits(update):
     ("make", "kind", "most"),
     [
         (in_a_loop, "backward", 25),
-        (in_a_loop, "update", 25),
-        (with_a_critic, "auto", 40),
-        (with_a_critic, "eager", 40),
-        (with_a_critic, "recorded", 40),
+        (in_a_loop, "update", 35),
+        (with_a_critic, "auto", 50),
+        (with_a_critic, "eager", 50),
+        (with_a_critic, "recorded", 50),
     ],
 )
 def test_no_step_waits(make, kind, most):
-    """Ten of these waits are two for each step of the optimizer."""
+    """Twenty of these waits are two for each step of the optimizer."""
     short, long = (waits(make(kind, horizon)) for horizon in (3, 9))
     assert long <= min(short + 2, most)  # A longer window may be the first to hold an end.

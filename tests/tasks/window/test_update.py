@@ -76,20 +76,43 @@ def test_reuse_stops_where_the_policy_has_moved_too_far():
 
 def test_a_reused_cotangent_is_the_gradient_of_its_surrogate():
     torch.manual_seed(0)
-    mean, noise, *slopes = torch.randn(4, 50, 3, dtype=torch.float64)
+    mean, noise, slope = torch.randn(3, 50, 3, dtype=torch.float64)
     first = reuse.Normals(mean, torch.rand_like(mean) + 0.5)
     now = reuse.Normals(*((x + 0.1 * torch.randn_like(x)).requires_grad_() for x in first))
     sample, before, after = mean + first.std * noise, Normal(*first), Normal(*now)
     ratio = (after.log_prob(sample) - before.log_prob(sample)).sum(1, True).exp().detach()
     ratio = ratio * ((ratio > 0.2) & (ratio < 2))
-    linear = slopes[0] * now.mean + slopes[1] * first.std * now.std.log()
-    penalty = reuse.PENALTY * (slopes[0] * first.std).square().mean().sqrt()
-    divergence = kl_divergence(before, after)
-    wanted = torch.autograd.grad((ratio * linear + penalty * divergence).sum(), now)
+    same_action = now.mean + now.std * ((sample - now.mean) / now.std).detach()
+    penalty, usual = reuse.PENALTY * (slope * first.std).square().mean().sqrt(), first.std[0]
+    held = kl_divergence(Normal(now.mean, first.std), before)
+    held = held + kl_divergence(Normal(0, now.std), Normal(0, usual))
+    held = held + reuse.WIDENING * ((now.mean - mean).detach() / now.std).square() / 2
+    wanted = torch.autograd.grad((ratio * slope * same_action + penalty * held).sum(), now)
     with torch.no_grad():
-        found = reuse.reused(first, now, noise, reuse.Normals(*slopes))
-        assert reuse.kl_divergence(first, now) == pytest.approx(divergence.sum(1).mean().item())
+        found = reuse.reused(first, now, noise, reuse.Normals(slope, slope * noise), usual)
+        divergence = kl_divergence(before, after).sum(1).mean().item()
+        assert reuse.kl_divergence(first, now) == pytest.approx(divergence)
     torch.testing.assert_close(tuple(found), wanted)
+
+
+@pytest.mark.parametrize(("slope", "least", "most"), [(30, 0.7, 1), (0, 0, 0.3)])
+def test_the_std_shrinks_far_only_where_its_noise_is_much_of_the_gradient(slope, least, most):
+    class Free(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.log_std = torch.nn.Parameter(torch.zeros(1))
+
+        def forward(self, seen):
+            return 0 * seen, self.log_std.exp().expand_as(seen)
+
+    torch.manual_seed(0)
+    window = gradsweep.Window(policy := Free(), curvature=[], every=99)
+    optimizer, seen = torch.optim.Adam(policy.parameters(), 0.02), torch.zeros(4096, 1)
+    for _ in range(20):
+        action = window.sample(seen)[:, 0]
+        window.record(slope * action - action.square(), seen[:, 0] == 0, next_value=seen[:, 0])
+        window.update(optimizer, "pathwise")
+    assert least < policy.log_std.exp() < most
 
 
 def test_a_row_that_is_not_finite_is_left_out():
