@@ -64,7 +64,8 @@ def train(
         normalize: Standardise the observations. The policy keeps the statistics, and applies them.
         max_norm: The norm to which each gradient is clipped.
         analyze_every: Iterations from one whole analysis to the next.
-        save: A file for the last checkpoint, which `load_agent` and workflows read.
+        save: A file for the last checkpoint, which `load_agent` and workflows read. A run that
+            ends early replaces no file, but saves beside it with `-unfinished` in the name.
 
     Returns:
         The results before each update, along `iteration`. A run that diverges stops with a
@@ -98,7 +99,10 @@ def train(
     finally:
         training.close()
         if save is not None and results:  # Also after Ctrl-C, or the critic would be lost.
-            Path(save).write_bytes(training.state())
+            path = Path(save)
+            if path.exists() and not training.finished:
+                path = path.with_stem(f"{path.stem}-unfinished")
+            path.write_bytes(training.state())
     if warned := [(i, text) for i, r in enumerate(results) if (text := r.values.get("warnings"))]:
         warnings.warn(
             f"{len(warned)} of {len(results)} iterations have `warnings`; at iteration "

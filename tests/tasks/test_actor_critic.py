@@ -346,10 +346,12 @@ def test_a_draw_that_is_kept_on_the_simulator_is_refused():
 
 def test_an_interrupted_training_saves_what_it_has_learned(tmp_path):
     def interrupt(gradient, calls=iter(range(9))):  # noqa: B008
-        if next(calls) == 2:
+        if next(calls) in (2, 4):
             raise KeyboardInterrupt
         return gradient
 
-    with pytest.raises(KeyboardInterrupt):
-        trained(iterations=9, reuse=False, transform=interrupt, save=tmp_path / "agent.pt")
-    assert gradsweep.load_agent(tmp_path / "agent.pt", modules()[0]).epoch == 2
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            trained(iterations=9, reuse=False, transform=interrupt, save=tmp_path / "agent.pt")
+    saved = {x.name: gradsweep.load_agent(x, modules()[0]).epoch for x in tmp_path.iterdir()}
+    assert saved == {"agent.pt": 2, "agent-unfinished.pt": 1}
