@@ -90,9 +90,8 @@ class Runs:
 
 
 DEFAULT = Method("default", "adaptive", reuse=True)
-RIVALS = Method("gae", "gae(0.95)", horizon=32), Method("ivw_h", "ivw_h", horizon=32)
-SHORT_RIVALS = [replace(x, name=f"{x.name}_16", horizon=16) for x in RIVALS]
-PARTS = Method("adaptive_alone", "adaptive", horizon=32), Method("reuse_alone", "pathwise", True)
+RIVALS = Method("gae", "gae(0.95)"), Method("ivw_h", "ivw_h")
+PARTS = Method("adaptive_alone", "adaptive"), Method("reuse_alone", "pathwise", reuse=True)
 GRID = [Method(f"shac_{h}_{x}", "pathwise", False, h, x) for h, x in product(HORIZONS, RATES)]
 
 
@@ -117,10 +116,6 @@ def shac(folder, robot):
 
 def stiff(folder, robot):
     return [Runs(folder, robot, method, stiff=True) for method in (DEFAULT, *RIVALS)]
-
-
-def short_rivals(folder, robot):
-    return [Runs(folder, robot, method, stiff=True) for method in SHORT_RIVALS]
 
 
 def equal_time(folder, robot):
@@ -170,7 +165,7 @@ def long_shac(folder, robot):
     return [Runs(folder, robot, method, seeds=1)] * (robot == "ant")
 
 
-EXTRAS = short_rivals, equal_time, ablation, stiff_shac, stiff_reuse, long_default, long_shac
+EXTRAS = equal_time, ablation, stiff_shac, stiff_reuse, long_default, long_shac
 STAGES = {x.__name__: x for x in (default, tuning, shac, stiff, *EXTRAS)}
 
 if __name__ == "__main__":
