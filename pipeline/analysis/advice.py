@@ -120,10 +120,18 @@ def change(dataset: xr.Dataset) -> Iterator[str]:
             f"its end, the answer was {plain(before.item())}."
         )
     elif changed.any():
-        scope = among(changed.any(SEED), pooled.any(SEED))
-        yield f"The answer changed along the run{scope}; it was {commonest(before)} before."
-    elif pooled.any():
+        where = among(changed.any(SEED), pooled.any(SEED))
+        yield f"The answer changed along the run{where}; it was {commonest(before)} before."
+    elif (pooled & (text(dataset, "recommended") != INCONCLUSIVE)).any():
         yield "The answer did not change along the run."
+
+
+def scope(dataset: xr.Dataset) -> Iterator[str]:
+    if measured(dataset, "variance", "adaptive").count():
+        yield (
+            "This ranks the errors of one window's gradient. It is no advice against training "
+            "with adaptive, which accepts a bias in order to learn faster."
+        )
 
 
 def reason(dataset: xr.Dataset) -> Iterator[str]:

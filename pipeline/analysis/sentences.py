@@ -13,7 +13,7 @@ import xarray as xr
 
 from ...tasks.spec.results import METHOD_VERSION
 from ...tasks.stats.verdict import INCONCLUSIVE
-from .advice import certainty, change, choice, reason, remedy
+from .advice import certainty, change, choice, reason, remedy, scope
 from .axes import ITERATION, at_end, has_status, in_memory, measured
 from .bias import LEVEL
 from .causes import failed_checks, root_causes
@@ -31,12 +31,13 @@ def headline(history: xr.Dataset, found: xr.Dataset) -> list[str]:
     """What to do and how sure that is, in a few short paragraphs."""
     if not found["seeds"].any():
         return []
-    final = at_end(history)
+    final, recommended = at_end(history), found["recommended"]
     paragraphs = [
         failed_checks(final),
         chain(training(history), tours(final)),
         # The returns say what to train on. One window's verdict would seem to contradict them.
-        () if RETURN in history else chain(choice(found), change(final), certainty(final, found)),
+        () if RETURN in history else chain(_use(final, found), certainty(final, found)),
+        reason(final) if RETURN not in history and (recommended == INCONCLUSIVE).all() else (),
         _needed(found) if ITERATION in history.dims and RETURN not in history else (),
         root_causes(final),
         measured_step(found),
@@ -44,6 +45,10 @@ def headline(history: xr.Dataset, found: xr.Dataset) -> list[str]:
         _outdated(history),
     ]
     return [text for sentences in paragraphs if (text := " ".join(sentences))]
+
+
+def _use(final: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
+    return chain(choice(found), change(final), scope(final))
 
 
 def _outdated(history: xr.Dataset) -> Iterator[str]:
@@ -65,7 +70,7 @@ def answers(dataset: xr.Dataset) -> dict[str, list[str]]:
     sentences = {
         "How did training go?": training(history),
         "How good are the tours?": tours(final),
-        "Which estimator should I use?": chain(choice(found), change(final), reason(final)),
+        "Which estimator should I use?": chain(_use(final, found), reason(final)),
         "How far can I step?": step(final, found),
         "Where does pathwise win?": winner(final, found),
         "Is pathwise biased?": bias(found),
@@ -116,7 +121,7 @@ def batch(found: xr.Dataset) -> Iterator[str]:
         yield "For noise of a tenth of the gradient, take up to 100 times as many."
     if (lost := scale == np.inf).any():
         least = least.where(lost)
-        more = f"at least {span(_whole(least))}" if least.count() else "more than were run"
+        more = f"at least {span(_whole(least))}" if (least > 1).any() else "more than were run"
         yield (
             f"The gradient cannot be told from zero{among(lost, scale.notnull())}. If it is not "
             f"zero, it takes {more}."
@@ -143,7 +148,8 @@ def _noise_falls(found: xr.Dataset, mask: xr.DataArray) -> str:
     if int(scale.count()) > 1 or not high.count() or float(high.max()) == 1:
         return text
     if float(high.max()) == np.inf:
-        return f"{text} (at least {span(low)}, and more if pathwise has a bias that no test found)"
+        least = f"at least {span(low)}, and " if float(low.max()) > 1 else ""
+        return f"{text} ({least}more if pathwise has a bias that no test found)"
     return f"{text} (95% interval {span(low)} to {span(high)})"
 
 

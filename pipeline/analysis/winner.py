@@ -35,7 +35,7 @@ def winner(dataset: xr.Dataset, found: xr.Dataset) -> Iterator[str]:
             "it lose."
         )
     if unclear.any():
-        yield f"The errors of pathwise and score are too close to call{among(unclear, known)}."
+        yield f"The errors of pathwise and score are too uncertain to rank{among(unclear, known)}."
     if not crossings and (abs(lead) > 0).any() and (axes := _numeric_axes(dataset)):
         yield f"No clear crossover is seen along {listed(map(plain, axes))} in the range swept."
     dropped = (measured(dataset, "nonfinite", "pathwise") > 0).any(SEED)

@@ -13,13 +13,11 @@ from .errors import Errors, Interval, Z, errors_of, unseen_bias, variances_of
 from .evidence import Evidence
 from .jumps import FEWEST_CROSSINGS
 from .pool import Series, Update
-from .verdict import ALARM, INCONCLUSIVE, Contest, decide
+from .verdict import ALARM, INCONCLUSIVE, SETTLED, Contest, decide
 
 HEAVY_TAILS = "a few trajectories carry"
 # An event that so many trajectories all missed is rarer than 1 in 100, or than 1 in 300.
 NO_FALLS, OUT_OF_REACH = 300, 1000
-# An answer that stood for fewer updates was only the pool filling up.
-SETTLED = 5
 _UNKNOWN = Interval(math.nan, math.nan, math.nan)
 
 

@@ -90,7 +90,8 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
     if (name := question.recipes.direction) is not None:
         own = estimators.get(name) or evaluation.of([name])[name]
         vector, shares = np.asarray(own.gradient), evaluation.shares(name, own)
-    warnings = _warnings(estimators, stats, found, question.advice)
+    expected = (series("jump_crossings") > 0).any() and name != "pathwise"
+    warnings = _warnings(estimators, stats, found, question.advice, bool(expected))
     rest = capabilities, evidence, warnings, stats.usage, next_count
     unbounded = found.unbounded or "too few trajectories of this batch fell or crossed a jump"
     return Estimate(result, _unit(vector), shares, unbounded * found.few_crossed, *rest)
@@ -106,6 +107,7 @@ def _completed(evidence: Evidence, stats: GradientStats, settings: Settings) -> 
     sought = settings.check and judged and stats.compares_pathwise
     may_fall = evidence.may_fall and sought and settings.horizon > 1
     evidence = replace(evidence, jumps=jumps, code_is_read=read, may_fall=may_fall)
+    evidence = replace(evidence, pathwise_declined=stats.declined.get("pathwise", ""))
     return evidence if stats.usage.episode_ended else evidence.without_resets()
 
 
@@ -132,12 +134,15 @@ def _allowing_for_jumps(
         loss_se = loss_se if jump and jump.crossed > 1 else math.nan
         unknown = np.full_like(cosine_se, np.nan)
         return {"loss_se": loss_se, "true_cosine": unknown, "true_cosine_se": unknown}
-    if found.outweighed:
-        loss_se *= math.sqrt(unseen_factor(series))
-    if hidden := unseen_bias(series):
-        # Earlier updates may have met a jump that this one missed.
-        seen = found.errors["pathwise"].bias.value if "pathwise" in found.errors else 0.0
-        hidden += max(seen - np.fmax(result.values["bias_squared"], 0.0), 0.0)
+    # These are of one batch, which may have missed a jump that the earlier ones met.
+    alone, errors = Series(series.rows[-1:]), found.errors
+    factor, hidden = unseen_factor(series) if found.outweighed else 1.0, unseen_bias(alone)
+    if series.rows[1:] and errors.keys() >= {"score", "pathwise"}:
+        calm = np.divide(errors["score"].variance.value, alone("variance", "score")[0])
+        factor = max(factor, np.fmin(calm, unseen_factor(alone)))
+        hidden = np.fmin(hidden, errors["pathwise"].bias.high)
+    loss_se *= math.sqrt(factor)
+    if hidden:
         undamped = result.values["gradient_norm"][np.isfinite(result.values["alpha"])]
         turn = np.sqrt(hidden) / np.fmin.reduce(undamped)
         sine = np.sqrt(1 - np.square(result.values["true_cosine"]).clip(max=1))
@@ -183,7 +188,9 @@ def _warnings(
     stats: GradientStats,
     answered: Answer,
     advice: str,
+    expected: bool,
 ) -> tuple[str, ...]:
+    """`expected` is for a bias that the verdict explains, and that the direction allows for."""
     capabilities, n = stats.capabilities, stats.count
     lost_losses = n - stats.loss.count
     found = [*filter(None, [capabilities.no_score]), *stats.warnings]
@@ -204,6 +211,6 @@ def _warnings(
                 f"{HEAVY_TAILS} the {name} variance, so it may be far larger, and only a lower "
                 "bound on its error is known" + (f"; {advice}" if name == "pathwise" else "")
             )
-    if answered.result.values["bias_pvalue"] < SURE_BIAS:
+    if answered.result.values["bias_pvalue"] < SURE_BIAS and not expected:
         found.append(f"pathwise is biased; {advice}")
     return tuple(found)

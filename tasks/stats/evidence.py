@@ -22,6 +22,8 @@ class Evidence:
     may_fall: bool = False
     """Whether an episode could end early, as far as is known."""
     no_pathwise: str = ""
+    pathwise_declined: str = ""
+    """Why it was not computed, although it exists."""
     lost_by_pathwise: int = 0
     """Trajectories on which score is finite and pathwise is not."""
 

@@ -19,6 +19,8 @@ MARGIN, STANDING_MARGIN = 1.15, 1.25
 # Any but pathwise and the safe ones must lead by this factor.
 RIVALS_LEAD = 1.35
 MUTE = 2e-4
+# Until so many updates are pooled, the pool is only filling up.
+SETTLED = 5
 SAFE = ("score", "hybrid", "score_cv")
 """Those that no jump can lead far astray, the plainest first. Two of them take part."""
 
@@ -77,6 +79,8 @@ def _choose(contest: Contest, evidence: Evidence) -> tuple[str, str]:
         reason = f"pathwise is not finite in {lost} trajectories of this batch"
         return _plainest(contest, unbiased), f"{reason}, so only an unbiased estimator will do"
     safe = [name for name in SAFE if name in judged][:2] or unbiased
+    if evidence.pathwise_declined:
+        return INCONCLUSIVE, f"there is no pathwise to compare with ({evidence.pathwise_declined})"
     if len(judged) < 2 or bias is None or not safe:
         return INCONCLUSIVE, "it takes pathwise and an unbiased estimator, both finite, to compare"
     if n < FEWEST_TRAJECTORIES:
@@ -87,6 +91,8 @@ def _choose(contest: Contest, evidence: Evidence) -> tuple[str, str]:
     sound = [name for name, x in judged.items() if not x.heavy and not x.nonfinite]
     plain = "pathwise" in sound and not doubted and bias.pvalue >= level
     plain = plain and (evidence.smooth or not (contest.pathwise_is_mute or contest.hybrid_doubts))
+    if "hybrid" in safe and contest.updates >= SETTLED and "pathwise" in sound:
+        safe = ["hybrid"]  # It knows the bias from the run, and so does at least as well as score.
     name = _plainest(contest, ["pathwise"] * plain + safe)
     # Any other must win with all the bias that it may have, which a rare jump would hide.
     hidden = contest.unbounded or evidence.suspects_pathwise

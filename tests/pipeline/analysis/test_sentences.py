@@ -66,14 +66,14 @@ def test_no_crossover():
 def test_a_difference_within_the_standard_errors_is_inconclusive():
     said = answers(known_results(STIFFNESS, pathwise=lambda a: 90 + a.k / 500, relative_se=0.2))
     assert said[WINS] == [
-        "The errors of pathwise and score are too close to call in all 4 settings."
+        "The errors of pathwise and score are too uncertain to rank in all 4 settings."
     ]
     assert said[USE] == ["No estimator is clearly the best in all 4 settings."]
 
 
 def test_seeds_that_disagree_are_inconclusive():
     said = answers(known_results({"seed": [0, 1]}, pathwise=lambda a: 1 + 1e4 * a.seed))
-    assert said[WINS] == ["The errors of pathwise and score are too close to call."]
+    assert said[WINS] == ["The errors of pathwise and score are too uncertain to rank."]
     assert said[USE] == ["No estimator is clearly the best."]
 
 
@@ -109,7 +109,7 @@ def test_a_lead_that_an_unseen_bias_could_undo_is_conditional():
         "unbiased estimator, the noise falls to the size of the gradient at 25 trajectories."
     )
     results["bias_pvalue"][:] = 0.01
-    assert "too close to call in 2 of 4" in answers(results)[WINS][1]
+    assert "too uncertain to rank in 2 of 4" in answers(results)[WINS][1]
 
 
 def test_an_error_that_has_only_a_lower_bound_can_still_lose():
