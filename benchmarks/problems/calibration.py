@@ -23,11 +23,14 @@ from .small_batches import (
     Tentacle,
     Tightrope,
     Walker,
+    Winch,
 )
 from .small_batches_held_out import (
     Boats,
     Crane,
     Darts,
+    Fishery,
+    Fuse,
     Gears,
     Glider,
     Hammers,
@@ -36,7 +39,6 @@ from .small_batches_held_out import (
     Pinball,
     Pucks,
     Tray,
-    Winch,
 )
 
 TRAINING = {"iterations": 100, "trajectories": 32, "critic": {"passes": 4}, "analyze_every": 1000}
@@ -99,6 +101,7 @@ CASES = {
     "smooth boats, 4 *": partial(toy, Problem(Boats(), 16, width=32)),
     "smooth oven, 12 *": partial(toy, Problem(Oven(), 12, width=32)),
     "smooth pucks, 16 *": partial(toy, Problem(Pucks(), 12, width=32)),
+    "smooth fishery, 3 *": partial(toy, Problem(Fishery(), 16, width=32)),
     "walker, 3% fall, 6": partial(toy, Problem(Walker(6), 24, width=16), falls=0.03),
     "ledge, 3% fall, 1": partial(toy, Problem(Ledge(), 16, width=32), falls=0.03),
     "sprinter, 3% fall, 4": partial(toy, Problem(Sprinter(), 16, width=32), falls=0.03),
@@ -107,7 +110,8 @@ CASES = {
     "tightrope, 5% fall, 2": partial(toy, Problem(Tightrope(), 16, width=32), falls=0.05),
     "glider, 20% fall, 3 *": partial(toy, Problem(Glider(), 16, width=32), falls=0.2),
     "crane, 6% fall, 3 *": partial(toy, Problem(Crane(), 20, width=32), falls=0.06),
-    "winch, 8% slip, 5 *": partial(toy, Problem(Winch(), 12, width=32), falls=0.08),
+    "winch, 8% slip, 5": partial(toy, Problem(Winch(), 12, width=32), falls=0.08),
+    "fuse, 7% blow, 2 *": partial(toy, Problem(Fuse(), 12, width=32), falls=0.07),
     "darts, 2 *": partial(toy, Problem(Darts(), 4, width=16), continuous=False),
     "speed trap, 4% fined, 2": partial(toy, Problem(SpeedTrap(), 12, width=32), falls=0.04),
     "stair, 1": partial(toy, Problem(Stair(), 1, sigma=1.0), continuous=False),

@@ -217,3 +217,26 @@ class SpeedTrap(FullyObserved):
         state = 0.6 * state + 0.4 * action
         fine = 6 * (self.lean(state) > self.limit).to(state.dtype)
         return endless(state, (state[:, 0] - 1) ** 2 + state[:, 1] ** 2 + fine)
+
+
+@dataclass(frozen=True)
+class Winch(FullyObserved):
+    """Five winches raise a load, which slips back to the ground if their pull passes `limit`.
+
+    The jump is in the state, and no episode ends.
+    """
+
+    limit: float = 1.0
+    action_size = 5
+
+    def init(self, n, generator):
+        return 0.1 * uniform(n, 6, generator)
+
+    def lean(self, state):
+        return state[:, 1:].sum(-1)
+
+    def transition(self, state, action):
+        state = torch.cat([state[:, :1], 0.5 * state[:, 1:] + 0.5 * action.tanh()], -1)
+        pull = self.lean(state)
+        height = torch.where(pull > self.limit, 0.0, state[:, 0] + 0.2 + 0.05 * pull)
+        return endless(torch.cat([height[:, None], state[:, 1:]], -1), (height - 3) ** 2)

@@ -181,29 +181,6 @@ class Crane(FullyObserved):
         return state, 1 + 0.4 * state[:, 4] - 0.2 * state[:, 5] ** 2, self.lean(state) > self.limit
 
 
-@dataclass(frozen=True)
-class Winch(FullyObserved):
-    """Five winches raise a load, which slips back to the ground if their pull passes `limit`.
-
-    The jump is in the state, and no episode ends.
-    """
-
-    limit: float = 1.0
-    action_size = 5
-
-    def init(self, n, generator):
-        return 0.1 * uniform(n, 6, generator)
-
-    def lean(self, state):
-        return state[:, 1:].sum(-1)
-
-    def transition(self, state, action):
-        state = torch.cat([state[:, :1], 0.5 * state[:, 1:] + 0.5 * action.tanh()], -1)
-        pull = self.lean(state)
-        height = torch.where(pull > self.limit, 0.0, state[:, 0] + 0.2 + 0.05 * pull)
-        return endless(torch.cat([height[:, None], state[:, 1:]], -1), (height - 3) ** 2)
-
-
 class Darts(FullyObserved):
     """A dart is steered for a few steps. It earns its nearness to the bull, and 1 a step in it."""
 
@@ -236,3 +213,37 @@ class Leashes(FullyObserved):
             velocity = velocity + 0.01 * (5 * action.tanh() - pull - 0.5 * velocity)
             place = place + 0.01 * velocity
         return endless(torch.cat([place, velocity], -1), (place - 0.2).square().sum(-1))
+
+
+@dataclass(frozen=True)
+class Fuse(FullyObserved):
+    """Two lamps are to shine, until their heat passes `limit` and blows a fuse. No episode ends."""
+
+    limit: float = 1.0
+    action_size = 2
+
+    def init(self, n, generator):
+        return torch.cat([0.1 * uniform(n, 1, generator), torch.ones(n, 1)], -1)
+
+    def lean(self, state):
+        return state[:, 0]
+
+    def transition(self, state, action):
+        light = state[:, 1:] * (2 * action).sigmoid()
+        heat = 0.5 * state[:, 0] + 0.3 * light.square().sum(-1)
+        whole = torch.where(heat > self.limit, 0.0, state[:, 1])
+        return endless(torch.stack([heat, whole], -1), (1 - light).square().sum(-1))
+
+
+class Fishery(FullyObserved):
+    """Three stocks grow logistically and compete. The catch of each is worth its square root."""
+
+    action_size = 3
+
+    def init(self, n, generator):
+        return 0.5 + 0.4 * uniform(n, 3, generator)
+
+    def transition(self, state, action):
+        catch = 0.4 * action.sigmoid() * state
+        state = (state - catch) * (0.6 * (1 - state - 0.4 * state.roll(1, -1))).exp()
+        return endless(state, -catch.sqrt().sum(-1))
