@@ -75,6 +75,8 @@ class TrainSettings(BaseModel):
                 if given.get(name, default := cls.model_fields[name].default) != default:
                     raise ValueError(f"`{name}` needs a `critic`, such as {{hidden: [64, 64]}}")
             return {**given, "critic": None}
+        if callable(critic):
+            raise ValueError("pass your critic as `value`, and critic=True to train it")
         optimizer = given.get("optimizer", {})
         if isinstance(optimizer, Mapping) and "name" not in optimizer:
             optimizer = {**_SHAC_ADAM, **optimizer}

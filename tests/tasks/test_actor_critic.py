@@ -355,3 +355,29 @@ def test_an_interrupted_training_saves_what_it_has_learned(tmp_path):
             trained(iterations=9, reuse=False, transform=interrupt, save=tmp_path / "agent.pt")
     saved = {x.name: gradsweep.load_agent(x, modules()[0]).epoch for x in tmp_path.iterdir()}
     assert saved == {"agent.pt": 2, "agent-unfinished.pt": 1}
+
+
+def test_the_frozen_layers_of_a_critic_stay_as_they_are():
+    actor, critic = modules()
+    critic[0].requires_grad_(False)
+    before = [weights(x) for x in critic[::2]]
+    gradsweep.train(Tips(), actor, value=critic, critic=True, iterations=2, **SETTINGS)
+    assert [weights(x).equal(y) for x, y in zip(critic[::2], before, strict=True)] == [True, False]
+
+
+def test_it_says_why_no_fast_backend_ran():
+    history = trained(iterations=1, episode_length=HORIZON - 1)[2]
+    assert "shorter than a window" in history.backend_note.item()
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "message"),
+    [
+        (Swings(ROWS + 1), {}, "num_envs is 9"),
+        (Tips(), {"critic": nn.Linear(3, 1)}, "as `value`"),
+        (Tips(), {"value": nn.Linear(3, 2).double()}, "one number for each"),
+    ],
+)
+def test_a_slip_is_named(env, given, message):
+    with pytest.raises(ValueError, match=message):
+        gradsweep.train(env, modules()[0], **SETTINGS | {"critic": True} | given)

@@ -51,7 +51,10 @@ class LearnedValue:
 
     def __init__(self, target: nn.Module, settings: CriticSettings) -> None:
         self.target, self.passes = target, settings.passes
-        self.fitted = copy.deepcopy(target).requires_grad_()
+        self.fitted = copy.deepcopy(target)
+        # A loaded critic is frozen whole. One that is frozen in part was meant to be.
+        if not any(p.requires_grad for p in target.parameters()):
+            self.fitted.requires_grad_()
         self.weights = list(self.fitted.parameters())
         fused = self.weights[0].device.type == "cpu" or None  # Elsewhere the default is as fast.
         self.rescales = settings.rescale and isinstance(target, CriticMLP)

@@ -157,7 +157,12 @@ class ActorCritic:
 
     def _value(self, seen: Tree) -> Tensor:
         value: Tensor = self.critic.target(self._for_critic(seen))
-        return value.reshape(len(tensors(seen)[0]))
+        if value.numel() != (rows := len(tensors(seen)[0])):
+            raise ValueError(
+                f"value must give one number for each of {rows} observations, "
+                f"found {list(value.shape)}"
+            )
+        return value.reshape(rows)
 
 
 def _refuse_what_cannot_work(env: Any, policy: nn.Module, value: Any, settings: Settings) -> None:

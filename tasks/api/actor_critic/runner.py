@@ -70,12 +70,18 @@ class EpisodeRunner:
         self.actor = Actor(policy, adapter.width, settings)
         self.rows = adapter.fixed_size or settings.trajectories
         self.stateful = adapter.fixed_size is not None
+        if "trajectories" in settings.model_fields_set and settings.trajectories != self.rows:
+            raise ValueError(
+                f"trajectories is {settings.trajectories}, but the simulator's num_envs is "
+                f"{self.rows}, and a training with a critic uses all of those; leave it out"
+            )
         own_length = getattr(env, "episode_length", None)
         if self.stateful and episode_length not in (_USUAL_LENGTH, own_length):
             raise ValueError("a stateful simulator ends its own episodes; remove `episode_length`")
         length = None if self.stateful else episode_length
         self.episodes = Episodes(adapter, self.actor, length, standardizes)
         self._problem: Continued | None = None
+        self._declined = Usage()
 
     def begin(self) -> None:
         """Start every row's first episode."""
@@ -86,19 +92,27 @@ class EpisodeRunner:
 
     def choose_backend(self, rule: BackwardRule, recordings: RecordingCache) -> None:
         """Let the fast backends run the windows, if they can take this backward rule."""
-        actor, horizon = self.actor, self.settings.horizon
-        if (
-            type(self.adapter) is PureEnv
-            and self.settings.backend != "eager"
-            and not (actor.recurrent or isinstance(actor.policy, JaxPolicy))
-            and not self.adapter.why_not_differentiable(actor)
-            and not _shared(self.carried.state)
-            and can_run(rule, horizon)
-            and self.length >= horizon
-            and is_gaussian(actor, self.carried.seen, self.rows)
-        ):
+        if type(self.adapter) is not PureEnv or self.settings.backend == "eager":
+            return
+        if reason := self._why_no_backend(rule):
+            self._declined = Usage(notes=(f"the fast backends declined: {reason}",))
+        else:
             self._problem = Continued(self.episodes, self.rows)
             self._backends = choose_backends(self._problem, recordings, REPEATS)
+
+    def _why_no_backend(self, rule: BackwardRule) -> str:
+        actor, horizon = self.actor, self.settings.horizon
+        if actor.recurrent or isinstance(actor.policy, JaxPolicy):
+            return "the policy is recurrent, or in JAX"
+        if _shared(self.carried.state):
+            return "a part of the state has no row for each environment"
+        if not can_run(rule, horizon):
+            return "the estimator's backward rule does not suit this horizon"
+        if self.length < horizon:
+            return "episodes are shorter than a window"
+        if not is_gaussian(actor, self.carried.seen, self.rows):
+            return "the actions are not independent Gaussians"
+        return self.adapter.why_not_differentiable(actor)
 
     def check(self) -> tuple[Finding, ...]:
         """The quick checks that fail. They leave a stateful simulator in a new first state."""
@@ -116,7 +130,7 @@ class EpisodeRunner:
         self, seed: int, scaling: tuple[Tensor, Tensor], value: Value, failures: tuple[Finding, ...]
     ) -> Ran:
         """`scaling` is the observations' mean and scale."""
-        key, carried, spent = self._key(seed), self.carried, Usage()
+        key, carried, spent = self._key(seed), self.carried, self._declined
         first = self._first(key, scaling)
         no_graph = any(failure.check == GRADIENTS_ON for failure in failures)
         if self._problem is not None and not no_graph:

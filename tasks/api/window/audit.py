@@ -41,7 +41,8 @@ def audit(recording: WindowSteps) -> Audit:
         raise DeclinedError(
             f"the policy's {', '.join(changed[:3])} changed between the first sample() and "
             "backward(). Step the optimizer after backward(). Update a normaliser after it too, or "
-            "keep it outside the policy and pass normalised observations to sample()"
+            "keep it outside the policy and pass normalised observations to sample(). "
+            "For `train`, which standardises observations itself, call policy.eval() first"
         )
     paths = Paths(recording.token, recording.actor.weights.values())
     observed = paths(floats(recording.observed))
