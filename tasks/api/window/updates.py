@@ -30,6 +30,7 @@ from ...spec.results import Result
 from ...spec.settings import METHODS, Named, Settings, known_estimator
 from ...spec.stages import run_stages
 from ...stats.answer import HEAVY_TAILS
+from ...stats.errors import skew_factor
 from ...stats.pool import Pool
 from ..driver import Driver
 from ..source import Passes, TrajectorySource
@@ -232,9 +233,12 @@ def _unanalysed(source: TrajectorySource, chosen: _Chosen) -> tuple[list[DistPar
         taken = block.served and block.served.name != chosen.name
         parts = [] if taken else [_cotangent(x, block.batch) for x in chosen.parts]
     loss, usage = block.batch.trajectories.loss, block.usage()
+    centred = loss - (mean := loss.mean())
+    skew = (centred.pow(3).sum().abs() / centred.norm() ** 3).nan_to_num(0)
+    mean_loss, std, skewness = torch.stack([mean, loss.std(), skew]).tolist()
     values = {
-        "loss": loss.mean().item(),
-        "loss_se": loss.std().item() / math.sqrt(len(loss)),
+        "loss": mean_loss,
+        "loss_se": std / math.sqrt(len(loss)) * skew_factor(skewness),
         "trajectory_count": len(loss),
         "parameter_count": sum(actor.sizes),
         "device_name": device_name(actor.device),

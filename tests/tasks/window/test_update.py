@@ -62,8 +62,10 @@ def test_a_hand_written_backward_gives_the_same_updates_with_or_without_an_analy
     wanted, result = updated(actor, Swings(), critic)
     assert result.update_steps > 1
     assert "variance" not in result
+    unanalysed = result.loss_se.item()
     found, result = updated(actor, TapedSwings(), critic, settings={"every": 1})
     assert result.variance.sel(estimator="adaptive") > 0
+    assert result.loss_se.item() == pytest.approx(unanalysed)
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-12)
 
 
