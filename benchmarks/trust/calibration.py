@@ -33,6 +33,7 @@ from gradsweep.tasks.stats.pool import Pool
 NAMES = ["score", "pathwise", "score_cv", "hybrid"]
 SIZES = {32: 1.0, 64: 1.0, 256: 0.5}  # With each one's share of the batches.
 POOL, Z = 20, 1.96
+OPEN = 1e9  # The width of an interval with no upper end.
 OWN = {"estimators": NAMES, "curvature": [], "backend": "native"}
 QUANTITIES = ["loss", "variance", "mse", "noise_scale", "true_cosine"]
 RECORDINGS = RecordingCache()
@@ -162,7 +163,7 @@ def judge(found, truth, n, errors):
             holds, known, width = (x[:, columns] for x in (holds, known, width))
         counts |= {f"{name} of": known.size, f"{name} known": known.sum()}
         counts[f"{name} holds"] = (holds & known).sum()
-        counts[f"{name} width"] = np.median(width[known].clip(max=1e9))
+        counts[f"{name} width"] = np.median(width[known].clip(max=OPEN))
 
     named = [error_of(x, errors) for x in found["recommended"]]
     bounds = [re.search(r"at most (\S+)\)", verdict) for verdict in found["verdict"]]
@@ -220,12 +221,13 @@ def report(rows):
     order = [name for name in CASES if name in set(rows.case)]
     rows = rows.assign(batch=rows.entry + ", " + rows.n.astype(str))
     show(rows.groupby("case").apply(shares).loc[order])
-    show(rows.groupby("batch").apply(shares).loc[rows.batch.unique()])
+    ways = rows.sort_values(["n", "entry"], key=lambda x: x.replace("analyze", "A")).batch.unique()
+    show(rows.groupby("batch").apply(shares).loc[ways])
     widths = rows.groupby("batch")[[f"{name} width" for name in QUANTITIES]].median()
-    show(widths.loc[rows.batch.unique()].map("{:.3g}".format))
+    show(widths.loc[ways].map(lambda x: f"{x:.3g}" if x < OPEN else "open"))
     cells = rows.hybrid.map("{:.2f}".format) + rows.hybrid_se.map(" ± {:.2f}".format)
     ratios = rows.assign(cell=cells.str.removesuffix(" ± 0.00")).set_index(["case", "batch"]).cell
-    batches = [x for x in rows.batch.unique() if not x.startswith("unchecked")]
+    batches = [x for x in ways if not x.startswith("unchecked")]
     show(ratios.unstack().loc[order, batches])
     pooled = rows[rows.entry == "pooled"].set_index("case").loc[order]
     good = (pooled.good / pooled.batches).map("{:.0%}".format)

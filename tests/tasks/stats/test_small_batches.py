@@ -137,6 +137,19 @@ def test_intervals_allow_for_a_jump_that_no_row_met_in_code_that_was_not_read(wa
         assert abs(result.loss - large.loss) < 1.96 * result.loss_se
 
 
+def test_a_calm_batch_of_a_run_allows_for_the_jump_that_the_others_met():
+    env, policy = Pit(), at_zero(1)
+    truth = analyze(env, policy, horizon=4, trajectories=2**13, block=2**13, **USUAL).loss
+    torch.manual_seed(0)
+    window = gradsweep.Window(policy, curvature=[])
+    settled = [update(window, env, steps=4, ends=False) for _ in range(20)][10:]
+    calm = [x for x in settled if x.loss_std < 0.02]
+    assert calm
+    for result in calm:
+        assert 5 * result.loss_std / 32**0.5 < abs(result.loss - truth) < 1.96 * result.loss_se
+    assert {x.recommended.item() for x in settled} == {"hybrid"}
+
+
 class Toll(Bowl):
     """A fine for a rare action. `score_cv` explains all the rest of the loss."""
 
