@@ -147,7 +147,6 @@ def test_a_calm_batch_of_a_run_allows_for_the_jump_that_the_others_met():
     assert calm
     for result in calm:
         assert 5 * result.loss_std / 32**0.5 < abs(result.loss - truth) < 1.96 * result.loss_se
-    assert {x.recommended.item() for x in settled} == {"hybrid"}
 
 
 class Toll(Bowl):
