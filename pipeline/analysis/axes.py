@@ -15,7 +15,8 @@ LARGE = frozenset({"parameter", "trajectory", "action"})
 _WITH_ANALYSIS = (
     *("gradient", "variance", "covariance", "alpha", "nonfinite", "estimator_note", "cosine"),
     *("norm_", "tail_", "bias_", "mse", "true_cosine", "best_remedy", "snr", "noise_scale"),
-    *("recommended", "verdict", "jump", "checks", "error_note", "pooled_updates", "unseen_weight"),
+    *("recommended", "verdict", "jump", "checks", "error_note", "pooled_updates"),
+    *("unseen_weight", "outlier_weight"),
 )
 _WITH_CURVATURE = ("curvature", "slope", "step_", "profile_", "hessian_")
 _WITH_SEARCH = ("best_step", "best_gain", "step_note", "secant_", "search_")

@@ -1,5 +1,6 @@
 """The rollout stage after the simulation: one block's gradients under every estimator."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,8 +15,8 @@ from ..core.trajectories import Trajectories
 from ..per_sample.replay import Replay
 from ..per_sample.summary import summarise
 from ..spec.usage import Usage
-from ..stats.covariance import RunningCovariance
 from ..stats.gradient_stats import GradientStats
+from ..stats.losses import Losses
 from ..stats.moments import FiniteMask, Moments
 from .batch import Batch
 from .policy_audit import refuse_moving_critic, unused_std, why_no_score
@@ -45,7 +46,6 @@ def summarise_batch(
         refuse_moving_critic(actor, batch.critic)
     replay = Replay(actor, trajectories, microbatches)
     moments, kept = summarise(replay, cotangents, rows.start, batch.blocks)
-    loss = trajectories.loss.cpu().numpy()
     capabilities = replace(
         batch.capabilities,
         parameter_noise=_parameter_noise(trajectories, cotangents, moments),
@@ -54,7 +54,7 @@ def summarise_batch(
     return GradientStats(
         tuple(cotangents),
         moments,
-        RunningCovariance.of_scalars(loss[np.isfinite(loss), None]),
+        _losses(trajectories.loss, cotangents.get("pathwise")),
         alphas,
         declined,
         (kept,) if batch.settings.keep_gradients else (),
@@ -78,6 +78,12 @@ def completed(name: str, cotangent: DistParams, trajectories: Trajectories) -> D
     if trajectories.direct:
         parts = tuple(map(torch.add, parts, trajectories.direct))
     return trajectories.masked(parts)
+
+
+def _losses(loss: Tensor, pathwise: DistParams | None) -> Losses:
+    slopes = pathwise[0][: len(loss)].flatten(1).norm(dim=1) if pathwise else loss * math.nan
+    both = torch.stack([loss, slopes.to(loss)]).cpu().numpy()
+    return Losses(*both[:, np.isfinite(both[0])])
 
 
 def _parameter_noise(

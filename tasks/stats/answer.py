@@ -9,15 +9,17 @@ import numpy as np
 from ..spec.remedies import is_label
 from ..spec.results import Result
 from .bias import SquaredMean, pooled_mean
-from .errors import Errors, Interval, Z, errors_of, unseen_bias, variances_of
+from .errors import Errors, Interval, Z, errors_of, outlier_weight, unseen_bias, variances_of
 from .evidence import Evidence
 from .jumps import FEWEST_CROSSINGS
-from .pool import Series, Update
-from .verdict import ALARM, INCONCLUSIVE, SETTLED, Contest, decide
+from .pool import SETTLED, Series, Update
+from .verdict import ALARM, INCONCLUSIVE, Contest, decide
 
 HEAVY_TAILS = "a few trajectories carry"
 # An event that so many trajectories all missed is rarer than 1 in 100, or than 1 in 300.
 NO_FALLS, OUT_OF_REACH = 300, 1000
+# Only batches that missed a jump pass for calm, so the gradient must outlast one this much larger.
+CLEAR_OF_JUMPS = 2.0
 _UNKNOWN = Interval(math.nan, math.nan, math.nan)
 
 
@@ -53,7 +55,8 @@ def answer(
     previous = series.rows[-2] if len(series.rows) > 1 else {}
     before = previous.get("recommended", "")
     updates, unseen = len(series.rows), unseen_bias(series)
-    contest = Contest(errors, bias, count, updates, jump, crossings, unbounded, before, unseen)
+    hidden = unseen, outlier_weight(series) > 0
+    contest = Contest(errors, bias, count, updates, jump, crossings, unbounded, before, *hidden)
     recommended, verdict = decide(contest, evidence)
     values = {"recommended": recommended, **_history(recommended, previous)}
     if earlier := values["recommended_before"]:
@@ -64,7 +67,7 @@ def answer(
     passes = bool(bias and bias.pvalue >= ALARM and contest.updates >= SETTLED)
     outweighed = count < min(NO_FALLS, latest["unseen_weight"])
     passes = passes and not contest.pathwise_is_mute
-    signal = _signal(errors, passes, unseen if outweighed else 0.0, z)
+    signal = _signal(errors, passes, unseen if count < NO_FALLS else 0.0, z)
     own = {name: x.variance for name, x in errors.items()}
     if contest.updates > 1 or z != Z:
         own = variances_of(Series([latest]))
@@ -111,6 +114,7 @@ def _signal(
         if not x.heavy and math.isfinite(x.bias.high + x.signal.se):
             shift = math.sqrt(max(x.bias.high, unseen))  # An unseen jump misleads score as well.
             low = max(math.sqrt(x.signal.low(z)) - shift, 0.0) ** 2
+            low *= x.signal.squared > CLEAR_OF_JUMPS**2 * unseen
             high = (math.sqrt(x.signal.high(x.reach)) + shift) ** 2
             found.append(Interval(x.signal.squared if low else math.nan, low, high))
     best = min(found, key=lambda x: (not x.low, x.high - x.low), default=_UNKNOWN)

@@ -21,17 +21,6 @@ class RunningCovariance:
     comoment: Array
     """[segment, K, K]: sums of the inner products of deviations from the mean."""
     edges: tuple[int, ...] = (0, 1)
-    cubes: float = 0.0
-    """The sum of the deviations' cubes, where each sample is one number."""
-
-    @classmethod
-    def of_scalars(cls, samples: Array) -> Self:
-        """From [sample, 1]."""
-        mean = samples.sum(0) / max(len(samples), 1)
-        centred = samples - mean
-        return cls(
-            len(samples), mean[:, None], (centred.T @ centred)[None], cubes=(centred**3).sum()
-        )
 
     def merge(self, other: Self) -> Self:
         """The pairwise update of Chan, Golub and LeVeque."""
@@ -41,15 +30,9 @@ class RunningCovariance:
         delta = other.mean - self.mean
         between = np.stack([delta[:, a:b] @ delta[:, a:b].T for a, b in pairwise(self.edges)])
         comoment = self.comoment + other.comoment + between * (self.count * other.count / count)
-        cubes = self._cubes_with(other) if delta.size == 1 else 0.0
         delta *= other.count / count
         delta += self.mean
-        return type(self)(count, delta, comoment, self.edges, cubes)
-
-    def _cubes_with(self, other: Self) -> float:
-        gap = (other.mean - self.mean).item() / (self.count + other.count)
-        shifts = (self, -gap * other.count), (other, gap * self.count)
-        return sum(x.cubes + d * (3 * x.comoment.item() + x.count * d * d) for x, d in shifts)
+        return type(self)(count, delta, comoment, self.edges)
 
     @cached_property
     def covariance(self) -> Array:

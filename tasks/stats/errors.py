@@ -9,7 +9,7 @@ import numpy as np
 
 from .bias import DETECTABLE, SquaredMean, pooled_mean
 from .jumps import FEWEST_CROSSINGS
-from .pool import Series
+from .pool import SETTLED, Series
 
 Z = 1.96
 # A batch that drew few of the largest gradients understates the variance and its scatter alike.
@@ -168,12 +168,19 @@ def unseen_factor(series: Series) -> float:
     return float(1 + MISSED * weights.mean() / count) if weights.all() else 1.0
 
 
+def outlier_weight(series: Series) -> float:
+    """A start can make an outlier too, and a settled run has met any jump that is so common."""
+    return float(series("outlier_weight").max()) if len(series.rows) < SETTLED else 0.0
+
+
 def unseen_bias(series: Series) -> float:
     """The squared length of the gradient of such a jump. It shifts score by up to this much."""
-    if (factor := unseen_factor(series)) == 1 or not (own := series.measuring("score")).rows:
+    suggested = MISSED * outlier_weight(series) / series("trajectory_count").sum()
+    share = max(unseen_factor(series) - 1, suggested)
+    if not share or not (own := series.measuring("score")).rows:
         return 0.0
     noise = own("gradient_detectable", "score").mean() / DETECTABLE / len(own.rows)
-    return float(MISSED * (factor - 1) * UNUSUAL * noise)
+    return float(MISSED * share * UNUSUAL * noise)
 
 
 def is_wild(heaviness: float, like_score: bool, loudness: float) -> bool:

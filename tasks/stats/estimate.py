@@ -11,13 +11,14 @@ from ..spec.results import VARIABLES, Result
 from ..spec.settings import Settings
 from ..spec.usage import Usage
 from .answer import HEAVY_TAILS, Answer, answer
-from .covariance import Array, RunningCovariance
+from .covariance import Array
 from .errors import Z, skew_factor, unseen_bias, unseen_factor
 from .estimator_stats import EstimatorStats
 from .evaluation import Evaluation
 from .evidence import Evidence
 from .gradient_stats import GradientStats
 from .jumps import Jump, early_ends
+from .losses import Losses
 from .pool import Series, update_of
 from .recipes import Question
 from .stopping import Look, stop_reason
@@ -61,14 +62,15 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
         estimators = {name: x.only_the_mean(evidence.coupled) for name, x in estimators.items()}
     bias, jump = look.adjusted(bias) if look and bias else bias, evidence.jump
     overall = {
-        "loss": loss.mean[0, 0] if loss.count else math.nan,
-        "loss_std": math.nan if evidence.coupled else np.sqrt(loss.covariance[0, 0]),
+        "loss": loss.mean,
+        "loss_std": math.nan if evidence.coupled else math.sqrt(loss.variance),
         "covariance": evaluation.covariance(),
         "bias_squared": bias.squared if bias else math.nan,
         "bias_detectable": bias.detectable if bias else math.nan,
         "jump": jump.place if jump else "",
         "jump_crossings": jump.crossings(loss.count) if jump else math.nan,
         "unseen_weight": _unseen_weight(evidence, loss),
+        "outlier_weight": loss.outlier_weight if _may_hide_jumps(evidence, stats) else 0.0,
         "trajectory_count": stats.count,
     }
     result = Result(overall, {"estimator": names, "other_estimator": names})
@@ -111,7 +113,12 @@ def _completed(evidence: Evidence, stats: GradientStats, settings: Settings) -> 
     return evidence if stats.usage.episode_ended else evidence.without_resets()
 
 
-def _unseen_weight(evidence: Evidence, loss: RunningCovariance) -> float:
+def _may_hide_jumps(evidence: Evidence, stats: GradientStats) -> bool:
+    known = evidence.code_is_read or evidence.jumps or evidence.coupled
+    return not known and stats.compares_pathwise and stats.loss.count >= FEWEST_TRAJECTORIES
+
+
+def _unseen_weight(evidence: Evidence, loss: Losses) -> float:
     """An unseen jump is taken to be at most as large as the mean loss, all of which a fall costs.
 
     It is 0 where the code has no jump, or where trajectories crossed one and so show its size.
@@ -119,16 +126,14 @@ def _unseen_weight(evidence: Evidence, loss: RunningCovariance) -> float:
     jump = evidence.jump
     if (jump.crossed if jump else evidence.code_is_read) or loss.count < 2:
         return 0.0
-    return float(loss.mean[0, 0] ** 2 / max(loss.covariance[0, 0], 1e-30))
+    return loss.mean * loss.mean / max(loss.variance, 1e-30)
 
 
 def _allowing_for_jumps(
-    result: Result, series: Series, loss: RunningCovariance, jump: Jump | None, found: Answer
+    result: Result, series: Series, loss: Losses, jump: Jump | None, found: Answer
 ) -> dict[str, object]:
     """The standard errors of the loss and of the cosines."""
-    loss_se = result.values["loss_std"] / np.sqrt(loss.count)
-    if (squares := loss.comoment.item()) > 0:
-        loss_se *= skew_factor(abs(loss.cubes) / squares / math.sqrt(squares))
+    loss_se = result.values["loss_std"] / np.sqrt(loss.count) * skew_factor(abs(loss.skew_of_mean))
     cosine_se = result.values["true_cosine_se"]
     if found.few_crossed:  # One crossing gives no idea of how the sizes of a jump vary.
         loss_se = loss_se if jump and jump.crossed > 1 else math.nan

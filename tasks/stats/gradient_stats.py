@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ..spec.capabilities import Capabilities
 from ..spec.results import Result
 from ..spec.usage import Usage
-from .covariance import RunningCovariance
 from .jumps import Jump
+from .losses import Losses
 from .moments import FiniteMask, Moments
 
 UNLIKE_LADDERS = "workers chose different norms, because the simulator does not replay exactly"
@@ -23,7 +23,7 @@ class GradientStats:
     """Those with a cotangent of their own. With `clip`, the moments hold them twice: as they are,
     and then clipped."""
     moments: Mapping[FiniteMask, Moments]
-    loss: RunningCovariance
+    loss: Losses
     alphas: Mapping[str, tuple[float, ...]]
     """Each block's mean weight on pathwise, for the estimators that mix step by step."""
     declined: Mapping[str, str]

@@ -62,7 +62,7 @@ class Jackknife:
             Pair,
             reach=self.reach,
             parameters=self.moments.running.mean.shape[1],
-            loss_variance=float(self.stats.loss.covariance[0, 0]),
+            loss_variance=self.stats.loss.variance,
             sigma=self.stats.capabilities.parameter_noise,
             gamma=self.gamma,
             bias=self.bias,

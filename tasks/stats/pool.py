@@ -19,7 +19,7 @@ Update = Mapping[str, Any]
 
 OVERALL = (
     *("trajectory_count", "bias_squared", "bias_detectable", "jump", "jump_crossings"),
-    *("recommended", "recommended_for", "recommended_before", "unseen_weight"),
+    *("recommended", "recommended_for", "recommended_before", "unseen_weight", "outlier_weight"),
 )
 BY_ESTIMATOR = (
     *("variance", "variance_scatter", "tail_index", "nonfinite", "alpha"),
@@ -29,6 +29,8 @@ BY_ESTIMATOR = (
 # The problem has changed where a variance has moved by this factor and so many standard errors.
 SHIFT, SURE_SHIFT = 1.5, 4.0
 SHORTEST_STRETCH = 4
+# Until so many updates are pooled, the pool is only filling up.
+SETTLED = 5
 
 
 def update_of(result: Result) -> Update:

@@ -8,6 +8,7 @@ from .bias import DETECTABLE, LEVEL, SquaredMean
 from .errors import Errors
 from .evidence import Evidence
 from .jumps import FEWEST_CROSSINGS
+from .pool import SETTLED
 
 INCONCLUSIVE = "inconclusive"
 FEWEST_TRAJECTORIES = 32
@@ -19,8 +20,6 @@ MARGIN, STANDING_MARGIN = 1.15, 1.25
 # Any but pathwise and the safe ones must lead by this factor.
 RIVALS_LEAD = 1.35
 MUTE = 2e-4
-# Until so many updates are pooled, the pool is only filling up.
-SETTLED = 5
 SAFE = ("score", "hybrid", "score_cv")
 """Those that no jump can lead far astray, the plainest first. Two of them take part."""
 
@@ -39,6 +38,8 @@ class Contest:
     """The last update's answer."""
     unseen: float
     """The squared bias that a jump could cause, if every trajectory missed it."""
+    outliers: bool
+    """Whether a few losses stand out as they do after a jump."""
 
     @property
     def pathwise_is_mute(self) -> bool:
@@ -89,7 +90,7 @@ def _choose(contest: Contest, evidence: Evidence) -> tuple[str, str]:
     finding, doubted = _finding(contest, evidence, bias), contest.jump or evidence.suspects_pathwise
     level = ALARM / 10 if contest.previous == "pathwise" or evidence.smooth else LEVEL
     sound = [name for name, x in judged.items() if not x.heavy and not x.nonfinite]
-    plain = "pathwise" in sound and not doubted and bias.pvalue >= level
+    plain = "pathwise" in sound and not doubted and not contest.outliers and bias.pvalue >= level
     plain = plain and (evidence.smooth or not (contest.pathwise_is_mute or contest.hybrid_doubts))
     if "hybrid" in safe and contest.updates >= SETTLED and "pathwise" in sound:
         safe = ["hybrid"]  # It knows the bias from the run, and so does at least as well as score.
@@ -126,8 +127,9 @@ def _comparison(name: str, contest: Contest, doubted: bool) -> str:
         return "its error looks the least, though a few trajectories carry its variance"
     unmet = contest.jump and contest.crossings < FEWEST_CROSSINGS
     bound = "" if unmet else f" (at most {_short(own.high)})"
+    doubted = doubted or contest.hybrid_doubts or contest.outliers
     rivals = [
-        _rival(rival, x, rival == "pathwise" and (doubted or contest.hybrid_doubts))
+        _rival(rival, x, rival == "pathwise" and doubted)
         for rival in ("score", "pathwise")
         if rival != name and (x := errors.get(rival))
     ]
@@ -166,5 +168,7 @@ def _finding(contest: Contest, evidence: Evidence, bias: SquaredMean) -> str:
         return f"pathwise misses the true mean ({p}), which rare large gradients may carry"
     if found:
         return f"pathwise is biased ({p})"
+    if contest.outliers:
+        return f"a few losses stand out as if after a jump, though no bias shows in pathwise ({p})"
     detectable = f"a squared bias of {_short(bias.detectable + contest.unseen)} would likely show"
     return f"no bias found in pathwise ({p}; {detectable})"

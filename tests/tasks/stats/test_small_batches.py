@@ -174,6 +174,41 @@ def test_an_unseen_jump_counts_in_full_for_what_a_control_variate_leaves():
     assert np.nanmin([of(x, "mse_high", "hybrid") for x in calm]) > truth / 32
 
 
+class Trapdoor(Bowl):
+    """A fine of 20 times the usual loss, for a rare action. It turns the gradient round."""
+
+    def transition(self, state, action):
+        loss = 0.1 * (action[:, 0] - 1).square() + 2.0 * (action[:, 0] > 0.56)
+        return state, -loss, state[:, 0] > 99
+
+
+def test_outliers_that_no_slope_explains_warn_of_a_jump_larger_than_the_loss():
+    pathwise, bias = -0.2, 2 * norm.pdf(0.56, scale=0.3)
+    assert pathwise + bias > 0
+    torch.manual_seed(0)
+    window = gradsweep.Window(at_zero(1), pool=1, curvature=[])
+    results = [update(window, Trapdoor(1), ends=False) for _ in range(16)]
+    fined = [x for x in results if x.loss_std > 0.2]
+    assert len(fined) > 5
+    for result in results:
+        assert (result.outlier_weight > 0) == (result.loss_std > 0.2)
+    for result in fined:
+        assert result.recommended != "pathwise"
+        assert result.bias_pvalue < 0.01 or "as if after a jump" in result.verdict.item()
+        assert of(result, "mse_high", "pathwise") > bias**2
+        assert np.isnan(result.noise_scale).all()
+        assert not of(result, "true_cosine_se", "pathwise") < 1
+
+
+def test_a_steep_tail_of_a_smooth_loss_has_no_outliers():
+    torch.manual_seed(0)
+    window = gradsweep.Window(at_zero(1), pool=1, curvature=[])
+    steep = {"ends": False, "scaled": lambda reward: -(-4 * reward).exp()}
+    results = [update(window, Bowl(1), **steep) for _ in range(12)]
+    assert max(x.loss_std / x.loss for x in results) > 2
+    assert not any(x.outlier_weight for x in results)
+
+
 def test_hybrid_is_near_score_where_a_few_falls_in_each_batch_pull_one_way():
     class Brink(Ledge):
         def transition(self, state, action):
