@@ -240,3 +240,23 @@ class Winch(FullyObserved):
         pull = self.lean(state)
         height = torch.where(pull > self.limit, 0.0, state[:, 0] + 0.2 + 0.05 * pull)
         return endless(torch.cat([height[:, None], state[:, 1:]], -1), (height - 3) ** 2)
+
+
+@dataclass(frozen=True)
+class Fuse(FullyObserved):
+    """Two lamps are to shine, until their heat passes `limit` and blows a fuse. No episode ends."""
+
+    limit: float = 1.0
+    action_size = 2
+
+    def init(self, n, generator):
+        return torch.cat([0.1 * uniform(n, 1, generator), torch.ones(n, 1)], -1)
+
+    def lean(self, state):
+        return state[:, 0]
+
+    def transition(self, state, action):
+        light = state[:, 1:] * (2 * action).sigmoid()
+        heat = 0.5 * state[:, 0] + 0.3 * light.square().sum(-1)
+        whole = torch.where(heat > self.limit, 0.0, state[:, 1])
+        return endless(torch.stack([heat, whole], -1), (1 - light).square().sum(-1))

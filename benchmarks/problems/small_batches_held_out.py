@@ -215,26 +215,6 @@ class Leashes(FullyObserved):
         return endless(torch.cat([place, velocity], -1), (place - 0.2).square().sum(-1))
 
 
-@dataclass(frozen=True)
-class Fuse(FullyObserved):
-    """Two lamps are to shine, until their heat passes `limit` and blows a fuse. No episode ends."""
-
-    limit: float = 1.0
-    action_size = 2
-
-    def init(self, n, generator):
-        return torch.cat([0.1 * uniform(n, 1, generator), torch.ones(n, 1)], -1)
-
-    def lean(self, state):
-        return state[:, 0]
-
-    def transition(self, state, action):
-        light = state[:, 1:] * (2 * action).sigmoid()
-        heat = 0.5 * state[:, 0] + 0.3 * light.square().sum(-1)
-        whole = torch.where(heat > self.limit, 0.0, state[:, 1])
-        return endless(torch.stack([heat, whole], -1), (1 - light).square().sum(-1))
-
-
 class Fishery(FullyObserved):
     """Three stocks grow logistically and compete. The catch of each is worth its square root."""
 
@@ -247,3 +227,43 @@ class Fishery(FullyObserved):
         catch = 0.4 * action.sigmoid() * state
         state = (state - catch) * (0.6 * (1 - state - 0.4 * state.roll(1, -1))).exp()
         return endless(state, -catch.sqrt().sum(-1))
+
+
+@dataclass(frozen=True)
+class Parcel(FullyObserved):
+    """A gripper lifts a parcel to (1, 1, 1), and drops it at a jolt past `limit`. It goes on."""
+
+    limit: float = 1.0
+    action_size = 3
+
+    def init(self, n, generator):
+        return torch.cat([0.3 * uniform(n, 3, generator), torch.zeros(n, 1), torch.ones(n, 1)], -1)
+
+    def lean(self, state):
+        return state[:, 3]
+
+    def transition(self, state, action):
+        place, jolt, held = state.split([3, 1, 1], -1)
+        jolt = 0.4 * jolt + (action + 0.2).square().sum(-1, keepdim=True)
+        held = torch.where(jolt > self.limit, 0.0, held)
+        place = place + 0.1 * held * (0.5 + action.tanh()) - 0.15 * (1 - held)
+        return endless(torch.cat([place, jolt, held], -1), (place - 1).square().sum(-1))
+
+
+@dataclass(frozen=True)
+class Doorway(FullyObserved):
+    """An arm of six joints is to unfold. Its tip pays 4 at each step that it scrapes the frame."""
+
+    limit: float = 1.0
+    action_size = 6
+
+    def init(self, n, generator):
+        return 0.1 + 0.05 * uniform(n, 6, generator)
+
+    def lean(self, state):
+        return state.cumsum(-1).sin().mean(-1)
+
+    def transition(self, state, action):
+        state = 0.8 * state + 0.1 * action.tanh()
+        scrapes = self.lean(state) > self.limit
+        return endless(state, (state - 0.15).square().sum(-1) + 4.0 * scrapes)
