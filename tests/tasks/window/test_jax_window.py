@@ -264,9 +264,9 @@ def test_misuse_names_its_cause():
         jax.jit(lambda x: window.grad(x, small_state(), key).grads)(np.ones((1, 1)))
     with pytest.raises(ValueError, match="at least 2 environments"):
         window.grad(np.ones((1, 1)), State(np.ones(1), np.ones(1), 0.0, False, {}), key)
-    opaque = jax.tree_util.register_dataclass(make_dataclass("Opaque", ["x"]))
+    opaque = jax.tree_util.Partial(abs, np.ones((4, 1)))
     with pytest.raises(TypeError, match="an observation must be an array, or dictionaries"):
-        window.grad(np.ones((1, 1)), small_state()._replace(obs=opaque(np.ones((4, 1)))), key)
+        window.grad(np.ones((1, 1)), small_state()._replace(obs=opaque), key)
     with pytest.raises(ValueError, match="measures no step_search"):
         gradsweep.JaxWindow(step, apply, step_search=True)
 
@@ -283,6 +283,15 @@ def drifting(observe=lambda x: x, reward=lambda state: 0, **info):
 
 
 GAIN, KEY = np.full((1, 1), -0.3), np.zeros(2, np.uint32)
+
+
+def test_an_observation_may_be_a_dataclass():
+    seen = jax.tree_util.register_dataclass(make_dataclass("Seen", ["x"]))
+    grads = []
+    for observe, policy in (lambda x: x, linear), (seen, lambda gain, obs: obs.x @ gain):
+        step, state = drifting(observe)
+        grads.append(gradsweep.JaxWindow(step, policy, horizon=3).grad(GAIN, state, KEY).grads)
+    np.testing.assert_allclose(*grads, rtol=1e-6)
 
 
 def test_a_repeated_key_is_pooled_once_and_a_time_out_is_no_fall():
