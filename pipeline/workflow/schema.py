@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails, to_jsonable_python
 
 from ...tasks.spec.results import VARIABLES
 from ...tasks.spec.settings import Real, Settings, known_estimator
-from ...tasks.spec.train_settings import CriticSettings, TrainSettings
+from ...tasks.spec.train_settings import CriticSettings, TrainSettings, require_suited_to_a_critic
 from ..errors import InputError, suggestion
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -69,9 +69,11 @@ class CellSpec(Settings):
 
     @field_validator("train")
     @classmethod
-    def _known_estimator(cls, train: TrainSettings | None, info: ValidationInfo) -> Any:
+    def _suits_the_settings(cls, train: TrainSettings | None, info: ValidationInfo) -> Any:
         if train and train.estimator:
             known_estimator(train.estimator, info.data.get("estimators"))
+        if train and train.critic:
+            require_suited_to_a_critic(Settings.model_construct(**info.data))
         return train
 
     def settings(self) -> Settings:

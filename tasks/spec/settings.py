@@ -35,6 +35,7 @@ ON_REQUEST = ("adaptive",)
 MethodName = Literal["pathwise", "score", "finite_difference"]
 METHODS: tuple[str, ...] = get_args(MethodName)
 BACKENDS = ("auto", "eager", "recorded", "native", "inductor", "jax")
+NEED_A_REPLAY = ("step_search", "profile", "eigenvalues", "trace_probes", "action_hessian")
 
 STEPS_THAT_REPAY_COMPILING = 24_000_000
 

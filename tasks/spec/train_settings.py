@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from .remedies import canonical
-from .settings import Named, Real, Whole
+from .settings import NEED_A_REPLAY, Named, Real, Settings, Whole
 
 Component = dict[str, Any]
 """As the user wrote it: a `name`, and the arguments of what that names."""
@@ -15,6 +15,7 @@ ANALYZE_EVERY = 20
 SHAC_BETAS = 0.7, 0.95
 _SHAC_ADAM = {"name": "adam", "lr": 2e-3, "betas": list(SHAC_BETAS)}
 _WITH_A_CRITIC = ("episode_length", "reuse", "normalize", "max_norm", "analyze_every")
+_NOT_WITH_A_CRITIC = (*NEED_A_REPLAY, "curvature", "diagnose", "warmup", "max_trajectories", "clip")
 
 
 class CriticSettings(BaseModel):
@@ -96,3 +97,14 @@ class TrainSettings(BaseModel):
         if isinstance(component, dict) and not isinstance(component.get("name"), str):
             raise ValueError(f"needs a `name`, found {component}")
         return component
+
+
+def require_suited_to_a_critic(settings: Settings) -> None:
+    asked = [name for name in _NOT_WITH_A_CRITIC if getattr(settings, name)]
+    asked += ["start"] * (settings.start != "reset")
+    asked += ["baseline: zero_noise"] * (settings.baseline == "zero_noise")
+    if asked:
+        raise ValueError(
+            f"a training with a critic takes no `{asked[0]}`; give that to an analysis of its "
+            "checkpoint"
+        )

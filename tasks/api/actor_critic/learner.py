@@ -29,14 +29,13 @@ from ...normalizers import (
 from ...spec.findings import Finding
 from ...spec.results import Result
 from ...spec.settings import Settings
-from ...spec.train_settings import TrainSettings
+from ...spec.train_settings import TrainSettings, require_suited_to_a_critic
 from ..window.descent import Descent
-from ..window.updates import NEED_A_REPLAY, Finished, Updates
+from ..window.updates import Finished, Updates
 from .critic import LearnedValue, RunningStatistics
 from .runner import EpisodeRunner, Ran
 from .windows import TrainingSource
 
-_NOT_HERE = (*NEED_A_REPLAY, "curvature", "diagnose", "warmup", "max_trajectories", "clip")
 UNDISCOUNTED = "with a discount of 1 the critic's values may grow without limit; SHAC uses 0.99"
 RESTARTED = f"the episodes started afresh on resuming, since the simulator lacks {NO_STATES}"
 
@@ -168,14 +167,7 @@ class ActorCritic:
 def _refuse_what_cannot_work(env: Any, policy: nn.Module, value: Any, settings: Settings) -> None:
     if runs_own_analysis(env):
         raise ValueError(f"{type(env).__name__} has no observation for a `critic`; leave it out")
-    asked = [name for name in _NOT_HERE if getattr(settings, name)]
-    asked += ["start"] * (settings.start != "reset")
-    asked += ["baseline: zero_noise"] * (settings.baseline == "zero_noise")
-    if asked:
-        raise ValueError(
-            f"a training with a critic takes no `{asked[0]}`; give that to an analysis of its "
-            "checkpoint"
-        )
+    require_suited_to_a_critic(settings)
     if value is not None:
         weights = set(value.parameters()) if isinstance(value, nn.Module) else set()
         if not weights or weights & set(policy.parameters()):

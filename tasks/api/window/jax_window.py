@@ -19,14 +19,14 @@ from ...estimators.protocol import AnyEstimator
 from ...estimators.stepwise import Adaptive
 from ...spec.capabilities import Capabilities
 from ...spec.keywords import shows_settings
-from ...spec.settings import Named, Settings
+from ...spec.settings import NEED_A_REPLAY, Named, Settings
 from ...spec.train_settings import ANALYZE_EVERY
 from .audit import Audit
 from .descent import Descent
 from .recording import WindowSteps
 from .sampling import Draw, actor_for
 from .source import ClosedWindow
-from .updates import NEED_A_REPLAY, Finished, Updates, reported, require_every
+from .updates import Finished, Updates, reported, require_every
 
 if TYPE_CHECKING:
     import xarray

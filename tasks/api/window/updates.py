@@ -27,7 +27,7 @@ from ...per_sample.replay import Replay
 from ...spec.capabilities import Capabilities
 from ...spec.errors import GradsweepWarning
 from ...spec.results import Result
-from ...spec.settings import METHODS, Named, Settings, known_estimator
+from ...spec.settings import METHODS, NEED_A_REPLAY, Named, Settings, known_estimator
 from ...spec.stages import run_stages
 from ...stats.answer import HEAVY_TAILS
 from ...stats.errors import skew_factor
@@ -44,7 +44,6 @@ if TYPE_CHECKING:
 
 USUAL = ("score", "pathwise", "score_cv", "hybrid")
 """The estimators that share one backward pass through the simulator."""
-NEED_A_REPLAY = ("step_search", "profile", "eigenvalues", "trace_probes", "action_hessian")
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,7 @@ def test_overrides():
         ({"checkpoint": "lost.pt"}, "checkpoint: there is no file"),
         ({"checkpoint": {"pth": "x"}}, "checkpoint.pth: unknown key; did you mean 'path'"),
         ({"train": {"iteration": 3}}, "train.iteration: unknown key; did you mean 'iterations'"),
+        ({"train": {"critic": True}, "warmup": 3}, "train: .* critic takes no `warmup`"),
         ({"train": {"optimizer": "adm"}}, "train.optimizer: .*adam"),
         ({"train": {"optimizer": {"name": "sgd", "rate": 1}}}, "train.optimizer.rate: "),
         ({"sweep": ["seed"]}, "sweep: needs keys and values"),

@@ -288,8 +288,8 @@ GAIN, KEY = np.full((1, 1), -0.3), np.zeros(2, np.uint32)
 def test_an_observation_may_be_a_dataclass():
     seen = jax.tree_util.register_dataclass(make_dataclass("Seen", ["x"]))
     grads = []
-    for observe, policy in (lambda x: x, linear), (seen, lambda gain, obs: obs.x @ gain):
-        step, state = drifting(observe)
+    for nest, policy in (lambda x: x, linear), (seen, lambda gain, obs: obs.x @ gain):
+        step, state = drifting(nest)
         grads.append(gradsweep.JaxWindow(step, policy, horizon=3).grad(GAIN, state, KEY).grads)
     np.testing.assert_allclose(*grads, rtol=1e-6)
 
