@@ -27,7 +27,7 @@ class CriticSettings(BaseModel):
         [64, 64], description="Widths of its layers"
     )
     lr: Real = Field(2e-3, gt=0, description="Rate of its Adam")
-    passes: Whole = Field(2, ge=1, description="Passes over each window, in 4 minibatches")
+    passes: Whole = Field(6, ge=1, description="Passes over each window, in 4 minibatches")
     rescale: bool = Field(True, description="Raise its last layer's rate with the returns' size")
 
 
