@@ -70,7 +70,7 @@ def _loaded(root: xarray.Dataset, name: str) -> xarray.Variable:
 
 
 def trained_policy(store: Location, **coordinates: Any) -> dict[str, Any]:
-    """The state dict of the policy that one cell has trained, given a value on each dimension.
+    """The state dict of one cell's policy, given its value on each dimension that has several.
 
     It is that of the cell's finished training, also while a longer or newer one is in progress.
     If none has finished, it is the last one that was saved, with a warning.
@@ -90,12 +90,13 @@ def _training_state(store: Location, coordinates: dict[str, Any]) -> bytes:
     opened = Store(store)
     cells = StoredCells(opened, read_manifest(opened))
     axes = cells.manifest.axes
-    if set(coordinates) != (needed := {axis.dimension for axis in axes}):
+    needed = {axis.dimension for axis in axes if len(axis.values) > 1}
+    if not needed <= coordinates.keys() <= {axis.dimension for axis in axes}:
         raise InputError(f"needs a value for each of {sorted(needed)}, found {sorted(coordinates)}")
     position = []
     for axis in axes:
-        values, value = coordinate(axis.values).tolist(), coordinates[axis.dimension]
-        if value not in values:
+        values = coordinate(axis.values).tolist()
+        if (value := coordinates.get(axis.dimension, values[0])) not in values:
             raise InputError(f"{axis.dimension} must be one of {values}, found {value!r}")
         position.append(values.index(value))
     record = next(filter(None, kept_and_draft(cells.record(tuple(position)))))

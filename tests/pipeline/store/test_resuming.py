@@ -140,7 +140,8 @@ def test_a_released_training_goes_on(released, one_worker):
     np.testing.assert_allclose(result.loss, [0, -0.5, -1, -1.5, -2], atol=1e-3)
     assert result.method_version.values.tolist() == [1] * 3 + [METHOD_VERSION] * 2
     xarray.testing.assert_equal(result[list(before)].reindex_like(before), before)
-    assert gradsweep.trained_policy(store, seed=0)["w"].item() == -2.5
+    for given in {"seed": 0}, {}:  # An axis with one value need not be named.
+        assert gradsweep.trained_policy(store, **given)["w"].item() == -2.5
 
 
 def test_a_released_store_keeps_the_defaults_that_it_began_with(released, monkeypatch):
