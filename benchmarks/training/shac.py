@@ -20,7 +20,7 @@ import gradsweep
 from benchmarks.training.update_length import new_training
 
 STIFF = {"cheetah": 1e6, "planar_hopper": 1e6, "ant": 4e5}
-SEEDS, FEW_SEEDS, TUNING_SEEDS = 6, 3, 2
+SEEDS, FEW_SEEDS = 6, 2
 STEPS_IN_A_ROW, LONG = 6400, 64_000
 HORIZONS, RATES = (16, 32), (0.002, 0.004, 0.008)
 PUBLISHED_ACTOR = {"policy.hidden": [128, 64, 32]}
@@ -93,17 +93,17 @@ DEFAULT = Method("default", "adaptive", reuse=True)
 RIVALS = Method("gae", "gae(0.95)"), Method("ivw_h", "ivw_h")
 PARTS = Method("adaptive_alone", "adaptive"), Method("reuse_alone", "pathwise", reuse=True)
 GRID = [Method(f"shac_{h}_{x}", "pathwise", False, h, x) for h, x in product(HORIZONS, RATES)]
+AS_PUBLISHED = [replace(x, name=f"plain_{x.name}", more=PUBLISHED_CRITIC) for x in GRID]
 
 
-def tuning(folder, robot):
-    return [Runs(folder, robot, method, seeds=TUNING_SEEDS) for method in GRID]
+def tuning(folder, robot, grid=GRID):
+    return [Runs(folder, robot, method, seeds=FEW_SEEDS) for method in grid]
 
 
-def best_shac(folder, robot):
+def best_shac(folder, robot, grid=GRID):
     """A run that diverged ranks its setting last."""
-    return max(
-        tuning(folder, robot), key=lambda x: np.nan_to_num(x.final().mean(), nan=-1e9)
-    ).method
+    tried = tuning(folder, robot, grid)
+    return max(tried, key=lambda x: np.nan_to_num(x.final().mean(), nan=-1e9)).method
 
 
 def default(folder, robot):
@@ -112,6 +112,15 @@ def default(folder, robot):
 
 def shac(folder, robot):
     return [Runs(folder, robot, best_shac(folder, robot))]
+
+
+def plain_tuning(folder, robot):
+    return tuning(folder, robot, AS_PUBLISHED)
+
+
+def plain_shac(folder, robot):
+    """With its own critic in place of the default's."""
+    return [Runs(folder, robot, best_shac(folder, robot, AS_PUBLISHED))]
 
 
 def stiff(folder, robot):
@@ -146,11 +155,11 @@ def ablation(folder, robot):
 
 
 def stiff_shac(folder, robot):
-    return [Runs(folder, robot, best_shac(folder, robot), stiff=True, seeds=TUNING_SEEDS)]
+    return [Runs(folder, robot, best_shac(folder, robot), stiff=True, seeds=FEW_SEEDS)]
 
 
 def stiff_reuse(folder, robot):
-    return [Runs(folder, robot, PARTS[1], stiff=True, seeds=TUNING_SEEDS)]
+    return [Runs(folder, robot, PARTS[1], stiff=True, seeds=FEW_SEEDS)]
 
 
 def long_default(folder, robot):
@@ -166,7 +175,7 @@ def long_shac(folder, robot):
 
 
 EXTRAS = equal_time, ablation, stiff_shac, stiff_reuse, long_default, long_shac
-STAGES = {x.__name__: x for x in (default, tuning, shac, stiff, *EXTRAS)}
+STAGES = {x.__name__: x for x in (default, tuning, shac, plain_tuning, plain_shac, stiff, *EXTRAS)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
