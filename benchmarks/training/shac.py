@@ -43,7 +43,8 @@ class Method:
 
     @property
     def train(self):
-        return {"estimator": self.estimator, "reuse": self.reuse, "optimizer": {"lr": self.rate}}
+        own = {"estimator": self.estimator, "reuse": self.reuse, "optimizer": {"lr": self.rate}}
+        return own | {"critic": self.more.get("train.critic", True)}
 
     @property
     def overrides(self):
@@ -111,6 +112,7 @@ def default(folder, robot):
 
 
 def shac(folder, robot):
+    """With the default's critic."""
     return [Runs(folder, robot, best_shac(folder, robot))]
 
 
@@ -119,7 +121,7 @@ def plain_tuning(folder, robot):
 
 
 def plain_shac(folder, robot):
-    """With its own critic in place of the default's."""
+    """With its published critic."""
     return [Runs(folder, robot, best_shac(folder, robot, AS_PUBLISHED))]
 
 
@@ -128,26 +130,31 @@ def stiff(folder, robot):
 
 
 def equal_time(folder, robot):
-    """SHAC, for as many steps as it makes in the CPU time of the default's run."""
+    """SHAC with the default's critic, for as many steps as fit in the default's CPU time."""
     method, path = best_shac(folder, robot), folder / f"{robot}_seconds.json"
     if not path.exists():
-        path.write_text(json.dumps(seconds_of_a_run(robot, [DEFAULT, method])))
-    ours, theirs = json.loads(path.read_text())
+        methods = [DEFAULT, method, best_shac(folder, robot, AS_PUBLISHED)]
+        path.write_text(json.dumps(seconds_of_a_run(robot, methods)))
+    ours, theirs, _ = json.loads(path.read_text())
     longer = replace(
         method, name="equal_time", steps_in_a_row=round(STEPS_IN_A_ROW * ours / theirs)
     )
     return [Runs(folder, robot, longer if ours > theirs else method)]
 
 
-def seconds_of_a_run(robot, methods, rounds=30):
-    """From updates that take turns in one process, so that a busy machine slows them alike."""
+def seconds_of_a_run(robot, methods):
+    """Whole runs take turns in one process, so that a busy machine slows them alike.
+
+    The first update is left out, since it compiles.
+    """
     trainings = [new_training(robot, 0, x.updates, x.horizon, **x.train) for x in methods]
-    seconds = np.zeros((rounds, len(methods)))
-    for row, (k, training) in product(seconds, enumerate(trainings)):
-        start = time.thread_time()
-        training.step()
-        row[k] = time.thread_time() - start
-    return [x.updates * each for x, each in zip(methods, np.median(seconds, 0), strict=True)]
+    seconds = [0.0] * len(methods)
+    for update, k in product(range(max(x.updates for x in methods)), range(len(methods))):
+        if not trainings[k].finished:
+            start = time.thread_time()
+            trainings[k].step()
+            seconds[k] += (time.thread_time() - start) * (update > 0)
+    return seconds
 
 
 def ablation(folder, robot):
@@ -155,7 +162,7 @@ def ablation(folder, robot):
 
 
 def stiff_shac(folder, robot):
-    return [Runs(folder, robot, best_shac(folder, robot), stiff=True, seeds=FEW_SEEDS)]
+    return [replace(x, stiff=True, seeds=FEW_SEEDS) for x in plain_shac(folder, robot)]
 
 
 def stiff_reuse(folder, robot):

@@ -29,7 +29,7 @@ def line(name, found, ours):
     ratio, pvalue = ours.mean() / found.mean(), stats.mannwhitneyu(ours, found).pvalue
     error = found.std(ddof=1) / len(found) ** 0.5 if len(found) > 1 else np.nan
     mean = f"{found.mean():6.0f} ± {error:4.0f}"
-    return f"  {name:16} {mean}  default / it {ratio:5.2f}  p {pvalue:.3f}"
+    return f"  {name:20} {mean}  default / it {ratio:5.2f}  p {pvalue:.3f}"
 
 
 def tables(folder, robot):
@@ -60,7 +60,7 @@ def draw(folder):
         NAMES.items(), figure.subplots(2, 3, sharex=True).T, strict=True
     ):
         rivals = shac.stiff_shac(folder, robot) + shac.stiff(folder, robot)
-        grounds = {name: shac.shac(folder, robot) + shac.default(folder, robot)}
+        grounds = {name: shac.plain_shac(folder, robot) + shac.default(folder, robot)}
         grounds[f"{name} on stiff ground"] = rivals
         for ax, (title, shown) in zip(axes, grounds.items(), strict=True):
             for runs in (x for x in shown if x.store.exists()):

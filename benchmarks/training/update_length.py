@@ -43,8 +43,13 @@ def new_training(robot, seed, updates, horizon=16, **train):
     seen = env.observe(env.init(1, torch.Generator()))
     policy = MineralActor(seen.shape[1], env.action_size, [64, 64])
     own = {"horizon": horizon, "trajectories": 64, "discount": 0.99, "squash": 1, "check": False}
-    train = {"iterations": updates, "schedule": updates, "analyze_every": 200} | train
-    return Training(env, policy, Settings(seed=seed, **own), TrainSettings(critic=True, **train))
+    train = {
+        "iterations": updates,
+        "schedule": updates,
+        "analyze_every": 200,
+        "critic": True,
+    } | train
+    return Training(env, policy, Settings(seed=seed, **own), TrainSettings(**train))
 
 
 def best_length(training, update):
