@@ -151,7 +151,9 @@ def _allowing_for_jumps(
         undamped = result.values["gradient_norm"][np.isfinite(result.values["alpha"])]
         turn = np.sqrt(hidden) / np.fmin.reduce(undamped)
         sine = np.sqrt(1 - np.square(result.values["true_cosine"]).clip(max=1))
-        cosine_se = np.hypot(cosine_se, np.minimum(turn * (sine + turn / 2), 2.0) / Z)
+        # A shift turns a gradient by at most arcsin(turn), unless it is long enough to reverse it.
+        change = turn * sine + 1 - np.sqrt(1 - turn**2) if turn < 1 else 2.0
+        cosine_se = np.hypot(cosine_se, change / Z)
     return {"loss_se": loss_se, "true_cosine_se": cosine_se}
 
 
