@@ -84,7 +84,7 @@ VARIABLES: dict[str, Variable] = {
     "jump": Variable("where the loss jumps; of several, the least often crossed", dtype=str),
     "jump_crossings": Variable("trajectories that crossed that jump, at least"),
     "unseen_weight": Variable("trajectories whose variance one unseen jump could equal"),
-    "outlier_weight": Variable("the same, for a jump that a few outlying losses suggest"),
+    "outlier_weight": Variable("trajectories whose variance an outlier's jump could equal"),
     # Curvature
     "direction": Variable("unit vector along which curvature is measured", ("parameter",)),
     "curvature": Variable("trusted second derivative of the loss along the direction"),

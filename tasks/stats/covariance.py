@@ -20,7 +20,7 @@ class RunningCovariance:
     """[K, P]"""
     comoment: Array
     """[segment, K, K]: sums of the inner products of deviations from the mean."""
-    edges: tuple[int, ...] = (0, 1)
+    edges: tuple[int, ...]
 
     def merge(self, other: Self) -> Self:
         """The pairwise update of Chan, Golub and LeVeque."""

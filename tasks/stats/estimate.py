@@ -12,7 +12,7 @@ from ..spec.settings import Settings
 from ..spec.usage import Usage
 from .answer import HEAVY_TAILS, Answer, answer
 from .covariance import Array
-from .errors import Z, skew_factor, unseen_bias, unseen_factor
+from .errors import Z, unseen_bias, unseen_factor
 from .estimator_stats import EstimatorStats
 from .evaluation import Evaluation
 from .evidence import Evidence
@@ -133,7 +133,7 @@ def _allowing_for_jumps(
     result: Result, series: Series, loss: Losses, jump: Jump | None, found: Answer
 ) -> dict[str, object]:
     """The standard errors of the loss and of the cosines."""
-    loss_se = result.values["loss_std"] / np.sqrt(loss.count) * skew_factor(abs(loss.skew_of_mean))
+    loss_se = math.nan if math.isnan(result.values["loss_std"]) else loss.se
     cosine_se = result.values["true_cosine_se"]
     if found.few_crossed:  # One crossing gives no idea of how the sizes of a jump vary.
         loss_se = loss_se if jump and jump.crossed > 1 else math.nan

@@ -24,6 +24,7 @@ class GradientStats:
     and then clipped."""
     moments: Mapping[FiniteMask, Moments]
     loss: Losses
+    """The finite ones."""
     alphas: Mapping[str, tuple[float, ...]]
     """Each block's mean weight on pathwise, for the estimators that mix step by step."""
     declined: Mapping[str, str]

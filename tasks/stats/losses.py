@@ -1,4 +1,4 @@
-"""The trajectories' finite losses, and what they show without the simulator's code."""
+"""The trajectories' losses, and what they show without the simulator's code."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from .covariance import Array
+from .errors import skew_factor
 from .jumps import FEWEST_CROSSINGS
 
 # A normal law's standard deviation over its median deviation.
@@ -22,6 +23,10 @@ class Losses:
     slopes: Array
     """The norm of each one's derivative in its actions. NaN where that was not taken."""
 
+    @classmethod
+    def without_slopes(cls, values: Array) -> Self:
+        return cls(values, np.full_like(values, np.nan))
+
     @property
     def count(self) -> int:
         return len(self.values)
@@ -35,9 +40,12 @@ class Losses:
         return float(self.values.var(ddof=1)) if self.count > 1 else math.nan
 
     @property
-    def skew_of_mean(self) -> float:
+    @np.errstate(all="ignore")
+    def se(self) -> float:
+        """Of the mean, widened for its skew."""
         centred = self.values - self.mean
-        return float(np.power(centred / np.linalg.norm(centred), 3).sum()) if centred.any() else 0.0
+        skew = np.power(centred / np.linalg.norm(centred), 3).sum() if centred.any() else 0.0
+        return float(np.sqrt(np.divide(self.variance, self.count)) * skew_factor(abs(skew)))
 
     @property
     def outlier_weight(self) -> float:

@@ -30,7 +30,7 @@ from ...spec.results import Result
 from ...spec.settings import METHODS, NEED_A_REPLAY, Named, Settings, known_estimator
 from ...spec.stages import run_stages
 from ...stats.answer import HEAVY_TAILS
-from ...stats.errors import skew_factor
+from ...stats.losses import Losses
 from ...stats.pool import Pool
 from ..driver import Driver
 from ..source import Passes, TrajectorySource
@@ -231,14 +231,11 @@ def _unanalysed(source: TrajectorySource, chosen: _Chosen) -> tuple[list[DistPar
             raise _declined(chosen.name, reason)
         taken = block.served and block.served.name != chosen.name
         parts = [] if taken else [_cotangent(x, block.batch) for x in chosen.parts]
-    loss, usage = block.batch.trajectories.loss, block.usage()
-    centred = loss - (mean := loss.mean())
-    skew = (centred.pow(3).sum().abs() / centred.norm() ** 3).nan_to_num(0)
-    mean_loss, std, skewness = torch.stack([mean, loss.std(), skew]).tolist()
+    loss, usage = Losses.without_slopes(block.batch.trajectories.loss.cpu().numpy()), block.usage()
     values = {
-        "loss": mean_loss,
-        "loss_se": std / math.sqrt(len(loss)) * skew_factor(skewness),
-        "trajectory_count": len(loss),
+        "loss": loss.mean,
+        "loss_se": loss.se,
+        "trajectory_count": loss.count,
         "parameter_count": sum(actor.sizes),
         "device_name": device_name(actor.device),
         "simulator_steps": usage.steps,
