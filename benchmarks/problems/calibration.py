@@ -1,4 +1,4 @@
-"""The cases of the calibration benchmark. No method was developed on those with a star."""
+"""The cases of the calibration benchmark. Those with a star came after the methods were fixed."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,41 +9,12 @@ import gradsweep
 from gradsweep import envs
 from gradsweep.tasks.environments import observation_size
 
-from .feedback import PROBLEMS, Problem
+from . import small_batches as seen
+from . import small_batches_held_out as new
+from .feedback import Problem
 from .held_out import Drone
-from .small_batches import (
-    Beads,
-    Bowl,
-    Chain,
-    Fuse,
-    Ledge,
-    Paddle,
-    SpeedTrap,
-    Sprinter,
-    Stair,
-    Tentacle,
-    Tightrope,
-    Walker,
-    Winch,
-)
-from .small_batches_held_out import (
-    Boats,
-    Crane,
-    Darts,
-    Doorway,
-    Fishery,
-    Gears,
-    Glider,
-    Hammers,
-    Leashes,
-    Oven,
-    Parcel,
-    Pinball,
-    Pucks,
-    Tray,
-)
 
-TRAINING = {"iterations": 100, "trajectories": 32, "critic": {"passes": 4}, "analyze_every": 1000}
+TRAINING = {"trajectories": 32, "critic": {"passes": 4}, "analyze_every": 1000}
 
 
 @dataclass(frozen=True)
@@ -59,11 +30,11 @@ class Case:
     robot: bool = False
 
 
-def toy(problem, falls=None, **facts):
+def toy(env, horizon, width=32, sigma=0.3, depth=1, falls=None, **facts):
+    problem = Problem(env, horizon, sigma, width, depth)
     problem = problem.with_falls(falls) if falls else problem
     facts = {"continuous": not falls} | facts
-    settings = {"horizon": problem.horizon, "sigma": problem.sigma}
-    return Case(problem.env, problem.policy(), settings, **facts)
+    return Case(problem.env, problem.policy(), {"horizon": horizon, "sigma": sigma}, **facts)
 
 
 class Underway:
@@ -83,56 +54,69 @@ class Underway:
         return self.states[torch.randint(len(self.states), (n,), generator=generator)]
 
 
-def robot(env, trained):
+def robot(env, iterations=0, seed=0, horizon=32):
     """A trained one is analysed with its critic."""
-    torch.manual_seed(0)
-    size, settings = observation_size(env), {"horizon": 32, "discount": 0.99, "squash": 1}
+    torch.manual_seed(seed)
+    size, settings = observation_size(env), {"horizon": horizon, "discount": 0.99, "squash": 1}
     policy, value = gradsweep.policies.MLP(size, env.action_size), None
     continuous = isinstance(env, envs.Cheetah)
-    if trained:
+    if iterations:
+        training = TRAINING | {"iterations": iterations, "seed": seed}
         value = torch.nn.Sequential(gradsweep.policies.MLP(size, 1), torch.nn.Flatten(0))
-        gradsweep.train(env, policy, value=value, check=False, **settings, **TRAINING)
+        gradsweep.train(env, policy, value=value, check=False, **settings, **training)
         env = Underway(env, policy)
     return Case(env, policy, settings, value, continuous, robot=True)
 
 
 CASES = {
-    "smooth drone, 2 actions": partial(toy, Problem(Drone(), 24, width=64, depth=2)),
-    "smooth chain, 8": partial(toy, Problem(Chain(), 16, width=16)),
-    "smooth tentacle, 16": partial(toy, Problem(Tentacle(), 12, width=32)),
-    "smooth boats, 4 *": partial(toy, Problem(Boats(), 16, width=32)),
-    "smooth oven, 12 *": partial(toy, Problem(Oven(), 12, width=32)),
-    "smooth pucks, 16 *": partial(toy, Problem(Pucks(), 12, width=32)),
-    "smooth fishery, 3 *": partial(toy, Problem(Fishery(), 16, width=32)),
-    "walker, 3% fall, 6": partial(toy, Problem(Walker(6), 24, width=16), falls=0.03),
-    "ledge, 3% fall, 1": partial(toy, Problem(Ledge(), 16, width=32), falls=0.03),
-    "sprinter, 3% fall, 4": partial(toy, Problem(Sprinter(), 16, width=32), falls=0.03),
-    "sprinter, 10% fall, 1": partial(toy, Problem(Sprinter(1), 16, width=32), falls=0.1),
-    "tray, 2% fall, 8 *": partial(toy, Problem(Tray(), 12, width=32), falls=0.02),
-    "tightrope, 5% fall, 2": partial(toy, Problem(Tightrope(), 16, width=32), falls=0.05),
-    "glider, 20% fall, 3 *": partial(toy, Problem(Glider(), 16, width=32), falls=0.2),
-    "crane, 6% fall, 3 *": partial(toy, Problem(Crane(), 20, width=32), falls=0.06),
-    "winch, 8% slip, 5": partial(toy, Problem(Winch(), 12, width=32), falls=0.08),
-    "fuse, 7% blow, 2": partial(toy, Problem(Fuse(), 12, width=32), falls=0.07),
-    "parcel, 5% drop, 3 *": partial(toy, Problem(Parcel(), 16, width=32), falls=0.05),
-    "doorway, 10% scrape, 6 *": partial(toy, Problem(Doorway(), 12, width=32), falls=0.1),
-    "darts, 2 *": partial(toy, Problem(Darts(), 4, width=16), continuous=False),
-    "speed trap, 4% fined, 2": partial(toy, Problem(SpeedTrap(), 12, width=32), falls=0.04),
-    "stair, 1": partial(toy, Problem(Stair(), 1, sigma=1.0), continuous=False),
-    "bonus pendulum, 1": partial(toy, PROBLEMS["bonus pendulum"].with_jump(2.0), continuous=False),
-    "firm beads, 8": partial(toy, Problem(Beads(300.0, 8), 16, width=32)),
-    "stiff paddle, 1": partial(toy, Problem(Paddle(), 48, width=16), soft=Paddle(300.0)),
-    "stiff pogo, 1": partial(toy, PROBLEMS["stiff hopper"], soft=envs.Hopper(300.0)),
-    "stiff beads, 4": partial(toy, Problem(Beads(), 32, width=32), soft=Beads(30.0)),
-    "stiff bowl, 2": partial(toy, Problem(Bowl(), 32, width=32), soft=Bowl(30.0)),
-    "stiff pinball, 2 *": partial(toy, Problem(Pinball(), 32, width=32), soft=Pinball(30.0)),
-    "stiff gears, 3 *": partial(toy, Problem(Gears(), 32, width=32), soft=Gears(30.0)),
-    "stiff hammers, 16 *": partial(toy, Problem(Hammers(), 32, width=32), soft=Hammers(100.0)),
-    "stiff leashes, 6 *": partial(toy, Problem(Leashes(), 32, width=32), soft=Leashes(30.0)),
-    "hopper, untrained *": partial(robot, envs.PlanarHopper(), False),
-    "hopper, trained": partial(robot, envs.PlanarHopper(), True),
-    "cheetah, untrained *": partial(robot, envs.Cheetah(), False),
-    "cheetah, trained *": partial(robot, envs.Cheetah(), True),
-    "ant, untrained *": partial(robot, envs.Ant(), False),
-    "ant, trained *": partial(robot, envs.Ant(), True),
+    "smooth drone, 2 actions": partial(toy, Drone(), 24, 64, depth=2),
+    "smooth chain, 8": partial(toy, seen.Chain(), 16, 16),
+    "smooth tentacle, 16": partial(toy, seen.Tentacle(), 12),
+    "smooth barges, 1": partial(toy, seen.Barges(), 8, 16),
+    "smooth weights, 3": partial(toy, seen.Weights(), 24, sigma=0.1),
+    "smooth tanks, 1 *": partial(toy, new.Tanks(), 24),
+    "smooth racer, 2 *": partial(toy, new.Racer(), 24),
+    "smooth satellite, 3 *": partial(toy, new.Satellite(), 16),
+    "smooth reacher, 7 *": partial(toy, new.Reacher(), 16, sigma=0.1),
+    "smooth shops, 10 *": partial(toy, new.Shops(), 12),
+    "smooth grid, 16 *": partial(toy, new.Grid(), 16),
+    "walker, 3% fall, 6": partial(toy, seen.Walker(6), 24, 16, falls=0.03),
+    "ledge, 3% fall, 1": partial(toy, seen.Ledge(), 16, falls=0.03),
+    "sprinter, 3% fall, 4": partial(toy, seen.Sprinter(), 16, falls=0.03),
+    "sprinter, 10% fall, 1": partial(toy, seen.Sprinter(1), 16, falls=0.1),
+    "glider, 20% fall, 3": partial(toy, seen.Glider(), 16, falls=0.2),
+    "broom, 97% fall, 4": partial(toy, seen.Broom(), 16, 16, falls=0.97),
+    "bicycle, 2% fall, 2 *": partial(toy, new.Bicycle(), 20, falls=0.02),
+    "rowers, 4% finish, 16 *": partial(toy, new.Rowers(), 12, falls=0.04),
+    "stack, 5% fall, 12 *": partial(toy, new.Stack(), 12, falls=0.05),
+    "lander, 15% crash, 3 *": partial(toy, new.Lander(), 16, falls=0.15),
+    "skier, 40% fall, 1 *": partial(toy, new.Skier(), 16, falls=0.4),
+    "stilts, 90% fall, 6 *": partial(toy, new.Stilts(), 16, falls=0.9),
+    "fuse, 7% blow, 2": partial(toy, seen.Fuse(), 12, falls=0.07),
+    "parcel, 5% drop, 3": partial(toy, seen.Parcel(), 16, falls=0.05),
+    "speed trap, 4% fined, 2": partial(toy, seen.SpeedTrap(), 12, falls=0.04),
+    "prospector, 6% find, 2": partial(toy, seen.Prospector(), 32, 16, continuous=False),
+    "stair, 1": partial(toy, seen.Stair(), 1, 8, sigma=1.0, continuous=False),
+    "tug, 6% snap, 4 *": partial(toy, new.Tug(), 12, falls=0.06),
+    "thermostat, 1 *": partial(toy, new.Thermostat(), 16, continuous=False),
+    "stiff paddle, 1": partial(toy, seen.Paddle(), 48, 16, soft=seen.Paddle(300.0)),
+    "stiff bowl, 2": partial(toy, seen.Bowl(), 32, soft=seen.Bowl(30.0)),
+    "stiff pinball, 2": partial(toy, seen.Pinball(), 32, soft=seen.Pinball(30.0)),
+    "stiff trampoline, 1 *": partial(toy, new.Trampoline(), 48, soft=new.Trampoline(60.0)),
+    "stiff pincers, 2 *": partial(toy, new.Pincers(), 32, soft=new.Pincers(40.0)),
+    "stiff curling, 4 *": partial(toy, new.Curling(), 32, soft=new.Curling(3.0)),
+    "stiff whip, 8 *": partial(toy, new.Whip(), 32, soft=new.Whip(30.0)),
+    "stiff crowd, 16 *": partial(toy, new.Crowd(), 32, soft=new.Crowd(20.0)),
+    "hopper, untrained": partial(robot, envs.PlanarHopper()),
+    "hopper, 100 updates": partial(robot, envs.PlanarHopper(), 100),
+    "cheetah, untrained": partial(robot, envs.Cheetah()),
+    "cheetah, 100 updates": partial(robot, envs.Cheetah(), 100),
+    "ant, untrained": partial(robot, envs.Ant()),
+    "ant, 100 updates": partial(robot, envs.Ant(), 100),
+    "hopper, 10 updates *": partial(robot, envs.PlanarHopper(), 10, seed=11, horizon=16),
+    "hopper, 150 updates *": partial(robot, envs.PlanarHopper(), 150, seed=12, horizon=16),
+    "cheetah, 10 updates *": partial(robot, envs.Cheetah(), 10, seed=13, horizon=16),
+    "cheetah, 200 updates *": partial(robot, envs.Cheetah(), 200, seed=14),
+    "ant, 10 updates *": partial(robot, envs.Ant(), 10, seed=15, horizon=16),
+    "ant, 200 updates *": partial(robot, envs.Ant(), 200, seed=16, horizon=16),
 }

@@ -127,28 +127,6 @@ class Sprinter(FullyObserved):
         return torch.stack([speed, tilt], -1), 1 + 0.3 * speed, tilt > self.limit
 
 
-@dataclass(frozen=True)
-class Beads(FullyObserved):
-    """Beads on a wire, between two walls, knock each other through springs. They are to rest."""
-
-    stiffness: float = 3e3
-    action_size: int = 4
-
-    def init(self, n, generator):
-        places = torch.arange(self.action_size) - (self.action_size - 1) / 2
-        return torch.cat([places.expand(n, -1), 3 * uniform(n, self.action_size, generator)], -1)
-
-    def transition(self, state, action):
-        x, v = state.chunk(2, -1)
-        wall = torch.ones_like(x[:, :1]) * (self.action_size + 1) / 2
-        for _ in range(2):
-            gaps = torch.cat([x, wall], -1) - torch.cat([-wall, x], -1)
-            push = self.stiffness * torch.relu(0.7 - gaps)
-            v = v + 0.015 * (push[:, :-1] - push[:, 1:] + 5 * action)
-            x = x + 0.015 * v
-        return endless(torch.cat([x, v], -1), 0.1 * v.square().mean(-1))
-
-
 class Stair(FullyObserved):
     """One action, whose loss is a sine with a step of 0.3 at -0.5."""
 
@@ -180,27 +158,6 @@ class Bowl(FullyObserved):
 
 
 @dataclass(frozen=True)
-class Tightrope(FullyObserved):
-    """A walker with a pole earns 1 a step, and falls to either side once it leans past `limit`."""
-
-    limit: float = 1.0
-    action_size = 2
-
-    def init(self, n, generator):
-        return 0.05 * uniform(n, 3, generator)
-
-    def lean(self, state):
-        return state[:, 0].abs()
-
-    def transition(self, state, action):
-        tilt, spin, pole = state.unbind(-1)
-        pole = 0.6 * pole + 0.4 * action[:, 1]
-        spin = 0.6 * spin + 0.3 * (action[:, 0] - pole) - 0.4 * tilt.sin()
-        state = torch.stack([tilt + 0.5 * spin, spin, pole], -1)
-        return state, 1 - 0.2 * pole**2, self.lean(state) > self.limit
-
-
-@dataclass(frozen=True)
 class SpeedTrap(FullyObserved):
     """A car pays a fine at each step above `limit`, and drives on. No episode ends."""
 
@@ -217,29 +174,6 @@ class SpeedTrap(FullyObserved):
         state = 0.6 * state + 0.4 * action
         fine = 6 * (self.lean(state) > self.limit).to(state.dtype)
         return endless(state, (state[:, 0] - 1) ** 2 + state[:, 1] ** 2 + fine)
-
-
-@dataclass(frozen=True)
-class Winch(FullyObserved):
-    """Five winches raise a load, which slips back to the ground if their pull passes `limit`.
-
-    The jump is in the state, and no episode ends.
-    """
-
-    limit: float = 1.0
-    action_size = 5
-
-    def init(self, n, generator):
-        return 0.1 * uniform(n, 6, generator)
-
-    def lean(self, state):
-        return state[:, 1:].sum(-1)
-
-    def transition(self, state, action):
-        state = torch.cat([state[:, :1], 0.5 * state[:, 1:] + 0.5 * action.tanh()], -1)
-        pull = self.lean(state)
-        height = torch.where(pull > self.limit, 0.0, state[:, 0] + 0.2 + 0.05 * pull)
-        return endless(torch.cat([height[:, None], state[:, 1:]], -1), (height - 3) ** 2)
 
 
 @dataclass(frozen=True)
@@ -260,3 +194,130 @@ class Fuse(FullyObserved):
         heat = 0.5 * state[:, 0] + 0.3 * light.square().sum(-1)
         whole = torch.where(heat > self.limit, 0.0, state[:, 1])
         return endless(torch.stack([heat, whole], -1), (1 - light).square().sum(-1))
+
+
+@dataclass(frozen=True)
+class Parcel(FullyObserved):
+    """A gripper lifts a parcel to (1, 1, 1), and drops it at a jolt past `limit`. It goes on."""
+
+    limit: float = 1.0
+    action_size = 3
+
+    def init(self, n, generator):
+        return torch.cat([0.3 * uniform(n, 3, generator), torch.zeros(n, 1), torch.ones(n, 1)], -1)
+
+    def lean(self, state):
+        return state[:, 3]
+
+    def transition(self, state, action):
+        place, jolt, held = state.split([3, 1, 1], -1)
+        jolt = 0.4 * jolt + (action + 0.2).square().sum(-1, keepdim=True)
+        held = torch.where(jolt > self.limit, 0.0, held)
+        place = place + 0.1 * held * (0.5 + action.tanh()) - 0.15 * (1 - held)
+        return endless(torch.cat([place, jolt, held], -1), (place - 1).square().sum(-1))
+
+
+@dataclass(frozen=True)
+class Glider(FullyObserved):
+    """It earns its speed, and stalls once its angle of attack passes `limit`."""
+
+    limit: float = 1.0
+    action_size = 3
+
+    def init(self, n, generator):
+        return 0.1 * uniform(n, 3, generator) + torch.tensor([1.0, 0.0, 0.0])
+
+    def lean(self, state):
+        return state[:, 1] - state[:, 2]
+
+    def transition(self, state, action):
+        (speed, pitch, climb), (stick, flap, brake) = state.unbind(-1), action.tanh().unbind(-1)
+        pitch = 0.5 * pitch + 0.4 * stick
+        climb = climb + 0.2 * (speed * (pitch - climb + 0.3 * flap) - climb)
+        speed = speed + 0.1 * (1 - speed**2 * (1 + 0.3 * brake) - climb.sin())
+        state = torch.stack([speed, pitch, climb], -1)
+        return state, speed, self.lean(state) > self.limit
+
+
+@dataclass(frozen=True)
+class Pinball(FullyObserved):
+    """Steer a ball past a round, stiff bumper to a goal behind it. Only some balls touch it."""
+
+    stiffness: float = 2e4
+    action_size = 2
+
+    def init(self, n, generator):
+        spread, centre = torch.tensor([0.05, 0.25, 0.3, 0.3]), torch.tensor([-0.4, 0, 1.5, 0])
+        return centre + spread * uniform(n, 4, generator)
+
+    def transition(self, state, action):
+        place, velocity = state.chunk(2, -1)
+        for _ in range(4):
+            distance = (place.square().sum(-1, keepdim=True) + 1e-9).sqrt()
+            bumper = self.stiffness * torch.relu(0.08 - distance) * place / distance
+            velocity = velocity + 0.005 * (2 * action.tanh() + bumper)
+            place = place + 0.005 * velocity
+        cost = (place[:, 0] - 0.5).square() + place[:, 1].square()
+        return endless(torch.cat([place, velocity], -1), cost)
+
+
+class Barges(FullyObserved):
+    """One tug moves three barges that start far apart, so the starts make most of score's noise."""
+
+    def init(self, n, generator):
+        return 8 * uniform(n, 3, generator)
+
+    def transition(self, state, action):
+        state = 0.99 * state + 0.05 * action.tanh() + 0.02 * state.roll(1, -1).sin()
+        return endless(state, (1 + (state - 1).square()).sqrt().sum(-1))
+
+
+class Weights(FullyObserved):
+    """Three pendulums of a random, log-normal mass. The lightest have huge gradients."""
+
+    action_size = 3
+
+    def init(self, n, generator):
+        return torch.randn(n, 7, generator=generator) * torch.tensor([1, 1, 1, 0.3, 0.3, 0.3, 0.7])
+
+    def transition(self, state, action):
+        angle, spin, log_mass = state.split([3, 3, 1], -1)
+        spin = spin + 0.1 * (action - angle.sin()) / log_mass.exp()
+        angle = angle + 0.1 * spin
+        cost = angle.square().sum(-1) + 0.1 * spin.square().sum(-1)
+        return endless(torch.cat([angle, spin, log_mass], -1), cost)
+
+
+class Prospector(FullyObserved):
+    """It earns 1 at each step in a field that few reach. All else is a hundredth of that."""
+
+    action_size = 2
+
+    def init(self, n, generator):
+        return 0.2 * uniform(n, 2, generator)
+
+    def transition(self, state, action):
+        state = 0.8 * state + 0.3 * action
+        found = (state.mean(-1) > 0.1).to(state.dtype)
+        return endless(state, 0.01 * state.square().sum(-1) - found)
+
+
+@dataclass(frozen=True)
+class Broom(FullyObserved):
+    """A broom is balanced on its end, and earns about 1 a step until it tilts past `limit`."""
+
+    limit: float = 1.0
+    action_size = 4
+
+    def init(self, n, generator):
+        return 0.1 * uniform(n, 4, generator)
+
+    def lean(self, state):
+        return state[:, :2].abs().amax(-1)
+
+    def transition(self, state, action):
+        tilt, rate = state.chunk(2, -1)
+        rate = rate + 0.1 * (6 * tilt.sin() + action[:, :2] + 0.3 * action[:, 2:])
+        state = torch.cat([tilt := tilt + 0.1 * rate, rate], -1)
+        reward = 1 - 0.3 * tilt.square().sum(-1) - 0.05 * action.square().sum(-1)
+        return state, reward, self.lean(state) > self.limit

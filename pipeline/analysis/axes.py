@@ -16,7 +16,7 @@ _WITH_ANALYSIS = (
     *("gradient", "variance", "covariance", "alpha", "nonfinite", "estimator_note", "cosine"),
     *("norm_", "tail_", "bias_", "mse", "true_cosine", "best_remedy", "snr", "noise_scale"),
     *("recommended", "verdict", "jump", "checks", "error_note", "pooled_updates"),
-    *("unseen_weight", "outlier_weight"),
+    *("unseen_weight", "outlier_weight", "unevenness"),
 )
 _WITH_CURVATURE = ("curvature", "slope", "step_", "profile_", "hessian_")
 _WITH_SEARCH = ("best_step", "best_gain", "step_note", "secant_", "search_")

@@ -15,6 +15,7 @@ from ..core.trajectories import Trajectories
 from ..per_sample.replay import Replay
 from ..per_sample.summary import summarise
 from ..spec.usage import Usage
+from ..stats.covariance import Array
 from ..stats.gradient_stats import GradientStats
 from ..stats.losses import Losses
 from ..stats.moments import FiniteMask, Moments
@@ -51,16 +52,18 @@ def summarise_batch(
         parameter_noise=_parameter_noise(trajectories, cotangents, moments),
         no_score=why_no_score(actor, trajectories) if first else "",
     )
+    squares = _squared_slopes(trajectories, cotangents.get("pathwise"))
     return GradientStats(
         tuple(cotangents),
         moments,
-        _losses(trajectories.loss, cotangents.get("pathwise")),
+        _losses(trajectories.loss, squares),
         alphas,
         declined,
         (kept,) if batch.settings.keep_gradients else (),
         capabilities,
         Usage(),
         unused_std(actor, trajectories) if first else (),
+        slope_sums=_slope_sums(squares),
     )
 
 
@@ -80,10 +83,22 @@ def completed(name: str, cotangent: DistParams, trajectories: Trajectories) -> D
     return trajectories.masked(parts)
 
 
-def _losses(loss: Tensor, pathwise: DistParams | None) -> Losses:
-    slopes = pathwise[0][: len(loss)].flatten(1).norm(dim=1) if pathwise else loss * math.nan
-    both = torch.stack([loss, slopes.to(loss)]).cpu().numpy()
+def _squared_slopes(trajectories: Trajectories, pathwise: DistParams | None) -> Tensor:
+    """[trajectory, step]: of the loss in that step's action. NaN where it was not taken."""
+    shape = trajectories.alive.shape
+    if not pathwise:
+        return trajectories.alive.new_full(shape, math.nan, dtype=torch.float64)
+    return pathwise[0][: shape[0]].reshape(*shape, -1).double().square().sum(2)
+
+
+def _losses(loss: Tensor, squares: Tensor) -> Losses:
+    both = torch.stack([loss, squares.sum(1).sqrt().to(loss)]).cpu().numpy()
     return Losses(*both[:, np.isfinite(both[0])])
+
+
+def _slope_sums(squares: Tensor) -> Array:
+    squares = squares.nan_to_num(0.0, 0.0)
+    return torch.stack([squares.sign(), squares, squares.square()]).sum(1).cpu().numpy()
 
 
 def _parameter_noise(

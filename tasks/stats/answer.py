@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -53,10 +53,18 @@ def answer(
     few = bool(unbounded) or (crossings > 0 and not latest["jump_crossings"] >= FEWEST_CROSSINGS)
 
     previous = series.rows[-2] if len(series.rows) > 1 else {}
-    before = previous.get("recommended", "")
-    updates, unseen = len(series.rows), unseen_bias(series)
-    hidden = unseen, outlier_weight(series) > 0
-    contest = Contest(errors, bias, count, updates, jump, crossings, unbounded, before, *hidden)
+    contest = Contest(
+        errors=errors,
+        bias=bias,
+        count=count,
+        updates=len(series.rows),
+        jump=jump,
+        crossings=crossings,
+        unbounded=unbounded,
+        previous=previous.get("recommended", ""),
+        unseen=unseen_bias(series),
+        outliers=outlier_weight(series) > 0,
+    )
     recommended, verdict = decide(contest, evidence)
     values = {"recommended": recommended, **_history(recommended, previous)}
     if earlier := values["recommended_before"]:
@@ -67,12 +75,15 @@ def answer(
     passes = bool(bias and bias.pvalue >= ALARM and contest.updates >= SETTLED)
     outweighed = count < min(NO_FALLS, latest["unseen_weight"])
     passes = passes and not contest.pathwise_is_mute
-    signal = _signal(errors, passes, unseen if count < NO_FALLS else 0.0, z)
+    signal = _signal(errors, passes, contest.unseen if count < NO_FALLS else 0.0, z)
     own = {name: x.variance for name, x in errors.items()}
-    if contest.updates > 1 or z != Z:
-        own = variances_of(Series([latest]))
+    if contest.updates > 1:  # A calm batch may have missed the rare rows that the others met.
+        alone = variances_of(Series([latest]))
+        own = {name: replace(x, high=max(x.high, own[name].high)) for name, x in alone.items()}
+    elif z != Z:
+        own = variances_of(series)
     rows = [
-        _reported(name, x, own[name], signal, unbounded, few)
+        _reported(name, x, own[name], signal, contest, few)
         if (x := errors.get(name))
         else _columns(_UNKNOWN, _UNKNOWN, _UNKNOWN, math.nan, "")
         for name in latest["variance"]
@@ -125,10 +136,10 @@ def _signal(
 
 
 def _reported(
-    name: str, pooled: Errors, variance: Interval, signal: Interval, unbounded: str, few: bool
+    name: str, pooled: Errors, variance: Interval, signal: Interval, contest: Contest, few: bool
 ) -> dict[str, object]:
     mse, scale = pooled.mse, pooled.variance.over(signal)
-    note = unbounded
+    note = contest.unbounded
     if pooled.heavy and not note:
         note = f"{HEAVY_TAILS} the {name} variance, so it may be far larger"
     if pooled.heavy or few:
@@ -139,8 +150,10 @@ def _reported(
         mse = Interval(mse.value, mse.low, math.inf)
     elif math.isnan(signal.value):
         note = "the gradient cannot be told from zero"
+    elif contest.may_have_missed_a_jump:
+        note = f"a rare jump that all {contest.count} trajectories missed could cancel the gradient"
     if note:
-        least = math.nan if unbounded else np.divide(pooled.variance.low, signal.high)
+        least = math.nan if contest.unbounded else np.divide(pooled.variance.low, signal.high)
         scale = Interval(math.nan, least, math.inf)
     return _columns(variance, mse, scale, math.nan if note else signal.value, note)
 

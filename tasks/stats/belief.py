@@ -15,14 +15,17 @@ BELIEF = 0.004
 # Mixing gains about (V1 / V0)² V0 on pathwise. A single batch that may have a jump spends some of
 # that on doubt, which brings its worst error near the least that `benchmarks.trust.limit` finds.
 SPENT = 0.3
-# Score's noise comes from the loss's slopes and jumps. A jump is likely where the mean square of
-# pathwise is only this share of that noise. The share depends on what the code has shown.
-SUSPICIOUS = {"smooth": 1e-6, "unread": 4e-5, "jumps": 5e-3}
+# Score's noise comes from the loss's slopes, its jumps and its starts. A jump is likely where the
+# mean square of pathwise is only this share of that noise. The share depends on the signs of a
+# jump, since wide starts alone can take it far below 1e-3.
+SUSPICIOUS = {"smooth": 1e-7, "unread": 1e-7, "outliers": 4e-5, "jumps": 1.5e-3}
 # One step's noise causes a crossing, and score credits every step with it. So the bias outweighs
 # score's noise only once the crossings are several times the steps.
 STEP_NOISE = 3.0
+# With many crossings a large bias shows by itself, and more doubt would only cost.
+MOST_SUSPICION = 0.015
 # Trajectories that stand out this much more in score than in pathwise crossed a jump.
-CROSSERS = {"smooth": math.inf, "unread": 200.0, "jumps": 50.0}
+CROSSERS = {"smooth": math.inf, "unread": 200.0, "outliers": 200.0, "jumps": 50.0}
 # Their bias is half believed at this p-value. That gives the least worst error, from falls that
 # all pull one way to falls that nearly cancel.
 CROSSERS_LEVEL = 0.007
@@ -38,12 +41,13 @@ def believed_bias(
     (k, r), n, earlier = pair, moments.running.count, Series(evidence.earlier)
     jumps = not evidence.smooth and any(row["jump"] for row in earlier.rows)
     jumps = jumps or bool(evidence.jumps) or evidence.suspects_pathwise
-    case = "jumps" if jumps else "smooth" if evidence.smooth else "unread"
+    unread = "outliers" if evidence.outliers and not earlier.rows else "unread"
+    case = "jumps" if jumps else "smooth" if evidence.smooth else unread
     noise, variances = n * own.detectable / DETECTABLE, moments.running.covariance.diagonal()
     slopes, jump = moments.products[:, k, k], evidence.jump
     odds = SUSPICIOUS[case] * noise / slopes.mean()
     crossed = jump.crossings(n) if jump else 1 if jumps and earlier.rows else n / 4
-    suspicion = np.fmin(odds, crossed / (STEP_NOISE * horizon)) ** 2
+    suspicion = min(np.fmin(odds, crossed / (STEP_NOISE * horizon)) ** 2, MOST_SUSPICION)
 
     gaps = moments.deviations[:, [k, r, k], [k, r, r]] @ [1.0, 1.0, -2.0]
     gap_lead, slope_lead = (gaps / gaps.sum() @ x / np.sort(x)[n // 2] for x in (gaps, slopes))

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from .bias import DETECTABLE, SquaredMean, pooled_mean
+from .covariance import Array
 from .jumps import FEWEST_CROSSINGS
 from .pool import SETTLED, Series
 
@@ -23,8 +24,13 @@ UNSEEN_SCORE, UNSEEN_PATHWISE = 1.8, 5.0
 # A variance has no upper bound where its tail index times its relative scatter exceeds these. The
 # tail of a product of Jacobians goes on further than its start suggests, and a score's does not.
 WILD_PATHWISE, WILD_SCORE = 0.6, 1.1
-# The same, where it is noisier than score too, which the gradient of a gentle function never is.
-WILD_IF_LOUD = 0.12
+# The limit of pathwise falls to this as its `unevenness` over n^¼ rises from the first of `UNEVEN`
+# to the second. A light tail stays below that range, and a heavy one above it.
+WILD_IF_UNEVEN, UNEVEN = 0.2, (0.62, 0.82)
+# Its limit where it is `LOUD` times as noisy as score, which a gentle function's gradient never is.
+WILD_IF_LOUD, LOUD = 0.12, 1.5
+# A variance that is just within its limit may be exp(z times this) as large again.
+NEARLY_WILD = 1.5
 # A mix has the tail of score where its pathwise part has less than this share of its variance.
 MOSTLY_SCORE = 0.05
 # A batch misses an event 1 time in 20, if it would meet this many on average.
@@ -136,36 +142,45 @@ def variances_of(series: Series, z: float = Z) -> dict[str, Interval]:
     names = [name for name, variance in latest["variance"].items() if math.isfinite(variance)]
     pooled = {name: _pooled(series.measuring(name), name) for name in names}
     score, pathwise = (pooled[x][0] if x in pooled else math.nan for x in ("score", "pathwise"))
-    wild: dict[str, bool] = {}
+    unevenness, counts = series("unevenness"), series("trajectory_count")
+    wildness: dict[str, float] = {}  # Above 1, a variance has no upper bound.
     tails = {}
     for name in sorted(pooled, key=lambda x: x != "pathwise"):
         variance, scatter, index, _ = pooled[name]
         alpha = latest["alpha"][name]
         like_score = alpha == 0 or alpha**2 * pathwise < MOSTLY_SCORE * variance
         # Where pathwise is tame, a heavy tail in hybrid comes from score.
-        tame = like_score or (name == "hybrid" and not wild.get("pathwise", True))
-        wild[name] = is_wild(scatter * index, tame, np.divide(variance, score))
+        tame = like_score or (name == "hybrid" and wildness.get("pathwise", math.inf) <= 1)
+        limit = pathwise_limit(np.divide(variance, score), unevenness * (alpha > 0), counts)
+        wildness[name] = scatter * index / (WILD_SCORE if tame else limit)
         tails[name] = index * (UNSEEN_SCORE if like_score else UNSEEN_PATHWISE * min(index, 1.0))
 
-    # A batch that has just enough crossings for an interval often has more than is usual.
-    crossings = np.nansum(series("jump_crossings"))
-    lucky = 1 + 2 * (FEWEST_CROSSINGS / max(crossings, FEWEST_CROSSINGS)) ** 2 * (crossings > 0)
-    found, chaos, unseen = {}, UNSEEN_CHAOS * wild.get("pathwise", False), unseen_factor(series)
+    lucky = luck(series)
+    chaos, unseen = UNSEEN_CHAOS * min(wildness.get("pathwise", 0), 1) ** 2, unseen_factor(series)
+    found = {}
     for name, (variance, scatter, _, count) in pooled.items():
         reach = ABOVE * scatter + tails[name] / math.sqrt(count) + chaos / count**0.25
+        reach += NEARLY_WILD * wildness[name] ** 2
         low = variance * np.exp(-z * BELOW * scatter) / lucky
         # A control variate takes out the smooth part of score's noise, and none of a jump's.
         exposed = (1 - latest["alpha"][name]) ** 2 * score
         high = variance * np.exp(z * reach) * unseen
         high += (unseen - 1) * (exposed - variance) if exposed > variance else 0.0
-        found[name] = Interval(variance, low, math.inf if wild[name] or math.isnan(high) else high)
+        wild = wildness[name] > 1 or math.isnan(high)
+        found[name] = Interval(variance, low, math.inf if wild else high)
     return found
+
+
+def luck(series: Series) -> float:
+    """A batch that has just enough crossings for an interval often has more than is usual."""
+    crossings = float(np.nansum(series("jump_crossings")))
+    return 1 + 2 * (FEWEST_CROSSINGS / max(crossings, FEWEST_CROSSINGS)) ** 2 * (crossings > 0)
 
 
 def unseen_factor(series: Series) -> float:
     """By how much a jump that every trajectory missed could raise a variance."""
     weights, count = series("unseen_weight"), series("trajectory_count").sum()
-    return float(1 + MISSED * weights.mean() / count) if weights.all() else 1.0
+    return float(1 + MISSED * max(weights.mean() * weights.all(), outlier_weight(series)) / count)
 
 
 def outlier_weight(series: Series) -> float:
@@ -175,22 +190,22 @@ def outlier_weight(series: Series) -> float:
 
 def unseen_bias(series: Series) -> float:
     """The squared length of the gradient of such a jump. It shifts score by up to this much."""
-    suggested = MISSED * outlier_weight(series) / series("trajectory_count").sum()
-    share = max(unseen_factor(series) - 1, suggested)
+    share = unseen_factor(series) - 1
     if not share or not (own := series.measuring("score")).rows:
         return 0.0
     noise = own("gradient_detectable", "score").mean() / DETECTABLE / len(own.rows)
     return float(MISSED * share * UNUSUAL * noise)
 
 
-def is_wild(heaviness: float, like_score: bool, loudness: float) -> bool:
-    """Whether so few trajectories carry a variance that it may be far larger.
+def pathwise_limit(loudness: float, unevenness: Array | float, count: Array | float) -> float:
+    """Of the relative scatter times the tail index, for one batch or for several.
 
-    `heaviness` is its relative scatter times its tail index, and `loudness` its ratio to score's.
+    `loudness` is the variance over that of score.
     """
-    if like_score:
-        return heaviness > WILD_SCORE
-    return heaviness > (WILD_IF_LOUD if loudness > 1.5 else WILD_PATHWISE)
+    if loudness > LOUD:
+        return WILD_IF_LOUD
+    uneven = np.mean(np.nan_to_num(unevenness) / count**0.25)
+    return float(np.interp(uneven, UNEVEN, [WILD_PATHWISE, WILD_IF_UNEVEN]))
 
 
 def _pooled(series: Series, name: str) -> tuple[float, float, float, float]:

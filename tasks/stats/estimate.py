@@ -12,7 +12,7 @@ from ..spec.settings import Settings
 from ..spec.usage import Usage
 from .answer import HEAVY_TAILS, Answer, answer
 from .covariance import Array
-from .errors import Z, unseen_bias, unseen_factor
+from .errors import Z, luck, unseen_bias, unseen_factor
 from .estimator_stats import EstimatorStats
 from .evaluation import Evaluation
 from .evidence import Evidence
@@ -70,7 +70,8 @@ def estimate(stats: GradientStats, evidence: Evidence, question: Question) -> Es
         "jump": jump.place if jump else "",
         "jump_crossings": jump.crossings(loss.count) if jump else math.nan,
         "unseen_weight": _unseen_weight(evidence, loss),
-        "outlier_weight": loss.outlier_weight if _may_hide_jumps(evidence, stats) else 0.0,
+        "outlier_weight": loss.outlier_weight if evidence.outliers else 0.0,
+        "unevenness": stats.unevenness,
         "trajectory_count": stats.count,
     }
     result = Result(overall, {"estimator": names, "other_estimator": names})
@@ -110,6 +111,8 @@ def _completed(evidence: Evidence, stats: GradientStats, settings: Settings) -> 
     may_fall = evidence.may_fall and sought and settings.horizon > 1
     evidence = replace(evidence, jumps=jumps, code_is_read=read, may_fall=may_fall)
     evidence = replace(evidence, pathwise_declined=stats.declined.get("pathwise", ""))
+    if _may_hide_jumps(evidence, stats):
+        evidence = replace(evidence, outliers=bool(stats.loss.outliers.any()))
     return evidence if stats.usage.episode_ended else evidence.without_resets()
 
 
@@ -144,9 +147,11 @@ def _allowing_for_jumps(
     factor, hidden = unseen_factor(series) if found.outweighed else 1.0, unseen_bias(alone)
     if series.rows[1:] and errors.keys() >= {"score", "pathwise"}:
         calm = np.divide(errors["score"].variance.value, alone("variance", "score")[0])
-        factor = max(factor, np.fmin(calm, unseen_factor(alone)))
-        hidden = np.fmin(hidden, errors["pathwise"].bias.high)
-    loss_se *= math.sqrt(factor)
+        factor = max(factor, calm if unseen_factor(alone) > 1 else 1.0)
+        bias, shown = errors["pathwise"].bias, alone("bias_squared").clip(0)[0]
+        missed = np.fmax(np.sqrt(bias.value) - np.sqrt(shown), 0.0) ** 2
+        hidden = hidden and max(np.fmin(hidden, bias.high), missed)
+    loss_se, cosine_se = loss_se * math.sqrt(factor), cosine_se * math.sqrt(luck(alone))
     if hidden:
         undamped = result.values["gradient_norm"][np.isfinite(result.values["alpha"])]
         turn = np.sqrt(hidden) / np.fmin.reduce(undamped)

@@ -21,6 +21,8 @@ class Evidence:
     earlier: tuple[Update, ...] = ()
     may_fall: bool = False
     """Whether an episode could end early, as far as is known."""
+    outliers: bool = False
+    """Whether some losses stand out as they do after a jump, in code that was not read."""
     no_pathwise: str = ""
     pathwise_declined: str = ""
     """Why it was not computed, although it exists."""

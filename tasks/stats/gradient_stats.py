@@ -1,5 +1,6 @@
 """The summary that the rollout stage makes of one block, or of several."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from ..spec.capabilities import Capabilities
 from ..spec.results import Result
 from ..spec.usage import Usage
+from .covariance import Array
 from .jumps import Jump
 from .losses import Losses
 from .moments import FiniteMask, Moments
@@ -38,6 +40,8 @@ class GradientStats:
     """None unless the simulator's code was searched for them."""
     lengths: NDArray[np.int64] = field(default_factory=lambda: np.zeros(1, np.int64))
     """[steps]: how many trajectories lasted so long."""
+    slope_sums: Array = field(kw_only=True)
+    """[3, step]: the count, sum and sum of squares of the squared pathwise slopes that are not 0."""
 
     @property
     def compares_pathwise(self) -> bool:
@@ -46,6 +50,16 @@ class GradientStats:
     @property
     def count(self) -> int:
         return sum(part.running.count for part in self.moments.values())
+
+    @property
+    def unevenness(self) -> float:
+        """The standard deviation of a step's squared slopes over their mean, averaged over steps.
+
+        A batch may have no trajectory that explodes as a whole, but it rarely lacks such steps.
+        """
+        count, first, second = self.slope_sums[:, self.slope_sums[0] > 0]
+        ratios = np.sqrt(np.maximum(count * (second / first) / first - 1, 0.0))
+        return float(ratios.mean()) if len(ratios) else math.nan
 
     def merge(self, other: Self) -> Self:
         both = self.moments.keys() & other.moments.keys()
@@ -64,4 +78,5 @@ class GradientStats:
             self.warnings + other.warnings,
             self.jumps,
             self.lengths + other.lengths,
+            slope_sums=self.slope_sums + other.slope_sums,
         )

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .covariance import Array
 from .errors import skew_factor
@@ -47,20 +48,29 @@ class Losses:
         skew = np.power(centred / np.linalg.norm(centred), 3).sum() if centred.any() else 0.0
         return float(np.sqrt(np.divide(self.variance, self.count)) * skew_factor(abs(skew)))
 
+    @cached_property
+    def outliers(self) -> NDArray[np.bool_]:
+        """Those that lie far from the rest although their slopes do not, as after a jump.
+
+        A smooth loss has a long tail only where it is steep.
+        """
+        steepness = np.fmax(self.slopes / np.median(self.slopes), 1.0)
+        return self._gaps > FAR_OUT * NORMAL_SPREAD * np.median(self._gaps) * steepness
+
     @property
     def outlier_weight(self) -> float:
-        """How many others' variance equals that of a jump twice as large as the furthest outlier.
+        """How many trajectories' variance equals that of a jump twice the furthest outlier's size.
 
-        An outlier lies far from the rest although its slope does not, as it does after a jump. A
-        smooth loss has a long tail only where it is steep. The weight is 0 without outliers, and
-        with so many that they show the jump's size.
+        It is 0 without outliers, and with so many that they show the jump's size.
         """
-        gaps = np.abs(self.values - np.median(self.values))
-        steepness = np.fmax(self.slopes / np.median(self.slopes), 1.0)
-        far = gaps > FAR_OUT * NORMAL_SPREAD * np.median(gaps) * steepness
+        far = self.outliers
         if not 0 < far.sum() < FEWEST_CROSSINGS:
             return 0.0
-        return float((2 * gaps[far].max()) ** 2 / max(self.values[~far].var(), 1e-30))
+        return float((2 * self._gaps[far].max()) ** 2 / self.variance)
+
+    @cached_property
+    def _gaps(self) -> Array:
+        return np.abs(self.values - np.median(self.values))
 
     def merge(self, other: Self) -> Self:
         return type(self)(np.r_[self.values, other.values], np.r_[self.slopes, other.slopes])

@@ -19,7 +19,8 @@ Update = Mapping[str, Any]
 
 OVERALL = (
     *("trajectory_count", "bias_squared", "bias_detectable", "jump", "jump_crossings"),
-    *("recommended", "recommended_for", "recommended_before", "unseen_weight", "outlier_weight"),
+    *("recommended", "recommended_for", "recommended_before"),
+    *("unseen_weight", "outlier_weight", "unevenness"),
 )
 BY_ESTIMATOR = (
     *("variance", "variance_scatter", "tail_index", "nonfinite", "alpha"),

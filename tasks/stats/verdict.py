@@ -20,6 +20,8 @@ MARGIN, STANDING_MARGIN = 1.15, 1.25
 # Any but pathwise and the safe ones must lead by this factor.
 RIVALS_LEAD = 1.35
 MUTE = 2e-4
+# Fewer trajectories often miss a jump that 3 in 100 cross, and that jump may have any size.
+ENOUGH_TO_MEET = 100
 SAFE = ("score", "hybrid", "score_cv")
 """Those that no jump can lead far astray, the plainest first. Two of them take part."""
 
@@ -54,6 +56,11 @@ class Contest:
         """Whether it gives up much of the low variance of pathwise, as it does at a rare jump."""
         hybrid, pathwise = self.errors.get("hybrid"), self.errors.get("pathwise")
         return bool(hybrid and pathwise and hybrid.variance.value > 2 * pathwise.variance.value)
+
+    @property
+    def may_have_missed_a_jump(self) -> bool:
+        shown = self.bias and self.bias.pvalue < ALARM
+        return self.unseen > 0 and self.count < ENOUGH_TO_MEET and not shown
 
     def margin(self, name: str) -> float:
         return STANDING_MARGIN if name == self.previous else MARGIN
@@ -126,7 +133,7 @@ def _comparison(name: str, contest: Contest, doubted: bool) -> str:
     if not math.isfinite(own.high):
         return "its error looks the least, though a few trajectories carry its variance"
     unmet = contest.jump and contest.crossings < FEWEST_CROSSINGS
-    bound = "" if unmet else f" (at most {_short(own.high)})"
+    bound = "" if unmet or contest.may_have_missed_a_jump else f" (at most {_short(own.high)})"
     doubted = doubted or contest.hybrid_doubts or contest.outliers
     rivals = [
         _rival(rival, x, rival == "pathwise" and doubted)
