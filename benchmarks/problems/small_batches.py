@@ -321,3 +321,87 @@ class Broom(FullyObserved):
         state = torch.cat([tilt := tilt + 0.1 * rate, rate], -1)
         reward = 1 - 0.3 * tilt.square().sum(-1) - 0.05 * action.square().sum(-1)
         return state, reward, self.lean(state) > self.limit
+
+
+class Tanks(FullyObserved):
+    """A pump feeds three tanks in a row, which start at any level. The last is to hold 1."""
+
+    def init(self, n, generator):
+        return 2.1 + 2 * uniform(n, 3, generator)
+
+    def transition(self, state, action):
+        outflow = 0.15 * state.sqrt()
+        state = state + torch.cat([0.4 * action.sigmoid(), outflow[:, :2]], -1) - outflow
+        state = (state.square() + 0.01).sqrt()
+        return endless(state, (state[:, 2] - 1).square())
+
+
+@dataclass(frozen=True)
+class Skier(FullyObserved):
+    """It earns its speed, which turning takes away. It leaves the piste past `limit`."""
+
+    limit: float = 1.0
+
+    def init(self, n, generator):
+        return torch.tensor([0.0, 0.0, 1.0]) + 0.3 * uniform(n, 3, generator)
+
+    def lean(self, state):
+        return state[:, 0].abs()
+
+    def transition(self, state, action):
+        across, heading, speed = state.unbind(-1)
+        heading = 0.7 * heading + 0.4 * action[:, 0].tanh()
+        speed = speed + 0.1 * (1.5 * heading.cos() - speed - action[:, 0].square())
+        state = torch.stack([across + 0.2 * speed * heading.sin(), heading, speed], -1)
+        return state, speed, self.lean(state) > self.limit
+
+
+@dataclass(frozen=True)
+class Stack(FullyObserved):
+    """Twelve blocks earn their overhang, and topple once their centre is past `limit`."""
+
+    limit: float = 1.0
+    action_size = 12
+
+    def init(self, n, generator):
+        return 0.1 * uniform(n, 12, generator)
+
+    def lean(self, state):
+        return state.cumsum(-1).mean(-1)
+
+    def transition(self, state, action):
+        state = 0.8 * state + 0.1 * action.tanh()
+        reward = 0.5 + state.sum(-1) - 2 * state.square().sum(-1)
+        return state, reward, self.lean(state) > self.limit
+
+
+class Thermostat(FullyObserved):
+    """The action is a relay's set point, and the room is to stay at 0.3."""
+
+    def init(self, n, generator):
+        return 0.5 * uniform(n, 2, generator)
+
+    def transition(self, state, action):
+        room, radiator = state.unbind(-1)
+        radiator = 0.6 * radiator + 0.4 * (room < action[:, 0]).to(state.dtype)
+        room = room + 0.2 * (radiator - room - 0.3)
+        cost = (room - 0.3).square() + 0.02 * action[:, 0].square()
+        return endless(torch.stack([room, radiator], -1), cost)
+
+
+@dataclass(frozen=True)
+class Trampoline(FullyObserved):
+    """A gymnast pushes while the bed is down, and is to reach a height of 0.5."""
+
+    stiffness: float = 6e3
+
+    def init(self, n, generator):
+        return torch.tensor([0.15, 0.0]) + uniform(n, 2, generator) * torch.tensor([0.1, 1.0])
+
+    def transition(self, state, action):
+        height, speed = state.unbind(-1)
+        for _ in range(4):
+            bed = self.stiffness * torch.relu(-height) * (1 + 0.3 * action[:, 0].tanh())
+            speed = speed + 0.005 * (bed - GRAVITY)
+            height = height + 0.005 * speed
+        return endless(torch.stack([height, speed], -1), (height - 0.5).square())

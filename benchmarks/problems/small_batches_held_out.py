@@ -1,25 +1,12 @@
-"""Simulators that were written after the statistics of small batches were fixed."""
+"""Simulators that only test the statistics of small batches. None has shaped a method."""
 
 from dataclasses import dataclass
 
 import torch
 
-from gradsweep.tasks.environments.base import GRAVITY, endless, uniform
+from gradsweep.tasks.environments.base import endless, uniform
 
 from .feedback import FullyObserved
-
-
-class Tanks(FullyObserved):
-    """A pump feeds three tanks in a row, which start at any level. The last is to hold 1."""
-
-    def init(self, n, generator):
-        return 2.1 + 2 * uniform(n, 3, generator)
-
-    def transition(self, state, action):
-        outflow = 0.15 * state.sqrt()
-        state = state + torch.cat([0.4 * action.sigmoid(), outflow[:, :2]], -1) - outflow
-        state = (state.square() + 0.01).sqrt()
-        return endless(state, (state[:, 2] - 1).square())
 
 
 class Racer(FullyObserved):
@@ -100,26 +87,6 @@ class Grid(FullyObserved):
 
 
 @dataclass(frozen=True)
-class Skier(FullyObserved):
-    """It earns its speed, which turning takes away. It leaves the piste past `limit`."""
-
-    limit: float = 1.0
-
-    def init(self, n, generator):
-        return torch.tensor([0.0, 0.0, 1.0]) + 0.3 * uniform(n, 3, generator)
-
-    def lean(self, state):
-        return state[:, 0].abs()
-
-    def transition(self, state, action):
-        across, heading, speed = state.unbind(-1)
-        heading = 0.7 * heading + 0.4 * action[:, 0].tanh()
-        speed = speed + 0.1 * (1.5 * heading.cos() - speed - action[:, 0].square())
-        state = torch.stack([across + 0.2 * speed * heading.sin(), heading, speed], -1)
-        return state, speed, self.lean(state) > self.limit
-
-
-@dataclass(frozen=True)
 class Bicycle(FullyObserved):
     """It steers and pedals, earns its speed, and falls once it rolls past `limit`."""
 
@@ -183,25 +150,6 @@ class Stilts(FullyObserved):
 
 
 @dataclass(frozen=True)
-class Stack(FullyObserved):
-    """Twelve blocks earn their overhang, and topple once their centre is past `limit`."""
-
-    limit: float = 1.0
-    action_size = 12
-
-    def init(self, n, generator):
-        return 0.1 * uniform(n, 12, generator)
-
-    def lean(self, state):
-        return state.cumsum(-1).mean(-1)
-
-    def transition(self, state, action):
-        state = 0.8 * state + 0.1 * action.tanh()
-        reward = 0.5 + state.sum(-1) - 2 * state.square().sum(-1)
-        return state, reward, self.lean(state) > self.limit
-
-
-@dataclass(frozen=True)
 class Rowers(FullyObserved):
     """Sixteen rowers pay for each step and stroke. Their race ends once they pass `limit`."""
 
@@ -219,20 +167,6 @@ class Rowers(FullyObserved):
         state = torch.stack([state[:, 0] + 0.3 * speed, speed], -1)
         reward = 0.5 * speed - 0.2 - 0.3 * action.square().mean(-1)
         return state, reward, self.lean(state) > self.limit
-
-
-class Thermostat(FullyObserved):
-    """The action is a relay's set point, and the room is to stay at 0.3."""
-
-    def init(self, n, generator):
-        return 0.5 * uniform(n, 2, generator)
-
-    def transition(self, state, action):
-        room, radiator = state.unbind(-1)
-        radiator = 0.6 * radiator + 0.4 * (room < action[:, 0]).to(state.dtype)
-        room = room + 0.2 * (radiator - room - 0.3)
-        cost = (room - 0.3).square() + 0.02 * action[:, 0].square()
-        return endless(torch.stack([room, radiator], -1), cost)
 
 
 @dataclass(frozen=True)
@@ -255,24 +189,6 @@ class Tug(FullyObserved):
         speed = 0.7 * speed + 0.3 * (2 * whole * pull[:, 0] + pull[:, 1:].mean(-1))
         cost = (speed - 2).square() + 0.1 * pull.square().sum(-1)
         return endless(torch.stack([speed, load, whole], -1), cost)
-
-
-@dataclass(frozen=True)
-class Trampoline(FullyObserved):
-    """A gymnast pushes while the bed is down, and is to reach a height of 0.5."""
-
-    stiffness: float = 6e3
-
-    def init(self, n, generator):
-        return torch.tensor([0.15, 0.0]) + uniform(n, 2, generator) * torch.tensor([0.1, 1.0])
-
-    def transition(self, state, action):
-        height, speed = state.unbind(-1)
-        for _ in range(4):
-            bed = self.stiffness * torch.relu(-height) * (1 + 0.3 * action[:, 0].tanh())
-            speed = speed + 0.005 * (bed - GRAVITY)
-            height = height + 0.005 * speed
-        return endless(torch.stack([height, speed], -1), (height - 0.5).square())
 
 
 @dataclass(frozen=True)
@@ -357,3 +273,147 @@ class Crowd(FullyObserved):
             place = place + 0.008 * velocity
         state = torch.cat([place.flatten(1), velocity.flatten(1)], -1)
         return endless(state, place.square().sum((1, 2)))
+
+
+class Glucose(FullyObserved):
+    """Insulin acts late, and is to bring the blood's sugar to 1 from anywhere between 1 and 4."""
+
+    def init(self, n, generator):
+        return torch.tensor([2.5, 0.2, 0.2]) + uniform(n, 3, generator) * torch.tensor(
+            [1.5, 0.2, 0.2]
+        )
+
+    def transition(self, state, action):
+        sugar, active, injected = state.unbind(-1)
+        injected = 0.7 * injected + 0.3 * action[:, 0].sigmoid()
+        active = 0.8 * active + 0.2 * injected
+        sugar = (sugar + 0.1) * (-0.2 * active).exp()
+        return endless(torch.stack([sugar, active, injected], -1), sugar.log().square())
+
+
+class Convoy(FullyObserved):
+    """Five lorries are to keep a gap of 1 and a speed of 1, against the air's drag."""
+
+    action_size = 5
+
+    def init(self, n, generator):
+        return 1 + 0.6 * uniform(n, 10, generator)
+
+    def transition(self, state, action):
+        gap, speed = state.chunk(2, -1)
+        speed = speed + 0.1 * (0.5 + action.tanh() - speed.square() * gap.sigmoid())
+        gap = gap + 0.1 * (speed.roll(1, -1) - speed)
+        cost = ((-2 * gap).exp() + (gap - 1).square() + (speed - 1).square()).sum(-1)
+        return endless(torch.cat([gap, speed], -1), cost)
+
+
+@dataclass(frozen=True)
+class Kettle(FullyObserved):
+    """It earns its steam, and boils over once its foam passes `limit`."""
+
+    limit: float = 1.0
+
+    def init(self, n, generator):
+        return 0.5 + 0.3 * uniform(n, 2, generator)
+
+    def lean(self, state):
+        return state[:, 1]
+
+    def transition(self, state, action):
+        heat = 0.6 * state[:, 0] + 0.4 * (1 + action[:, 0])
+        foam = 0.5 * state[:, 1] + 0.5 * heat.square()
+        return torch.stack([heat, foam], -1), heat - 0.3 * action[:, 0].square(), foam > self.limit
+
+
+@dataclass(frozen=True)
+class Kite(FullyObserved):
+    """Two lines steer a kite, which earns its pull. It is lost once it dives past `limit`."""
+
+    limit: float = 1.0
+    action_size = 2
+
+    def init(self, n, generator):
+        return 0.3 * uniform(n, 3, generator)
+
+    def lean(self, state):
+        return state[:, :2].square().sum(-1)
+
+    def transition(self, state, action):
+        (across, down, heading), (left, right) = state.unbind(-1), action.tanh().unbind(-1)
+        heading, speed = heading + 0.4 * (left - right), 1 + 0.4 * (left + right)
+        across = 0.9 * across + 0.1 * speed * heading.sin()
+        down = 0.9 * down - 0.1 * speed * heading.cos() + 0.1
+        state = torch.stack([across, down, heading], -1)
+        return state, speed.square() * across.cos(), self.lean(state) > self.limit
+
+
+@dataclass(frozen=True)
+class Climber(FullyObserved):
+    """Five holds share its weight. It earns its height, and falls once one bears over `limit`."""
+
+    limit: float = 1.0
+    action_size = 5
+
+    def init(self, n, generator):
+        return 0.5 * uniform(n, 6, generator)
+
+    def lean(self, state):
+        return state[:, 1:].softmax(-1).amax(-1)
+
+    def transition(self, state, action):
+        grips = 0.6 * state[:, 1:] + action
+        height = state[:, :1] + 0.1 * grips.tanh().mean(-1, keepdim=True)
+        state = torch.cat([height, grips], -1)
+        return state, 1 + height[:, 0], self.lean(state) > self.limit
+
+
+@dataclass(frozen=True)
+class Centipede(FullyObserved):
+    """Fourteen legs push it on. It trips once its two sides differ by more than `limit`."""
+
+    limit: float = 1.0
+    action_size = 14
+
+    def init(self, n, generator):
+        return uniform(n, 14, generator)
+
+    def lean(self, state):
+        left, right = state.chunk(2, -1)
+        return (left - right).square().mean(-1)
+
+    def transition(self, state, action):
+        state = 0.3 * state.roll(2, -1) + action.tanh()
+        reward = 0.5 + state.sin().mean(-1) - 0.1 * action.square().mean(-1)
+        return state, reward, self.lean(state) > self.limit
+
+
+class Ratchet(FullyObserved):
+    """Three winches lift a load to 1. Each has a pawl that holds it at the last tenth."""
+
+    action_size = 3
+
+    def init(self, n, generator):
+        return 0.3 + 0.3 * uniform(n, 3, generator)
+
+    def transition(self, state, action):
+        state = torch.maximum(state + 0.15 * action.tanh(), (10 * state).floor() / 10)
+        return endless(state, (state - 1).square().sum(-1))
+
+
+@dataclass(frozen=True)
+class Wagons(FullyObserved):
+    """Six wagons with slack couplings are to roll at a speed of 1."""
+
+    stiffness: float = 1e4
+    action_size = 6
+
+    def init(self, n, generator):
+        return torch.cat([0.02 * uniform(n, 6, generator), uniform(n, 6, generator)], -1)
+
+    def transition(self, state, action):
+        slack, speed = state.chunk(2, -1)
+        for _ in range(4):
+            pull = self.stiffness * (slack - slack.clamp(-0.03, 0.03))
+            speed = speed + 0.004 * (5 * action.tanh() + pull - pull.roll(-1, -1))
+            slack = slack + 0.004 * (speed.roll(1, -1) - speed)
+        return endless(torch.cat([slack, speed], -1), (speed - 1).square().mean(-1))

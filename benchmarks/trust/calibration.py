@@ -50,7 +50,7 @@ def planned(case, n, seed, check=True, pool=None):
 
 def truth_of(case):
     """It takes very many trajectories to measure the bias of falls that nearly cancel."""
-    count = 2**13 if case.robot else 2**15 if case.continuous else 2**19
+    count = 2**15 if case.robot or case.continuous else 2**19
     large = {"trajectories": count, "block": 1024, "check": False}
     settings = case.settings | OWN | large | {"seed": TRUTH_SEED}
     result = gradsweep.analyze(case.env, case.policy, value=case.value, **settings)
@@ -216,23 +216,30 @@ def show(table):
     print(*(f"| {' | '.join(map(str, x))} |" for x in [*lines, *table.values]), "", sep="\n")
 
 
+def by_case(rows):
+    """With the highest ratio of `hybrid` from a single batch, and the answer of a run."""
+    single, pooled = (rows[(rows.entry == "pooled") == x] for x in (False, True))
+    worst, run = single.loc[single.hybrid.idxmax()], pooled.iloc[0]
+    ratio = f"{worst.hybrid:.2f} ± {worst.hybrid_se:.2f}".removesuffix(" ± 0.00")
+    answer = f"{run.answer}, {run.good / run.batches:.0%}"
+    return pd.concat([shares(rows), pd.Series({"`hybrid`": ratio, "Answer": answer})])
+
+
 def report(rows):
     rows = rows.drop_duplicates(["case", "entry", "n"], keep="last")
     order = [name for name in CASES if name in set(rows.case)]
     rows = rows.assign(batch=rows.entry + ", " + rows.n.astype(str))
-    show(rows.groupby("case").apply(shares).loc[order])
+    show(rows.groupby("case").apply(by_case).loc[order])
     ways = rows.sort_values(["n", "entry"], key=lambda x: x.replace("analyze", "A")).batch.unique()
     show(rows.groupby("batch").apply(shares).loc[ways])
     widths = rows.groupby("batch")[[f"{name} width" for name in QUANTITIES]].median()
     show(widths.loc[ways].map(lambda x: f"{x:.3g}" if x < OPEN else "open"))
-    cells = rows.hybrid.map("{:.2f}".format) + rows.hybrid_se.map(" ± {:.2f}".format)
-    ratios = rows.assign(cell=cells.str.removesuffix(" ± 0.00")).set_index(["case", "batch"]).cell
-    batches = [x for x in ways if not x.startswith("unchecked")]
-    show(ratios.unstack().loc[order, batches])
-    pooled = rows[rows.entry == "pooled"].set_index("case").loc[order]
-    good = (pooled.good / pooled.batches).map("{:.0%}".format)
-    lag = pooled.lag.map(lambda x: f"{x:.0f}" if x > 0 else "")
-    show(pd.DataFrame({"Answer": pooled.answer, "Within 1.5 times": good, "Lag": lag}))
+    print("Held out:", shares(rows[rows.case.str.endswith("*")]).to_dict())
+    for x in rows[rows.hybrid > 1.5].itertuples():
+        print(f"Over 1.5: hybrid, {x.case}, {x.batch}: {x.hybrid:.2f} ± {x.hybrid_se:.2f}")
+    pooled = rows[rows.entry == "pooled"].set_index("case")
+    print(f"Answers within 1.5 times: {(pooled.good / pooled.batches).mean():.1%}")
+    print("Updates to follow a stiffening:", pooled.lag.dropna().to_dict())
     sound = rows[rows.continuous].groupby("batch").sum(numeric_only=True)
     print("False alarms:", (sound.alarms / sound.batches).map("{:.1%}".format).to_dict())
     aims = {x: (rows[f"{x} known"], rows[f"{x} holds"], 0.88) for x in QUANTITIES}

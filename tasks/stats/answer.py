@@ -45,7 +45,7 @@ def answer(
         bias = pooled_mean(series("bias_squared"), series("bias_detectable"))
     jump = next(filter(None, (row["jump"] for row in reversed(series.rows))), "")
     crossings = float(np.nansum(series("jump_crossings")))
-    biased = bool(jump) or evidence.suspects_pathwise
+    biased = bool(jump or evidence.suspects_pathwise or (bias and bias.pvalue < ALARM))
     errors = errors_of(series, batch_size, biased, z)
     fall_weight = latest["unseen_weight"] if evidence.may_fall else 0.0
     unbounded = _unbounded(fall_weight, jump, crossings, count)

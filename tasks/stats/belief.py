@@ -1,6 +1,7 @@
 """How much of the measured bias of pathwise `hybrid` believes."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,11 +15,12 @@ from .pool import Series
 BELIEF = 0.004
 # Mixing gains about (V1 / V0)² V0 on pathwise. A single batch that may have a jump spends some of
 # that on doubt, which brings its worst error near the least that `benchmarks.trust.limit` finds.
+# It spends less where the reference is far quieter than score, and so shows any bias that matters.
 SPENT = 0.3
 # Score's noise comes from the loss's slopes, its jumps and its starts. A jump is likely where the
 # mean square of pathwise is only this share of that noise. The share depends on the signs of a
 # jump, since wide starts alone can take it far below 1e-3.
-SUSPICIOUS = {"smooth": 1e-7, "unread": 1e-7, "outliers": 4e-5, "jumps": 1.5e-3}
+SUSPICIOUS = {"smooth": 1e-7, "unread": 1e-7, "outliers": 4e-5, "jumps": 5e-3}
 # One step's noise causes a crossing, and score credits every step with it. So the bias outweighs
 # score's noise only once the crossings are several times the steps.
 STEP_NOISE = 3.0
@@ -32,13 +34,13 @@ CROSSERS_LEVEL = 0.007
 
 
 def believed_bias(
-    own: SquaredMean, moments: Moments, pair: tuple[int, int], evidence: Evidence, horizon: int
+    own: SquaredMean, moments: Moments, places: Sequence[int], evidence: Evidence, horizon: int
 ) -> float:
     """The squared bias that this batch shows, alone or with the earlier ones.
 
-    `own` is what it measured, and `pair` are the places of pathwise and of the reference.
+    `own` is what it measured, and `places` are those of pathwise, the reference and score.
     """
-    (k, r), n, earlier = pair, moments.running.count, Series(evidence.earlier)
+    (k, r, s), n, earlier = places, moments.running.count, Series(evidence.earlier)
     jumps = not evidence.smooth and any(row["jump"] for row in earlier.rows)
     jumps = jumps or bool(evidence.jumps) or evidence.suspects_pathwise
     unread = "outliers" if evidence.outliers and not earlier.rows else "unread"
@@ -55,7 +57,7 @@ def believed_bias(
         suspicion = CROSSERS_LEVEL
 
     ratio = variances[k] / variances[r]
-    spent = 0.0 if evidence.smooth or earlier.rows else SPENT * ratio**2
+    spent = 0.0 if evidence.smooth or earlier.rows else SPENT * ratio * variances[k] / variances[s]
     level = float(np.fmin(BELIEF * ratio + spent + suspicion, 0.5))
     if not earlier.rows:
         return _by_pvalue(own, level)

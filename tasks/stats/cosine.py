@@ -47,7 +47,8 @@ def true_cosines(moments: Moments, mixes: Array, reference: int) -> Array:
     # Noise that lies in few directions passes for a signal more easily.
     along = noise_of_square(moments, moments.term_products(*weights[[0, 0], 1]), n * noise[0, 1, 1])
     false = np.maximum((1 - signals[:, 1]) / 2, FALSE_SIGNAL * along / products[:, 1, 1])
-    doubts = np.hypot(unbounded.clip(-1, 1) - value, value * false)
+    # Against such an r, the cosine could be anything up to the bound.
+    doubts = np.hypot(unbounded.clip(-1, 1) - value, np.sqrt(signals[:, 0].clip(0)) * false)
     found = [value, np.hypot(WIDENING * np.sqrt(np.square(errors).mean(0)), doubts)]
     known = (products[:, 0, 0] > 0) & (signals[:, 1] > 0)
     return np.where(known & (np.count_nonzero(counts) >= FEWEST_GROUPS), found, np.nan).T

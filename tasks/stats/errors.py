@@ -166,6 +166,8 @@ def variances_of(series: Series, z: float = Z) -> dict[str, Interval]:
         exposed = (1 - latest["alpha"][name]) ** 2 * score
         high = variance * np.exp(z * reach) * unseen
         high += (unseen - 1) * (exposed - variance) if exposed > variance else 0.0
+        if unseen > 1:  # A trajectory that falls at once has a gradient of 0, far from the mean.
+            high += MISSED / count * np.square(series.measuring(name)("gradient_norm", name)).mean()
         wild = wildness[name] > 1 or math.isnan(high)
         found[name] = Interval(variance, low, math.inf if wild else high)
     return found

@@ -24,7 +24,7 @@ from .verdict import ALARM
 
 _NO_BIAS = SquaredMean(0.0, 0.0, 1.0, 0.0)
 # A bias below this many times the detectable one will go unseen in some other batch.
-ALWAYS_SEEN = 4.0
+ALWAYS_SEEN = 8.0
 
 
 class _Mix(NamedTuple):
@@ -179,8 +179,9 @@ class Evaluation:
         own, moments = self.pathwise_bias, self.moments("pathwise", str(self.reference))
         if own is None or moments is None:
             return 0.0
-        pair = self.index["pathwise"], self.index[str(self.reference)]
-        return believed_bias(own, moments, pair, self.evidence, self.settings.horizon)
+        pathwise, reference = self.index["pathwise"], self.index[str(self.reference)]
+        places = pathwise, reference, self.index.get("score", reference)
+        return believed_bias(own, moments, places, self.evidence, self.settings.horizon)
 
     def _pathwise_holds(self) -> bool:
         """An unbiased estimator can still miss, in a batch without the rare rows that carry it."""

@@ -41,7 +41,7 @@ class GradientStats:
     lengths: NDArray[np.int64] = field(default_factory=lambda: np.zeros(1, np.int64))
     """[steps]: how many trajectories lasted so long."""
     slope_sums: Array = field(kw_only=True)
-    """[3, step]: the count, sum and sum of squares of the squared pathwise slopes that are not 0."""
+    """[3, step]: the sums of the powers 0, 1 and 2 of the squared slopes that are not 0."""
 
     @property
     def compares_pathwise(self) -> bool:
