@@ -97,8 +97,9 @@ def _losses(loss: Tensor, squares: Tensor) -> Losses:
 
 
 def _slope_sums(squares: Tensor) -> Array:
-    squares = squares.nan_to_num(0.0, 0.0)
-    return torch.stack([squares.sign(), squares, squares.square()]).sum(1).cpu().numpy()
+    later = squares.flip(1).cumsum(1).flip(1)[:, 1:]
+    both = torch.cat([squares, squares[:, :-1] / later], 1).nan_to_num(0.0, 0.0)
+    return torch.stack([both.sign(), both, both.square()]).sum(1).cpu().numpy()
 
 
 def _parameter_noise(

@@ -85,7 +85,7 @@ VARIABLES: dict[str, Variable] = {
     "jump_crossings": Variable("trajectories that crossed that jump, at least"),
     "unseen_weight": Variable("trajectories whose variance one unseen jump could equal"),
     "outlier_weight": Variable("trajectories whose variance an outlier's jump could equal"),
-    "unevenness": Variable("relative spread of the squared pathwise slopes within a step"),
+    "unevenness": Variable("how much pathwise slopes and their growth differ within a step"),
     # Curvature
     "direction": Variable("unit vector along which curvature is measured", ("parameter",)),
     "curvature": Variable("trusted second derivative of the loss along the direction"),

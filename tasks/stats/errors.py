@@ -24,9 +24,9 @@ UNSEEN_SCORE, UNSEEN_PATHWISE = 1.8, 5.0
 # A variance has no upper bound where its tail index times its relative scatter exceeds these. The
 # tail of a product of Jacobians goes on further than its start suggests, and a score's does not.
 WILD_PATHWISE, WILD_SCORE = 0.6, 1.1
-# The limit of pathwise falls to this as its `unevenness` over n^¼ rises from the first of `UNEVEN`
-# to the second. A light tail stays below that range, and a heavy one above it.
-WILD_IF_UNEVEN, UNEVEN = 0.2, (0.62, 0.82)
+# The limit of pathwise where its `unevenness` over n^¼ is above the range `UNEVEN`. Within that
+# range wide starts may be the cause, and the interval only widens.
+WILD_IF_UNEVEN, UNEVEN = 0.2, (0.5, 0.68)
 # Its limit where it is `LOUD` times as noisy as score, which a gentle function's gradient never is.
 WILD_IF_LOUD, LOUD = 0.12, 1.5
 # A variance that is just within its limit may be exp(z times this) as large again.
@@ -142,7 +142,7 @@ def variances_of(series: Series, z: float = Z) -> dict[str, Interval]:
     names = [name for name, variance in latest["variance"].items() if math.isfinite(variance)]
     pooled = {name: _pooled(series.measuring(name), name) for name in names}
     score, pathwise = (pooled[x][0] if x in pooled else math.nan for x in ("score", "pathwise"))
-    unevenness, counts = series("unevenness"), series("trajectory_count")
+    unevenness = scaled_unevenness(series("unevenness"), series("trajectory_count"))
     wildness: dict[str, float] = {}  # Above 1, a variance has no upper bound.
     tails = {}
     for name in sorted(pooled, key=lambda x: x != "pathwise"):
@@ -151,8 +151,8 @@ def variances_of(series: Series, z: float = Z) -> dict[str, Interval]:
         like_score = alpha == 0 or alpha**2 * pathwise < MOSTLY_SCORE * variance
         # Where pathwise is tame, a heavy tail in hybrid comes from score.
         tame = like_score or (name == "hybrid" and wildness.get("pathwise", math.inf) <= 1)
-        limit = pathwise_limit(np.divide(variance, score), unevenness * (alpha > 0), counts)
-        wildness[name] = scatter * index / (WILD_SCORE if tame else limit)
+        heaviness, signs = scatter * index, (np.divide(variance, score), unevenness * (alpha > 0))
+        wildness[name] = heaviness / WILD_SCORE if tame else wildness_of(heaviness, *signs)
         tails[name] = index * (UNSEEN_SCORE if like_score else UNSEEN_PATHWISE * min(index, 1.0))
 
     lucky = luck(series)
@@ -199,15 +199,21 @@ def unseen_bias(series: Series) -> float:
     return float(MISSED * share * UNUSUAL * noise)
 
 
-def pathwise_limit(loudness: float, unevenness: Array | float, count: Array | float) -> float:
-    """Of the relative scatter times the tail index, for one batch or for several.
+def wildness_of(heaviness: float, loudness: float, unevenness: float) -> float:
+    """How near a variance that pathwise makes is to having no upper bound, as it has above 1.
 
-    `loudness` is the variance over that of score.
+    `heaviness` is its relative scatter times its tail index, and `loudness` its ratio to score's.
+    `unevenness` is over n^¼.
     """
     if loudness > LOUD:
-        return WILD_IF_LOUD
-    uneven = np.mean(np.nan_to_num(unevenness) / count**0.25)
-    return float(np.interp(uneven, UNEVEN, [WILD_PATHWISE, WILD_IF_UNEVEN]))
+        return heaviness / WILD_IF_LOUD
+    near = heaviness / float(np.interp(unevenness, UNEVEN, [WILD_PATHWISE, WILD_IF_UNEVEN]))
+    return near if unevenness > UNEVEN[1] else max(min(near, 1.0), heaviness / WILD_PATHWISE)
+
+
+def scaled_unevenness(unevenness: Array | float, count: Array | float) -> float:
+    """Of one batch, or the mean of several. It is 0 without a pathwise gradient."""
+    return float(np.mean(np.nan_to_num(unevenness) / count**0.25))
 
 
 def _pooled(series: Series, name: str) -> tuple[float, float, float, float]:

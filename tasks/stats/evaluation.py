@@ -13,7 +13,7 @@ from .belief import believed_bias
 from .bias import LEVEL, UNMEASURED, SquaredMean, measure_bias
 from .cosine import true_cosines
 from .covariance import Array
-from .errors import pathwise_limit
+from .errors import scaled_unevenness, wildness_of
 from .estimator_stats import EstimatorStats, describe, describe_clipping
 from .evidence import Evidence
 from .gradient_stats import GradientStats
@@ -191,8 +191,8 @@ class Evaluation:
         both = [self.index["pathwise"], self.index["score"]]
         own, score = describe(moments, np.eye(len(moments.running.mean))[both])
         loudness = np.divide(own.variance, score.variance)
-        limit = pathwise_limit(loudness, self.stats.unevenness, self.stats.count)
-        return own.variance_scatter * own.tail_index <= limit
+        unevenness = scaled_unevenness(self.stats.unevenness, self.stats.count)
+        return wildness_of(own.variance_scatter * own.tail_index, loudness, unevenness) <= 1
 
     def _jackknife(self, recipe: Recipe, moments: Moments) -> Jackknife:
         if (key := (recipe.base, recipe.blended)) not in self._jackknives:

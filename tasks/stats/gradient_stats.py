@@ -41,7 +41,10 @@ class GradientStats:
     lengths: NDArray[np.int64] = field(default_factory=lambda: np.zeros(1, np.int64))
     """[steps]: how many trajectories lasted so long."""
     slope_sums: Array = field(kw_only=True)
-    """[3, step]: the sums of the powers 0, 1 and 2 of the squared slopes that are not 0."""
+    """[3, column]: how many trajectories have a value above 0, its sum, and its sum of squares.
+
+    The values are each step's squared pathwise slope, and then that over the sum of the later ones.
+    """
 
     @property
     def compares_pathwise(self) -> bool:
@@ -53,9 +56,10 @@ class GradientStats:
 
     @property
     def unevenness(self) -> float:
-        """The standard deviation of a step's squared slopes over their mean, averaged over steps.
+        """The mean over the columns of `slope_sums` of the standard deviation over the mean.
 
         A batch may have no trajectory that explodes as a whole, but it rarely lacks such steps.
+        Wide starts spread the slopes too, but not their growth from step to step.
         """
         count, first, second = self.slope_sums[:, self.slope_sums[0] > 0]
         ratios = np.sqrt(np.maximum(count * (second / first) / first - 1, 0.0))
