@@ -10,7 +10,7 @@ import xarray
 
 from ...tasks.spec.errors import GradsweepWarning
 from ...tasks.spec.results import VARIABLES
-from ..errors import InputError
+from ..errors import InputError, suggestion
 from ..workflow.axes import coordinate
 from . import earlier
 from .cells import StoredCells
@@ -90,8 +90,11 @@ def _training_state(store: Location, coordinates: dict[str, Any]) -> bytes:
     opened = Store(store)
     cells = StoredCells(opened, read_manifest(opened))
     axes = cells.manifest.axes
+    known = [axis.dimension for axis in axes]
+    if unknown := next((name for name in coordinates if name not in known), ""):
+        raise InputError(f"the store has no dimension {unknown!r}; {suggestion(unknown, known)}")
     needed = {axis.dimension for axis in axes if len(axis.values) > 1}
-    if not needed <= coordinates.keys() <= {axis.dimension for axis in axes}:
+    if not needed <= coordinates.keys():
         raise InputError(f"needs a value for each of {sorted(needed)}, found {sorted(coordinates)}")
     position = []
     for axis in axes:

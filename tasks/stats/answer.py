@@ -9,10 +9,11 @@ import numpy as np
 from ..spec.remedies import is_label
 from ..spec.results import Result
 from .bias import SquaredMean, pooled_mean
-from .errors import Errors, Interval, Z, errors_of, outlier_weight, unseen_bias, variances_of
+from .errors import Errors, Interval, Z, errors_of, variances_of
 from .evidence import Evidence
 from .jumps import FEWEST_CROSSINGS
 from .pool import SETTLED, Series, Update
+from .unseen import outlier_weight, unseen_bias
 from .verdict import ALARM, INCONCLUSIVE, Contest, decide
 
 HEAVY_TAILS = "a few trajectories carry"

@@ -50,6 +50,7 @@ def believed_bias(
     odds = SUSPICIOUS[case] * noise / slopes.mean()
     crossed = jump.crossings(n) if jump else 1 if jumps and earlier.rows else n / 4
     suspicion = min(np.fmin(odds, crossed / (STEP_NOISE * horizon)) ** 2, MOST_SUSPICION)
+    suspicion /= (1 + len(earlier.rows)) ** 2  # A run would have shown such a bias.
 
     gaps = moments.deviations[:, [k, r, k], [k, r, r]] @ [1.0, 1.0, -2.0]
     gap_lead, slope_lead = (gaps / gaps.sum() @ x / np.sort(x)[n // 2] for x in (gaps, slopes))

@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from .bias import DETECTABLE, SquaredMean, pooled_mean
-from .covariance import Array
-from .jumps import FEWEST_CROSSINGS
-from .pool import SETTLED, Series
+from .bias import SquaredMean, pooled_mean
+from .pool import Series
+from .tails import WILD_SCORE, scaled_unevenness, wildness_of
+from .unseen import MISSED, luck, unseen_bias, unseen_factor
 
 Z = 1.96
 # A batch that drew few of the largest gradients understates the variance and its scatter alike.
@@ -21,22 +21,10 @@ UNSEEN_CHAOS = 1.9
 # On stiff ground, the batches whose pathwise gradients look tame are those that missed the tail.
 # Their tail index is still near 1, so the allowance grows with its square up to there.
 UNSEEN_SCORE, UNSEEN_PATHWISE = 1.8, 5.0
-# A variance has no upper bound where its tail index times its relative scatter exceeds these. The
-# tail of a product of Jacobians goes on further than its start suggests, and a score's does not.
-WILD_PATHWISE, WILD_SCORE = 0.6, 1.1
-# The limit of pathwise where its `unevenness` over n^¼ is above the range `UNEVEN`. Within that
-# range wide starts may be the cause, and the interval only widens.
-WILD_IF_UNEVEN, UNEVEN = 0.2, (0.5, 0.68)
-# Its limit where it is `LOUD` times as noisy as score, which a gentle function's gradient never is.
-WILD_IF_LOUD, LOUD = 0.12, 1.5
-# A variance that is just within its limit may be exp(z times this) as large again.
+# A variance whose wildness is just under 1 may be exp(z times this) as large again.
 NEARLY_WILD = 1.5
 # A mix has the tail of score where its pathwise part has less than this share of its variance.
 MOSTLY_SCORE = 0.05
-# A batch misses an event 1 time in 20, if it would meet this many on average.
-MISSED = 3.0
-# It takes an unusual draw to cross a rare jump, so a crossing has this many times the usual square.
-UNUSUAL = 2.0
 # Hybrid's error is this many times as doubtful as that of its surest part.
 LESS_SURE = 2.0
 
@@ -155,9 +143,8 @@ def variances_of(series: Series, z: float = Z) -> dict[str, Interval]:
         wildness[name] = heaviness / WILD_SCORE if tame else wildness_of(heaviness, *signs)
         tails[name] = index * (UNSEEN_SCORE if like_score else UNSEEN_PATHWISE * min(index, 1.0))
 
-    lucky = luck(series)
     chaos, unseen = UNSEEN_CHAOS * min(wildness.get("pathwise", 0), 1) ** 2, unseen_factor(series)
-    found = {}
+    found, lucky = {}, luck(series)
     for name, (variance, scatter, _, count) in pooled.items():
         reach = ABOVE * scatter + tails[name] / math.sqrt(count) + chaos / count**0.25
         reach += NEARLY_WILD * wildness[name] ** 2
@@ -171,49 +158,6 @@ def variances_of(series: Series, z: float = Z) -> dict[str, Interval]:
         wild = wildness[name] > 1 or math.isnan(high)
         found[name] = Interval(variance, low, math.inf if wild else high)
     return found
-
-
-def luck(series: Series) -> float:
-    """A batch that has just enough crossings for an interval often has more than is usual."""
-    crossings = float(np.nansum(series("jump_crossings")))
-    return 1 + 2 * (FEWEST_CROSSINGS / max(crossings, FEWEST_CROSSINGS)) ** 2 * (crossings > 0)
-
-
-def unseen_factor(series: Series) -> float:
-    """By how much a jump that every trajectory missed could raise a variance."""
-    weights, count = series("unseen_weight"), series("trajectory_count").sum()
-    return float(1 + MISSED * max(weights.mean() * weights.all(), outlier_weight(series)) / count)
-
-
-def outlier_weight(series: Series) -> float:
-    """A start can make an outlier too, and a settled run has met any jump that is so common."""
-    return float(series("outlier_weight").max()) if len(series.rows) < SETTLED else 0.0
-
-
-def unseen_bias(series: Series) -> float:
-    """The squared length of the gradient of such a jump. It shifts score by up to this much."""
-    share = unseen_factor(series) - 1
-    if not share or not (own := series.measuring("score")).rows:
-        return 0.0
-    noise = own("gradient_detectable", "score").mean() / DETECTABLE / len(own.rows)
-    return float(MISSED * share * UNUSUAL * noise)
-
-
-def wildness_of(heaviness: float, loudness: float, unevenness: float) -> float:
-    """How near a variance that pathwise makes is to having no upper bound, as it has above 1.
-
-    `heaviness` is its relative scatter times its tail index, and `loudness` its ratio to score's.
-    `unevenness` is over n^¼.
-    """
-    if loudness > LOUD:
-        return heaviness / WILD_IF_LOUD
-    near = heaviness / float(np.interp(unevenness, UNEVEN, [WILD_PATHWISE, WILD_IF_UNEVEN]))
-    return near if unevenness > UNEVEN[1] else max(min(near, 1.0), heaviness / WILD_PATHWISE)
-
-
-def scaled_unevenness(unevenness: Array | float, count: Array | float) -> float:
-    """Of one batch, or the mean of several. It is 0 without a pathwise gradient."""
-    return float(np.mean(np.nan_to_num(unevenness) / count**0.25))
 
 
 def _pooled(series: Series, name: str) -> tuple[float, float, float, float]:

@@ -12,7 +12,7 @@ from ..spec.settings import Settings
 from ..spec.usage import Usage
 from .answer import HEAVY_TAILS, Answer, answer
 from .covariance import Array
-from .errors import Z, luck, unseen_bias, unseen_factor
+from .errors import Z
 from .estimator_stats import EstimatorStats
 from .evaluation import Evaluation
 from .evidence import Evidence
@@ -22,6 +22,7 @@ from .losses import Losses
 from .pool import Series, update_of
 from .recipes import Question
 from .stopping import Look, stop_reason
+from .unseen import luck, unseen_bias, unseen_factor
 from .verdict import FEWEST_TRAJECTORIES
 
 # Far below the test's level, so that a sweep of sound cells is not full of warnings.

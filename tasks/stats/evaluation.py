@@ -13,13 +13,13 @@ from .belief import believed_bias
 from .bias import LEVEL, UNMEASURED, SquaredMean, measure_bias
 from .cosine import true_cosines
 from .covariance import Array
-from .errors import scaled_unevenness, wildness_of
 from .estimator_stats import EstimatorStats, describe, describe_clipping
 from .evidence import Evidence
 from .gradient_stats import GradientStats
 from .mixing import Jackknife
 from .moments import FiniteMask, Moments, pooled
 from .recipes import Question, Recipe
+from .tails import scaled_unevenness, wildness_of
 from .verdict import ALARM
 
 _NO_BIAS = SquaredMean(0.0, 0.0, 1.0, 0.0)

@@ -59,6 +59,8 @@ def test_cells_train_along_an_iteration_dimension(tmp_path, two_workers):
     assert gradsweep.trained_policy(tmp_path / "store", train_iterations=4)["w"].item() == -2
     with pytest.raises(InputError, match=r"must be one of \[2, 4\], found 3"):
         gradsweep.trained_policy(tmp_path / "store", train_iterations=3)
+    with pytest.raises(InputError, match=r"no dimension 'sed'; use one of: train_iterations"):
+        gradsweep.trained_policy(tmp_path / "store", train_iterations=4, sed=0)
 
 
 def test_saving_and_restoring_change_no_bit(tmp_path, one_worker, two_workers, monkeypatch):

@@ -68,6 +68,20 @@ def test_on_a_smooth_problem_hybrid_pays_nothing_for_doubting_pathwise():
     assert np.mean(reported > 5 * errors.sel(estimator="pathwise").item()) <= 0.1
 
 
+def test_wide_starts_are_not_taken_for_a_jump():
+    class Scattered(Bowl):
+        def transition(self, state, action):
+            _, reward, done = super().transition(state, action)
+            return state, reward + 30 * (5 * state).sin().sum(1), done
+
+    torch.manual_seed(0)
+    window = gradsweep.Window(at_zero(1), pool=1, curvature=[])
+    results = [update(window, Scattered(1)) for _ in range(30)]
+    errors = sum(np.square(x.gradient - [0, -1]).sum("parameter") for x in results)
+    assert errors.sel(estimator="score") > 1000 * errors.sel(estimator="pathwise")
+    assert errors.sel(estimator="hybrid") < 1.2 * errors.sel(estimator="pathwise")
+
+
 def test_the_interval_of_a_skewed_variance_holds():
     settings = {"sigma": 1, "trajectories": 32, "baseline": "none", "curvature": []}
     results = [bandit(torch.square, 0.0, seed=k, estimators="score", **settings) for k in range(40)]
@@ -139,7 +153,8 @@ def test_intervals_allow_for_a_jump_that_no_row_met_in_code_that_was_not_read(wa
 
 def test_a_calm_batch_of_a_run_allows_for_the_jump_that_the_others_met():
     env, policy = Pit(), at_zero(1)
-    truth = analyze(env, policy, horizon=4, trajectories=2**13, block=2**13, **USUAL).loss
+    large = analyze(env, policy, horizon=4, trajectories=2**13, block=2**13, **USUAL)
+    truth, variance = large.loss, of(large, "variance", "score")
     torch.manual_seed(0)
     window = gradsweep.Window(policy, curvature=[])
     settled = [update(window, env, steps=4, ends=False) for _ in range(20)][10:]
@@ -147,17 +162,56 @@ def test_a_calm_batch_of_a_run_allows_for_the_jump_that_the_others_met():
     assert calm
     for result in calm:
         assert 5 * result.loss_std / 32**0.5 < abs(result.loss - truth) < 1.96 * result.loss_se
+        assert 100 * of(result, "variance", "score") < variance
+    assert np.nanmin([of(x, "variance_high", "score") for x in calm]) > variance
+
+
+def test_a_window_states_no_bound_until_it_has_rows_enough_to_meet_a_rare_jump():
+    torch.manual_seed(0)
+    window = gradsweep.Window(at_zero(1), curvature=[])
+    results = [update(window, Toll(1, fine=0.0), ends=False) for _ in range(4)]
+    assert ["at most" in x.verdict.item() for x in results] == [False] * 3 + [True]
+    assert np.isnan(results[2].noise_scale).all()
+    assert "all 96 trajectories missed" in of(results[2], "error_note", "pathwise").item()
+    # The gradient is the action less 1, so its variance is 0.3² and its mean -1.
+    assert of(results[3], "noise_scale", "pathwise") == pytest.approx(0.09, rel=0.3)
+
+
+def test_an_unseen_fall_counts_for_the_gradient_that_it_would_take_away():
+    class Slope(Ledge):
+        """Its pathwise gradient is -1 for each step that it lasts."""
+
+        def init(self, n, generator):
+            return torch.zeros(n, 1)
+
+        def transition(self, state, action):
+            return state, action[:, 0], action[:, 0] > 0.65
+
+    chances = norm.cdf(0.65, scale=0.3) ** np.arange(4)  # Of lasting over 0, 1, 2 and 3 steps.
+    truth = chances @ (2 * np.arange(4) + 1) - chances.sum() ** 2
+    torch.manual_seed(0)
+    window = gradsweep.Window(at_zero(1), pool=1, curvature=[])
+    results = [update(window, Slope(), steps=4) for _ in range(12)]
+    calm = [x for x in results if x.jump == ""]
+    assert calm
+    for result in calm:
+        assert (
+            5 * of(result, "variance", "pathwise") < truth < of(result, "variance_high", "pathwise")
+        )
 
 
 class Toll(Bowl):
     """A fine for a rare action. `score_cv` explains all the rest of the loss."""
+
+    def __init__(self, size, fine=0.25):
+        self.action_size, self.fine = size, fine
 
     def init(self, n, generator):
         return torch.zeros(n, 1)
 
     def transition(self, state, action):
         state, reward, done = super().transition(state, action)
-        return state, reward - 0.25 * (action[:, 0] > 0.55), done
+        return state, reward - self.fine * (action[:, 0] > 0.55), done
 
 
 def test_an_unseen_jump_counts_in_full_for_what_a_control_variate_leaves():
