@@ -22,8 +22,10 @@ def wildness_of(heaviness: float, loudness: float, unevenness: float) -> float:
     """
     if loudness > LOUD:
         return heaviness / WILD_IF_LOUD
-    near = heaviness / float(np.interp(unevenness, UNEVEN, [WILD_PATHWISE, WILD_IF_UNEVEN]))
-    return near if unevenness > UNEVEN[1] else max(min(near, 1.0), heaviness / WILD_PATHWISE)
+    # An uneven batch that is just within its limit is far too low, so it counts as nearer still.
+    near = heaviness / float(np.interp(unevenness, UNEVEN, [WILD_PATHWISE, WILD_IF_LOUD]))
+    limit = WILD_IF_UNEVEN if unevenness > UNEVEN[1] else WILD_PATHWISE
+    return max(min(near, 1.0), heaviness / limit)
 
 
 def scaled_unevenness(unevenness: Array | float, count: Array | float) -> float:
