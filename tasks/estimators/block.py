@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.actor import Actor
 from ..core.declining import Attempt
 from ..core.distributions import DistParams, Gaussian
-from ..core.trajectories import Trajectories
+from ..core.trajectories import Trajectories, to_go
 from ..per_sample.replay import Replay
 from ..per_sample.summary import summarise
 from ..spec.usage import Usage
@@ -97,7 +97,7 @@ def _losses(loss: Tensor, squares: Tensor) -> Losses:
 
 
 def _slope_sums(squares: Tensor) -> Array:
-    later = squares.flip(1).cumsum(1).flip(1)[:, 1:]
+    later = to_go(squares, 1, None)[:, 1:]
     both = torch.cat([squares, squares[:, :-1] / later], 1).nan_to_num(0.0, 0.0)
     return torch.stack([both.sign(), both, both.square()]).sum(1).cpu().numpy()
 
